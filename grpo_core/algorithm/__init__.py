@@ -1,0 +1,1 @@
+"""GRPO as pure functions: advantages, filters, losses, schedules and pass@k."""

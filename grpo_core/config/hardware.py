@@ -1,0 +1,90 @@
+"""Settings that change where and how fast a run goes, but not what it learns."""
+
+from typing import Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from grpo_core.config.section import Section
+
+
+class LearnerConfig(Section):
+    """The processes that hold the model and its optimiser."""
+
+    num_learners_per_node: list[PositiveInt] = Field(default_factory=lambda: [1], min_length=1)
+    """Learner ranks on each node, one GPU each: `8 8` is two nodes of eight."""
+    fsdp_shard_degree: int | None = Field(None, ge=1)
+    """Ranks that share one copy of the model. Unset, all ranks of a replica do."""
+    fsdp_num_replicas: int | None = Field(None, ge=1)
+    """Copies of the model. Unset, it follows from `fsdp_shard_degree`, or is 1."""
+    pack_length: int | None = Field(None, ge=2)
+    """Tokens in a packed row. Unset: the longest sample, but at least 4,096 on a GPU and 512 on a CPU."""
+    per_device_train_batch_size: int = Field(1, ge=1)
+    """Rows in one forward pass."""
+    share_prompts: bool = True
+    """Compute a group's prompt once per row, not once per sample. The gradient is the same."""
+    compile_model: bool = True
+    """Compile the transformer blocks, on a GPU."""
+    activation_memory_budget: float = Field(1.0, ge=0, le=1)
+    """The share of activations kept for the backward pass; the rest are recomputed. Needs compiling."""
+
+    @property
+    def world_size(self) -> int:
+        return sum(self.num_learners_per_node)
+
+    @property
+    def shard_degree(self) -> int:
+        return self.fsdp_shard_degree or self.world_size // (self.fsdp_num_replicas or 1)
+
+    @model_validator(mode="after")
+    def _ranks_form_a_grid(self) -> Self:
+        replicas = self.fsdp_num_replicas or self.world_size // self.shard_degree
+        if self.shard_degree * replicas != self.world_size:
+            raise ValueError(
+                f"fsdp_shard_degree ({self.fsdp_shard_degree or 'unset'}) times fsdp_num_replicas "
+                f"({self.fsdp_num_replicas or 'unset'}) must make the {self.world_size} learners "
+                "of num_learners_per_node"
+            )
+        return self
+
+
+class EngineConfig(Section):
+    """The processes that generate."""
+
+    engine: Literal["auto", "vllm", "builtin"] = "auto"
+    """`auto` is vLLM where there is a GPU, and otherwise the built-in engine."""
+    vllm_num_engines: int = Field(1, ge=1)
+    """How many engines, of either kind."""
+    vllm_tensor_parallel_size: int = Field(1, ge=1)
+    """GPUs for each vLLM engine, on one node."""
+    vllm_gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
+    """An engine's share of its GPU. Unset: 0.9, or on a shared GPU what the learner leaves."""
+    vllm_enforce_eager: bool = False
+    """Skip vLLM's compiling and CUDA graphs: it starts sooner and generates more slowly."""
+    vllm_enable_prefix_caching: bool = True
+    """Let vLLM prefill a prompt once for its whole group."""
+    single_gpu_mode: bool = False
+    """Put the learner and the engine on one GPU. Turns itself on when there is only one."""
+    weight_transport: Literal["auto", "ipc", "broadcast", "cpu"] = "auto"
+    """`auto` is CUDA IPC on a shared GPU, an NCCL broadcast between GPUs, and else host memory."""
+
+
+class ClusterConfig(Section):
+    """Ray, and how long to wait for it."""
+
+    ray_address: str | None = None
+    """A Ray cluster to join. Unset, `RAY_ADDRESS` is used, or else a private one is started."""
+    resource_timeout: float = Field(1200.0, gt=0)
+    """Seconds to wait for a cluster to free the GPUs that the run needs."""
+    task_timeout: float = Field(7200.0, gt=0)
+    """Seconds that any one task, or the start of the actors, may take."""
+
+
+class CheckpointConfig(Section):
+    """What is saved besides the rollouts."""
+
+    checkpoint_state_freq: int = Field(200, ge=-1)
+    """Save the learner's state every this many steps, and after the last. -1 is never."""
+    keep_last_n_checkpoints: int = Field(3, ge=-1)
+    """Older checkpoints are deleted; the newest always stays. -1 keeps all."""
+    save_freq: int = Field(-1, ge=-1)
+    """Also export a Hugging Face model to `exports/` every this many steps. -1 is never."""

@@ -1,0 +1,140 @@
+"""The whole of a run's settings, and what follows from them."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from grpo_core.config.algorithm import (
+    EvaluationConfig,
+    FilterConfig,
+    LossConfig,
+    OptimizerConfig,
+    SamplingConfig,
+)
+from grpo_core.config.data import DataConfig
+from grpo_core.config.hardware import CheckpointConfig, ClusterConfig, EngineConfig, LearnerConfig
+from grpo_core.config.rewards import RewardConfig
+from grpo_core.config.section import Section
+
+_FOLDER_NAME = r"^\w[\w.+=@, -]*$"
+_SECTIONS_THAT_AFFECT_LEARNING = ("model", "data", "rewards", "sampling", "filters", "loss", "optimizer")
+
+
+class RunSection(Section):
+    """The run's name, place and length."""
+
+    exp_name: str = Field("grpo", pattern=_FOLDER_NAME, max_length=150)
+    """The start of the default `run_name`."""
+    run_name: str | None = Field(None, pattern=_FOLDER_NAME, max_length=200)
+    """The run's folder in `output_dir`. Unset: `exp_name`, the seed and a hash of the learning settings."""
+    output_dir: str = Field("output", min_length=1)
+    """A path or any fsspec URL."""
+    seed: int = Field(42, ge=0, lt=2**31)
+    """Seeds the order of prompts and the sampling."""
+    total_episodes: int = Field(100_000, ge=1)
+    """Samples to train on. Divided by the samples in a step, it gives the number of steps."""
+
+
+class ModelConfig(Section):
+    """The model to start from."""
+
+    model_name_or_path: str = ""
+    """A Hugging Face Hub id or a folder, of the Llama, OLMo 2, Olmo 3, Qwen2.5 or Qwen3 family."""
+    model_revision: str | None = None
+    """A branch, tag or commit on the Hub."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own Python code, such as a tokenizer class."""
+    model_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """Precision of compute and export. `auto` is bfloat16 on a GPU. Master weights are always float32."""
+
+
+class RunConfig(Section):
+    """Every setting of a run. Leaf names are unique across sections, so each is also a flag."""
+
+    run: RunSection = Field(default_factory=RunSection)
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    data: DataConfig = Field(default_factory=DataConfig)
+    rewards: RewardConfig = Field(default_factory=RewardConfig)
+    sampling: SamplingConfig = Field(default_factory=SamplingConfig)
+    filters: FilterConfig = Field(default_factory=FilterConfig)
+    loss: LossConfig = Field(default_factory=LossConfig)
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    evaluation: EvaluationConfig = Field(default_factory=EvaluationConfig)
+    checkpoints: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    learners: LearnerConfig = Field(default_factory=LearnerConfig)
+    engines: EngineConfig = Field(default_factory=EngineConfig)
+    cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+
+    @classmethod
+    def sections(cls) -> dict[str, type[Section]]:
+        return {name: field.annotation for name, field in cls.model_fields.items()}  # type: ignore[misc]
+
+    def leaves(self) -> dict[str, Any]:
+        """Every setting by its flag name, as JSON values."""
+        return {k: v for section in self.model_dump(mode="json").values() for k, v in section.items()}
+
+    def with_leaves(self, leaves: Mapping[str, Any]) -> Self:
+        """A validated copy with some settings, given by flag name, replaced."""
+        section_of = {leaf: name for name, section in self.sections().items() for leaf in section.model_fields}
+        nested = self.model_dump()
+        for leaf, value in leaves.items():
+            nested[section_of.get(leaf, "run")][leaf] = value
+        return self.model_validate(nested)
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.sampling.num_unique_prompts_rollout * self.sampling.num_samples_per_prompt_rollout
+
+    @property
+    def num_training_steps(self) -> int:
+        return self.run.total_episodes // self.samples_per_step
+
+    @property
+    def eval_response_length(self) -> int:
+        return self.evaluation.eval_response_length or self.sampling.response_length
+
+    @property
+    def max_sample_length(self) -> int:
+        """The most tokens in a training sample, prompt included."""
+        return self.data.max_prompt_token_length + self.sampling.response_length
+
+    def micro_batch_tokens(self, on_gpu: bool) -> int:
+        """Tokens in one forward pass of one learner."""
+        row = self.learners.pack_length or max(self.max_sample_length, 4096 if on_gpu else 512)
+        return row * self.learners.per_device_train_batch_size
+
+    def dtype_name(self, on_gpu: bool) -> str:
+        if self.model.model_dtype == "auto":
+            return "bfloat16" if on_gpu else "float32"
+        return self.model.model_dtype
+
+    @property
+    def name(self) -> str:
+        """The same command gets the same name, and so resumes; a sweep gets distinct ones."""
+        if self.run.run_name:
+            return self.run.run_name
+        # Defaults are left out, so that a setting added by a later release renames no run.
+        learning = [getattr(self, section) for section in _SECTIONS_THAT_AFFECT_LEARNING]
+        chosen = {k: v for s in learning for k, v in s.model_dump(mode="json", exclude_defaults=True).items()}
+        chosen["total_episodes"] = self.run.total_episodes
+        digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()
+        return f"{self.run.exp_name}__{self.run.seed}__{digest[:8]}"
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        problems = []
+        if self.num_training_steps < 1:
+            problems.append(f"total_episodes must be at least one step's {self.samples_per_step} samples")
+        if self.optimizer.num_mini_batches > self.samples_per_step:
+            problems.append(f"num_mini_batches exceeds a step's {self.samples_per_step} samples")
+        if (self.learners.pack_length or self.max_sample_length) < self.max_sample_length:
+            problems.append(
+                f"pack_length must be at least max_prompt_token_length + response_length "
+                f"({self.max_sample_length}), or unset"
+            )
+        if problems:
+            raise ValueError("\n".join(problems))
+        return self

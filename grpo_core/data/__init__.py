@@ -1,0 +1,1 @@
+"""Reading, mixing and templating prompts, and the ledger of which prompt comes next."""

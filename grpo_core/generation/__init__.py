@@ -1,0 +1,1 @@
+"""Engines, and the sampler that keeps them busy."""

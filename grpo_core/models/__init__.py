@@ -1,0 +1,1 @@
+"""Hugging Face models: finding their files, and which architectures can be trained."""

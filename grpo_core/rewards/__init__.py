@@ -1,0 +1,1 @@
+"""Verifiers, and how their scores become a reward."""

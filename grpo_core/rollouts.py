@@ -1,0 +1,97 @@
+"""The vocabulary of a run: prompt, completion, score, group.
+
+Array names end in their shape. P counts prompt tokens and T response tokens.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """One row of a data set, tokenised once and for all."""
+
+    prompt_id: str
+    """A hash of the row's content, so the same in every run."""
+    tokens_P: NDArray[np.int32]
+    datasets: tuple[str, ...]
+    """The verifiers that score this prompt, in lower case."""
+    ground_truths: tuple[str, ...]
+    """One per verifier. A value that is not text is held as JSON."""
+    columns: str = "{}"
+    """A JSON object of the row's other columns, `messages` among them."""
+
+
+@dataclass(frozen=True, eq=False)
+class Completion:
+    """One response, exactly as an engine sampled it. A stop token is part of it."""
+
+    tokens_T: NDArray[np.int32]
+    logprobs_T: NDArray[np.float32]
+    """Of the distribution sampled from, so after temperature."""
+    policy_versions_T: NDArray[np.int32]
+    """How many steps had been trained when each token was sampled."""
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True)
+class Score:
+    """A completion's reward, or the reason it has none: a failure is not a zero."""
+
+    reward: float | None
+    parts: Mapping[str, float] = field(default_factory=dict)
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One prompt's turn in one epoch. `position` indexes the mixture, before shuffling."""
+
+    epoch: int
+    position: int
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The scored completions of one prompt."""
+
+    slot: Slot
+    prompt: Prompt
+    completions: tuple[Completion, ...]
+    scores: tuple[Score, ...]
+    generation_seconds: float = 0.0
+    scoring_seconds: float = 0.0
+
+    @property
+    def rewards_G(self) -> NDArray[np.float64]:
+        """NaN where scoring failed."""
+        return np.array([np.nan if score.reward is None else score.reward for score in self.scores])
+
+
+class Status(StrEnum):
+    """Whether a sample is trained on, and if not, why."""
+
+    TRAINED = "trained"
+    ZERO_STD = "zero_std"
+    TRUNCATED = "truncated"
+    ERROR = "error"
+
+
+@dataclass(frozen=True, eq=False)
+class FilteredGroup:
+    """A group with the filters' verdict on each sample. Nothing is ever removed from it."""
+
+    group: Group
+    advantages_G: NDArray[np.float64]
+    statuses: tuple[Status, ...]
+
+    @property
+    def survives(self) -> bool:
+        return Status.TRAINED in self.statuses

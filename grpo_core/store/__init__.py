@@ -1,0 +1,1 @@
+"""The run folder: the log from which a run can be rebuilt."""

@@ -1,0 +1,1 @@
+"""Moving weights from the learner into running engines."""

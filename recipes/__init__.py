@@ -1,0 +1,1 @@
+"""Named recipes: `grpo train NAME` reads NAME.yaml from here."""
