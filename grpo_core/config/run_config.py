@@ -18,6 +18,7 @@ from grpo_core.config.data import DataConfig
 from grpo_core.config.hardware import CheckpointConfig, ClusterConfig, EngineConfig, LearnerConfig
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.config.section import Section
+from grpo_core.config.tracking import TrackingConfig
 
 _FOLDER_NAME = r"^\w[\w.+=@, -]*$"
 _SECTIONS_THAT_AFFECT_LEARNING = ("model", "data", "rewards", "sampling", "filters", "loss", "optimizer")
@@ -67,6 +68,7 @@ class RunConfig(Section):
     learners: LearnerConfig = Field(default_factory=LearnerConfig)
     engines: EngineConfig = Field(default_factory=EngineConfig)
     cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+    tracking: TrackingConfig = Field(default_factory=TrackingConfig)
 
     @classmethod
     def sections(cls) -> dict[str, type[Section]]:
@@ -78,7 +80,9 @@ class RunConfig(Section):
 
     def with_leaves(self, leaves: Mapping[str, Any]) -> Self:
         """A validated copy with some settings, given by flag name, replaced."""
-        section_of = {leaf: name for name, section in self.sections().items() for leaf in section.model_fields}
+        section_of = {
+            leaf: name for name, section in self.sections().items() for leaf in section.model_fields
+        }
         nested = self.model_dump()
         for leaf, value in leaves.items():
             nested[section_of.get(leaf, "run")][leaf] = value
@@ -123,18 +127,23 @@ class RunConfig(Section):
         digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()
         return f"{self.run.exp_name}__{self.run.seed}__{digest[:8]}"
 
-    @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
+    def conflicts(self) -> list[str]:
+        """Disagreements between sections. Each names every setting that it depends on."""
+        step = f"num_unique_prompts_rollout x num_samples_per_prompt_rollout ({self.samples_per_step})"
         problems = []
         if self.num_training_steps < 1:
-            problems.append(f"total_episodes must be at least one step's {self.samples_per_step} samples")
+            problems.append(f"total_episodes must be at least one step's samples, {step}")
         if self.optimizer.num_mini_batches > self.samples_per_step:
-            problems.append(f"num_mini_batches exceeds a step's {self.samples_per_step} samples")
+            problems.append(f"num_mini_batches must be at most one step's samples, {step}")
         if (self.learners.pack_length or self.max_sample_length) < self.max_sample_length:
             problems.append(
                 f"pack_length must be at least max_prompt_token_length + response_length "
                 f"({self.max_sample_length}), or unset"
             )
-        if problems:
+        return problems
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if problems := self.conflicts():
             raise ValueError("\n".join(problems))
         return self

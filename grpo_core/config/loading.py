@@ -1,0 +1,124 @@
+"""Merge stored settings, a recipe, overrides and flags into one validated `RunConfig`."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from grpo_core.config.flags import read_flags
+from grpo_core.config.leaves import Given, all_leaves, full_name, plain_name
+from grpo_core.config.open_instruct import foreign_row
+from grpo_core.config.recipes import read_recipe, shipped_recipes
+from grpo_core.config.run_config import RunConfig
+from grpo_core.config.validation import validate
+from grpo_core.errors import InputError
+
+__all__ = ["Resolved", "load_config", "resolve", "shipped_recipes"]
+
+log = logging.getLogger("grpo")
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """What a set of layers comes to. `config` is only sound once `check` has passed."""
+
+    config: RunConfig
+    mistakes: list[str]
+    notices: list[str]
+    """open-instruct flags that set nothing here, with what happens instead."""
+    unsupported: list[str]
+    """open-instruct flags that ask for a feature without which training would learn something else."""
+
+    def check(self, allow_unsupported: bool = False) -> RunConfig:
+        """Raise every mistake in one InputError, or log the notices and return the config."""
+        mistakes = self.mistakes if allow_unsupported else self.mistakes + self.unsupported
+        if mistakes:
+            count = "a mistake" if len(mistakes) == 1 else f"{len(mistakes)} mistakes"
+            raise InputError("\n  ".join([f"The settings have {count}:", *mistakes]))
+        if self.notices:
+            log.warning("\n  ".join(["These open-instruct flags have no effect here:", *self.notices]))
+        return self.config
+
+
+def load_config(
+    recipe: str | None = None,
+    flags: Sequence[str] = (),
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    base: RunConfig | None = None,
+    required: Sequence[str] = (),
+) -> RunConfig:
+    """The settings of a run. Later layers win: `base`, the recipe, `overrides`, then `flags`.
+
+    `recipe` is a shipped name, a path or an fsspec URL. In it and in `overrides`, a setting is flat or
+    under its section. `required` names settings that must not be empty. Raises InputError.
+    """
+    return resolve(recipe, flags, overrides=overrides, base=base, required=required).check()
+
+
+def resolve(
+    recipe: str | None = None,
+    flags: Sequence[str] = (),
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    base: RunConfig | None = None,
+    required: Sequence[str] = (),
+) -> Resolved:
+    """As `load_config`, but mistakes are returned. Only a recipe that cannot be parsed raises."""
+    mistakes: list[str] = []
+    given: dict[str, Given] = {}
+    if recipe is not None:
+        given |= _by_name(read_recipe(recipe), mistakes)
+    given |= _by_name(_flatten(overrides or {}), mistakes)
+    # On the command line the last of a repeated flag wins: launch scripts end in "$@" to allow that.
+    given |= _by_name(read_flags(flags, mistakes), mistakes, last_wins=True)
+
+    values = base.leaves() if base else {}
+    faults: dict[str, str] = {}
+    for name, setting in given.items():
+        if name in all_leaves():
+            try:
+                values[name] = all_leaves()[name].read(setting.value)
+            except ValueError as error:
+                faults[name] = str(error)
+    faults |= {name: "is required" for name in required if name not in faults and not values.get(name)}
+    config, conflicts = validate(values, faults)
+    mistakes += [_mistake(given.get(name, Given(name, None)), fault) for name, fault in faults.items()]
+    foreign = [setting for name, setting in given.items() if name not in all_leaves()]
+    return Resolved(config, mistakes + conflicts, _explain(foreign, False), _explain(foreign, True))
+
+
+def _flatten(settings: Mapping[str, Any]) -> Iterator[Given]:
+    for key, value in settings.items():
+        is_section = plain_name(str(key)) in RunConfig.sections() and isinstance(value, Mapping)
+        for name, leaf_value in value.items() if is_section else [(key, value)]:
+            yield Given(str(name), leaf_value, "overrides")
+
+
+def _by_name(layer: Iterable[Given], mistakes: list[str], last_wins: bool = False) -> dict[str, Given]:
+    named: dict[str, Given] = {}
+    for setting in layer:
+        try:
+            name = full_name(setting.name)
+        except ValueError as error:
+            mistakes.append(_mistake(setting, str(error)))
+            continue
+        if name in named and named[name].value != setting.value and not last_wins:
+            mistakes.append(_mistake(setting, f"is already given another value ({named[name].where})"))
+        named[name] = replace(setting, name=name)
+    return named
+
+
+def _mistake(setting: Given, problem: str) -> str:
+    where = f"{setting.where}: " if setting.where else ""
+    return f"{where}--{setting.name.lstrip('-')[:100]}: {problem}"
+
+
+def _explain(foreign: list[Given], blocking: bool) -> list[str]:
+    """One line for each thing that happens instead, with the flags that it answers."""
+    names: dict[str, list[str]] = {}
+    for setting in foreign:
+        row = foreign_row(setting.name)
+        if row and row.blocks_training(setting.value) == blocking:
+            names.setdefault(row.instead, []).append(f"--{setting.name}")
+    return [f"{', '.join(flags)}: {instead}" for instead, flags in names.items()]

@@ -1,0 +1,142 @@
+"""The settings reference, from the models: `--help`, and docs/settings.md when run as a module."""
+
+import json
+import shlex
+import textwrap
+from collections.abc import Iterator, Sequence
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
+
+from grpo_core.config.leaves import Leaf, all_leaves
+from grpo_core.config.open_instruct import FOREIGN_FLAGS
+from grpo_core.config.recipe_yaml import MAX_BYTES, MAX_DEPTH
+from grpo_core.config.run_config import RunConfig
+
+_TYPE_NAMES = {bool: "true|false", int: "INT", float: "NUMBER", str: "TEXT", dict: "KEY=VALUE ..."}
+_BOUNDS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
+
+_INTRODUCTION = f"""\
+# Settings
+
+<!-- Generated: python -m grpo_core.config.reference > docs/settings.md -->
+
+Every setting is a flag and a key in a recipe. Flags override the recipe. `grpo plan` takes the same
+arguments as `grpo train`, reports every mistake at once, and needs no GPU or network.
+
+```sh
+grpo plan my.yaml --learning_rate 1e-6 --num_learners_per_node 8 8
+```
+
+## Flags
+
+| To | Write |
+|---|---|
+| Set a value | `--learning_rate 1e-6`, `--learning-rate=1e-6`, or a unique prefix: `--learn 1e-6` |
+| Turn a switch on or off | `--active_sampling`, `--active_sampling False`, `--no_active_sampling` |
+| Give a large integer | `--total_episodes 100_000` or `1e5` |
+| Give a list | `--stop_strings '</answer>' 'Question:'` |
+| Give a mapping | `KEY=VALUE` words, or one JSON object |
+| Unset a value, or empty a list | `--pack_length none` |
+
+The last of a repeated flag wins.
+
+## Recipes
+
+A recipe is a shipped name, or a YAML file at a path or fsspec URL. A setting is flat or under its section:
+
+```yaml
+model_name_or_path: Qwen/Qwen3-0.6B
+dataset_mixer_list: [prompts.jsonl, 1.0]
+optimizer:
+  learning_rate: 1e-6
+```
+
+A relative path to data, a template, a system prompt or a reward file is looked for beside the recipe, then
+in the working directory. A setting given twice with different values is a mistake. A recipe is UTF-8 or
+UTF-16, at most {MAX_BYTES // 1024} KiB with its aliases written out, and nested at most {MAX_DEPTH} deep.
+"""
+
+
+def flags_help(sections: Sequence[str] | None = None) -> str:
+    """The flags of some sections of `RunConfig`, or of all, as plain text."""
+    lines = []
+    for name, summary, leaves in _sections(sections):
+        lines += ["", f"{name}: {summary}"]
+        for leaf in leaves:
+            lines.append(f"  --{leaf.name} {_accepts(leaf)}  [{_default(leaf)}]")
+            lines += textwrap.wrap(_help(leaf), 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join(lines[1:])
+
+
+def settings_page() -> str:
+    """The text of docs/settings.md."""
+    lines = [_INTRODUCTION]
+    for name, summary, leaves in _sections(None):
+        lines += [
+            f"## `{name}`",
+            "",
+            summary,
+            "",
+            "| Setting | Takes | Default | Meaning |",
+            "|---|---|---|---|",
+        ]
+        lines += [_row(f"`{x.name}`", f"`{_accepts(x)}`", f"`{_default(x)}`", _help(x)) for x in leaves]
+        lines.append("")
+    lines += ["## open-instruct flags that are not settings", ""]
+    lines += ["| Flags | `grpo train` | Why |", "|---|---|---|"]
+    for row in FOREIGN_FLAGS:
+        names = ", ".join(f"`{name}`" for name in row.names.split())
+        lines.append(_row(names, "refuses" if row.changes_learning else "gives a notice", row.instead))
+    return "\n".join(lines)
+
+
+def as_words(value: Any) -> str:
+    """A setting's value as it is typed after its flag."""
+    if value in (None, [], {}, ""):
+        return "none"
+    if isinstance(value, list):
+        return " ".join(as_words(item) for item in value)
+    return shlex.quote(value if isinstance(value, str) else json.dumps(value))
+
+
+def _sections(names: Sequence[str] | None) -> Iterator[tuple[str, str, list[Leaf]]]:
+    sections = RunConfig.sections()
+    for name in sections if names is None else names:
+        summary = " ".join((sections[name].__doc__ or "").split())
+        yield name, summary, [leaf for leaf in all_leaves().values() if leaf.section == name]
+
+
+def _accepts(leaf: Leaf) -> str:
+    kinds = "|".join(_type_name(option) for option in leaf.types if option is not NoneType)
+    bounds = [
+        f"{sign} {getattr(rule, attribute)}"
+        for rule in leaf.field.metadata
+        for attribute, sign in _BOUNDS.items()
+        if hasattr(rule, attribute)
+    ]
+    return f"{kinds} ({', '.join(bounds)})" if bounds else kinds
+
+
+def _type_name(annotation: Any) -> str:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return "|".join(map(str, arguments))
+    if origin is list:
+        return f"{_type_name(arguments[0])} ..."
+    return _TYPE_NAMES.get(origin or annotation) or (_type_name(arguments[0]) if arguments else "TEXT")
+
+
+def _default(leaf: Leaf) -> str:
+    return as_words(leaf.field.get_default(call_default_factory=True))
+
+
+def _help(leaf: Leaf) -> str:
+    return " ".join((leaf.field.description or "").split())
+
+
+def _row(*cells: str) -> str:
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+
+if __name__ == "__main__":
+    print(settings_page())

@@ -1,0 +1,30 @@
+"""Settings for what leaves the run folder. Keys and tokens come from the environment, never from here."""
+
+from pydantic import Field
+
+from grpo_core.config.section import Section
+
+_HUB_NAME = r"\w[\w.-]*"
+
+
+class TrackingConfig(Section):
+    """Trackers and the Hugging Face Hub. Metrics always go to the run folder too."""
+
+    with_tracking: bool = False
+    """Log to Weights & Biases. Needs the `wandb` extra, and `WANDB_API_KEY` or `wandb login`."""
+    wandb_project_name: str | None = Field(None, pattern=r"^[^/\\#?%:]{1,128}$")
+    """The W&B project. Unset: `WANDB_PROJECT`, or else `grpo-flow`."""
+    wandb_entity: str | None = Field(None, min_length=1)
+    """The W&B team or user. Unset: `WANDB_ENTITY`, or else the key's default."""
+    with_tensorboard: bool = False
+    """Write TensorBoard events to `tensorboard/` in the run folder. Needs the `tensorboard` extra."""
+    push_to_hub: bool = False
+    """Upload the final model and a model card to the Hub. Needs `HF_TOKEN` or `hf auth login`."""
+    hf_repo_id: str | None = Field(None, pattern=rf"^({_HUB_NAME}/)?{_HUB_NAME}$")
+    """The repository to push to: `OWNER/NAME`, or a bare name under `hf_entity`."""
+    hf_entity: str | None = Field(None, pattern=rf"^{_HUB_NAME}$")
+    """The owner of a bare `hf_repo_id`. Unset, it is the token's user."""
+    hf_repo_revision: str | None = Field(None, min_length=1)
+    """The branch to push to, created if need be. Unset, it is `main`."""
+    hf_private: bool = True
+    """Create the repository as private. One that exists keeps its visibility."""
