@@ -1,0 +1,92 @@
+"""Finds the user's reward functions, on the driver."""
+
+import hashlib
+import inspect
+import operator
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from grpo_core.errors import InputError
+from grpo_core.rewards.sources import Sources
+
+
+@dataclass(frozen=True)
+class RewardFunction:
+    """A user's function, in a form that can be sent to another machine."""
+
+    reference: str
+    """As the user wrote it."""
+    name: str
+    """Its name in parts and metrics."""
+    weight: float
+    sources: Sources
+    target: str
+    attribute: str
+    sha256: str
+    per_group: bool
+    is_async: bool
+
+    def load(self) -> Callable:
+        return operator.attrgetter(self.attribute)(self.sources.load(self.target))
+
+
+def find_function(reference: str, weight: float) -> RewardFunction:
+    """Loads `file.py`, `file.py:function` or `module:function` once, to see that it will work."""
+    where = f"reward_functions {reference}"
+    target, _, attribute = (f"{reference}:reward" if reference.endswith(".py") else reference).rpartition(":")
+    if not target or not attribute or "://" in reference:
+        raise InputError(f"{where}: expected a local file.py, file.py:function or module:function")
+    path = Path(target).expanduser().absolute()
+    sources, target = (
+        (Sources(path.parent), path.name) if path.suffix == ".py" else (Sources(Path.cwd()), target)
+    )
+    try:
+        module = sources.load(target)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{where} does not load: {describe(error)}") from error
+
+    try:
+        function = operator.attrgetter(attribute)(module)
+    except AttributeError:
+        own = [
+            k for k, v in vars(module).items() if inspect.isfunction(v) and v.__module__ == module.__name__
+        ]
+        raise InputError(
+            f"{where}: {target} has no function {attribute!r}. It defines: {', '.join(own) or 'none'}"
+        ) from None
+    try:
+        (parameter,) = inspect.signature(function).bind(None).arguments
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{where}: {attribute} must be a function of one argument, `sample`, or `samples` for a whole group"
+        ) from None
+
+    contents = [content for _, content in sorted(sources.files.items())]
+    if not contents and module.__file__:  # An installed module, which every machine must have.
+        contents = [Path(module.__file__).read_bytes()]
+    return RewardFunction(
+        reference=reference,
+        name=(path.stem if reference.endswith(".py") else attribute).lower(),
+        weight=weight,
+        sources=sources,
+        target=target,
+        attribute=attribute,
+        sha256=hashlib.sha256(b"\0".join(contents)).hexdigest(),
+        per_group=parameter == "samples",
+        is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
+    )
+
+
+def describe(error: BaseException) -> str:
+    """One line: the error, and the last place outside libraries that it passed through."""
+    ours = str(Path(__file__).parent)
+    libraries = (ours, "<", str(Path(traceback.__file__).parent))
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(libraries) and "site-packages" not in frame.filename
+    ]
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"

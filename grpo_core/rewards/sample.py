@@ -1,0 +1,56 @@
+"""What a reward sees of one response, and what it says about it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One response and its row, as text. Reward functions take this."""
+
+    response: str
+    """Decoded without special tokens."""
+    datasets: tuple[str, ...] = ()
+    """The names of the row's verifiers."""
+    ground_truths: tuple[str, ...] = ()
+    """One per verifier."""
+    row: Mapping[str, Any] = field(default_factory=dict)
+    """The columns of the row."""
+    num_response_tokens: int = 0
+    finish_reason: str = "stop"
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """The conversation before the response, as `role` and `content`."""
+        return self.row.get("messages") or []
+
+    @property
+    def prompt(self) -> str:
+        """The text of the last user message."""
+        return next((turn["content"] for turn in reversed(self.messages) if turn["role"] == "user"), "")
+
+    @property
+    def ground_truth(self) -> Any:
+        """The first verifier's ground truth, or else that column of the row."""
+        return self.ground_truths[0] if self.ground_truths else self.row.get("ground_truth")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What one verifier or reward function made of one sample, before any scaling."""
+
+    score: float = 0.0
+    parts: Mapping[str, float] = field(default_factory=dict)
+    timed_out: bool = False
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Check:
+    """A verdict, and whose it is."""
+
+    name: str
+    verdict: Verdict
+    weight: float = 1.0
+    built_in: bool = True

@@ -1,0 +1,175 @@
+"""Scores groups of completions. `prepare_scoring` runs on the driver; a `Scorer` can live anywhere."""
+
+import asyncio
+import functools
+import json
+import os
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from grpo_core.config.rewards import RewardConfig
+from grpo_core.errors import InputError
+from grpo_core.rewards import worker
+from grpo_core.rewards.composition import compose
+from grpo_core.rewards.functions import RewardFunction, find_function
+from grpo_core.rewards.pool import WorkerPool
+from grpo_core.rewards.sample import Check, Sample, Verdict
+from grpo_core.rewards.verifiers.catalogue import VERIFIERS, why_unknown
+from grpo_core.rollouts import Completion, Prompt, Score
+
+RETRY_PAUSES_SECONDS = (0.1, 1.0)
+
+
+@dataclass(frozen=True)
+class ScorerSpec:
+    """All that a scorer on another machine needs."""
+
+    config: RewardConfig
+    verifiers: frozenset[str]
+    functions: tuple[RewardFunction, ...]
+    tokenizer_json: str = field(repr=False)
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        """The SHA-256 of each reward function's code."""
+        return {function.reference: function.sha256 for function in self.functions}
+
+
+def prepare_scoring(config: RewardConfig, datasets: Collection[str], tokenizer_json: str) -> ScorerSpec:
+    """Checks that rows of these `datasets` can be scored. The name "" stands for rows with no verifier."""
+    problems = []
+    verifiers = {config.verifier_for(name) for name in datasets} if config.apply_verifiable_reward else set()
+    if unknown := sorted(verifiers - {"", *VERIFIERS}):
+        problems += [why_unknown(name) for name in unknown]
+        problems.append(f"To score such rows another way, pass --remap_verifier {unknown[0]}=VERIFIER")
+
+    functions: dict[str, RewardFunction] = {}
+    weights = config.reward_weights or [1.0] * len(config.reward_functions)
+    for reference, weight in zip(config.reward_functions, weights, strict=True):
+        try:
+            function = find_function(reference, weight)
+        except InputError as error:
+            problems.append(str(error))
+            continue
+        if function.name in {"verifiable", *verifiers, *functions}:
+            problems.append(
+                f"reward_functions {reference}: another reward is already named {function.name!r}"
+            )
+        functions[function.name] = function
+    if "" in verifiers and not any(weights):
+        problems.append(
+            "Some rows have no reward: give them a `dataset` column, or pass --verifier NAME, "
+            "or --reward_functions with a weight other than 0"
+        )
+    if problems:
+        raise InputError("\n".join(problems))
+    return ScorerSpec(config, frozenset(verifiers - {""}), tuple(functions.values()), tokenizer_json)
+
+
+def check_ground_truth(config: RewardConfig, dataset: str, ground_truth: str) -> None:
+    """Raises ValueError if no response could ever be scored against this ground truth."""
+    if config.apply_verifiable_reward and (verifier := VERIFIERS.get(config.verifier_for(dataset))):
+        verifier.read_truth(ground_truth)
+
+
+class Scorer:
+    """Serves any number of concurrent calls, and never blocks the event loop."""
+
+    def __init__(self, spec: ScorerSpec) -> None:
+        self._spec = spec
+        self._config = spec.config
+        size = spec.config.num_reward_workers or min(max((os.cpu_count() or 1) // 2, 2), 8)
+        self._pool = WorkerPool(size, functools.partial(worker.warm_up, spec.verifiers, spec.functions))
+
+    async def score(self, prompt: Prompt, completions: Sequence[Completion]) -> list[Score]:
+        """The scores of one group."""
+        samples = await asyncio.to_thread(self._decode, prompt, completions)
+        checks = await self.check(samples)
+        return [compose(self._config, sample, own) for sample, own in zip(samples, checks, strict=True)]
+
+    async def check(self, samples: Sequence[Sample]) -> list[list[Check]]:
+        """What every verifier and reward function makes of each sample of one group."""
+        by_sample, by_function = await asyncio.gather(
+            asyncio.gather(*map(self._verify, samples)),
+            asyncio.gather(*(self._apply(function, list(samples)) for function in self._spec.functions)),
+        )
+        return [[*verified, *applied] for verified, *applied in zip(by_sample, *by_function, strict=True)]
+
+    def close(self) -> None:
+        self._pool.close()
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_str(self._spec.tokenizer_json)
+
+    def _decode(self, prompt: Prompt, completions: Sequence[Completion]) -> list[Sample]:
+        row = json.loads(prompt.columns)
+        return [
+            Sample(
+                response=self._tokenizer.decode(completion.tokens_T.tolist(), skip_special_tokens=True),
+                datasets=prompt.datasets,
+                ground_truths=prompt.ground_truths,
+                row=row,
+                num_response_tokens=len(completion.tokens_T),
+                finish_reason=completion.finish_reason,
+            )
+            for completion in completions
+        ]
+
+    async def _verify(self, sample: Sample) -> list[Check]:
+        if not self._config.apply_verifiable_reward or not sample.datasets:
+            return []
+        checks = []
+        for dataset, truth in zip(sample.datasets, sample.ground_truths, strict=True):
+            name = self._config.verifier_for(dataset)
+            scale = self._config.max_length_verifier_max_length
+            job = (worker.run_verifier, name, sample.response, truth, sample.num_response_tokens, scale)
+            (verdict,) = await _with_retries(
+                functools.partial(self._run, 1, self._config.verifier_timeout, *job)
+            )
+            checks.append(Check(name, verdict))
+        return checks
+
+    async def _apply(self, function: RewardFunction, samples: list[Sample]) -> list[Check]:
+        seconds = self._config.reward_function_timeout
+        # An async function is cancelled at the limit. It is killed, a little later, only if it blocks.
+        hard_limit = seconds + 1 if function.is_async else seconds
+
+        def attempt(batch: list[Sample]) -> Awaitable[list[Verdict]]:
+            return self._run(len(batch), hard_limit, worker.run_function, function, batch, seconds)
+
+        async def retry(sample: Sample, first: Verdict) -> Verdict:
+            return (await _with_retries(lambda: attempt([sample]), [first]))[0]
+
+        if function.per_group:
+            verdicts = await _with_retries(lambda: attempt(samples))
+        else:
+            # The async calls of a group share a worker. Each sync call has its own turn, and time limit.
+            batches = [samples] if function.is_async else [[sample] for sample in samples]
+            firsts = [verdict for batch in await asyncio.gather(*map(attempt, batches)) for verdict in batch]
+            verdicts = await asyncio.gather(*map(retry, samples, firsts))
+        return [Check(function.name, verdict, function.weight, built_in=False) for verdict in verdicts]
+
+    async def _run(self, count: int, seconds: float, job: Callable, *args: Any) -> list[Verdict]:
+        try:
+            return await self._pool.call(seconds, job, *args)
+        except TimeoutError:
+            return [Verdict(timed_out=True)] * count
+        except (OSError, RuntimeError) as error:
+            return [Verdict(error=f"its process died: {error}")] * count
+
+
+async def _with_retries(
+    attempt: Callable[[], Awaitable[list[Verdict]]], first: list[Verdict] | None = None
+) -> list[Verdict]:
+    """Repeats an attempt that failed. One that timed out has its answer: 0."""
+    verdicts = first or await attempt()
+    for pause in RETRY_PAUSES_SECONDS:
+        if not any(verdict.error for verdict in verdicts):
+            break
+        await asyncio.sleep(pause)
+        verdicts = await attempt()
+    return verdicts

@@ -1,0 +1,1 @@
+"""The rule-based verifiers. catalogue.py lists them by the names that `dataset` uses."""

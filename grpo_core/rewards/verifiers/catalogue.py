@@ -1,0 +1,52 @@
+"""Every built-in verifier, by the name that a row's `dataset` gives it."""
+
+import difflib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from grpo_core.rewards.verifiers import length, text
+
+
+@dataclass(frozen=True)
+class Verifier:
+    score: Callable[..., float]
+    """Takes the response and the parsed ground truth."""
+    read_truth: Callable[[str], Any] = str
+    """Raises ValueError for a ground truth that can never be scored. Cheap: it runs on every row at load."""
+    warm_up: Callable[[], object] | None = None
+    """Loads slow libraries, so that no response is timed out for the wait."""
+    counts_tokens: bool = False
+    """`score` takes the token count in place of the response, and the length scale last."""
+
+
+VERIFIERS = {
+    "gsm8k": Verifier(text.gsm8k),
+    "flan": Verifier(text.flan),
+    "string_matcher": Verifier(text.string_matcher),
+    "string_f1": Verifier(text.string_f1, text.read_alternatives),
+    "puzzle": Verifier(text.puzzle),
+    "re_search": Verifier(text.re_search, text.read_alternatives),
+    "re_search_f1": Verifier(text.re_search_f1, text.read_alternatives),
+    "max_length": Verifier(length.max_length, length.read_target, counts_tokens=True),
+    "up_to_max_length": Verifier(length.up_to_max_length, length.read_target, counts_tokens=True),
+    "passthrough": Verifier(lambda response, truth: 0.0),
+}
+
+
+def verify(name: str, response: str, ground_truth: str, num_tokens: int, length_scale: int) -> float:
+    """One verifier's score, before scaling. It has no time limit: `Scorer` adds that."""
+    verifier = VERIFIERS[name]
+    truth = verifier.read_truth(ground_truth)
+    if verifier.counts_tokens:
+        return verifier.score(num_tokens, truth, length_scale)
+    return verifier.score(response, truth)
+
+
+def why_unknown(name: str) -> str:
+    """What to tell a user who named a verifier that is not in `VERIFIERS`."""
+    if name in ("code", "code_stdio", "rubric") or name.startswith("general-"):
+        return f"the verifier {name!r} is not supported: there are no code, judge or rubric verifiers"
+    if close := difflib.get_close_matches(name, VERIFIERS, n=1):
+        return f"unknown verifier {name!r}: did you mean {close[0]!r}?"
+    return f"unknown verifier {name!r}: choose from {', '.join(VERIFIERS)}"
