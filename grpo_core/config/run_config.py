@@ -115,16 +115,22 @@ class RunConfig(Section):
             return "bfloat16" if on_gpu else "float32"
         return self.model.model_dtype
 
+    def learning_settings(self) -> dict[str, Any]:
+        """The settings that affect learning, less defaults: one added by a later release renames no run."""
+        learning = [getattr(self, section) for section in _SECTIONS_THAT_AFFECT_LEARNING]
+        chosen = {k: v for s in learning for k, v in s.model_dump(mode="json", exclude_defaults=True).items()}
+        return {**chosen, "total_episodes": self.run.total_episodes}
+
+    @property
+    def run_url(self) -> str:
+        return f"{self.run.output_dir.removesuffix('/')}/{self.name}"
+
     @property
     def name(self) -> str:
         """The same command gets the same name, and so resumes; a sweep gets distinct ones."""
         if self.run.run_name:
             return self.run.run_name
-        # Defaults are left out, so that a setting added by a later release renames no run.
-        learning = [getattr(self, section) for section in _SECTIONS_THAT_AFFECT_LEARNING]
-        chosen = {k: v for s in learning for k, v in s.model_dump(mode="json", exclude_defaults=True).items()}
-        chosen["total_episodes"] = self.run.total_episodes
-        digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()
+        digest = hashlib.sha256(json.dumps(self.learning_settings(), sort_keys=True).encode()).hexdigest()
         return f"{self.run.exp_name}__{self.run.seed}__{digest[:8]}"
 
     def conflicts(self) -> list[str]:

@@ -1,0 +1,99 @@
+"""Push an exported model to the Hugging Face Hub."""
+
+import tempfile
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from fnmatch import fnmatchcase
+from pathlib import Path
+from urllib.parse import quote
+
+from grpo_core.config import RunConfig
+from grpo_core.errors import InputError, RunError
+from grpo_core.tracking.model_card import model_card
+
+
+def hub_problems(config: RunConfig) -> list[str]:
+    """What a push would lack. Uses no network."""
+    from huggingface_hub import get_token
+    from huggingface_hub.utils import validate_repo_id
+
+    problems = []
+    tracking = config.tracking
+    if not tracking.hf_repo_id:
+        problems.append("--push_to_hub needs --hf_repo_id")
+    elif tracking.hf_entity and not _repo_id(config).startswith(f"{tracking.hf_entity}/"):
+        problems.append(f"--hf_repo_id {tracking.hf_repo_id} is not under --hf_entity {tracking.hf_entity}")
+    else:
+        try:
+            validate_repo_id(_repo_id(config))
+        except ValueError as error:
+            problems.append(f"--hf_repo_id: {error}")
+    if not get_token():
+        problems.append("--push_to_hub needs a token that may write: set HF_TOKEN, or run `hf auth login`")
+    return problems
+
+
+def push_model(config: RunConfig, model_url: str, metrics: Mapping[str, float]) -> str:
+    """Upload the folder at `model_url` and a model card in one commit. Returns the model's address."""
+    if problems := hub_problems(config):
+        raise InputError("\n".join(problems))
+    address: Future[str] = Future()
+
+    def push() -> None:
+        try:
+            with tempfile.TemporaryDirectory(prefix="grpo-push-") as scratch:
+                files = _local_files(model_url, Path(scratch))
+                address.set_result(_commit(config, files, model_card(config, metrics)))
+        except Exception as error:
+            address.set_exception(error)
+
+    # The Hub's client has no time limit of its own.
+    thread = threading.Thread(target=push, name="push-to-hub", daemon=True)
+    thread.start()
+    thread.join(config.cluster.task_timeout)
+    failure = address.exception() if address.done() else "it took longer than task_timeout"
+    if failure and not isinstance(failure, InputError):
+        raise RunError(f"Could not push to {_repo_id(config)}: {failure}\nThe model is still at {model_url}")
+    return address.result()
+
+
+def _repo_id(config: RunConfig) -> str:
+    name, owner = config.tracking.hf_repo_id or "", config.tracking.hf_entity
+    return f"{owner}/{name}" if owner and "/" not in name else name
+
+
+def _local_files(model_url: str, scratch: Path) -> dict[str, Path]:
+    """The model's files by their names in the repository. Remote ones are copied to `scratch`."""
+    from fsspec.core import url_to_fs
+    from fsspec.implementations.local import LocalFileSystem
+
+    fs, folder = url_to_fs(model_url)
+    paths = {path.removeprefix(folder).lstrip("/"): path for path in fs.find(folder)}
+    if "config.json" not in paths:
+        raise InputError(f"{model_url} is not an exported model: it has no config.json")
+    if isinstance(fs, LocalFileSystem):
+        return {name: Path(path) for name, path in paths.items()}
+    copies = {name: scratch / str(index) for index, name in enumerate(paths)}
+    for name, copy in copies.items():
+        fs.get_file(paths[name], str(copy))
+    return copies
+
+
+def _commit(config: RunConfig, files: Mapping[str, Path], card: str) -> str:
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+    api, branch = HfApi(), config.tracking.hf_repo_revision
+    repo = api.create_repo(_repo_id(config), private=config.tracking.hf_private, exist_ok=True)
+    if branch:
+        api.create_branch(repo.repo_id, branch=branch, exist_ok=True)
+    contents: dict[str, Path | bytes] = {**files, "README.md": card.encode()}
+    # Weights of an earlier push, sharded another way, would be loaded in place of these.
+    stale = [
+        CommitOperationDelete(name)
+        for name in api.list_repo_files(repo.repo_id, revision=branch)
+        if fnmatchcase(name, "model*.safetensors*") and "/" not in name and name not in contents
+    ]
+    added = [CommitOperationAdd(name, content) for name, content in contents.items()]
+    api.create_commit(repo.repo_id, [*stale, *added], commit_message=f"Add {config.name}", revision=branch)
+    return f"{repo.url}/tree/{quote(branch, safe='')}" if branch else repo.url
