@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_core.rewards.verifiers import length, text
+from grpo_core.rewards.verifiers import ifeval, length, maths, prose, text
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,10 @@ class Verifier:
 
 VERIFIERS = {
     "gsm8k": Verifier(text.gsm8k),
+    "math": Verifier(maths.math, warm_up=maths.warm_up),
+    "strict_math": Verifier(maths.strict_math, warm_up=maths.warm_up),
+    "ifeval": Verifier(ifeval.share_met, ifeval.read_constraints, prose.warm_up),
+    "ifeval_old": Verifier(ifeval.old_is_met, ifeval.read_old_constraint, prose.warm_up),
     "flan": Verifier(text.flan),
     "string_matcher": Verifier(text.string_matcher),
     "string_f1": Verifier(text.string_f1, text.read_alternatives),

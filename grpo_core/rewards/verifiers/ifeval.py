@@ -1,0 +1,92 @@
+"""The `ifeval` and `ifeval_old` verifiers: reads a ground truth's constraints, and counts those met."""
+
+import ast
+import difflib
+import functools
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from grpo_core.rewards.verifiers import ifeval_extended, ifeval_google, ifeval_old
+from grpo_core.rewards.verifiers.text import answer_part
+
+Constraint = Callable[[str], bool]
+
+CONSTRAINTS = ifeval_google.CONSTRAINTS | ifeval_extended.CONSTRAINTS
+
+
+def share_met(response: str, constraints: list[Constraint]) -> float:
+    answer = answer_part(response)
+    if not answer or not constraints:
+        return 0.0
+    return sum(meets(answer) for meets in constraints) / len(constraints)
+
+
+def old_is_met(response: str, constraint: Constraint | None) -> float:
+    return float(constraint is not None and constraint(answer_part(response)))
+
+
+def read_constraints(ground_truth: str) -> list[Constraint]:
+    """From `[{"instruction_id": [...], "kwargs": [...]}]`. The list's item may itself be JSON text."""
+    match _literal(ground_truth):
+        case [str(text), *_]:
+            described = _literal(text)
+        case [described, *_] | described:
+            pass
+    match described:
+        case []:
+            return []
+        case {"instruction_id": [*names], "kwargs": [*arguments]}:
+            if len(names) != len(arguments):
+                raise ValueError(f"instruction_id has {len(names)} entries but kwargs has {len(arguments)}")
+            return [_bind(CONSTRAINTS, *pair) for pair in zip(names, arguments, strict=True)]
+    raise ValueError(f'expected [{{"instruction_id": [...], "kwargs": [...]}}], not {ground_truth[:60]!r}')
+
+
+def read_old_constraint(ground_truth: str) -> Constraint | None:
+    """From `{"func_name": ..., ...arguments}`."""
+    described = _literal(ground_truth)
+    if not isinstance(described, dict):
+        raise ValueError(f'expected {{"func_name": ..., ...}}, not {ground_truth[:60]!r}')
+    name = described.get("func_name")
+    return None if name is None else _bind(ifeval_old.CONSTRAINTS, name, described)
+
+
+def _literal(text: str) -> Any:
+    """JSON or a Python literal. None if it is neither."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text.strip())
+        except (ValueError, SyntaxError, TypeError):
+            continue
+    return None
+
+
+def _bind(known: Mapping[str, Callable[..., bool]], name: Any, given: Any) -> Constraint:
+    """Arguments that the constraint does not take are ignored: tables give every row all of them, as null."""
+    if not isinstance(name, str) or name not in known:
+        close = difflib.get_close_matches(str(name), known, n=1)
+        raise ValueError(f"unknown constraint {name!r}" + (f": did you mean {close[0]!r}?" if close else ""))
+    if not isinstance(given := given or {}, dict):
+        raise ValueError(f"the kwargs of {name} must be an object or null, not {given!r:.60}")
+    arguments = {}
+    for parameter, kind in _parameters(known[name]).items():
+        if given.get(parameter) is None:
+            raise ValueError(f"{name} needs the argument {parameter!r}")
+        try:
+            arguments[parameter] = kind.validate_python(given[parameter])
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"]
+            raise ValueError(f"{name} has {parameter}={given[parameter]!r:.60}: {problem}") from None
+    return functools.partial(known[name], **arguments)
+
+
+@functools.cache
+def _parameters(constraint: Callable[..., bool]) -> dict[str, TypeAdapter]:
+    """A constraint's annotations say what its arguments may be."""
+    _text, *parameters = inspect.signature(constraint).parameters.values()
+    config: Any = {"coerce_numbers_to_str": True}
+    return {parameter.name: TypeAdapter(parameter.annotation, config=config) for parameter in parameters}
