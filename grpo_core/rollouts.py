@@ -95,3 +95,15 @@ class FilteredGroup:
     @property
     def survives(self) -> bool:
         return Status.TRAINED in self.statuses
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """What the learner needs of one stored row."""
+
+    group_id: int
+    prompt_P: NDArray[np.int32]
+    response_T: NDArray[np.int32]
+    logprobs_T: NDArray[np.float32]
+    loss_mask_T: NDArray[np.bool_]
+    advantage: float

@@ -105,6 +105,11 @@ class RunConfig(Section):
         """The most tokens in a training sample, prompt included."""
         return self.data.max_prompt_token_length + self.sampling.response_length
 
+    @property
+    def max_request_length(self) -> int:
+        """The same, over training and evaluation."""
+        return max(self.max_sample_length, self.data.max_prompt_token_length + self.eval_response_length)
+
     def micro_batch_tokens(self, on_gpu: bool) -> int:
         """Tokens in one forward pass of one learner."""
         row = self.learners.pack_length or max(self.max_sample_length, 4096 if on_gpu else 512)

@@ -1,0 +1,117 @@
+"""The `grpo` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from importlib.metadata import version
+
+from grpo_core.config.loading import load_config, shipped_recipes
+from grpo_core.config.reference import flags_help
+from grpo_core.errors import GrpoError, InputError
+
+
+@dataclass(frozen=True)
+class Command:
+    subject: str
+    """The word before the flags. In brackets if it may be left out."""
+    summary: str
+    run: Callable[..., None]
+    sections: Sequence[str] | None = None
+    """The settings that `--help` lists; None is all of them."""
+
+
+def _train(recipe: str | None, flags: list[str]) -> None:
+    config = load_config(recipe, flags, required=("model_name_or_path", "dataset_mixer_list"))
+    from grpo_flows.launch import launch_training
+
+    launch_training(config)
+
+
+def _resume(run: str, flags: list[str]) -> None:
+    from grpo_core.store.folder import RunFolder
+    from grpo_flows.launch import launch_training
+
+    stored = RunFolder(run).stored_config()
+    config = load_config(None, flags, base=stored)
+    if config.run_url != stored.run_url:
+        raise InputError("--run_name and --output_dir cannot be changed by `grpo resume`: RUN gives both.")
+    launch_training(config)
+
+
+def _plan(recipe: str | None, flags: list[str]) -> None:
+    from grpo_flows import plan
+
+    plan.run(recipe, [flag for flag in flags if flag != "--json"], as_json="--json" in flags)
+
+
+def _score(file: str, flags: list[str]) -> None:
+    from grpo_flows import score
+
+    score.run(file, load_config(None, flags))
+
+
+COMMANDS = {
+    "train": Command("[RECIPE]", "Train in output_dir/run_name, or resume the run that is there.", _train),
+    "resume": Command("RUN", "Resume the run at this path or URL, with its stored settings.", _resume),
+    "plan": Command("[RECIPE]", "Check the settings with no GPU or network. --json prints JSON.", _plan),
+    "score": Command("FILE", "Score the responses in a file.", _score, ("rewards", "data", "model")),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status is 0 when done, 2 for a mistake in the settings or input, and otherwise 1."""
+    logger, handler = logging.getLogger("grpo"), logging.StreamHandler()
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except GrpoError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 1
+    finally:
+        logger.removeHandler(handler)
+    return 0
+
+
+def _dispatch(words: list[str]) -> None:
+    name, *rest = words or ["--help"]
+    if name in ("-h", "--help"):
+        print(_overview())
+    elif name == "--version":
+        print(version("grpo-flow"))
+    elif (command := COMMANDS.get(name)) is None:
+        guess = "".join(f" Did you mean {close}?" for close in get_close_matches(name, COMMANDS, n=1))
+        raise InputError(f"There is no command {name!r}.{guess} The commands are {', '.join(COMMANDS)}.")
+    elif {"-h", "--help"} & set(rest):
+        print(f"{_usage(name)}\n\n{command.summary}\n\n{flags_help(command.sections)}")
+    else:
+        subject = rest.pop(0) if rest and not rest[0].startswith("-") else None
+        if subject is None and not command.subject.startswith("["):
+            raise InputError(f"{command.subject} is missing. {_usage(name)}")
+        command.run(subject, rest)
+
+
+def _usage(name: str) -> str:
+    return f"Usage: grpo {name} {COMMANDS[name].subject} [--flag VALUE ...]"
+
+
+def _overview() -> str:
+    lines = [f"  {f'{name} {command.subject}':<18}{command.summary}" for name, command in COMMANDS.items()]
+    return "\n".join(
+        [
+            "Usage: grpo COMMAND [--flag VALUE ...]\n\nTrain language models with GRPO.\n",
+            *lines,
+            f"\nRECIPE is a YAML file, or one of: {', '.join(shipped_recipes())}.",
+            "`grpo COMMAND --help` lists the flags.",
+        ]
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,81 @@
+"""Running a flow from the command line: a Prefect server, a quiet terminal, and a log file."""
+
+import logging
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from grpo_core.config import RunConfig
+from grpo_core.errors import GrpoError, InputError, RunError
+from grpo_core.store.folder import LOG_FILE, RunFolder
+from grpo_flows.server import prefect_server
+from grpo_flows.terminal import quiet_terminal
+
+logger = logging.getLogger("grpo")
+
+
+def launch_training(config: RunConfig) -> None:
+    folder = RunFolder.of(config)
+    with _logged(folder), prefect_server() as wait_for_server:
+        from grpo_core.run.setup import check_run
+        from grpo_flows.train import train
+
+        logger.info("Checking the model and the data.")
+        check_run(config)  # while the server starts, so that a mistake does not wait for it
+        wait_for_server()
+        train(config=config)
+    print(f"The run is in {folder.url}")
+    print(
+        f"  model/     the trained model\n  rollouts/  every sample\n  metrics/   a row per step\n  {LOG_FILE}"
+    )
+
+
+@contextmanager
+def _logged(folder: RunFolder) -> Iterator[None]:
+    """Whatever goes wrong in the block comes out as a `GrpoError`, with its traceback in the log."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped. The same command resumes the run."))
+    with _log_file(folder) as path:
+        try:
+            with quiet_terminal(path):
+                try:
+                    yield
+                except Exception:
+                    traceback.print_exc()
+                    raise
+        except InputError:
+            raise
+        except Exception as error:
+            message = str(error) if isinstance(error, GrpoError) else f"{type(error).__name__}: {error}"
+            raise RunError(f"{message}\nThe log is {folder.storage.url_of(LOG_FILE)}") from error
+
+
+@contextmanager
+def _log_file(folder: RunFolder) -> Iterator[Path]:
+    """In the run's folder. A remote folder gets it at the end, since objects cannot be appended to."""
+    storage = folder.storage
+    with tempfile.TemporaryDirectory(prefix="grpo-log-") as scratch:
+        path = Path(folder.url if storage.is_local else scratch, LOG_FILE)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+            if not storage.is_local and storage.exists(LOG_FILE):
+                path.write_bytes(storage.read(LOG_FILE))
+        except Exception as error:  # each file system has errors of its own
+            raise InputError(f"--output_dir: cannot use {folder.url}: {error}") from error
+        refused = False
+        try:
+            yield path
+        except InputError:
+            refused = not storage.exists("run.json")
+            raise
+        finally:
+            with suppress(OSError):
+                if refused:  # a run that never began leaves nothing behind
+                    path.unlink()
+                    path.parent.rmdir()
+                elif not storage.is_local:
+                    storage.upload(path, LOG_FILE)

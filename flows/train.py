@@ -1,0 +1,80 @@
+"""The training flow.
+
+generate -> score -> filter -> train -> sync_weights -> checkpoint
+   ^                   |                     |
+   +----- too few -----+                  evaluate
+"""
+
+from typing import Any
+
+from prefect import flow
+
+from grpo_core.config import RunConfig
+from grpo_core.config.loading import load_config
+from grpo_flows.logs import logs_to_prefect
+from grpo_tasks.checkpoint import checkpoint
+from grpo_tasks.evaluate import evaluate
+from grpo_tasks.export import export
+from grpo_tasks.filter import filter_groups
+from grpo_tasks.generate import generate
+from grpo_tasks.prepare import prepare
+from grpo_tasks.push import push_to_hub
+from grpo_tasks.run import Batch, Run, Weights, start_run
+from grpo_tasks.score import score
+from grpo_tasks.sync_weights import sync_weights
+from grpo_tasks.train import train_on
+
+
+@flow(name="grpo-train", persist_result=False)
+def train(
+    recipe: str | None = None, overrides: dict[str, Any] | None = None, config: RunConfig | None = None
+) -> str:
+    """Train a model with GRPO, or resume the run of the same name. Returns the run's folder.
+
+    Args:
+        recipe: A shipped recipe, such as `quickstart`, or the path or URL of a YAML file.
+        overrides: Settings by flag name, laid over the recipe: `{"learning_rate": 1e-6}`.
+        config: Settings in full, for use without a recipe. The recipe and overrides are laid over it.
+    """
+    with logs_to_prefect():
+        required = ("model_name_or_path", "dataset_mixer_list")
+        setup = prepare(load_config(recipe, overrides=overrides, base=config, required=required))
+        if not setup.is_finished:
+            with start_run(setup) as run:
+                train_steps(run)
+        if setup.config.tracking.push_to_hub:
+            push_to_hub(setup)
+    return setup.folder.url
+
+
+def train_steps(run: Run) -> None:
+    """From the last checkpoint to the end. Steps that are already stored skip straight to `train_on`."""
+    saving = run.config.checkpoints
+    weights = serve(run, Weights(run.setup.checkpointed_steps))
+    for step in range(weights.version, run.config.num_training_steps):
+        batch = Batch(step) if step < run.setup.stored_steps else collect(run, step)
+        weights = serve(run, train_on(run, batch))
+        if run.is_due(saving.save_freq, weights) and weights.version < run.config.num_training_steps:
+            export(run, weights)
+        if run.is_due(saving.checkpoint_state_freq, weights):
+            checkpoint(run, weights)
+        run.end_step(step)
+    export(run, weights)
+
+
+def collect(run: Run, step: int) -> Batch:
+    """Draw groups until enough survive the filters. The last `filter_groups` commits the step."""
+    batch = Batch(step, missing=run.config.sampling.num_unique_prompts_rollout)
+    while batch.missing:
+        batch = filter_groups(run, score(run, generate(run, batch)))
+    return batch
+
+
+def serve(run: Run, weights: Weights) -> Weights:
+    """Hand the weights to the engines. While catching up, they need them only to evaluate."""
+    evaluating = run.needs_evaluation(weights)
+    if evaluating or run.setup.stored_steps <= weights.version < run.config.num_training_steps:
+        weights = sync_weights(run, weights)
+    if evaluating:
+        evaluate(run, weights)
+    return weights

@@ -1,0 +1,41 @@
+"""Which samples of a group are trained on, and how many more groups a step needs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from grpo_core.algorithm.advantages import all_equal, group_advantages
+from grpo_core.config.algorithm import FilterConfig
+from grpo_core.rollouts import Completion, FilteredGroup, Group, Score, Status
+
+
+def filter_group(group: Group, config: FilterConfig) -> FilteredGroup:
+    """Advantages come from the whole group, before any sample is left out."""
+    rewards_G = group.rewards_G
+    no_signal = config.filter_zero_std_samples and all_equal(rewards_G)
+
+    def status(completion: Completion, score: Score) -> Status:
+        if score.reward is None:
+            return Status.ERROR
+        if no_signal:
+            return Status.ZERO_STD
+        if config.mask_truncated_completions and completion.finish_reason != "stop":
+            return Status.TRUNCATED
+        return Status.TRAINED
+
+    advantages_G = group_advantages(rewards_G, config.advantage_normalization_type)
+    return FilteredGroup(group, advantages_G, tuple(map(status, group.completions, group.scores)))
+
+
+def groups_missing(groups: Sequence[FilteredGroup], wanted: int, config: FilterConfig) -> int:
+    """Active sampling fills the step. Otherwise it may shrink, and is drawn again only if empty."""
+    survivors = sum(group.survives for group in groups)
+    return wanted - survivors if config.active_sampling or survivors == 0 else 0
+
+
+def is_mastered(group: Group, full_score: float, config: FilterConfig) -> bool:
+    """Whether to retire the group's prompt from later epochs."""
+    if config.no_resampling_pass_rate is None:
+        return False
+    # A failed score makes the mean NaN, which retires nothing.
+    return bool(np.mean(group.rewards_G) / full_score >= config.no_resampling_pass_rate - 1e-9)

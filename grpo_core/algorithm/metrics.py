@@ -1,0 +1,83 @@
+"""What a step's or an evaluation's groups looked like, under open-instruct's metric names."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from grpo_core.algorithm.pass_at_k import is_correct, pass_at_k_metrics
+from grpo_core.config import RunConfig
+from grpo_core.rewards.metrics import reward_metrics
+from grpo_core.rollouts import FilteredGroup, Group, Status
+
+
+def batch_metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfig) -> dict[str, float]:
+    """Unless its name says otherwise, a metric covers the groups that survived."""
+    full_score = config.rewards.full_score
+    drawn = [one.group for one in filtered]
+    kept = [one.group for one in filtered if one.survives]
+    rejected = [one.group.rewards_G for one in filtered if not one.survives]
+    zero = sum(bool((rewards_G == 0).all()) for rewards_G in rejected)
+    solved = sum(bool(is_correct(rewards_G, full_score).all()) for rewards_G in rejected)
+    statuses = [status for one in filtered for status in one.statuses]
+    advantages = np.concatenate([one.advantages_G for one in filtered if one.survives])
+    oldest = np.array([min(one.policy_versions_T[0] for one in group.completions) for group in kept])
+    metrics = _sample_metrics(kept, full_score, prefix="val/") | {
+        "episode": (step + 1) * config.samples_per_step,
+        "scores": np.nanmean(_rewards(kept)),
+        "unfiltered_scores": np.nanmean(_rewards(drawn)),
+        "real_batch_size_ratio": statuses.count(Status.TRAINED) / config.samples_per_step,
+        "model_step_min": oldest.min(),
+        "model_step_max": oldest.max(),
+        "model_step_mean": oldest.mean(),
+        "num_steps_off_policy": step - oldest.mean(),
+        "val/advantages_mean": advantages.mean(),
+        "val/advantages_min": advantages.min(),
+        "val/advantages_max": advantages.max(),
+        "val/num_step_tokens": sum(len(g.prompt.tokens_P) * len(g.completions) for g in kept)
+        + _lengths(kept).sum(),
+        "batch/generated_tokens": _lengths(drawn).sum(),
+        "batch/filtered_prompts": len(rejected),
+        "batch/filtered_prompts_zero": zero,
+        "batch/filtered_prompts_solved": solved,
+        "batch/filtered_prompts_nonzero": len(rejected) - zero - solved,
+        "batch/filtered_prompts_pct": 100 * len(rejected) / len(drawn),
+        "batch/percent_solved_mean": np.nanmean(_rewards(kept)) / full_score,
+        "batch/error_rate": statuses.count(Status.ERROR) / len(statuses),
+        "time/group_generation_mean": np.mean([group.generation_seconds for group in drawn]),
+        "time/group_generation_max": max(group.generation_seconds for group in drawn),
+    }
+    return {name: float(value) for name, value in metrics.items()}
+
+
+def evaluation_metrics(groups: Sequence[Group], full_score: float) -> dict[str, float]:
+    """pass@k leaves out a prompt that has a sample which could not be scored."""
+    rewards_PN = np.stack([group.rewards_G for group in groups])
+    scored_PN = rewards_PN[~np.isnan(rewards_PN).any(axis=1)]
+    metrics = _sample_metrics(groups, full_score, prefix="") | {"error_rate": np.isnan(rewards_PN).mean()}
+    if not np.isnan(rewards_PN).all():
+        metrics["scores"] = np.nanmean(rewards_PN)
+    passes = pass_at_k_metrics(is_correct(scored_PN, full_score)) if len(scored_PN) else {}
+    return {f"eval/{name}": float(value) for name, value in metrics.items()} | passes
+
+
+def _sample_metrics(groups: Sequence[Group], full_score: float, prefix: str) -> dict[str, float]:
+    lengths, solved = _lengths(groups), is_correct(_rewards(groups), full_score)
+    metrics = {
+        "sequence_lengths": lengths.mean(),
+        "sequence_lengths_min": lengths.min(),
+        "sequence_lengths_max": lengths.max(),
+        "stop_rate": np.mean([one.finish_reason == "stop" for group in groups for one in group.completions]),
+    }
+    for name, chosen in (("solved", solved), ("unsolved", ~solved)):
+        if chosen.any():
+            metrics[f"sequence_lengths_{name}"] = lengths[chosen].mean()
+    rewards = reward_metrics([score for group in groups for score in group.scores])
+    return {prefix + name: value for name, value in metrics.items()} | rewards
+
+
+def _rewards(groups: Sequence[Group]) -> np.ndarray:
+    return np.concatenate([group.rewards_G for group in groups])
+
+
+def _lengths(groups: Sequence[Group]) -> np.ndarray:
+    return np.array([len(one.tokens_T) for group in groups for one in group.completions])

@@ -1,0 +1,114 @@
+"""Which hardware a run uses, and reserving it."""
+
+from collections.abc import Iterator
+from concurrent import futures
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any, Self
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from grpo_core.config import RunConfig
+from grpo_core.errors import InputError, RunError
+
+ActorOptions = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The `auto` settings, resolved."""
+
+    on_gpu: bool
+    shared: bool
+    """The learner and the engine are on one GPU."""
+    engine: str
+    transport: str
+
+    @classmethod
+    def detect(cls, config: RunConfig, gpus: int, with_learners: bool = True) -> Self:
+        engines = config.engines
+        one_each = (
+            config.learners.world_size == engines.vllm_num_engines == engines.vllm_tensor_parallel_size == 1
+        )
+        shared = with_learners and gpus > 0 and one_each and (engines.single_gpu_mode or gpus == 1)
+        engine = engines.engine if engines.engine != "auto" else "vllm" if gpus else "builtin"
+        transport = engines.weight_transport
+        if transport == "auto":
+            transport = "ipc" if shared else "broadcast" if gpus else "cpu"
+
+        refusals = {
+            "vLLM is not installed. Install grpo-flow[vllm], or pass --engine builtin, which is much slower.": (
+                engine == "vllm" and find_spec("vllm") is None
+            ),
+            "single_gpu_mode needs one learner and one engine of one GPU.": engines.single_gpu_mode
+            and not one_each,
+            "vllm_tensor_parallel_size needs vLLM.": engine != "vllm"
+            and engines.vllm_tensor_parallel_size > 1,
+            "weight_transport ipc needs the learner and the engine on one GPU.": transport == "ipc"
+            and not shared,
+            "weight_transport broadcast needs a GPU each for the learner and the engine.": (
+                transport == "broadcast" and shared
+            ),
+        }
+        if problems := [message for message, applies in refusals.items() if applies]:
+            raise InputError("\n".join(problems))
+        return cls(gpus > 0, shared, engine, transport)
+
+    def __str__(self) -> str:
+        place = "one shared GPU" if self.shared else "GPUs" if self.on_gpu else "the CPU"
+        return f"{place}, with {'vLLM' if self.engine == 'vllm' else 'the built-in engine'}"
+
+
+@dataclass(frozen=True)
+class Placement:
+    hardware: Hardware
+    learners: list[ActorOptions]
+    """By rank."""
+    engines: list[ActorOptions]
+    beside_driver: ActorOptions
+    """For actors that read the driver's prompt cache."""
+
+
+@contextmanager
+def reserve(config: RunConfig, is_private: bool, with_learners: bool = True) -> Iterator[Placement]:
+    """All of a run's GPUs are reserved at once, so two runs cannot each hold half and wait."""
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    hardware = Hardware.detect(config, gpus, with_learners)
+    per_node = config.learners.num_learners_per_node if with_learners else []
+    count, width = config.engines.vllm_num_engines, config.engines.vllm_tensor_parallel_size
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    beside_driver = {"scheduling_strategy": here}
+    if not hardware.on_gpu:
+        anywhere = {"scheduling_strategy": "SPREAD"}
+        yield Placement(hardware, [anywhere] * sum(per_node), [anywhere] * count, beside_driver)
+        return
+
+    bundles = [1] if hardware.shared else [*per_node, *[width] * count]
+    wanted = (
+        f"The run needs {sum(bundles)} GPUs ({sum(per_node)} for learners, {count} x {width} for engines)"
+    )
+    if is_private and sum(bundles) > gpus:
+        raise InputError(f"{wanted}, but this machine has {gpus}.")
+    group = placement_group([{"GPU": size} for size in bundles], strategy="PACK")
+
+    def within(bundle: int, size: float) -> ActorOptions:
+        strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=bundle)
+        return {"num_gpus": size, "scheduling_strategy": strategy}
+
+    try:
+        if futures.wait([group.ready().future()], config.cluster.resource_timeout).not_done:
+            raise RunError(
+                f"{wanted}, but after {config.cluster.resource_timeout:g} s (--resource_timeout) the cluster has "
+                f"{ray.available_resources().get('GPU', 0):g} free of {ray.cluster_resources().get('GPU', 0):g}."
+            )
+        if hardware.shared:
+            yield Placement(hardware, [within(0, 0.5)], [within(0, 0.5)], beside_driver)
+        else:
+            learners = [within(node, 1) for node, ranks in enumerate(per_node) for _ in range(ranks)]
+            engines = [within(len(per_node) + index, width) for index in range(count)]
+            yield Placement(hardware, learners, engines, beside_driver)
+    finally:
+        remove_placement_group(group)

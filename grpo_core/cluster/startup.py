@@ -1,0 +1,132 @@
+"""Joining a Ray cluster, or starting a private one that talks to nothing but loopback."""
+
+import os
+import secrets
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from tempfile import TemporaryDirectory
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node
+from ray._raylet import AuthenticationTokenLoader, Config
+
+from grpo_core.errors import InputError, RunError
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+# The private cluster's processes, and through them every actor, inherit these.
+_PRIVATE_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this binds Ray to 127.0.0.1
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",  # or any user of this machine could run code in the cluster
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+
+
+@contextmanager
+def connect(address: str | None) -> Iterator[bool]:
+    """Yields whether the cluster is our own, and so will never gain resources."""
+    address = address or os.environ.get("RAY_ADDRESS")
+    if ray.is_initialized():
+        yield False
+    elif address and address != "local":
+        with _joined(address):
+            yield False
+    else:
+        with _private():
+            yield True
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    if address.startswith(("ray://", "http://", "https://")):
+        raise InputError(
+            f"The Ray address {address} is for a remote client. Run grpo on a node of the cluster, with "
+            "--ray_address auto or the head's HOST:PORT."
+        )
+    try:
+        with _own_sigterm_handler():
+            ray.init(address=address)
+    except (ConnectionError, ValueError) as error:
+        raise RunError(f"Could not join the Ray cluster at {address}: {error}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _private() -> Iterator[None]:
+    before = set(psutil.Process().children())
+    environment = _PRIVATE_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    with (
+        _authenticated_environment(environment),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # Even with the dashboard and usage statistics off, Ray starts a process that asks cloud metadata
+        # addresses where it is running. It has no switch for that.
+        mock.patch.object(Node, "start_api_server"),
+        # Not under TMPDIR, which may be too long a path for a Unix socket.
+        TemporaryDirectory(prefix="grpo-", dir="/tmp", ignore_cleanup_errors=True) as scratch,
+    ):
+        try:
+            with _own_sigterm_handler():
+                # Ray starts an idle worker for each CPU, and our actors ask for none.
+                ray.init(address="local", include_dashboard=False, num_cpus=1, _temp_dir=scratch)
+            roots = set(psutil.Process().children()) - before
+        except BaseException:
+            _shut_down(set(psutil.Process().children()) - before)
+            raise
+        try:
+            yield
+        finally:
+            _shut_down(roots)
+
+
+def _shut_down(roots: set[psutil.Process]) -> None:
+    """Ray's agents and vLLM's workers can outlive `ray.shutdown`, so list the whole tree first."""
+    tree = list(roots)
+    for root in roots:
+        with suppress(psutil.NoSuchProcess):
+            tree += root.children(recursive=True)
+    try:
+        ray.shutdown()
+    finally:
+        for process in tree:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(tree, timeout=3)
+
+
+@contextmanager
+def _authenticated_environment(variables: dict[str, str]) -> Iterator[None]:
+    """Ray reads its authentication settings once, at import, unless told to read them again."""
+
+    def reload() -> None:
+        Config.initialize("")
+        AuthenticationTokenLoader.instance().reset_cache()
+
+    try:
+        with mock.patch.dict(os.environ, variables):
+            reload()
+            yield
+    finally:
+        reload()
+
+
+@contextmanager
+def _own_sigterm_handler() -> Iterator[None]:
+    """`ray.init` installs a handler that aborts the process, in place of Prefect's, which unwinds it."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,49 @@
+"""Which prompt comes next."""
+
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+import numpy as np
+
+from grpo_core.rollouts import Slot
+from grpo_core.store.log import Footer
+
+
+class Ledger:
+    """Deals out the mixture epoch after epoch, each in its own seeded order.
+
+    Steps take groups in the order dealt, so the commits hold an unbroken prefix of that order. One
+    number, `cursor`, therefore says which prompts are stored, and a resumed run deals the rest again.
+    """
+
+    def __init__(self, size: int, seed: int) -> None:
+        self.cursor = 0  # slots passed, over all epochs
+        self._size, self._seed = size, seed
+        self._retired: set[int] = set()
+        self._epoch, self._order = -1, np.arange(0)
+
+    @classmethod
+    def after(cls, commits: Sequence[Footer], size: int, seed: int) -> Self:
+        ledger = cls(size, seed)
+        for commit in commits:
+            ledger.cursor = commit.cursor
+            ledger.retire(commit.retired)
+        return ledger
+
+    def retire(self, positions: Iterable[int]) -> None:
+        self._retired.update(positions)
+
+    def deal(self) -> Slot | None:
+        """The next slot, or None when every prompt is retired."""
+        while len(self._retired) < self._size:
+            epoch, offset = divmod(self.cursor, self._size)
+            if epoch != self._epoch:
+                # RandomState's stream is frozen, so a stored cursor means the same under any NumPy.
+                self._epoch, self._order = (
+                    epoch,
+                    np.random.RandomState(self._seed + epoch).permutation(self._size),
+                )
+            self.cursor += 1
+            if (position := int(self._order[offset])) not in self._retired:
+                return Slot(epoch, position)
+        return None

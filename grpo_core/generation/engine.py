@@ -1,0 +1,106 @@
+"""The engine interface: token ids in; ids, logprobs and policy versions out."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from grpo_core.generation.gate import Gate
+from grpo_core.rollouts import Completion
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """A group to sample. Nothing in the model's generation_config.json adds to these settings."""
+
+    prompt_P: NDArray[np.int32]
+    samples: int
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    stop_token_ids: tuple[int, ...] = ()
+    stop_strings: tuple[str, ...] = ()
+    seed: tuple[int, ...] = (0,)
+    """With a sample's index, seeds that sample in the built-in engine. vLLM draws from one stream."""
+    urgent: bool = False
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """What it takes to start an engine of either kind."""
+
+    model_folder: str
+    dtype: str
+    max_length: int
+    """Prompt and response together, in tokens."""
+    max_samples: int
+    """The most that are decoded at once."""
+    seed: int = 0
+    trust_remote_code: bool = False
+
+
+class Engine(ABC):
+    """An update is `begin_update`, any number of `receive` calls, then `finish_update`.
+
+    Nothing is sampled in between, and an update that failed can be begun again.
+    """
+
+    def __init__(self, cache_tokens: int, max_samples: int, shares_prompts: bool) -> None:
+        self.version = 0
+        self._gate = Gate(cache_tokens, max_samples)
+        self._shares_prompts = shares_prompts
+        self._usual_length: float | None = None
+
+    async def generate(self, request: Request) -> list[Completion]:
+        # Room is set aside for a usual response; reserving `max_tokens` would leave most of the cache empty.
+        each = int(min(self._usual_length or request.max_tokens, request.max_tokens))
+        once = len(request.prompt_P)
+        if not self._shares_prompts:
+            each, once = each + once, 0
+        await self._gate.enter(once + each * request.samples, request.samples, request.urgent)
+
+        async def sample(index: int) -> Completion:
+            try:
+                return await self._sample(request, index)
+            finally:
+                self._gate.leave(each, 1)
+
+        try:
+            completions = await asyncio.gather(*map(sample, range(request.samples)))
+        finally:
+            self._gate.leave(once, 0)
+        length = float(np.mean([len(completion.tokens_T) for completion in completions]))
+        usual = self._usual_length or request.max_tokens
+        self._usual_length = usual + (length - usual) / 16
+        return completions
+
+    async def begin_update(self, drain: bool) -> None:
+        """With `drain`, running requests finish first. Otherwise they go on under the new weights."""
+        self._gate.close()
+        if drain:
+            await self._gate.drained()
+        await self._pause()
+
+    async def finish_update(self, version: int) -> None:
+        self.version = version
+        await self._resume()
+        self._gate.open()
+
+    @abstractmethod
+    async def receive(self, message: bytes) -> None:
+        """Pass a `WeightSender`'s message to the `WeightReceiver` of each worker."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    async def _sample(self, request: Request, index: int) -> Completion: ...
+
+    @abstractmethod
+    async def _pause(self) -> None: ...
+
+    @abstractmethod
+    async def _resume(self) -> None:
+        """Tokens sampled from here on belong to `self.version`."""

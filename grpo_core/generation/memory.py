@@ -1,0 +1,84 @@
+"""How much of a GPU an engine may take."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from grpo_core.config import RunConfig
+from grpo_core.errors import InputError
+
+GIB = 2**30
+ENGINE_OVERHEAD = 4 * GIB  # CUDA context and graphs, activations, and sampling over the vocabulary
+LEARNER_OVERHEAD = 5 * GIB  # CUDA context, the logprob head's chunks, the weight bucket and fragmentation
+
+
+@dataclass(frozen=True)
+class EngineMemory:
+    utilization: float
+    """The share of the device that must be free when the engine starts."""
+    cache_bytes: int | None = None
+    """The KV cache's size. None lets vLLM measure what is left of its share."""
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    parameters: int
+    activations_per_token: int
+    """Values that the blocks keep for the backward pass."""
+    cache_per_token: int
+    """Values in the KV cache."""
+
+    @classmethod
+    def of(cls, hf: Any) -> Self:
+        width, layers = hf.hidden_size, hf.num_hidden_layers
+        head = getattr(hf, "head_dim", None) or width // hf.num_attention_heads
+        queries, keys = head * hf.num_attention_heads, head * hf.num_key_value_heads
+        block = width * (2 * queries + 2 * keys + 3 * hf.intermediate_size)
+        embeddings = width * hf.vocab_size * (1 if hf.tie_word_embeddings else 2)
+        activations = 4 * width + 3 * queries + 3 * keys + 3 * hf.intermediate_size
+        return cls(layers * block + embeddings, layers * activations, layers * 2 * keys)
+
+
+def learner_bytes(shape: ModelShape, config: RunConfig) -> int:
+    """An estimate of a lone learner's peak on a GPU."""
+    value = _value_bytes(config, on_gpu=True)
+    per_parameter = 16 + value  # float32 weights, gradients and two moments; the copy that computes
+    if config.loss.load_ref_policy:
+        per_parameter += 4 if config.loss.ref_policy_update_freq else value
+    # Uncompiled norms and rotations keep their float32 intermediates as well.
+    kept = max(config.learners.activation_memory_budget, 0.2) if config.learners.compile_model else 2.0
+    activations = shape.activations_per_token * config.micro_batch_tokens(on_gpu=True) * value * kept
+    return int(shape.parameters * per_parameter + activations) + LEARNER_OVERHEAD
+
+
+def engine_memory(shape: ModelShape, config: RunConfig, gpu_bytes: int | None, shared: bool) -> EngineMemory:
+    """`gpu_bytes` is None on a CPU. On a shared GPU the cache's size is fixed in advance, since vLLM's
+    own measurement would count whatever the learner allocates meanwhile."""
+    asked = config.engines.vllm_gpu_memory_utilization
+    value = _value_bytes(config, on_gpu=gpu_bytes is not None)
+    longest = config.max_request_length
+    outstanding = (config.sampling.async_steps + 1) * config.samples_per_step
+    least = 2 * (longest + 256) * shape.cache_per_token * value
+    most = max(outstanding * longest * shape.cache_per_token * value, least, GIB // 4)
+    if gpu_bytes is None:
+        return EngineMemory(0.05, max(min(most, 4 * GIB), least))
+    if not shared:
+        return EngineMemory(asked or 0.9)
+
+    learner = learner_bytes(shape, config)
+    fixed = shape.parameters * value + ENGINE_OVERHEAD
+    cache = min(int(asked * gpu_bytes if asked else gpu_bytes - learner) - fixed, most)
+    if cache < least:
+        advice = (
+            "Raise --vllm_gpu_memory_utilization"
+            if asked
+            else "Lower --pack_length or --activation_memory_budget"
+        )
+        raise InputError(
+            f"One GPU of {gpu_bytes / GIB:.0f} GiB is too small: the learner needs about {learner / GIB:.0f} GiB "
+            f"and the engine at least {(fixed + least) / GIB:.0f}. {advice}, or use more GPUs."
+        )
+    return EngineMemory((fixed + cache) / gpu_bytes, cache)
+
+
+def _value_bytes(config: RunConfig, on_gpu: bool) -> int:
+    return 2 if config.dtype_name(on_gpu) == "bfloat16" else 4

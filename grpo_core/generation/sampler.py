@@ -1,0 +1,177 @@
+"""The sampler keeps the engines ahead of training, and commits each step to the log."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from grpo_core.algorithm.filters import filter_group, groups_missing, is_mastered
+from grpo_core.algorithm.metrics import batch_metrics
+from grpo_core.config import RunConfig
+from grpo_core.data.ledger import Ledger
+from grpo_core.data.prompt_set import PromptSet
+from grpo_core.errors import RunError
+from grpo_core.generation.engine import Request
+from grpo_core.generation.producer import GroupProducer, PendingGroup
+from grpo_core.rollouts import FilteredGroup, Prompt, Status
+from grpo_core.store.log import Footer, StepLog
+from grpo_core.store.schema import to_table
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One round of drawing groups for a step. Later rounds replace groups that the filters rejected."""
+
+    step: int
+    round: int
+    groups: int
+
+
+@dataclass(frozen=True)
+class _Admitted:
+    group: PendingGroup
+    cursor: int
+    """Where the ledger stood once this group's prompt was dealt."""
+
+
+class Sampler:
+    """Steps take groups in the order admitted, so none is thrown away or outlives `async_steps`.
+
+    Every call may be repeated: it joins the work that the first began, and takes no new groups.
+    """
+
+    def __init__(
+        self,
+        config: RunConfig,
+        prompts: PromptSet | Sequence[Prompt],
+        stop_token_ids: tuple[int, ...],
+        producer: GroupProducer,
+        log: StepLog,
+    ) -> None:
+        self._config, self._prompts, self._stop_token_ids = config, prompts, stop_token_ids
+        self._producer, self._log = producer, log
+        commits = log.footers()
+        self._ledger = Ledger.after(commits, len(prompts), config.run.seed)
+        self._step = len(commits)  # the one being drawn
+        self._admitted_until = self._step  # steps before this have had their prompts admitted
+        self._queue: deque[_Admitted] = deque()
+        self._rounds: list[list[_Admitted]] = []
+        self._committing = asyncio.Lock()
+
+    async def advance(self, version: int) -> None:
+        """The engines now serve `version`: admit the prompts of every step that may be sampled from it."""
+        sampling = self._config.sampling
+        until = min(version + sampling.async_steps + 1, self._config.num_training_steps)
+        self._admit((until - self._admitted_until) * sampling.num_unique_prompts_rollout)
+        self._admitted_until = max(until, self._admitted_until)
+
+    async def generate(self, draw: Draw) -> None:
+        await _all([admitted.group.generated for admitted in self._take(draw)])
+
+    async def score(self, draw: Draw) -> None:
+        await _all([admitted.group.scored for admitted in self._take(draw)])
+
+    async def filter(self, draw: Draw) -> int:
+        """Commits the step if enough groups survive. Otherwise returns how many more to draw."""
+        async with self._committing:
+            if draw.step < self._step:
+                return 0
+            await self.score(draw)
+            drawn = [admitted for taken in self._rounds[: draw.round + 1] for admitted in taken]
+            groups = [
+                filter_group(admitted.group.scored.result(), self._config.filters) for admitted in drawn
+            ]
+            missing = groups_missing(
+                groups, self._config.sampling.num_unique_prompts_rollout, self._config.filters
+            )
+            self._check_progress(groups, missing)
+            if not missing:
+                await self._commit(groups, drawn[-1].cursor)
+            return missing
+
+    def _admit(self, count: int) -> None:
+        sampling = self._config.sampling
+        for _ in range(count):
+            if (slot := self._ledger.deal()) is None:
+                return
+            prompt = self._prompts[slot.position]
+            request = Request(
+                prompt.tokens_P,
+                samples=sampling.num_samples_per_prompt_rollout,
+                max_tokens=sampling.response_length,
+                temperature=sampling.temperature,
+                stop_token_ids=self._stop_token_ids,
+                stop_strings=tuple(sampling.stop_strings),
+                seed=(self._config.run.seed, slot.epoch, slot.position, 0),
+            )
+            self._queue.append(_Admitted(self._producer.start(slot, prompt, request), self._ledger.cursor))
+
+    def _take(self, draw: Draw) -> list[_Admitted]:
+        if draw.step < self._step:
+            return []
+        if draw.step > self._step or draw.round > len(self._rounds) or draw.step >= self._admitted_until:
+            raise RunError(f"Step {draw.step}, round {draw.round} was drawn out of turn.")
+        if draw.round == len(self._rounds):
+            if draw.round > 0:
+                self._admit(draw.groups)  # to make up for what this round takes from later steps
+            if len(self._queue) < draw.groups:
+                raise RunError(
+                    f"no_resampling_pass_rate has retired every prompt after {self._step} steps. To finish with "
+                    f"those, resume with --total_episodes {self._step * self._config.samples_per_step}."
+                )
+            self._rounds.append([self._queue.popleft() for _ in range(draw.groups)])
+        return self._rounds[draw.round]
+
+    def _check_progress(self, groups: Sequence[FilteredGroup], missing: int) -> None:
+        filters = self._config.filters
+        statuses = Counter(status for group in groups for status in group.statuses)
+        if statuses[Status.ERROR] > filters.max_error_share * statuses.total():
+            error = next(score.error for one in groups for score in one.group.scores if score.reward is None)
+            raise RunError(
+                f"In step {self._step}, {statuses[Status.ERROR]} of {statuses.total()} samples could not be "
+                f"scored, which is more than max_error_share allows. The first error: {error}"
+            )
+        if (
+            missing
+            and len(groups) >= filters.max_resample_factor * self._config.sampling.num_unique_prompts_rollout
+        ):
+            raise RunError(f"Step {self._step} is still {missing} short after {_explain_rejections(groups)}")
+
+    async def _commit(self, groups: Sequence[FilteredGroup], cursor: int) -> None:
+        config, step = self._config, self._step
+        mastered = [
+            g.group for g in groups if is_mastered(g.group, config.rewards.full_score, config.filters)
+        ]
+        retired = [group.slot.position for group in mastered]
+        metrics = batch_metrics(groups, step, config) | {
+            "batch/no_resampled_prompts": len(retired),
+            "time/generation_waiting_for_trainer": self._producer.take_idle_seconds(),
+        }
+        footer = Footer(config.model_dump(mode="json"), metrics, cursor, retired)
+        await asyncio.to_thread(
+            lambda: self._log.commit(step, to_table(step, groups, len(self._prompts)), footer)
+        )
+        self._ledger.retire(retired)
+        self._step, self._rounds = step + 1, []
+
+
+async def _all(tasks: Sequence[asyncio.Task]) -> None:
+    """A caller that gives up must not cancel the work, which a repeated call will join."""
+    await asyncio.shield(asyncio.gather(*tasks))
+
+
+def _explain_rejections(groups: Sequence[FilteredGroup]) -> str:
+    rejected = [group for group in groups if not group.survives]
+    reasons = Counter(status for group in rejected for status in group.statuses)
+    match reasons.most_common(1)[0][0]:
+        case Status.ZERO_STD:
+            rewards = Counter(score.reward for one in rejected for score in one.group.scores)
+            cause = (
+                f"their samples all had the same reward, mostly {rewards.most_common(1)[0][0]}. The task may be "
+                "too hard or too easy, response_length too short, or the verifier wrong for the data"
+            )
+        case Status.TRUNCATED:
+            cause = "their samples all hit response_length, and mask_truncated_completions leaves those out"
+        case _:
+            cause = "their samples could not be scored"
+    return f"drawing {len(groups)} groups (max_resample_factor). {len(rejected)} were rejected: {cause}."

@@ -1,0 +1,107 @@
+"""vLLM's async engine behind the engine interface."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from vllm import SamplingParams
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from grpo_core.config.hardware import EngineConfig
+from grpo_core.generation.engine import Engine, EngineSpec, Request
+from grpo_core.generation.memory import EngineMemory
+from grpo_core.rollouts import Completion
+
+
+class VllmEngine(Engine):
+    """Construct it inside the event loop that will call it."""
+
+    def __init__(self, spec: EngineSpec, config: EngineConfig, memory: EngineMemory) -> None:
+        self._llm = AsyncLLM.from_engine_args(
+            AsyncEngineArgs(
+                model=spec.model_folder,
+                dtype=spec.dtype,
+                seed=spec.seed,
+                trust_remote_code=spec.trust_remote_code,
+                max_model_len=spec.max_length,
+                max_num_seqs=spec.max_samples,
+                max_num_batched_tokens=8192,
+                tensor_parallel_size=config.vllm_tensor_parallel_size,
+                distributed_executor_backend="mp" if config.vllm_tensor_parallel_size > 1 else "uni",
+                gpu_memory_utilization=memory.utilization,
+                kv_cache_memory_bytes=memory.cache_bytes,
+                enforce_eager=config.vllm_enforce_eager,
+                enable_prefix_caching=config.vllm_enable_prefix_caching,
+                logprobs_mode="processed_logprobs",
+                generation_config="vllm",  # not the model's
+                worker_extension_cls="grpo_core.generation.vllm_worker.WorkerExtension",
+                disable_log_stats=True,
+            )
+        )
+        cache_tokens = self._llm.vllm_config.cache_config.kv_cache_size_tokens
+        super().__init__(cache_tokens, spec.max_samples, shares_prompts=config.vllm_enable_prefix_caching)
+        self._ids = itertools.count()
+        self._updates = 0
+        # For each running request: (index of a token, policy version from that token on).
+        self._version_changes: dict[str, list[tuple[int, int]]] = {}
+
+    async def receive(self, message: bytes) -> None:
+        await self._llm.collective_rpc("receive_weights", args=(message,))
+
+    def close(self) -> None:
+        self._llm.shutdown()
+
+    async def _pause(self) -> None:
+        # Clearing the cache would make every running request prefill again.
+        await self._llm.pause_generation(mode="keep", clear_cache=False)
+
+    async def _resume(self) -> None:
+        self._updates += 1
+        # Reading the lengths once per update spares streaming every token through Python.
+        for state in self._llm.output_processor.request_states.values():
+            if changes := self._version_changes.get(state.external_req_id):
+                changes.append((state.detokenizer.num_output_tokens(), self.version))
+        await self._llm.resume_generation()
+
+    async def _sample(self, request: Request, index: int) -> Completion:
+        # The salt keeps a request from reusing a prefix that was cached under other weights.
+        prompt = {"prompt_token_ids": request.prompt_P.tolist(), "cache_salt": str(self._updates)}
+        request_id = str(next(self._ids))
+        changes = self._version_changes[request_id] = [(0, self.version)]
+        try:
+            (final,) = [
+                output async for output in self._llm.generate(prompt, _parameters(request), request_id)
+            ]
+        finally:
+            del self._version_changes[request_id]
+        return _completion(final.outputs[0], changes)
+
+
+def _parameters(request: Request) -> SamplingParams:
+    return SamplingParams(
+        max_tokens=request.max_tokens,
+        temperature=request.temperature,
+        top_p=request.top_p,
+        ignore_eos=True,  # the request names every token that stops it
+        stop_token_ids=list(request.stop_token_ids),
+        stop=list(request.stop_strings),
+        detokenize=bool(request.stop_strings),
+        skip_special_tokens=False,
+        spaces_between_special_tokens=False,
+        logprobs=0,
+        flat_logprobs=True,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def _completion(output: Any, version_changes: list[tuple[int, int]]) -> Completion:
+    if output.finish_reason not in ("stop", "length"):
+        raise RuntimeError(f"vLLM ended a request with {output.finish_reason!r}.")
+    tokens_T = np.array(output.token_ids, dtype=np.int32)
+    logprobs_T = np.array(output.logprobs.logprobs, dtype=np.float32)[output.logprobs.start_indices]
+    versions_T = np.empty_like(tokens_T)
+    for start, version in version_changes:
+        versions_T[start:] = version
+    return Completion(tokens_T, logprobs_T, versions_T, output.finish_reason)

@@ -1,0 +1,98 @@
+"""Attention within a packed row: FlexAttention on a GPU, and SDPA on a CPU, where Flex has no backward.
+
+There is one mask rule. A token sees two spans of the row: its own segment up to itself, and its
+prompt. A sliding window shortens those spans. S counts tokens, H heads, K a head's width, N tiles.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from grpo_core.learner.packing import PackedRow
+
+TILE = 128  # tokens; FlexAttention skips whole tiles of the score matrix
+
+# Uncompiled, FlexAttention builds the whole score matrix.
+_flex_attention = torch.compile(flex_attention, dynamic=False)
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Token q sees [own_start[q], q] and [prompt_start[q], prompt_end[q])."""
+
+    own_start_S: Tensor
+    prompt_start_S: Tensor
+    prompt_end_S: Tensor
+
+    @classmethod
+    def of(cls, row: PackedRow, window: int | None) -> Self:
+        own_start_S, prompt_start_S = row.segment_start_S, row.prompt_start_S
+        if window is not None:
+            index_S = torch.arange(len(own_start_S), device=own_start_S.device)
+            own_start_S = torch.maximum(own_start_S, index_S - window + 1)
+            # The window is over positions, and other responses may lie between a token and its prompt.
+            prompt_start_S = prompt_start_S + (row.positions_S - window + 1).clamp(min=0)
+        return cls(own_start_S.int(), prompt_start_S.int(), row.prompt_end_S.int())
+
+    def sees(self, q: Tensor, k: Tensor) -> Tensor:
+        own = (k >= self.own_start_S[q]) & (k <= q)
+        return own | ((k >= self.prompt_start_S[q]) & (k < self.prompt_end_S[q]))
+
+    def dense(self) -> Tensor:
+        index_S = torch.arange(len(self.own_start_S), device=self.own_start_S.device)
+        return self.sees(index_S[:, None], index_S[None, :])
+
+    def tiled(self) -> BlockMask:
+        """Counts each tile's visible pairs from the spans, so nothing of size S x S is built."""
+        length, device = len(self.own_start_S), self.own_start_S.device
+        edges_N = torch.arange(0, length, TILE, device=device)
+
+        def overlap_SN(start_S: Tensor, end_S: Tensor) -> Tensor:
+            ends, starts = (
+                torch.minimum(end_S[:, None], edges_N + TILE),
+                torch.maximum(start_S[:, None], edges_N),
+            )
+            return (ends - starts).clamp(min=0)
+
+        seen_SN = overlap_SN(self.own_start_S, torch.arange(1, length + 1, device=device))
+        seen_SN += overlap_SN(self.prompt_start_S, self.prompt_end_S)
+        seen_NN = seen_SN.view(-1, TILE, len(edges_N)).sum(dim=1)
+        full_NN = seen_NN == TILE * TILE
+
+        def listed(tiles_NN: Tensor) -> tuple[Tensor, Tensor]:
+            tiles = tiles_NN.int()[None, None]
+            return tiles.sum(dim=-1).int(), tiles.argsort(dim=-1, descending=True, stable=True).int()
+
+        return BlockMask.from_kv_blocks(
+            *listed((seen_NN > 0) & ~full_NN),
+            *listed(full_NN),
+            BLOCK_SIZE=TILE,
+            mask_mod=lambda batch, head, q, k: self.sees(q, k),
+        )
+
+
+def attention_mask(row: PackedRow, window: int | None) -> BlockMask | Tensor:
+    visibility = Visibility.of(row, window)
+    return visibility.tiled() if row.tokens_S.is_cuda else visibility.dense()
+
+
+class PackedAttention(nn.Module):
+    """Takes the place of an OLMo-core attention backend.
+
+    OLMo-core's layers cannot pass a mask down, so the model sets `mask` before each forward pass.
+    """
+
+    cp_enabled = False
+    mask: BlockMask | Tensor
+
+    def forward(self, qkv: tuple[Tensor, Tensor, Tensor], **_: Any) -> Tensor:
+        q_1HSK, k_1HSK, v_1HSK = (x_1SHK.transpose(1, 2) for x_1SHK in qkv)
+        if isinstance(self.mask, BlockMask):
+            out_1HSK: Any = _flex_attention(q_1HSK, k_1HSK, v_1HSK, block_mask=self.mask, enable_gqa=True)
+        else:
+            out_1HSK = F.scaled_dot_product_attention(q_1HSK, k_1HSK, v_1HSK, self.mask, enable_gqa=True)
+        return out_1HSK.transpose(1, 2).contiguous()

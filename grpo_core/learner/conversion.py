@@ -1,0 +1,89 @@
+"""Moving weights between a `Policy` and Hugging Face's layout. The two differ in names only."""
+
+from collections.abc import Iterator
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import AutoModelForCausalLM
+
+from grpo_core.errors import InputError
+from grpo_core.learner.policy import Policy
+from grpo_core.models.source import ModelSource
+
+_ROOT_MODULES = {"embeddings": "model.embed_tokens", "lm_head.norm": "model.norm", "lm_head.w_out": "lm_head"}
+_BLOCK_MODULES = {
+    "attention.w_q": "self_attn.q_proj",
+    "attention.w_k": "self_attn.k_proj",
+    "attention.w_v": "self_attn.v_proj",
+    "attention.w_out": "self_attn.o_proj",
+    "attention.q_norm": "self_attn.q_norm",
+    "attention.k_norm": "self_attn.k_norm",
+    "feed_forward.w1": "mlp.gate_proj",
+    "feed_forward.w2": "mlp.down_proj",
+    "feed_forward.w3": "mlp.up_proj",
+}
+_NORMS_BEFORE = {"attention_norm": "input_layernorm", "feed_forward_norm": "post_attention_layernorm"}
+_NORMS_AFTER = {
+    "attention_norm": "post_attention_layernorm",
+    "feed_forward_norm": "post_feedforward_layernorm",
+}
+
+
+def hf_parameters(policy: Policy) -> dict[str, nn.Parameter]:
+    """Every parameter under its Hugging Face name. A tied head appears once, as the embedding."""
+    block_modules = _BLOCK_MODULES | (_NORMS_AFTER if policy.family.norm_after else _NORMS_BEFORE)
+
+    def rename(name: str) -> str:
+        module, _, leaf = name.rpartition(".")
+        if module in _ROOT_MODULES:
+            return f"{_ROOT_MODULES[module]}.{leaf}"
+        _, layer, inner = module.split(".", 2)
+        return f"model.layers.{layer}.{block_modules[inner]}.{leaf}"
+
+    return {rename(name): parameter for name, parameter in policy.named_parameters()}
+
+
+@torch.no_grad()
+def load_pretrained(policy: Policy, source: ModelSource) -> None:
+    """One tensor at a time, each rank keeping its shard, so that none holds the whole model."""
+    files = source.weight_files()
+    for name, parameter in hf_parameters(policy).items():
+        with safe_open(files[name], "pt") as file:
+            tensor = file.get_tensor(name).to(parameter.device, parameter.dtype)
+        if isinstance(parameter, DTensor):
+            tensor = distribute_tensor(
+                tensor, parameter.device_mesh, parameter.placements, src_data_rank=None
+            )
+        parameter.copy_(tensor)
+
+
+def gather_weights(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """Whole tensors, one at a time. This is a collective: every rank must run it to the end."""
+    for name, parameter in hf_parameters(policy).items():
+        tensor = parameter.detach().to(dtype)
+        yield name, tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def check_round_trip(source: ModelSource) -> None:
+    """Prove, with no weights in memory, that the model will load now and export after training."""
+    config = source.hf_config()
+    ours = {name: tuple(parameter.shape) for name, parameter in hf_parameters(Policy(config)).items()}
+    with torch.device("meta"):
+        hf_model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    theirs = {name: tuple(parameter.shape) for name, parameter in hf_model.named_parameters()}
+    if differing := sorted({name for name, _ in ours.items() ^ theirs.items()}):
+        raise InputError(
+            f"The model {source.name} could not be exported: OLMo-core differs in {differing[0]}."
+        )
+
+    files = source.weight_files()
+    for name, shape in ours.items():
+        if name not in files:
+            raise InputError(f"The weights of {source.name} lack {name}.")
+        with safe_open(files[name], "pt") as file:
+            if (stored := tuple(file.get_slice(name).get_shape())) != shape:
+                raise InputError(
+                    f"In {source.name}, {name} has shape {stored}, but config.json gives {shape}."
+                )

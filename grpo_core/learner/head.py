@@ -1,0 +1,100 @@
+"""Logprobs of chosen tokens, a chunk of logits at a time, so memory never grows as tokens x vocabulary.
+
+T counts tokens, C the tokens in a chunk, D the model's width and V the vocabulary.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# A chunk is 0.5 GiB of bfloat16 on a GPU, and 64 MiB of float32 on a CPU.
+LOGITS_PER_CHUNK = {"cuda": 2**28, "cpu": 2**24}
+
+
+def token_logprobs(
+    hidden_TD: Tensor, weight_VD: Tensor, targets_T: Tensor, temperature: float, with_entropy: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Float32 logprobs of the targets, and each token's entropy (no gradient; zeros unless asked for)."""
+    return _ChunkedHead.apply(hidden_TD, weight_VD, targets_T, temperature, with_entropy)
+
+
+def _normalise(
+    logits_CV: Tensor, targets_C: Tensor, temperature: float, with_entropy: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    scaled_CV = logits_CV.float() / temperature
+    log_sum_C = scaled_CV.logsumexp(dim=-1)
+    logprobs_C = logits_CV.gather(1, targets_C[:, None])[:, 0].float() / temperature - log_sum_C
+    entropy_C = torch.zeros_like(log_sum_C)
+    if with_entropy:
+        entropy_C = log_sum_C - (torch.exp(scaled_CV - log_sum_C[:, None]) * scaled_CV).sum(dim=-1)
+    return logprobs_C, log_sum_C, entropy_C
+
+
+def _logit_gradient(
+    logits_CV: Tensor, targets_C: Tensor, log_sum_C: Tensor, grad_C: Tensor, temperature: float
+) -> Tensor:
+    probs_CV = torch.exp(logits_CV.float() / temperature - log_sum_C[:, None])
+    is_target_CV = torch.arange(logits_CV.shape[1], device=logits_CV.device) == targets_C[:, None]
+    return ((is_target_CV.float() - probs_CV) * (grad_C / temperature)[:, None]).to(logits_CV.dtype)
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function)
+
+
+def _fused(function: Callable[..., Any], *args: Any) -> Any:
+    """On a GPU, one kernel for any chunk length, which never writes float32 logits to memory."""
+    if not args[0].is_cuda:
+        return function(*args)
+    args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
+    for arg in args:
+        if isinstance(arg, Tensor):
+            torch._dynamo.maybe_mark_dynamic(arg, 0)
+    return _compiled(function)(*args)
+
+
+def _chunks(hidden_TD: Tensor, weight_VD: Tensor) -> list[slice]:
+    size = max(LOGITS_PER_CHUNK[hidden_TD.device.type] // len(weight_VD) // 128 * 128, 128)
+    return [slice(start, start + size) for start in range(0, len(hidden_TD), size)]
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """Keeps one number per token, and computes each chunk's logits again in the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, targets_T: Tensor, temperature: float, entropy: bool
+    ) -> tuple[Tensor, Tensor]:
+        logprobs_T, log_sum_T, entropy_T = (
+            torch.empty_like(targets_T, dtype=torch.float32) for _ in range(3)
+        )
+        for chunk in _chunks(hidden_TD, weight_VD):
+            logprobs_T[chunk], log_sum_T[chunk], entropy_T[chunk] = _fused(
+                _normalise, hidden_TD[chunk] @ weight_VD.T, targets_T[chunk], temperature, entropy
+            )
+        ctx.save_for_backward(hidden_TD, weight_VD, targets_T, log_sum_T)
+        ctx.temperature = temperature
+        ctx.mark_non_differentiable(entropy_T)
+        return logprobs_T, entropy_T
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_TD, weight_VD, targets_T, log_sum_T = ctx.saved_tensors
+        grad_T = grads[0].contiguous()
+        grad_hidden_TD, grad_weight_VD = torch.empty_like(hidden_TD), torch.zeros_like(weight_VD)
+        for chunk in _chunks(hidden_TD, weight_VD):
+            grad_logits_CV = _fused(
+                _logit_gradient,
+                hidden_TD[chunk] @ weight_VD.T,
+                targets_T[chunk],
+                log_sum_T[chunk],
+                grad_T[chunk],
+                ctx.temperature,
+            )
+            grad_hidden_TD[chunk] = grad_logits_CV @ weight_VD
+            grad_weight_VD.addmm_(grad_logits_CV.T, hidden_TD[chunk])
+        return grad_hidden_TD, grad_weight_VD, None, None, None

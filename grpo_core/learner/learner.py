@@ -1,0 +1,124 @@
+"""One learner rank: trains on committed steps, and saves, exports and hands out its weights."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from grpo_core.config import RunConfig
+from grpo_core.errors import RunError
+from grpo_core.learner.conversion import gather_weights
+from grpo_core.learner.export import export_model
+from grpo_core.learner.state import TrainState
+from grpo_core.learner.trainer import train_step
+from grpo_core.models.source import ModelSource
+from grpo_core.store.folder import RunFolder
+from grpo_core.store.schema import SAMPLE_COLUMNS, trained_samples
+from grpo_core.weights.buckets import BUCKET_BYTES
+from grpo_core.weights.rendezvous import Address, join_store
+
+Weights = Iterator[tuple[str, Tensor]]
+
+
+def join_ranks(
+    address: Address, rank: int, world_size: int, device: torch.device, timeout: timedelta
+) -> None:
+    """Start the default process group, which FSDP shards over."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    store = join_store(address, timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+
+
+class Learner:
+    """Every rank must get the same calls in the same order. Any call may be repeated."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        source: ModelSource,
+        folder: RunFolder,
+        device: torch.device,
+        version: int = 0,
+    ) -> None:
+        """Starts from the checkpoint of `version`, or for 0 from `source`."""
+        self._source, self._folder = source, folder
+        self.state = TrainState(config, source, device)
+        if version:
+            self.state.load(folder.checkpoints.url(version))
+        self._version: int | None = version  # None while an update is half done
+        self._saved_version = version
+        self._last_metrics: dict[str, float] = {}
+
+    def train(self, step: int) -> dict[str, float]:
+        """Uses the step's commit and nothing else, so it does the same live and when catching up."""
+        if self._version == step + 1:
+            return self._last_metrics
+        self._expect(step)
+        table, footer = self._folder.rollouts.read(step, SAMPLE_COLUMNS)
+        config = RunConfig.model_validate(footer.settings)
+        self._version = None
+        try:
+            self._last_metrics = footer.metrics | train_step(self.state, trained_samples(table), step, config)
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                f"The learner ran out of GPU memory in step {step}. Lower --pack_length, "
+                "--per_device_train_batch_size or --activation_memory_budget; on a shared GPU, lower "
+                f"--vllm_gpu_memory_utilization. ({str(error).partition(' If ')[0]})"
+            ) from error
+        self._version = step + 1
+        return self._last_metrics
+
+    def checkpoint(self, version: int) -> None:
+        self._expect(version)
+        if version == self._saved_version:
+            return
+        checkpoints = self._folder.checkpoints
+        self._on_first_rank(lambda: checkpoints.discard(version))
+        self.state.save(checkpoints.url(version))
+        self._on_first_rank(lambda: checkpoints.seal(version))
+        self._saved_version = version
+        keep = self.state.config.checkpoints.keep_last_n_checkpoints
+        self._on_first_rank(lambda: checkpoints.prune(version, keep))
+
+    def export(self, version: int, name: str, stop_token_ids: tuple[int, ...]) -> None:
+        """Write a Hugging Face model to the folder `name` of the run."""
+        dtype, storage = str(self.state.dtype).removeprefix("torch."), self._folder.storage
+        self.gather(
+            version, lambda weights: export_model(weights, dtype, self._source, stop_token_ids, storage, name)
+        )
+
+    def gather(self, version: int, consume: Callable[[Weights], None]) -> None:
+        """Streams the whole weights through `consume`, on the first rank."""
+        self._expect(version)
+        weights = gather_weights(self.state.policy, self.state.dtype)
+        try:
+            if dist.get_rank() == 0:
+                consume(weights)
+        finally:
+            deque(weights, maxlen=0)  # even after a failure, or the other ranks would wait for ever
+
+    def bucket_buffer(self) -> Tensor:
+        """Room for a bucket of weights: at least the largest tensor, at most the whole model."""
+        sizes = [parameter.numel() for parameter in self.state.policy.parameters()]
+        length = min(max(BUCKET_BYTES // self.state.dtype.itemsize, *sizes), sum(sizes))
+        return torch.empty(length, dtype=self.state.dtype, device=self.state.device)
+
+    def _expect(self, version: int) -> None:
+        if self._version is None:
+            raise RunError("An update failed half way. Resume the run: it catches up from the stored steps.")
+        if self._version != version:
+            raise RunError(
+                f"The learner has trained {self._version} steps, but was asked to act after {version}."
+            )
+
+    def _on_first_rank(self, action: Callable[[], None]) -> None:
+        try:
+            if dist.get_rank() == 0:
+                action()
+        finally:
+            dist.barrier()

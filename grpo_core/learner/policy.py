@@ -1,0 +1,85 @@
+"""An OLMo-core transformer, shaped by a Hugging Face config, that turns packed rows into logprobs."""
+
+from typing import Any
+
+import torch
+from olmo_core.config import DType
+from olmo_core.nn.feed_forward import FeedForwardConfig
+from olmo_core.nn.transformer import Transformer, TransformerBlockType, TransformerConfig
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from grpo_core.learner.attention import PackedAttention, attention_mask
+from grpo_core.learner.head import token_logprobs
+from grpo_core.learner.packing import PackedRow
+from grpo_core.learner.rope import rope_of
+from grpo_core.models.families import FAMILIES
+
+
+class Policy(Transformer):
+    """Built on the meta device; `init_weights` allocates it, and `load_pretrained` fills it."""
+
+    def __init__(self, hf: PreTrainedConfig, dtype: DType = DType.float32) -> None:
+        self.family = family = FAMILIES[hf.model_type]
+        self.head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+        config = TransformerConfig.llama_like(
+            d_model=hf.hidden_size,
+            vocab_size=hf.vocab_size,
+            n_layers=hf.num_hidden_layers,
+            n_heads=hf.num_attention_heads,
+            n_kv_heads=hf.num_key_value_heads,
+            head_dim=self.head_dim,
+            qk_norm=family.qk_norm is not None,
+            use_head_qk_norm=family.qk_norm == "per_head",
+            layer_norm_eps=hf.rms_norm_eps,
+            block_name=TransformerBlockType.reordered_norm
+            if family.norm_after
+            else TransformerBlockType.default,
+            feed_forward=FeedForwardConfig(
+                hidden_size=hf.intermediate_size, bias=getattr(hf, "mlp_bias", False), dtype=dtype
+            ),
+            dtype=dtype,
+        )
+        config.block.sequence_mixer.bias = family.qkv_bias or getattr(hf, "attention_bias", False)
+        super().__init__(
+            d_model=config.d_model,
+            vocab_size=config.vocab_size,
+            n_layers=config.n_layers,
+            block=config.block,
+            lm_head=config.lm_head,
+            dtype=dtype.as_pt(),
+            tie_word_embeddings=hf.tie_word_embeddings,
+            init_device="meta",
+        )
+        for block in self.blocks.values():
+            block.attention.backend = PackedAttention()
+            if family.qkv_bias:
+                block.attention.w_out.bias = None
+
+        self.layer_types = getattr(hf, "layer_types", None) or ["full_attention"] * hf.num_hidden_layers
+        self.windows = {k: hf.sliding_window if k == "sliding_attention" else None for k in self.layer_types}
+        self.ropes = {kind: rope_of(hf, kind, self.head_dim) for kind in self.windows}
+
+    def forward(
+        self, row: PackedRow, temperature: float, with_entropy: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Logprobs and entropies of the row's targets. The head is in here so that FSDP gathers it."""
+        masks = {kind: attention_mask(row, window) for kind, window in self.windows.items()}
+        angles = {kind: rope.sin_cos(row.positions_S) for kind, rope in self.ropes.items()}
+        hidden_1SD = self.embeddings(row.tokens_S[None])
+        for block, kind in zip(self.blocks.values(), self.layer_types, strict=True):
+            block.attention.backend.mask = masks[kind]
+            hidden_1SD = block(hidden_1SD, **angles[kind])
+        hidden_TD = self.lm_head.norm(hidden_1SD[0].index_select(0, row.predictors_T))
+        return token_logprobs(hidden_TD, self.lm_head.w_out.weight, row.targets_T, temperature, with_entropy)
+
+    def init_weights(self, *, device: torch.device, **_: Any) -> None:
+        """Allocate only: drawing random weights is slow, and they would be overwritten."""
+        self.to_empty(device=device)
+        if self.tie_word_embeddings:
+            self._tie_weights()
+
+    def apply_compile(self) -> None:
+        """Rows are padded to one length on a GPU, so one static graph serves every block and step."""
+        for block in self.blocks.values():
+            block.compile(dynamic=False)

@@ -1,0 +1,123 @@
+"""One rank's share of a GRPO step: minibatches, packed rows, the loss and the updates."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from grpo_core.algorithm.loss import LossInputs, grpo_loss, loss_denominator
+from grpo_core.algorithm.schedule import learning_rate
+from grpo_core.config import RunConfig
+from grpo_core.learner.attention import TILE
+from grpo_core.learner.packing import PackedRow, collate, pack, row_length, rows_of_rank
+from grpo_core.learner.state import TrainState
+from grpo_core.learner.statistics import TokenMeans, gpu_metrics
+from grpo_core.rollouts import Sample
+
+
+@dataclass
+class _MicroBatch:
+    row: PackedRow
+    ref_logprobs_T: Tensor | None = None
+    old_logprobs_T: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class _MiniBatch:
+    micro_batches: list[_MicroBatch]
+    """This rank's. The counts below are over all ranks."""
+    loss_tokens: int
+    row_tokens: int
+
+
+def train_step(
+    state: TrainState, samples: Sequence[Sample], step: int, config: RunConfig
+) -> dict[str, float]:
+    """`config` gives the algorithm: the settings stored with the step. Packing follows `state.config`."""
+    started = time.perf_counter()
+    options, temperature = config.optimizer, config.sampling.temperature
+    parts = np.array_split(np.arange(len(samples)), options.num_mini_batches)
+    minibatches = [_pack(state, [samples[i] for i in part]) for part in parts if len(part)]
+
+    with torch.no_grad():
+        for index, minibatch in enumerate(minibatches):
+            for micro in minibatch.micro_batches:
+                if state.reference is not None:
+                    micro.ref_logprobs_T, _ = state.reference(micro.row, temperature)
+                # The first minibatch needs no pass of its own: its first pass sees the old weights.
+                if index > 0 and not config.loss.use_vllm_logprobs:
+                    micro.old_logprobs_T, _ = state.policy(micro.row, temperature)
+
+    means = TokenMeans(state.device)
+    updates_per_step = options.num_epochs * options.num_mini_batches
+    losses, norms = [], []
+    for epoch in range(options.num_epochs):
+        for index, minibatch in enumerate(minibatches):
+            update = step * updates_per_step + epoch * options.num_mini_batches + index
+            rate = learning_rate(update, config.num_training_steps * updates_per_step, options)
+            losses.append(_accumulate_gradient(state, minibatch, config, means))
+            norms.append(state.apply_gradient(rate, options))
+
+    if (every := config.loss.ref_policy_update_freq) and (step + 1) % every == 0:
+        state.move_reference(config.loss.alpha)
+
+    mean_loss = torch.stack(losses).mean()
+    dist.all_reduce(mean_loss)
+    metrics = means.over_all_ranks()
+    seconds = time.perf_counter() - started
+    loss_tokens = sum(minibatch.loss_tokens for minibatch in minibatches)
+    row_tokens = sum(minibatch.row_tokens for minibatch in minibatches)
+    flops = options.num_epochs * state.matmul_flops(row_tokens, loss_tokens)
+    return metrics | {
+        "lr": rate,
+        "loss/total_avg": mean_loss.item(),
+        "optim/grad_norm": float(np.mean(norms)),
+        "optim/skipped_updates": float(np.sum(~np.isfinite(norms))),
+        "learner_loss_tokens": loss_tokens,
+        "learner_row_tokens": row_tokens,
+        "learner_tokens_per_second_step": loss_tokens / seconds,
+        **gpu_metrics(state.device, flops / seconds / dist.get_world_size()),
+    }
+
+
+def _pack(state: TrainState, samples: Sequence[Sample]) -> _MiniBatch:
+    on_gpu = state.device.type == "cuda"
+    # A step stored before `response_length` was lowered still has to fit.
+    longest = max(len(sample.prompt_P) + len(sample.response_T) for sample in samples)
+    capacity = max(state.config.micro_batch_tokens(on_gpu), longest)
+    rows = pack(samples, capacity, state.config.learners.share_prompts)
+    micro_batches = [
+        _MicroBatch(
+            collate(row, capacity + -capacity % TILE if on_gpu else row_length(row) or 1).to(state.device)
+        )
+        for row in rows_of_rank(rows, dist.get_rank(), dist.get_world_size())
+    ]
+    return _MiniBatch(
+        micro_batches, sum(int(s.loss_mask_T.sum()) for s in samples), sum(map(row_length, rows))
+    )
+
+
+def _accumulate_gradient(
+    state: TrainState, minibatch: _MiniBatch, config: RunConfig, means: TokenMeans
+) -> Tensor:
+    """Returns this rank's part of the minibatch's loss."""
+    denominator = loss_denominator(minibatch.loss_tokens, config.loss)
+    total = torch.zeros((), device=state.device)
+    for index, micro in enumerate(minibatch.micro_batches):
+        row = micro.row
+        with state.micro_batch(index, len(minibatch.micro_batches)):
+            new_T, entropy_T = state.policy(row, config.sampling.temperature, config.loss.record_entropy)
+            if micro.old_logprobs_T is None:
+                micro.old_logprobs_T = new_T.detach()
+            old_T, engine_T = micro.old_logprobs_T, row.engine_logprobs_T
+            inputs = LossInputs(new_T, old_T, engine_T, micro.ref_logprobs_T, row.advantages_T, row.sample_T)
+            loss = grpo_loss(inputs, denominator, config.loss)
+            (loss.value * dist.get_world_size()).backward()  # FSDP averages over ranks, and we want the sum
+        entropy = {"policy/entropy_avg": entropy_T} if config.loss.record_entropy else {}
+        means.add(loss.terms | entropy, gap_T=(old_T - engine_T).abs())
+        total += loss.value.detach()
+    return total

@@ -1,0 +1,114 @@
+"""The model that a run starts from: a folder, or one commit on the Hugging Face Hub."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+
+from grpo_core.config.run_config import ModelConfig
+from grpo_core.errors import InputError
+from grpo_core.models.families import check_supported
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.py"]
+_WEIGHTS = "model*.safetensors"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Small enough to send to any node, which then fetches the files for itself."""
+
+    name: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    def folder(self, weights: bool = True) -> Path:
+        if Path(self.name).is_dir():
+            return Path(self.name)
+        patterns = [*_SMALL_FILES, _WEIGHTS] if weights else _SMALL_FILES
+        try:
+            return Path(
+                snapshot_download(
+                    self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+                )
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"--model_name_or_path {self.name} is not a folder, and could not be fetched from the "
+                f"Hugging Face Hub: {' '.join(str(error).split())}"
+            ) from error
+
+    def hf_config(self) -> "PreTrainedConfig":
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(self.folder(weights=False), trust_remote_code=False)
+
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        from transformers import AutoTokenizer
+
+        folder = self.folder(weights=False)
+        if "auto_map" in self.read_json("tokenizer_config.json") and not self.trust_remote_code:
+            raise InputError(
+                f"The tokenizer of {self.name} is Python code from its repository. "
+                "If you trust that code, pass --trust_remote_code."
+            )
+        # Given no files, transformers makes up an empty tokenizer.
+        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise InputError(f"The model {self.name} has no tokenizer files.")
+        try:
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+        except (OSError, ValueError) as error:
+            raise InputError(f"The tokenizer of {self.name} does not load: {error}") from error
+
+    def stop_token_ids(self, tokenizer: "PreTrainedTokenizerBase") -> tuple[int, ...]:
+        """Every end-of-sequence token that the tokenizer or the model's files name."""
+        named = [
+            self.read_json(file).get("eos_token_id") for file in ("generation_config.json", "config.json")
+        ]
+        ids = [
+            i for one in (tokenizer.eos_token_id, *named) for i in (one if isinstance(one, list) else [one])
+        ]
+        return tuple(dict.fromkeys(i for i in ids if i is not None))
+
+    def weight_files(self) -> dict[str, Path]:
+        """The file that holds each tensor."""
+        folder = self.folder()
+        index = self.read_json("model.safetensors.index.json").get("weight_map", {})
+        files = {}
+        for path in {folder / name for name in index.values()} or {folder / "model.safetensors"}:
+            try:
+                with safe_open(path, "pt") as file:
+                    files |= dict.fromkeys(file.keys(), path)
+            except (OSError, SafetensorError) as error:
+                raise InputError(
+                    f"The model {self.name} needs its weights as safetensors, but {path.name} "
+                    f"cannot be read: {error}"
+                ) from error
+        return files
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """One of the model's files, or nothing if it has no such file."""
+        path = self.folder(weights=False) / name
+        try:
+            return json.loads(path.read_bytes()) if path.exists() else {}
+        except ValueError as error:
+            raise InputError(f"{path} is not valid JSON: {error}") from error
+
+
+def resolve_model(config: ModelConfig) -> ModelSource:
+    """Pin the model to an absolute path or a commit, and refuse it if it cannot be trained."""
+    path = Path(config.model_name_or_path).expanduser()
+    if path.is_dir():
+        source = ModelSource(str(path.resolve()), None, config.trust_remote_code)
+    else:
+        source = ModelSource(config.model_name_or_path, config.model_revision, config.trust_remote_code)
+        source = replace(source, revision=source.folder(weights=False).name)
+    if not (config_json := source.read_json("config.json")):
+        raise InputError(f"--model_name_or_path {source.name} has no config.json.")
+    check_supported(source.name, config_json)
+    return source

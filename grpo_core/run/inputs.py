@@ -1,0 +1,64 @@
+"""A run's model, prompts and rewards, loaded and checked."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from grpo_core.config import RunConfig
+from grpo_core.data.prompt_set import PromptSet
+from grpo_core.data.prompts import load_prompts
+from grpo_core.errors import InputError
+from grpo_core.generation.memory import ModelShape
+from grpo_core.models.source import ModelSource, resolve_model
+from grpo_core.rewards.scorer import ScorerSpec, check_ground_truth, prepare_scoring
+
+
+@dataclass(frozen=True)
+class Inputs:
+    source: ModelSource
+    shape: ModelShape
+    stop_token_ids: tuple[int, ...]
+    prompts: PromptSet
+    eval_prompts: PromptSet
+    scoring: ScorerSpec
+    tokenizer_files: dict[str, bytes] = field(repr=False)
+    """With the chat template in use."""
+
+
+def check_inputs(config: RunConfig) -> Inputs:
+    """Raises InputError. The cheap checks come first, and the download of the weights last."""
+    source = resolve_model(config.model)
+    hf_config, tokenizer = source.hf_config(), source.tokenizer()
+    if config.max_request_length > hf_config.max_position_embeddings:
+        raise InputError(
+            f"max_prompt_token_length plus the response length is {config.max_request_length} tokens, but "
+            f"{source.name} has only {hf_config.max_position_embeddings} positions."
+        )
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError(f"The tokenizer of {source.name} is not backed by the `tokenizers` library.")
+    if len(tokenizer) > hf_config.vocab_size:
+        raise InputError(
+            f"The tokenizer of {source.name} has {len(tokenizer)} tokens, but the model only {hf_config.vocab_size}."
+        )
+
+    check = partial(check_ground_truth, config.rewards)
+    prompts = (
+        load_prompts(config.data, tokenizer, "train", check)
+        if config.data.dataset_mixer_list
+        else PromptSet()
+    )
+    eval_prompts = load_prompts(config.data, tokenizer, "eval", check)
+    datasets = prompts.datasets | eval_prompts.datasets
+    scoring = prepare_scoring(config.rewards, datasets, tokenizer.backend_tokenizer.to_str())
+
+    with TemporaryDirectory() as scratch:
+        tokenizer.save_pretrained(scratch)
+        files = {path.name: path.read_bytes() for path in Path(scratch).iterdir() if path.is_file()}
+
+    # Imported here because actors unpickle `Inputs`, and most have no use for OLMo-core.
+    from grpo_core.learner.conversion import check_round_trip
+
+    check_round_trip(source)
+    stop_token_ids = source.stop_token_ids(tokenizer)
+    return Inputs(source, ModelShape.of(hf_config), stop_token_ids, prompts, eval_prompts, scoring, files)

@@ -1,0 +1,143 @@
+"""Opening a run's folder for training: a new run is recorded, and an old one is checked against its record."""
+
+import json
+import logging
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from grpo_core.config import RunConfig
+from grpo_core.errors import InputError
+from grpo_core.run.inputs import Inputs, check_inputs
+from grpo_core.store.folder import LOG_FILE, RunFolder
+
+logger = logging.getLogger("grpo")
+
+# Changing one of these would change the order of prompts, or what the stored steps do to the model.
+_FIXED = ("model_name_or_path", "model_revision", "seed", "load_ref_policy", "ref_policy_update_freq")
+_PACKAGES = ("grpo-flow", "torch", "transformers", "ai2-olmo-core", "vllm", "ray", "prefect", "pyarrow")
+
+
+@dataclass(frozen=True)
+class RunSetup:
+    config: RunConfig
+    """With its name, paths and model revision pinned."""
+    inputs: Inputs
+    folder: RunFolder
+    checkpointed_steps: int
+    stored_steps: int
+    is_finished: bool
+
+    def mark_finished(self) -> None:
+        record = self.folder.read_record() or {}
+        self.folder.write_record(record | {"model_steps": self.config.num_training_steps})
+
+
+def check_run(config: RunConfig) -> RunSetup:
+    """Raises InputError if the run cannot start or resume with these settings. Writes nothing."""
+    folder = RunFolder.of(config)
+    record = folder.read_record()
+    stored_steps = len(folder.rollouts.steps())
+    if record is None:
+        _check_unused(folder)
+    elif stored_steps and not config.model.model_revision:
+        # The branch may have moved on since the run began.
+        config = config.with_leaves({"model_revision": record["model"]["revision"]})
+    inputs = check_inputs(config)
+    config = _pinned(config, inputs, folder)
+    if record is None or not stored_steps:
+        return RunSetup(config, inputs, folder, 0, 0, is_finished=False)
+
+    _check_resumable(config, inputs, folder, record, stored_steps)
+    if (checkpointed := folder.checkpoints.latest()) > stored_steps:
+        raise InputError(
+            f"{folder.url} has a checkpoint after step {checkpointed} but only {stored_steps} steps."
+        )
+    is_finished = record.get("model_steps") == config.num_training_steps and folder.storage.exists(
+        "model/config.json"
+    )
+    return RunSetup(config, inputs, folder, checkpointed, stored_steps, is_finished)
+
+
+def record_run(setup: RunSetup) -> None:
+    """Write run.json and the tokenizer."""
+    folder, inputs = setup.folder, setup.inputs
+    record = folder.read_record() if setup.stored_steps else None
+    folder.write_record(
+        (
+            record
+            or {"start_time": datetime.now(UTC).isoformat(timespec="seconds"), "git_commit": _git_commit()}
+        )
+        | {
+            "settings": setup.config.model_dump(mode="json"),
+            "model": {"name": inputs.source.name, "revision": inputs.source.revision},
+            "stop_token_ids": inputs.stop_token_ids,
+            "data_fingerprint": inputs.prompts.fingerprint,
+            "reward_hashes": inputs.scoring.hashes,
+            "versions": _versions(),
+        }
+    )
+    if not setup.stored_steps:
+        # An earlier start that never stored a step may have evaluated another model or other prompts.
+        for name in ("eval", "metrics", "tokenizer"):
+            folder.storage.remove(name)
+    for name, content in inputs.tokenizer_files.items():
+        folder.storage.write(f"tokenizer/{name}", content)
+
+
+def _check_unused(folder: RunFolder) -> None:
+    if others := [name for name in folder.storage.names("") if name != LOG_FILE and not name.startswith(".")]:
+        raise InputError(
+            f"{folder.url} is not a run, and already holds {others[0]}. Choose another --run_name."
+        )
+
+
+def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder) -> RunConfig:
+    """A copy that means the same from any directory and on any day."""
+    return config.with_leaves(
+        {
+            **config.data.with_absolute_paths().model_dump(),
+            "run_name": config.name,
+            "output_dir": folder.url.rpartition("/")[0] or "/",
+            "model_name_or_path": inputs.source.name,
+            "model_revision": inputs.source.revision,
+        }
+    )
+
+
+def _check_resumable(
+    config: RunConfig, inputs: Inputs, folder: RunFolder, record: dict[str, Any], steps: int
+) -> None:
+    before, now = folder.stored_config().leaves(), config.leaves()
+    changes = {n: f"{n}: {json.dumps(before[n])} -> {json.dumps(now[n])}" for n in now if now[n] != before[n]}
+    if record["reward_hashes"] != inputs.scoring.hashes:
+        changes["reward_hashes"] = "the code of the reward functions"
+    refused = [changes[name] for name in _FIXED if name in changes]
+    if record["data_fingerprint"] != inputs.prompts.fingerprint:
+        refused.append("the training prompts (their files, mixture, template or length limit)")
+    if config.num_training_steps < steps:
+        refused.append(f"total_episodes now gives only {config.num_training_steps} steps")
+    if refused:
+        heading = f"{folder.url} has {steps} stored steps, which these changes would invalidate:"
+        raise InputError("\n  ".join([heading, *refused]) + "\nUndo them, or choose another --run_name.")
+    if changes:
+        logger.warning("\n  ".join([f"Changed from step {steps} on:", *changes.values()]))
+
+
+def _git_commit() -> str | None:
+    """Of the working directory, which is where a researcher keeps recipes and rewards."""
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "rev-parse", "HEAD"]
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+    return None
+
+
+def _versions() -> dict[str, str]:
+    found = {}
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    return found

@@ -1,0 +1,53 @@
+"""A run's folder, and `run.json`, the record of how the run was set up."""
+
+import json
+from typing import Any, Self
+
+from grpo_core.config import RunConfig
+from grpo_core.errors import InputError
+from grpo_core.store.checkpoints import Checkpoints
+from grpo_core.store.log import StepLog
+from grpo_core.store.storage import Storage
+
+FORMAT_VERSION = 1
+LOG_FILE = "train.log"
+
+
+class RunFolder:
+    def __init__(self, url: str) -> None:
+        self.storage = Storage(url)
+        self.url = self.storage.url
+        self.rollouts = StepLog(self.storage, "rollouts")
+        self.evaluations = StepLog(self.storage, "eval")
+        self.checkpoints = Checkpoints(self.storage)
+
+    @classmethod
+    def of(cls, config: RunConfig) -> Self:
+        return cls(config.run_url)
+
+    def read_record(self) -> dict[str, Any] | None:
+        """The content of run.json, or None for a run that has not started."""
+        path = self.storage.url_of("run.json")
+        if not self.storage.exists("run.json"):
+            return None
+        try:
+            record = json.loads(self.storage.read("run.json"))
+            version = int(record["format_version"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is not the record of a grpo-flow run: {error!r}") from error
+        if version > FORMAT_VERSION:
+            raise InputError(f"{path} has format {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
+        return record
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        text = json.dumps({**record, "format_version": FORMAT_VERSION}, indent=2, ensure_ascii=False)
+        self.storage.write("run.json", f"{text}\n".encode())
+
+    def stored_config(self) -> RunConfig:
+        """The run's settings, pointed at where the folder is now, since it may have been moved."""
+        if (record := self.read_record()) is None:
+            raise InputError(f"{self.url} is not a run: it has no run.json.")
+        output_dir, _, run_name = self.url.rpartition("/")
+        settings = record["settings"]
+        settings["run"] |= {"output_dir": output_dir or "/", "run_name": run_name}
+        return RunConfig.model_validate(settings)

@@ -1,0 +1,89 @@
+"""The log of a run: one Parquet file per step, created once and never changed."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from grpo_core.errors import RunError
+from grpo_core.store.storage import Storage
+
+_FOOTER_KEY = b"grpo_flow"
+
+
+@dataclass(frozen=True)
+class Footer:
+    """What a step's file holds besides its samples."""
+
+    settings: dict[str, Any]
+    """The `RunConfig` in force, nested."""
+    metrics: dict[str, float]
+    cursor: int = 0
+    """Where the ledger stands after this step."""
+    retired: list[int] = field(default_factory=list)
+    """Positions in the mixture that this step took out of later epochs."""
+
+
+class StepLog:
+    """`rollouts/`, keyed by step, or `eval/`, keyed by policy version."""
+
+    def __init__(self, storage: Storage, folder: str) -> None:
+        self._storage, self._folder = storage, folder
+
+    def __contains__(self, step: int) -> bool:
+        return self._storage.exists(self._name(step))
+
+    def steps(self) -> list[int]:
+        names = self._storage.names(self._folder)
+        return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"(\d+)\.parquet", name)))
+
+    def commit(self, step: int, table: pa.Table, footer: Footer) -> None:
+        sink = pa.BufferOutputStream()
+        table = table.replace_schema_metadata({_FOOTER_KEY: json.dumps(asdict(footer))})
+        pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
+        try:
+            self._storage.create(self._name(step), sink.getvalue().to_pybytes())
+        except FileExistsError:
+            raise RunError(
+                f"Another driver has already written {self._storage.url_of(self._name(step))}, so this one "
+                "stops. Let the other finish, or choose a different --run_name."
+            ) from None
+
+    def read(self, step: int, columns: list[str] | None = None) -> tuple[pa.Table, Footer]:
+        data = self._storage.read(self._name(step))
+        try:
+            file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+            return file.read(columns), _footer_of(file)
+        except (pa.ArrowInvalid, OSError, KeyError) as error:
+            raise self._damaged(step, error) from error
+
+    def footer(self, step: int) -> Footer:
+        with self._storage.open(self._name(step)) as stream:
+            try:
+                return _footer_of(pq.ParquetFile(stream))
+            except (pa.ArrowInvalid, KeyError) as error:
+                raise self._damaged(step, error) from error
+
+    def footers(self) -> list[Footer]:
+        """Of every step from 0 on. A gap is an error, since the steps after it could not be replayed."""
+        steps = self.steps()
+        if missing := sorted(set(range(len(steps))) - set(steps)):
+            raise RunError(
+                f"{self._storage.url_of(self._name(missing[0]))} is missing, but later steps exist."
+            )
+        with ThreadPoolExecutor(16) as pool:
+            return list(pool.map(self.footer, steps))
+
+    def _name(self, step: int) -> str:
+        return f"{self._folder}/{step:06d}.parquet"
+
+    def _damaged(self, step: int, error: Exception) -> RunError:
+        return RunError(f"{self._storage.url_of(self._name(step))} is damaged: {error}")
+
+
+def _footer_of(file: pq.ParquetFile) -> Footer:
+    return Footer(**json.loads((file.metadata.metadata or {})[_FOOTER_KEY]))

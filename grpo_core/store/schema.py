@@ -1,0 +1,100 @@
+"""The Parquet schema of `rollouts/` and `eval/`: one row per sample. docs/run-folder.md explains it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from grpo_core.rollouts import FilteredGroup, Sample, Status
+
+SCHEMA = pa.schema(
+    {
+        "step": pa.int32(),
+        "prompt_id": pa.string(),
+        "epoch": pa.int32(),
+        "position": pa.int64(),
+        "group_id": pa.int64(),
+        "prompt_idx": pa.int32(),
+        "sample_idx": pa.int32(),
+        "dataset": pa.list_(pa.string()),
+        "ground_truth": pa.list_(pa.string()),
+        "prompt_tokens": pa.list_(pa.int32()),
+        "response_tokens": pa.list_(pa.int32()),
+        "logprobs": pa.list_(pa.float32()),
+        "loss_mask": pa.list_(pa.bool_()),
+        "policy_versions": pa.list_(pa.int32()),
+        "finish_reason": pa.string(),
+        "reward": pa.float64(),
+        "reward_parts": pa.map_(pa.string(), pa.float64()),
+        "advantage": pa.float64(),
+        "status": pa.string(),
+        "error": pa.string(),
+        "tool_info": pa.string(),
+        "columns": pa.string(),
+        "generation_seconds": pa.float32(),
+        "scoring_seconds": pa.float32(),
+    }
+)
+
+SAMPLE_COLUMNS = [
+    "group_id",
+    "prompt_tokens",
+    "response_tokens",
+    "logprobs",
+    "loss_mask",
+    "advantage",
+    "status",
+]
+
+
+def to_table(step: int, groups: Sequence[FilteredGroup], epoch_size: int) -> pa.Table:
+    """`epoch_size`, the number of prompts in the mixture, makes `group_id` unique within a run."""
+    rows = []
+    for prompt_idx, filtered in enumerate(groups):
+        group, prompt, slot = filtered.group, filtered.group.prompt, filtered.group.slot
+        for sample_idx, (completion, score) in enumerate(zip(group.completions, group.scores, strict=True)):
+            rows.append(
+                {
+                    "step": step,
+                    "prompt_id": prompt.prompt_id,
+                    "epoch": slot.epoch,
+                    "position": slot.position,
+                    "group_id": slot.epoch * epoch_size + slot.position,
+                    "prompt_idx": prompt_idx,
+                    "sample_idx": sample_idx,
+                    "dataset": prompt.datasets,
+                    "ground_truth": prompt.ground_truths,
+                    "prompt_tokens": prompt.tokens_P,
+                    "response_tokens": completion.tokens_T,
+                    "logprobs": completion.logprobs_T,
+                    "loss_mask": np.ones(len(completion.tokens_T), dtype=bool),
+                    "policy_versions": completion.policy_versions_T,
+                    "finish_reason": completion.finish_reason,
+                    "reward": score.reward,
+                    "reward_parts": list(score.parts.items()),
+                    "advantage": filtered.advantages_G[sample_idx],
+                    "status": filtered.statuses[sample_idx].value,
+                    "error": score.error,
+                    "columns": prompt.columns,
+                    "generation_seconds": group.generation_seconds,
+                    "scoring_seconds": group.scoring_seconds,
+                }
+            )
+    return pa.Table.from_pylist(rows, SCHEMA)
+
+
+def trained_samples(table: pa.Table) -> list[Sample]:
+    table = table.filter(pc.field("status") == Status.TRAINED.value)
+    return [
+        Sample(*values)
+        for values in zip(
+            table["group_id"].to_pylist(),
+            table["prompt_tokens"].to_numpy(),
+            table["response_tokens"].to_numpy(),
+            table["logprobs"].to_numpy(),
+            table["loss_mask"].to_numpy(),
+            table["advantage"].to_pylist(),
+            strict=True,
+        )
+    ]

@@ -1,0 +1,12 @@
+from grpo_core.generation.sampler import Draw
+from grpo_tasks.base import run_task
+from grpo_tasks.run import Batch, Run
+
+
+@run_task("generate", "{batch.step}.{batch.rounds}")
+def generate(run: Run, batch: Batch) -> Draw:
+    """Wait for the engines to finish the groups that the step is missing."""
+    draw = Draw(batch.step, batch.rounds, batch.missing)
+    with run.timed("generate"):
+        run.team.generate(draw)
+    return draw

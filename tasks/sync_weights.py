@@ -1,0 +1,10 @@
+from grpo_tasks.base import run_task
+from grpo_tasks.run import Run, Weights
+
+
+@run_task("sync_weights", "{weights.version}")
+def sync_weights(run: Run, weights: Weights) -> Weights:
+    """Load the learner's weights into the running engines, and let them start on further prompts."""
+    with run.timed("weight_sync"):
+        run.team.sync_weights(weights.version)
+    return Weights(weights.version)

@@ -1,0 +1,10 @@
+from grpo_tasks.base import run_task
+from grpo_tasks.run import Batch, Run, Weights
+
+
+@run_task("train", "{batch.step}")
+def train_on(run: Run, batch: Batch) -> Weights:
+    """Update the policy from the step's file."""
+    with run.timed("training"):
+        run.note(run.team.train(batch.step))
+    return Weights(batch.step + 1)
