@@ -28,6 +28,8 @@ class Given:
     """From the command line, the list of words after the flag."""
     where: str = ""
     """Such as a recipe's file and line; empty on the command line."""
+    recipe: str = ""
+    """The location of the recipe that it is from, if any."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Merge stored settings, a recipe, overrides and flags into one validated `RunConfig`."""
 
+import difflib
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from typing import Any
 from grpo_core.config.flags import read_flags
 from grpo_core.config.leaves import Given, all_leaves, full_name, plain_name
 from grpo_core.config.open_instruct import foreign_row
-from grpo_core.config.recipes import read_recipe, shipped_recipes
+from grpo_core.config.recipes import locate_files, read_recipe, shipped_recipes
 from grpo_core.config.run_config import RunConfig
 from grpo_core.config.validation import validate
 from grpo_core.errors import InputError
@@ -78,7 +79,8 @@ def resolve(
     for name, setting in given.items():
         if name in all_leaves():
             try:
-                values[name] = all_leaves()[name].read(setting.value)
+                value = all_leaves()[name].read(setting.value)
+                values[name] = locate_files(name, value, setting.recipe) if setting.recipe else value
             except ValueError as error:
                 faults[name] = str(error)
     faults |= {name: "is required" for name in required if name not in faults and not values.get(name)}
@@ -99,6 +101,7 @@ def _by_name(layer: Iterable[Given], mistakes: list[str], last_wins: bool = Fals
     named: dict[str, Given] = {}
     for setting in layer:
         try:
+            _check_not_a_section(setting)
             name = full_name(setting.name)
         except ValueError as error:
             mistakes.append(_mistake(setting, str(error)))
@@ -107,6 +110,17 @@ def _by_name(layer: Iterable[Given], mistakes: list[str], last_wins: bool = Fals
             mistakes.append(_mistake(setting, f"is already given another value ({named[name].where})"))
         named[name] = replace(setting, name=name)
     return named
+
+
+def _check_not_a_section(setting: Given) -> None:
+    name, sections = plain_name(setting.name), RunConfig.sections()
+    if setting.where and name in sections:
+        raise ValueError(
+            f"is a section; under it go settings such as {next(iter(sections[name].model_fields))}"
+        )
+    close = difflib.get_close_matches(name[:100], sections, n=1)
+    if close and isinstance(setting.value, Mapping) and name not in all_leaves():
+        raise ValueError(f"unknown section; did you mean {close[0]}?")
 
 
 def _mistake(setting: Given, problem: str) -> str:

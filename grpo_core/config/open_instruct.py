@@ -45,7 +45,7 @@ FOREIGN_FLAGS = (
     ForeignFlags("send_slack_alerts", "no Slack alert is sent; a Prefect automation can send one"),
     ForeignFlags(
         "tools tool_call_names tool_configs tool_parser_type max_steps per_turn_max_tokens pool_size "
-        "mask_tool_use only_reward_good_outputs pass_tools_to_chat_template reward_aggregator",
+        "mask_tool_use only_reward_good_outputs pass_tools_to_chat_template",
         "tools and environments are not supported yet",
         changes_learning=True,
     ),
@@ -80,12 +80,13 @@ _SHARED = """
     non_stop_penalty non_stop_penalty_value num_epochs num_learners_per_node num_mini_batches
     num_samples_per_prompt_rollout num_unique_prompts_rollout output_dir pack_length
     per_device_train_batch_size push_to_hub r1_style_format_reward record_entropy ref_policy_update_freq
-    remap_verifier response_length rho_clamp_lower_bound rho_clamp_upper_bound rho_mask_lower_bound
-    rho_mask_sequence_level rho_mask_tv_divergence rho_mask_upper_bound run_name save_freq seed
-    sft_messages_key single_gpu_mode stop_strings system_prompt_override_file temperature total_episodes
-    trust_remote_code use_rho_correction use_vllm_logprobs verification_reward vllm_enable_prefix_caching
-    vllm_enforce_eager vllm_gpu_memory_utilization vllm_num_engines vllm_tensor_parallel_size vllm_top_p
-    wandb_entity wandb_project_name warmup_ratio weight_decay with_tracking
+    remap_verifier response_length reward_aggregator rho_clamp_lower_bound rho_clamp_upper_bound
+    rho_mask_lower_bound rho_mask_sequence_level rho_mask_tv_divergence rho_mask_upper_bound run_name
+    save_freq seed sft_messages_key single_gpu_mode stop_strings system_prompt_override_file temperature
+    total_episodes trust_remote_code use_rho_correction use_vllm_logprobs verification_reward
+    vllm_enable_prefix_caching vllm_enforce_eager vllm_gpu_memory_utilization vllm_num_engines
+    vllm_tensor_parallel_size vllm_top_p wandb_entity wandb_project_name warmup_ratio weight_decay
+    with_tracking
 """
 SHARED_NAMES = frozenset(_SHARED.split())
 """Settings named as in open-instruct. A prefix tries these first, so a new setting breaks no old script."""

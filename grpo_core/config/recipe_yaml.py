@@ -28,6 +28,20 @@ class _RecipeError(Exception):
         super().__init__(f"line {node.start_mark.line + 1}: {problem}")
 
 
+class _ShallowLoader(yaml.SafeLoader):
+    """Stops at the limit of depth, long before the parser would grow slow or run out of stack."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Node | None:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise _RecipeError(parent, f"nested more than {MAX_DEPTH} deep")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+
 def parse_recipe(data: bytes, source: str) -> list[Given]:
     """Values keep the text they were written in: the setting's type, not YAML, decides what `1.10` is."""
     if len(data) > MAX_BYTES:
@@ -52,8 +66,6 @@ def parse_recipe(data: bytes, source: str) -> list[Given]:
         raise InputError(
             f"{source}, line {line}: holds the control character {error.character:#04x}"
         ) from None
-    except RecursionError:
-        raise InputError(f"{source} is nested more than {MAX_DEPTH} deep") from None
 
 
 def _decode(data: bytes, source: str) -> str:
@@ -68,11 +80,11 @@ def _decode(data: bytes, source: str) -> str:
 
 def _compose(text: str) -> list[Node]:
     try:
-        return list(yaml.compose_all(text, yaml.SafeLoader))
+        return list(yaml.compose_all(text, _ShallowLoader))
     except yaml.MarkedYAMLError:
         # YAML forbids tabs as spacing. Only a file that fails is rewritten, since a tab may be in a value.
         spaced = _TABS_AS_SPACING.sub(lambda run: run[0].expandtabs(4), text)
-        return list(yaml.compose_all(spaced, yaml.SafeLoader))
+        return list(yaml.compose_all(spaced, _ShallowLoader))
 
 
 def _check_limits(root: Node) -> None:
@@ -101,7 +113,7 @@ def _settings(mapping: Node, source: str, top: bool = True) -> Iterator[Given]:
         if is_section and isinstance(node, MappingNode):
             yield from _settings(node, source, top=False)
         elif not (is_section and node.tag == _TAG + "null"):
-            yield Given(key.value, _value(node), f"{source}, line {key.start_mark.line + 1}")
+            yield Given(key.value, _value(node), f"{source}, line {key.start_mark.line + 1}", source)
 
 
 def _pairs(mapping: Node) -> list[tuple[Node, Node]]:

@@ -92,7 +92,7 @@ def settings_page() -> str:
 
 def as_words(value: Any) -> str:
     """A setting's value as it is typed after its flag."""
-    if value in (None, [], {}, ""):
+    if value in (None, [], {}):
         return "none"
     if isinstance(value, list):
         return " ".join(as_words(item) for item in value)

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from grpo_core.config.algorithm import (
     EvaluationConfig,
@@ -20,16 +21,15 @@ from grpo_core.config.rewards import RewardConfig
 from grpo_core.config.section import Section
 from grpo_core.config.tracking import TrackingConfig
 
-_FOLDER_NAME = r"^\w[\w.+=@, -]*$"
 _SECTIONS_THAT_AFFECT_LEARNING = ("model", "data", "rewards", "sampling", "filters", "loss", "optimizer")
 
 
 class RunSection(Section):
     """The run's name, place and length."""
 
-    exp_name: str = Field("grpo", pattern=_FOLDER_NAME, max_length=150)
+    exp_name: str = Field("grpo", max_length=150)
     """The start of the default `run_name`."""
-    run_name: str | None = Field(None, pattern=_FOLDER_NAME, max_length=200)
+    run_name: str | None = Field(None, max_length=200)
     """The run's folder in `output_dir`. Unset: `exp_name`, the seed and a hash of the learning settings."""
     output_dir: str = Field("output", min_length=1)
     """A path or any fsspec URL."""
@@ -37,6 +37,13 @@ class RunSection(Section):
     """Seeds the order of prompts and the sampling."""
     total_episodes: int = Field(100_000, ge=1)
     """Samples to train on. Divided by the samples in a step, it gives the number of steps."""
+
+    @field_validator("exp_name", "run_name")
+    @classmethod
+    def _names_a_folder(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"\w[\w.+=@, -]*", name):
+            raise ValueError("should be a folder name: a letter or digit, then also spaces or any of _.+=@,-")
+        return name
 
 
 class ModelConfig(Section):

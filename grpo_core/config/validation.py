@@ -60,6 +60,8 @@ def _describe(details: list[ErrorDetails]) -> str:
 
 
 def _message(detail: ErrorDetails) -> str:
+    if detail["type"] == "string_pattern_mismatch":
+        return "is not a valid name"
     message = re.sub(r"^(Value error,|Input|String|List) ", "", detail["msg"])
     return re.sub(r", unable to (parse|interpret) .*", "", message).replace(
         "a valid boolean", "true or false"

@@ -1,0 +1,198 @@
+"""The command line: spellings, layers, and how mistakes are reported."""
+
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from grpo_core.config import RunConfig
+from grpo_core.config.leaves import all_leaves, full_name
+from grpo_core.config.loading import load_config
+from grpo_core.config.open_instruct import FOREIGN_NAMES, SHARED_NAMES
+from grpo_core.errors import InputError
+
+
+def load(line, **layers):
+    return load_config(flags=shlex.split(line), **layers)
+
+
+def mistakes(line, **layers):
+    with pytest.raises(InputError) as caught:
+        load(line, **layers)
+    return [mistake.strip() for mistake in str(caught.value).splitlines()[1:]]
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "value"),
+    [
+        ("--active_sampling", "active_sampling", True),
+        ("--active_sampling --seed 1", "active_sampling", True),
+        ("--active_sampling TRUE", "active_sampling", True),
+        ("--inflight_updates False", "inflight_updates", False),
+        ("--inflight_updates=n", "inflight_updates", False),
+        ("--no_inflight_updates", "inflight_updates", False),
+        ("--no_resampling_pass_rate 0.875", "no_resampling_pass_rate", 0.875),
+        ("--total_episodes 10_000", "total_episodes", 10_000),
+        ("--total_episodes 1.5e4", "total_episodes", 15_000),
+        ("--learning-rate=1e-6", "learning_rate", 1e-6),
+        ("--learn 1e-6", "learning_rate", 1e-6),
+        ("--keep_last_n_checkpoints -1", "keep_last_n_checkpoints", -1),
+        ("--non_stop_penalty_value -1e-1", "non_stop_penalty_value", -0.1),
+        ("--num_learners_per_node 8 8", "num_learners_per_node", [8, 8]),
+        ("--num_learners_per_node=8 4", "num_learners_per_node", [8, 4]),
+        ("--stop_strings 'Question: ' --- a=b", "stop_strings", ["Question: ", "---", "a=b"]),
+        ("--dataset_mixer_list a 1.0 b 64", "dataset_mixer_list", ["a", "1.0", "b", "64"]),
+        ("--loss_denominator 1024", "loss_denominator", 1024.0),
+        ("--run_name 007", "run_name", "007"),
+        ("--exp_name none", "exp_name", "none"),
+        ("--pack_length 600 --pack_length None", "pack_length", None),
+        ("--stop_strings a --stop_strings none", "stop_strings", []),
+        ("--seed 1 --seed 2", "seed", 2),
+        ("--chat_template tulu", "chat_template_name", "tulu"),
+        ("--template_kwargs enable_thinking=False", "template_kwargs", {"enable_thinking": False}),
+        ("""--template_kwargs '{"a": [1]}'""", "template_kwargs", {"a": [1]}),
+    ],
+)
+def test_spelling(line, name, value):
+    assert load(line).leaves()[name] == value
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--lerning_rate 1", "--lerning_rate: unknown flag; did you mean --learning_rate?"),
+        ("--zzz", "--zzz: unknown flag; see --help"),
+        ("--clip 1", "--clip: is ambiguous: it starts clip_higher, clip_lower"),
+        ("--seed", "--seed: needs a value"),
+        ("--seed 1 2", "--seed: takes one value, but got ['1', '2']"),
+        ("--seed none", "--seed: should be a valid integer (got 'none')"),
+        ("--seed 1.25e1", "--seed: should be a valid integer (got '12.5')"),
+        ("--beta nan", "--beta: should be a finite number (got 'nan')"),
+        ("--active_sampling maybe", "--active_sampling: should be true or false (got 'maybe')"),
+        ("--loss_fn ppo", "--loss_fn: should be 'dapo' or 'cispo' (got 'ppo')"),
+        ("--run_name ../up", "--run_name: should be a folder name"),
+        ("--template_kwargs {a", "--template_kwargs: is not valid JSON"),
+        ("--template_kwargs a", "--template_kwargs: takes a JSON object or key=value words"),
+        ("stray --seed 1", "'stray': expected a --flag before this value"),
+        ("--stop_strings a -seed 1", "'-seed': write --seed, with two hyphens"),
+        ("--stop_strings a \N{EM DASH}seed 1", "'\N{EM DASH}seed': write --seed, with two hyphens"),
+        ("'--seed 1'", "'--seed 1': write --seed, with two hyphens, as a word of its own"),
+    ],
+)
+def test_mistake(line, message):
+    [mistake] = mistakes(line)
+    assert mistake.startswith(message)
+
+
+def test_a_secret_is_refused_and_not_repeated():
+    assert mistakes("--hf_token=hf_secret") == [
+        "--hf_token: unknown flag; keys and tokens are read from the environment only"
+    ]
+
+
+def test_every_mistake_is_reported_at_once():
+    found = mistakes(
+        "--sede 1 --temperature hot --kl_estimator 9 --load_ref_policy false --use_vllm_logprobs "
+        "--pack_length 8 --tools python",
+        required=["model_name_or_path"],
+    )
+    assert sorted(mistake.split()[0] for mistake in found) == [
+        "--kl_estimator:",
+        "--model_name_or_path:",
+        "--sede:",
+        "--temperature:",
+        "--tools:",
+        "beta",
+        "pack_length",
+        "use_vllm_logprobs",
+    ]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--load_ref_policy false --beta zero",
+        "--total_episodes 8 --num_unique_prompts_rollout two",
+        "--fsdp_shard_degree 8 --num_learners_per_node eight",
+    ],
+)
+def test_a_conflict_with_a_wrong_value_is_not_guessed_at(line):
+    [mistake] = mistakes(line)
+    assert "valid" in mistake
+
+
+def test_a_conflict_in_a_section_hides_none_between_sections():
+    found = mistakes("--fsdp_shard_degree 3 --pack_length 8")
+    assert [mistake.split()[0] for mistake in found] == ["fsdp_shard_degree", "pack_length"]
+
+
+def test_later_layers_win_and_only_the_result_is_validated(tmp_path):
+    base = load("--seed 1 --alpha 0.1 --temperature 0.1 --clip_lower 0.1")
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("alpha: 0.2\ntemperature: 0.2\nclip_lower: 0.2\nload_ref_policy: false\nbeta: wrong\n")
+    overrides = {"sampling": {"temperature": 0.3}, "clip_lower": 0.3}
+    config = load_config(str(recipe), ["--clip_lower", "0.4", "--beta", "0"], overrides=overrides, base=base)
+    names = ["seed", "alpha", "temperature", "clip_lower"]
+    assert [config.leaves()[name] for name in names] == [1, 0.2, 0.3, 0.4]
+
+
+def test_overrides_take_python_values():
+    config = load(
+        "", overrides={"dataset_mixer_list": ["a", 1.0, "b", 2], "run_name": 7, "pack_length": None}
+    )
+    assert (config.data.dataset_mixer_list, config.name) == (["a", "1.0", "b", "2"], "7")
+    assert mistakes("", overrides={"seed": True})[0].startswith(
+        "overrides: --seed: should be a valid integer"
+    )
+
+
+def test_a_dumped_config_loads_unchanged():
+    config = load("--dataset_mixer_list a 1.0 --stop_strings 'a b' --loss_denominator 8 --learning_rate 1e-7")
+    assert load("", overrides=config.model_dump()) == load("", overrides=config.leaves()) == config
+    assert load("", base=config) == config
+    assert load("") == RunConfig()
+
+
+def test_flags_with_no_effect_get_one_notice(caplog):
+    config = load("--deepspeed_stage 3 --deepspeed_zpg 8 --oe_eval_tasks a,b --try_beaker_x --save_traces")
+    [notice] = caplog.messages
+    assert config == RunConfig()
+    assert "--deepspeed_stage, --deepspeed_zpg: there is no DeepSpeed" in notice
+    assert "--oe_eval_tasks, --try_beaker_x: nothing is sent" in notice
+    assert "--save_traces: rollouts are always stored" in notice
+
+
+def test_training_refuses_a_feature_that_would_change_what_is_learnt():
+    assert mistakes("--tools python --max_steps 3 --apply_evolving_rubric_reward") == [
+        "--tools, --max_steps: tools and environments are not supported yet",
+        "--apply_evolving_rubric_reward: rubric rewards are not supported yet",
+    ]
+    assert load("--apply_evolving_rubric_reward False") == RunConfig()
+
+
+def test_each_name_has_one_meaning():
+    names = [name for section in RunConfig.sections().values() for name in section.model_fields]
+    assert len(names) == len(set(names))
+    assert FOREIGN_NAMES.isdisjoint(names)
+    assert all_leaves().keys() >= SHARED_NAMES
+
+
+def test_our_own_settings_break_no_prefix_of_open_instruct():
+    theirs = SHARED_NAMES | FOREIGN_NAMES
+    for name in theirs:
+        prefixes = [name[:end] for end in range(1, len(name)) if name[:end] not in all_leaves()]
+        for prefix in prefixes:
+            if sum(other.startswith(prefix) for other in theirs) == 1:
+                assert full_name(prefix) == name
+
+
+def test_planning_imports_nothing_heavy():
+    code = (
+        "import sys, grpo_flows.plan as plan;"
+        "plan.run(None, '--model_name_or_path m --dataset_mixer_list d 1.0 --with_tracking'.split(), True);"
+        "print(*sys.modules)"
+    )
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    heavy = {"torch", "ray", "prefect", "pyarrow", "fsspec", "transformers", "wandb", "huggingface_hub"}
+    assert heavy.isdisjoint(modules.split())

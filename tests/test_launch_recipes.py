@@ -1,0 +1,109 @@
+"""`grpo plan`, on open-instruct's own launch commands and on layouts of our own."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from grpo_core.config.loading import load_config
+from grpo_core.errors import InputError
+from grpo_flows import plan
+
+LAUNCH_FLAGS = Path(__file__).parents[2] / "shared/reference/launch_flags.json"
+RECIPES = json.loads(LAUNCH_FLAGS.read_text())["recipes"] if LAUNCH_FLAGS.exists() else []
+ABSENT = pytest.param(
+    None, marks=pytest.mark.skip(reason="open-instruct's launch flags are not on this machine")
+)
+each_recipe = pytest.mark.parametrize(
+    "recipe", [pytest.param(recipe, id=recipe["name"]) for recipe in RECIPES] or [ABSENT]
+)
+MINIMAL = "--model_name_or_path org/model --dataset_mixer_list org/data 1.0 "
+
+
+def words(flags):
+    return [word for name, values in flags.items() for word in (f"--{name}", *values)]
+
+
+def faulty_flags(recipe):
+    return {re.search(r"--(\w+)", error)[1] for error in recipe["flag_errors"]}
+
+
+def repaired(recipe):
+    flags = {name: values for name, values in recipe["flags"].items() if name not in faulty_flags(recipe)}
+    return words({"dataset_mixer_eval_list_splits": ["train"], **flags})
+
+
+@pytest.fixture
+def planned(capsys):
+    def planned(flags):
+        plan.run(None, flags, as_json=True)
+        return json.loads(capsys.readouterr().out)
+
+    return planned
+
+
+@each_recipe
+def test_a_launch_is_accepted_as_typed_or_refused_for_its_own_errors(recipe, planned):
+    flags = words(recipe["flags"])
+    if recipe["flag_errors"]:
+        with pytest.raises(InputError) as caught:
+            planned(flags)
+        mistakes = str(caught.value).splitlines()[1:]
+        assert {re.search(r"\w+", mistake)[0] for mistake in mistakes} == faulty_flags(recipe)
+        flags = repaired(recipe)
+    result = planned(flags)
+    assert {name: result[name] for name in recipe["derived"]} == recipe["derived"]
+    if stated := re.search(r"fill (\d+) nodes of 8", " ".join(recipe["notes"])):
+        assert result["nodes"] == int(stated[1])
+
+
+@each_recipe
+def test_training_refuses_exactly_what_the_plan_says_it_will(recipe, planned):
+    result = planned(repaired(recipe))
+    needs_more = any(re.match("tools|code_|llm_judge", name) for name in recipe["flags"])
+    assert bool(result["unsupported"]) == needs_more
+    if needs_more:
+        with pytest.raises(InputError) as caught:
+            load_config(flags=repaired(recipe))
+        assert [line.strip() for line in str(caught.value).splitlines()[1:]] == result["unsupported"]
+    else:
+        assert load_config(flags=repaired(recipe)).run_url == result["run_folder"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "nodes"),
+    [
+        ("", 1),
+        ("--single_gpu_mode", 1),
+        ("--num_learners_per_node 4 --vllm_num_engines 4", 1),
+        ("--num_learners_per_node 4 --vllm_num_engines 5", 2),
+        ("--num_learners_per_node 2 2 --vllm_num_engines 1", 2),
+        ("--num_learners_per_node 6 6 --vllm_tensor_parallel_size 4", 3),
+        ("--num_learners_per_node 8 8 --vllm_num_engines 56", 9),
+        ("--num_learners_per_node 16 --vllm_tensor_parallel_size 16", 4),
+    ],
+)
+def test_nodes(layout, nodes, planned):
+    assert planned(shlex.split(MINIMAL + layout))["nodes"] == nodes
+
+
+def test_a_plan_needs_a_model_and_data(planned):
+    with pytest.raises(InputError, match=r"(?s)--model_name_or_path: is required.*--dataset_mixer_list: is"):
+        planned([])
+
+
+def test_the_text_shows_the_folder_what_is_unsupported_and_settings_that_can_be_typed_again(capsys, caplog):
+    supported = (
+        MINIMAL + "--output_dir s3://b/runs --run_name a --stop_strings 'Q: ' --dataset_mixer_list d 1 "
+    )
+    plan.run(None, shlex.split(supported + "--tools python"), as_json=False)
+    summary, settings, unsupported = capsys.readouterr().out.split("\n\n")
+    assert "s3://b/runs/a" in summary
+    assert "1,562, each of 16 prompts x 4 samples" in summary
+    assert "--tools: tools and environments are not supported yet" in unsupported
+    config = load_config(flags=shlex.split(supported))
+    assert load_config(flags=shlex.split(settings.partition("\n")[2])) == config
+    assert config.data.warnings()
+    assert caplog.messages == config.data.warnings()
