@@ -16,19 +16,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from grpo_core.config.rewards import RewardConfig
-from grpo_core.rewards.sample import Check, Sample
+from grpo_core.rewards.sample import Check, TextSample
 from grpo_core.rollouts import Score
 
 _ANSWER_AFTER_THOUGHT = re.compile(r"</think>\s*<answer>")
 
 
 def compose(
-    config: RewardConfig, sample: Sample, checks: Sequence[Check], turn_rewards: Sequence[float] = ()
+    config: RewardConfig, sample: TextSample, checks: Sequence[Check], turn_rewards: Sequence[float] = ()
 ) -> Score:
     """The reward of one sample. `turn_rewards` are the environment's, one per turn."""
     # A reward that is only recorded must not change training, even by failing.
-    if errors := [f"{c.name}: {c.verdict.error}" for c in checks if c.verdict.error and c.weight]:
-        return Score(None, error="; ".join(errors))
+    if errors := describe_errors([check for check in checks if check.weight]):
+        return Score(None, error=errors)
 
     reward, parts = 0.0, {}
     if config.apply_verifiable_reward:
@@ -52,6 +52,10 @@ def compose(
 def total_score(checks: Sequence[Check]) -> float:
     """V before it is scaled."""
     return sum((check.weight * check.verdict.score for check in checks), 0.0)
+
+
+def describe_errors(checks: Sequence[Check]) -> str:
+    return "; ".join(f"{check.name}: {check.verdict.error}" for check in checks if check.verdict.error)
 
 
 def _parts(checks: Sequence[Check], scale: float) -> dict[str, float]:

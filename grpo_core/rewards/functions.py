@@ -3,8 +3,10 @@
 import hashlib
 import inspect
 import operator
+import sys
 import traceback
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,14 +38,12 @@ def find_function(reference: str, weight: float) -> RewardFunction:
     """Loads `file.py`, `file.py:function` or `module:function` once, to see that it will work."""
     where = f"reward_functions {reference}"
     target, _, attribute = (f"{reference}:reward" if reference.endswith(".py") else reference).rpartition(":")
-    if not target or not attribute or "://" in reference:
-        raise InputError(f"{where}: expected a local file.py, file.py:function or module:function")
-    path = Path(target).expanduser().absolute()
-    sources, target = (
-        (Sources(path.parent), path.name) if path.suffix == ".py" else (Sources(Path.cwd()), target)
-    )
+    if not target or not all(name.isidentifier() for name in attribute.split(".")):
+        raise InputError(f"{where}: expected file.py, file.py:function or module:function")
     try:
-        module = sources.load(target)
+        sources, target = _locate(target)
+        with redirect_stdout(sys.stderr):  # What the file prints must not land in a command's output.
+            module = sources.load(target)
     except (Exception, SystemExit) as error:
         raise InputError(f"{where} does not load: {describe(error)}") from error
 
@@ -60,7 +60,7 @@ def find_function(reference: str, weight: float) -> RewardFunction:
         (parameter,) = inspect.signature(function).bind(None).arguments
     except (TypeError, ValueError):
         raise InputError(
-            f"{where}: {attribute} must be a function of one argument, `sample`, or `samples` for a whole group"
+            f"{where}: {attribute} must take one argument: `sample`, or `samples` for a whole group"
         ) from None
 
     contents = [content for _, content in sorted(sources.files.items())]
@@ -68,7 +68,7 @@ def find_function(reference: str, weight: float) -> RewardFunction:
         contents = [Path(module.__file__).read_bytes()]
     return RewardFunction(
         reference=reference,
-        name=(path.stem if reference.endswith(".py") else attribute).lower(),
+        name=(Path(target).stem if reference.endswith(".py") else attribute).lower(),
         weight=weight,
         sources=sources,
         target=target,
@@ -77,6 +77,19 @@ def find_function(reference: str, weight: float) -> RewardFunction:
         per_group=parameter == "samples",
         is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
     )
+
+
+def _locate(target: str) -> tuple[Sources, str]:
+    """Where a module or file is imported from, and its name there."""
+    if not target.endswith(".py"):
+        return Sources(Path.cwd()), target
+    if "://" not in target:
+        path = Path(target).expanduser().absolute()
+        return Sources(path.parent), path.name
+    import fsspec  # Workers import this module too, and should start quickly.
+
+    with fsspec.open(target, "rb") as file:
+        return Sources(Path(target).parent, {Path(target).name: file.read()}), Path(target).name
 
 
 def describe(error: BaseException) -> str:

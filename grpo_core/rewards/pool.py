@@ -8,6 +8,7 @@ import faulthandler
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -77,6 +78,7 @@ class WorkerPool:
 def _start_worker(warm_up: Callable[[], None]) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # pebble's own handler would wait for C code to return.
     os.dup2(2, 1)  # What a reward prints must not land in the output of `grpo score`.
+    sys.stdout = sys.stderr
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     warm_up()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Sample:
+class TextSample:
     """One response and its row, as text. Reward functions take this."""
 
     response: str
@@ -17,7 +17,8 @@ class Sample:
     """One per verifier."""
     row: Mapping[str, Any] = field(default_factory=dict)
     """The columns of the row."""
-    num_response_tokens: int = 0
+    num_response_tokens: int | None = None
+    """With the stop token. Unknown only in `grpo score`, given neither that column nor a model."""
     finish_reason: str = "stop"
 
     @property

@@ -16,7 +16,7 @@ from grpo_core.rewards import worker
 from grpo_core.rewards.composition import compose
 from grpo_core.rewards.functions import RewardFunction, find_function
 from grpo_core.rewards.pool import WorkerPool
-from grpo_core.rewards.sample import Check, Sample, Verdict
+from grpo_core.rewards.sample import Check, TextSample, Verdict
 from grpo_core.rewards.verifiers.catalogue import VERIFIERS, why_unknown
 from grpo_core.rollouts import Completion, Prompt, Score
 
@@ -90,7 +90,7 @@ class Scorer:
         checks = await self.check(samples)
         return [compose(self._config, sample, own) for sample, own in zip(samples, checks, strict=True)]
 
-    async def check(self, samples: Sequence[Sample]) -> list[list[Check]]:
+    async def check(self, samples: Sequence[TextSample]) -> list[list[Check]]:
         """What every verifier and reward function makes of each sample of one group."""
         by_sample, by_function = await asyncio.gather(
             asyncio.gather(*map(self._verify, samples)),
@@ -105,10 +105,10 @@ class Scorer:
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer.from_str(self._spec.tokenizer_json)
 
-    def _decode(self, prompt: Prompt, completions: Sequence[Completion]) -> list[Sample]:
+    def _decode(self, prompt: Prompt, completions: Sequence[Completion]) -> list[TextSample]:
         row = json.loads(prompt.columns)
         return [
-            Sample(
+            TextSample(
                 response=self._tokenizer.decode(completion.tokens_T.tolist(), skip_special_tokens=True),
                 datasets=prompt.datasets,
                 ground_truths=prompt.ground_truths,
@@ -119,7 +119,7 @@ class Scorer:
             for completion in completions
         ]
 
-    async def _verify(self, sample: Sample) -> list[Check]:
+    async def _verify(self, sample: TextSample) -> list[Check]:
         if not self._config.apply_verifiable_reward or not sample.datasets:
             return []
         checks = []
@@ -133,15 +133,15 @@ class Scorer:
             checks.append(Check(name, verdict))
         return checks
 
-    async def _apply(self, function: RewardFunction, samples: list[Sample]) -> list[Check]:
+    async def _apply(self, function: RewardFunction, samples: list[TextSample]) -> list[Check]:
         seconds = self._config.reward_function_timeout
         # An async function is cancelled at the limit. It is killed, a little later, only if it blocks.
         hard_limit = seconds + 1 if function.is_async else seconds
 
-        def attempt(batch: list[Sample]) -> Awaitable[list[Verdict]]:
+        def attempt(batch: list[TextSample]) -> Awaitable[list[Verdict]]:
             return self._run(len(batch), hard_limit, worker.run_function, function, batch, seconds)
 
-        async def retry(sample: Sample, first: Verdict) -> Verdict:
+        async def retry(sample: TextSample, first: Verdict) -> Verdict:
             return (await _with_retries(lambda: attempt([sample]), [first]))[0]
 
         if function.per_group:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -41,7 +41,8 @@ class Sources:
             return spec
         # A folder with no __init__.py is a package too, unless an installed one has its name.
         is_folder = (self.folder / stem).is_dir() or any(file.startswith(f"{stem}/") for file in self.files)
-        if is_folder and PathFinder.find_spec(name.partition(".")[0]) is None:
+        others = [finder for finder in sys.meta_path if not isinstance(finder, Sources)]
+        if is_folder and not any(finder.find_spec(name.partition(".")[0], None) for finder in others):
             return ModuleSpec(name, None, is_package=True)
         return None
 

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, 
 from typing import Any
 
 from grpo_core.rewards.functions import RewardFunction, describe
-from grpo_core.rewards.sample import Sample, Verdict
+from grpo_core.rewards.sample import TextSample, Verdict
 from grpo_core.rewards.verifiers.catalogue import VERIFIERS, verify
 
 _loaded: dict[str, Callable] = {}
@@ -34,7 +34,7 @@ def run_verifier(name: str, response: str, truth: str, num_tokens: int, length_s
         return [Verdict(error=describe(error))]
 
 
-def run_function(function: RewardFunction, samples: list[Sample], seconds: float) -> list[Verdict]:
+def run_function(function: RewardFunction, samples: list[TextSample], seconds: float) -> list[Verdict]:
     """One verdict per sample. The calls of an async function overlap, each with a limit of `seconds`."""
     try:
         results = [_load(function)(argument) for argument in ([samples] if function.per_group else samples)]

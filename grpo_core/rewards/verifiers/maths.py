@@ -8,6 +8,9 @@ from grpo_core.rewards.verifiers.latex import last_boxed, math_form, minerva_for
 
 _MINERVA_ENDING = "I hope it is correct."
 _MINERVA_ANSWER = re.compile(rf"Final Answer: The final answer is(.*?). {_MINERVA_ENDING}")
+_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{4}")
+# SymPy skips these, and at either end would then complain of text that it did not read.
+_LAYOUT = re.compile(r"\\(?:(?:left|right|q?quad|displaystyle)(?![A-Za-z])|[,:;!])")
 
 
 def math(response: str, truth: str) -> float:
@@ -45,6 +48,9 @@ def _any_equal(candidates: list[str], truth: str) -> float:
 def _same_value(answer: str, truth: str) -> bool:
     import sympy
 
+    # SymPy would read prose, slowly, as a product of letters: any sentence that ends in 0 would equal 0.
+    if _WORD.search(answer) and not _WORD.search(truth):
+        return False
     if (wanted := _parse(truth)) is None or (given := _parse(answer)) is None:
         return False
     try:
@@ -59,7 +65,7 @@ def _parse(latex: str) -> Any:
     from sympy.parsing.latex import parse_latex
 
     try:
-        return parse_latex(latex, strict=True)
+        return parse_latex(_LAYOUT.sub(" ", latex), strict=True)
     except ImportError:  # A broken installation is not a wrong answer.
         raise
     except Exception:

@@ -1,0 +1,80 @@
+"""Reads the input of `grpo score`: rows as in training data, each with a `response`."""
+
+import functools
+import itertools
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from grpo_core.config import RunConfig
+from grpo_core.config.run_config import ModelConfig
+from grpo_core.data.columns import map_row
+from grpo_core.data.readers import Row, fold_name, read_rows
+from grpo_core.errors import InputError
+from grpo_core.rewards.sample import TextSample
+from grpo_core.rewards.scorer import check_ground_truth
+from grpo_core.rewards.verifiers.catalogue import VERIFIERS
+
+_RESPONSE_COLUMNS = frozenset(map(fold_name, ("response", "num_response_tokens", "finish_reason")))
+
+
+def read_groups(file: str, config: RunConfig) -> list[list[TextSample]]:
+    """Adjacent rows that differ only in their response form a group."""
+    samples = []
+    for row in read_rows(file):
+        try:
+            samples.append(_with_length(_sample(row, config), row, config))
+        except ValueError as error:
+            raise InputError(f"{row.where}: {error}") from error
+    groups = itertools.groupby(samples, lambda sample: (sample.datasets, sample.ground_truths, sample.row))
+    return [list(group) for _, group in groups]
+
+
+def _sample(row: Row, config: RunConfig) -> TextSample:
+    if row.find("response") is None:
+        raise ValueError(f"it has no 'response' among the columns {', '.join(map(repr, row.values))[:300]}")
+    if isinstance(response := row.get("response"), list | dict):
+        raise ValueError(f"'response' must be text, not {response!r:.60}")
+    finish_reason = str(row.get("finish_reason") or "").strip().lower() or "stop"
+
+    # Columns are mapped as in training, except that verifiers need no prompt: a stand-in takes its place.
+    data = config.data
+    values = {name: value for name, value in row.values.items() if fold_name(name) not in _RESPONSE_COLUMNS}
+    has_prompt = data.prompt_key or row.find(data.sft_messages_key, "prompt", "question", "problem")
+    example = map_row(replace(row, values=values), data) if has_prompt else None
+    if example is not None:
+        values = json.loads(example.columns)
+    else:
+        stand_in = replace(row, values=values | {"prompt": "?"})
+        example = map_row(stand_in, data.model_copy(update={"prompt_key": "prompt"}))
+        assert example is not None
+
+    for dataset, truth in zip(example.datasets, example.ground_truths, strict=True):
+        check_ground_truth(config.rewards, dataset, truth)
+    text = "" if response is None else str(response)
+    return TextSample(text, example.datasets, example.ground_truths, values, finish_reason=finish_reason)
+
+
+def _with_length(sample: TextSample, row: Row, config: RunConfig) -> TextSample:
+    if (stated := row.get("num_response_tokens")) not in (None, ""):
+        if not (digits := str(stated).strip().removesuffix(".0")).isdecimal():
+            raise ValueError(f"num_response_tokens must be a whole number, not {stated!r:.40}")
+        return replace(sample, num_response_tokens=int(digits))
+
+    verifiers = [VERIFIERS.get(config.rewards.verifier_for(name)) for name in sample.datasets]
+    needed = any(verifier and verifier.counts_tokens for verifier in verifiers)
+    if config.model.model_name_or_path and (needed or config.rewards.reward_functions):
+        tokens = _tokenizer(config.model).encode(sample.response, add_special_tokens=False)
+        return replace(sample, num_response_tokens=len(tokens))
+    if needed:
+        raise ValueError("a length verifier needs a num_response_tokens column, or --model_name_or_path")
+    return sample
+
+
+@functools.cache
+def _tokenizer(model: ModelConfig) -> Any:
+    from grpo_core.models.source import ModelSource  # Slow to import, and rarely needed.
+
+    name = str(Path(model.model_name_or_path).expanduser())
+    return ModelSource(name, model.model_revision, model.trust_remote_code).tokenizer()

@@ -1,0 +1,164 @@
+"""The scorer as training uses it: token ids in, scores out, through real worker processes."""
+
+import asyncio
+import json
+import pickle
+import subprocess
+import sys
+from contextlib import closing
+
+import numpy as np
+import pytest
+from pydantic import ValidationError
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from grpo_core.config.rewards import RewardConfig
+from grpo_core.errors import InputError
+from grpo_core.rewards.composition import compose
+from grpo_core.rewards.metrics import reward_metrics
+from grpo_core.rewards.sample import Check, TextSample, Verdict
+from grpo_core.rewards.scorer import Scorer, check_ground_truth, prepare_scoring
+from grpo_core.rollouts import Completion, Prompt, Score
+
+# One token for each byte.
+TOKENIZER = Tokenizer(
+    models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+)
+TOKENIZER.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+TOKENIZER.decoder = decoders.ByteLevel()
+TOKENIZER.add_special_tokens(["<|end_7|>"])
+
+
+def prompt(truths=(), **columns):
+    truths = dict(truths)
+    return Prompt("id", np.zeros(1, np.int32), tuple(truths), tuple(truths.values()), json.dumps(columns))
+
+
+def completion(text, finish_reason="stop"):
+    tokens = np.array(TOKENIZER.encode(text).ids, np.int32)
+    return Completion(tokens, np.zeros(len(tokens), np.float32), np.zeros_like(tokens), finish_reason)
+
+
+def prepare(datasets=("",), **settings):
+    return prepare_scoring(
+        RewardConfig(**{"num_reward_workers": 1, **settings}), datasets, TOKENIZER.to_str()
+    )
+
+
+def open_scorer(spec):
+    return closing(Scorer(pickle.loads(pickle.dumps(spec))))
+
+
+def score(scorer, row, *responses):
+    return asyncio.run(scorer.score(row, [completion(response) for response in responses]))
+
+
+def rewards(scores):
+    return [one.reward for one in scores]
+
+
+def test_concurrent_groups_get_their_own_scores_and_special_tokens_count_only_for_length():
+    spec = prepare(["sums", "max_length"], remap_verifier="Sums=GSM8K", max_length_verifier_max_length=10)
+
+    async def score_all(scorer):
+        group = [completion(f"{n}<|end_7|>") for n in range(5)]
+        return await asyncio.gather(*(scorer.score(prompt({"sums": str(n)}), group) for n in range(5)))
+
+    with open_scorer(spec) as scorer:
+        groups = asyncio.run(score_all(scorer))
+        assert rewards(score(scorer, prompt({"max_length": "3"}), "ab<|end_7|>", "ab")) == [10, 9]
+    assert [rewards(group) for group in groups] == (10 * np.eye(5)).tolist()
+    assert groups[0][0].parts == {"verifiable": 10, "verifier/gsm8k": 10}
+
+
+def test_a_verifier_that_raises_is_an_error_and_not_a_zero():
+    with open_scorer(prepare(["max_length"])) as scorer:
+        (result,) = score(scorer, prompt({"max_length": "many"}), "text")
+    assert result.reward is None
+    assert "max_length: ValueError: expected a number of tokens" in result.error
+
+
+@pytest.mark.slow
+def test_a_tower_of_powers_scores_0_and_symbolic_answers_behind_it_still_score():
+    with open_scorer(prepare(["math"], verifier_timeout=2)) as scorer:
+        tower, equal = score(scorer, prompt({"math": "4"}), r"\boxed{5^{5^{5^{5^5}}}}", r"\boxed{\sqrt{16}}")
+    assert (tower.reward, equal.reward) == (0, 10)
+    assert reward_metrics([tower, equal])["objective/math_timeout_rate"] == 0.5
+
+
+def test_every_problem_is_reported_before_scoring_starts():
+    with pytest.raises(InputError) as caught:
+        prepare(["gsm8", "code", "general-quality", "math", "zzz"], reward_functions=["absent.py"])
+    for words in ("did you mean 'gsm8k'", "'code' is not supported", "'general-quality' is not", "absent.py"):
+        assert words in str(caught.value)
+    assert "'zzz': choose from gsm8k" in str(caught.value)
+
+
+def test_rows_without_a_verifier_need_a_reward_function():
+    with pytest.raises(InputError, match="Some rows have no reward"):
+        prepare(["", "gsm8k"])
+
+
+def test_verifiers_are_neither_checked_nor_run_when_only_the_format_counts():
+    spec = prepare(["code"], apply_verifiable_reward=False, apply_r1_style_format_reward=True)
+    check_ground_truth(spec.config, "ifeval", "nonsense")
+    with open_scorer(spec) as scorer:
+        assert rewards(score(scorer, prompt({"code": ""}), "</think><answer>1</answer>", "1")) == [1, 0]
+
+
+def test_ground_truths_are_checked_by_the_verifier_that_will_score_them():
+    check_ground_truth(RewardConfig(), "mine", "nonsense")
+    with pytest.raises(ValueError, match="instruction_id"):
+        check_ground_truth(RewardConfig(remap_verifier=["mine=ifeval"]), "Mine", "nonsense")
+
+
+def test_the_format_gate_and_the_full_score_hold_for_fractional_rewards():
+    sample, correct = TextSample("</think> <answer>1</answer>"), [Check("gsm8k", Verdict(1.0))]
+    settings = {
+        "apply_r1_style_format_reward": True,
+        "r1_style_format_reward": 0.5,
+        "verification_reward": 2.5,
+    }
+    gated, additive = RewardConfig(**settings), RewardConfig(**settings, additive_format_reward=True)
+    assert compose(gated, sample, correct).reward == gated.full_score == 2.5
+    assert compose(additive, sample, correct).reward == additive.full_score == 3
+    assert RewardConfig(additive_format_reward=True).full_score == 10
+
+
+def test_metrics_average_each_verifier_over_its_own_rows_and_skip_failures():
+    scores = [
+        Score(10, {"verifiable": 10, "verifier/gsm8k": 10}),
+        Score(0, {"verifiable": 0, "verifier/math": 0}),
+        Score(None, error="down"),
+    ]
+    metrics = reward_metrics(scores)
+    assert [metrics[f"objective/{name}_reward"] for name in ("verifiable", "gsm8k", "math")] == [5, 10, 0]
+    assert reward_metrics(scores[2:]) == {}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"remap_verifier": ["math"]}, "old=new"),
+        ({"remap_verifier": ["math="]}, "old=new"),
+        ({"reward_functions": ["a.py"], "reward_weights": [1, 2]}, "one number for each"),
+        ({"apply_verifiable_reward": False}, "leaves no reward"),
+        ({"apply_verifiable_reward": False, "reward_functions": ["a.py"]}, "need apply_verifiable_reward"),
+    ],
+)
+def test_settings_that_disagree_are_refused(settings, message):
+    with pytest.raises(ValidationError, match=message):
+        RewardConfig(**settings)
+
+
+def test_only_local_reward_files_are_made_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    kept = ["pkg.pyx:f", "memory://b.py:f"]
+    config = RewardConfig(reward_functions=["a.py", "a.py:f", *kept]).with_absolute_paths()
+    assert config.reward_functions == [f"{tmp_path}/a.py", f"{tmp_path}/a.py:f", *kept]
+
+
+def test_heavy_libraries_are_not_imported():
+    heavy = {"torch", "transformers", "ray", "prefect", "sympy", "nltk", "langdetect"}
+    code = f"import sys, grpo_core.rewards.scorer; print(sorted({heavy} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
