@@ -1,16 +1,165 @@
 """Settings for prompts."""
 
-from pydantic import Field
+import json
+import os
+from decimal import Decimal
+from typing import Any, Literal, Self
+
+from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
 from grpo_core.config.section import Section
+from grpo_core.data.mixer import Source, parse_amount, parse_split
+from grpo_core.data.named_templates import NAMED_TEMPLATES, REWORDED_TEMPLATES
+
+_TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
+# Parameters of `apply_chat_template`, which would act on the call and never reach the template.
+_RESERVED_KWARGS = frozenset(
+    {"add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages"}
+    | {"max_length", "padding", "return_assistant_tokens_mask", "return_dict", "tokenize", "truncation"}
+)
 
 
 class DataConfig(Section):
     """Where prompts come from and how they are rendered."""
 
     dataset_mixer_list: list[str] = Field(default_factory=list)
-    """Training sources, each followed by its amount."""
+    """Training sources (files, URLs or Hub ids), each followed by its amount: `1.0` is all, `64` 64 rows."""
+    dataset_mixer_list_splits: list[str] = Field(default_factory=lambda: ["train"])
+    """One split for all training sources, or one each. `train[:441]` takes a part, of a file too."""
     dataset_mixer_eval_list: list[str] = Field(default_factory=list)
     """Held-out sources, each followed by its amount."""
+    dataset_mixer_eval_list_splits: list[str] = Field(default_factory=lambda: ["test"])
+    """One split for all held-out sources, or one each."""
+    sft_messages_key: str = Field("messages", min_length=1)
+    """The column that holds a conversation: a list of `role` and `content`."""
+    prompt_key: str | None = Field(None, min_length=1)
+    """The column that holds the user's text. Unset: `messages`, `prompt`, `question` or `problem`."""
+    ground_truths_key: str = Field("ground_truth", min_length=1)
+    """The column that holds the ground truth. Rows without `ground_truth` use `answer`."""
+    verifier: str | None = Field(None, min_length=1)
+    """The verifier, such as `gsm8k`, of rows that name none in a `dataset` column."""
     max_prompt_token_length: int = Field(256, ge=1)
     """Longer prompts are dropped, never cut."""
+    chat_template_name: str | None = Field(None, min_length=1)
+    """A named template, such as `tulu` or `chatml`, or a Jinja file. Unset, the tokenizer's own is used."""
+    # Not `chat_template_kwargs`: open-instruct's recipes shorten `--chat_template_name` to `--chat_template`.
+    template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Arguments of the chat template, as JSON: `{"enable_thinking": false}`."""
+    system_prompt_override_file: str | None = Field(None, min_length=1)
+    """A file whose text replaces, or becomes, the system message of every prompt."""
+    add_bos: bool = False
+    """Start every prompt with the BOS token, if the template does not already."""
+
+    @field_validator("dataset_mixer_list", "dataset_mixer_eval_list", mode="before")
+    @classmethod
+    def _numbers_as_typed(cls, words: Any) -> Any:
+        """YAML gives amounts as numbers, and the point in `1.0` must survive."""
+        return [_as_typed(word) for word in words] if isinstance(words, list | tuple) else words
+
+    @field_validator("dataset_mixer_list", "dataset_mixer_eval_list")
+    @classmethod
+    def _sources_alternate_with_amounts(cls, words: list[str]) -> list[str]:
+        if len(words) % 2 or not all(name.strip() for name in words[::2]):
+            raise ValueError("must alternate sources and amounts, as in `train.jsonl 1.0 extra.csv 500`")
+        amounts = [parse_amount(amount) for amount in words[1::2]]
+        if amounts and not any(amounts):
+            raise ValueError("every amount is 0, which takes no rows; 1.0 takes them all")
+        return words
+
+    @field_validator("dataset_mixer_list_splits", "dataset_mixer_eval_list_splits", mode="before")
+    @classmethod
+    def _one_split_needs_no_list(cls, splits: Any) -> Any:
+        return [splits] if isinstance(splits, str) else splits
+
+    @field_validator("dataset_mixer_list_splits", "dataset_mixer_eval_list_splits")
+    @classmethod
+    def _one_split_or_one_each(cls, splits: list[str], info: ValidationInfo) -> list[str]:
+        for split in splits:
+            parse_split(split)
+        mixer = str(info.field_name).removesuffix("_splits")
+        num_sources = len(info.data.get(mixer, ())) // 2
+        if not splits or (num_sources and len(splits) not in (1, num_sources)):
+            raise ValueError(
+                f"names {len(splits)} splits for {num_sources} source(s) in {mixer}: "
+                "give one split for all, or one for each"
+            )
+        return splits
+
+    @field_validator("template_kwargs", mode="before")
+    @classmethod
+    def _kwargs_may_be_json_text(cls, kwargs: Any) -> Any:
+        try:
+            return json.loads(kwargs) if isinstance(kwargs, str) else kwargs
+        except (ValueError, RecursionError):
+            raise ValueError("""must be a JSON object, such as '{"enable_thinking": false}'""") from None
+
+    @field_validator("template_kwargs")
+    @classmethod
+    def _kwargs_reach_the_template(cls, kwargs: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if reserved := sorted(_RESERVED_KWARGS & kwargs.keys()):
+            raise ValueError(f"cannot set {', '.join(reserved)}: it takes only a template's own arguments")
+        return kwargs
+
+    def sources(self, split: Literal["train", "eval"]) -> list[Source]:
+        words, splits = self.dataset_mixer_list, self.dataset_mixer_list_splits
+        if split == "eval":
+            words, splits = self.dataset_mixer_eval_list, self.dataset_mixer_eval_list_splits
+        pairs = zip(words[::2], words[1::2], strict=True)
+        return [Source(name, amount, splits[i % len(splits)]) for i, (name, amount) in enumerate(pairs)]
+
+    @property
+    def template_file(self) -> str | None:
+        """`chat_template_name`, if it is a path and not a name."""
+        name = self.chat_template_name
+        return name if name and ("/" in name or name.lower().endswith(_TEMPLATE_SUFFIXES)) else None
+
+    def warnings(self) -> list[str]:
+        """Settings that are valid but may not be what was meant. Nothing is read to find them."""
+        train, held_out = self.sources("train"), self.sources("eval")
+        found = [
+            f"The amount 1 takes a single row of {source.name}. Write 1.0 for all of it."
+            for source in train + held_out
+            if source.amount.strip() == "1"
+        ]
+        whole_files = {source.name for source in train if source.is_file and "[" not in source.split}
+        found += [
+            f"{name} is both trained and evaluated on: a file has no named splits. "
+            "To hold part of it out, use splits such as train[:-100] and train[-100:]."
+            for name in sorted(whole_files & {source.name for source in held_out})
+        ]
+        name = self.chat_template_name
+        if name in REWORDED_TEMPLATES:
+            found.append(
+                f"The template {name} has the layout of open-instruct's but other English wording, so "
+                "prompts are not token-identical. For exact wording, give chat_template_name a Jinja file."
+            )
+        elif name and name not in NAMED_TEMPLATES and not self.template_file:
+            found.append(
+                f"No template is named {name}, so the tokenizer's own is used. "
+                f"The names are {', '.join(sorted(NAMED_TEMPLATES))}."
+            )
+        return list(dict.fromkeys(found))
+
+    def with_absolute_paths(self) -> Self:
+        """A copy that means the same from any directory. Hub ids and URLs stay as they are."""
+        changes: dict[str, Any] = {
+            mixer: [word if i % 2 else _absolute(word) for i, word in enumerate(getattr(self, mixer))]
+            for mixer in ("dataset_mixer_list", "dataset_mixer_eval_list")
+        }
+        if self.template_file:
+            changes["chat_template_name"] = _absolute(self.template_file)
+        if self.system_prompt_override_file:
+            changes["system_prompt_override_file"] = _absolute(self.system_prompt_override_file)
+        return self.model_copy(update=changes)
+
+
+def _as_typed(word: Any) -> Any:
+    if isinstance(word, float):
+        digits = f"{Decimal(str(word)):f}"
+        return f"{digits}.0" if digits.isdigit() else digits
+    return str(word) if isinstance(word, int | os.PathLike) else word
+
+
+def _absolute(path: str) -> str:
+    local = os.path.expanduser(path)
+    return os.path.abspath(local) if os.path.exists(local) else path

@@ -1,0 +1,44 @@
+"""`builtin:addition`, the quick start's task: sums that a small model learns to state briefly."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from grpo_core.errors import InputError
+
+_OPERANDS = range(13)
+_NUM_HELD_OUT_PAIRS = 24
+_WORDINGS = (
+    "What is {a}+{b}?",
+    "Add {a} and {b}.",
+    "Compute {a}+{b}.",
+    "What is {a} plus {b}? Be brief.",
+    "What is {a}+{b}? Answer briefly.",
+    "Sum of {a} and {b}? Short answer.",
+)
+
+
+def addition_rows(split: str) -> list[dict[str, Any]]:
+    """`test` holds 24 pairs in both orders, one wording each; `train` every wording of all other pairs."""
+    pairs = list(itertools.combinations(_OPERANDS, 2))
+    # RandomState, because NumPy promises that its stream never changes.
+    chosen = [pairs[i] for i in np.random.RandomState(0).permutation(len(pairs))[:_NUM_HELD_OUT_PAIRS]]
+    held_out = chosen + [(b, a) for a, b in chosen]
+    if split == "test":
+        # Shifted in the second half, so that the two orders of a pair are worded differently.
+        cycle = [_WORDINGS[(i + 3 * (i // len(chosen))) % len(_WORDINGS)] for i in range(len(held_out))]
+        problems = list(zip(held_out, cycle, strict=True))
+    elif split == "train":
+        others = [pair for pair in itertools.product(_OPERANDS, repeat=2) if pair not in held_out]
+        problems = list(itertools.product(others, _WORDINGS))
+    else:
+        raise InputError(f"builtin:addition has the splits train and test, not {split}.")
+    return [
+        {
+            "messages": [{"role": "user", "content": wording.format(a=a, b=b)}],
+            "dataset": "gsm8k",
+            "ground_truth": str(a + b),
+        }
+        for (a, b), wording in problems
+    ]

@@ -1,0 +1,102 @@
+"""From settings to prompts: read, mix, render, tokenise, cache and check."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from grpo_core.config.data import DataConfig
+from grpo_core.data.cache import cached, tokenizer_digest
+from grpo_core.data.files import read_text
+from grpo_core.data.mixer import Source
+from grpo_core.data.prompt_set import CachedSource, PromptSet
+from grpo_core.data.sources import Table, open_source
+from grpo_core.data.templates import apply_template_settings, template_warnings
+from grpo_core.data.tokenising import write_source
+from grpo_core.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+__all__ = ["PromptSet", "load_prompts"]
+
+logger = logging.getLogger("grpo")
+
+# These enter the cache's key by the content that they name, so moving a file costs nothing.
+_KEYED_BY_CONTENT = {
+    "dataset_mixer_list",
+    "dataset_mixer_list_splits",
+    "dataset_mixer_eval_list",
+    "dataset_mixer_eval_list_splits",
+    "chat_template_name",
+    "system_prompt_override_file",
+}
+
+
+def load_prompts(
+    config: DataConfig,
+    tokenizer: "PreTrainedTokenizerBase",
+    split: Literal["train", "eval"],
+    check: Callable[[str, str], None] | None = None,
+) -> PromptSet:
+    """The training or held-out mixture, with the configured template put on `tokenizer`.
+
+    `check(dataset, ground_truth)` raises `ValueError` for a ground truth that can never be scored.
+    It sees cached prompts too, since verifiers change while data does not.
+    """
+    sources = config.sources(split)
+    if not sources:
+        if split == "eval":
+            return PromptSet()
+        raise InputError("There is nothing to train on. Give, say, --dataset_mixer_list train.jsonl 1.0")
+    apply_template_settings(tokenizer, config)
+    if split == "train" or not config.dataset_mixer_list:
+        for warning in template_warnings(tokenizer, config):
+            logger.warning(warning)
+    system_file = config.system_prompt_override_file
+    system_prompt = read_text(system_file, "system_prompt_override_file").strip() if system_file else None
+    settings = [tokenizer_digest(tokenizer), system_prompt, config.model_dump(exclude=_KEYED_BY_CONTENT)]
+
+    def write(source: Source, table: Table, folder: Path) -> None:
+        num_rows = table.num_rows or sum(1 for _ in table.rows())
+        if not num_rows:
+            raise InputError(f"{table.label} has no rows.")
+        logger.info("Tokenising %s of the %s rows in %s", source.amount, f"{num_rows:,}", table.label)
+        write_source(folder, table.rows(), source.choose_rows(num_rows), tokenizer, config, system_prompt)
+
+    parts, reports = [], []
+    # All are opened first, so that a wrong name is reported before minutes of tokenising.
+    for source, table in [(source, open_source(source)) for source in sources]:
+        part = cached([table.digest, source.split, source.amount, settings], partial(write, source, table))
+        if check:
+            _check_ground_truths(part, table.label, check)
+        parts.append(part)
+        reports.append(f"{table.label}: {_describe(part, source, config)}.")
+        logger.log(logging.WARNING if part.dropped or not part else logging.INFO, reports[-1])
+    prompts = PromptSet(parts)
+    if split == "train" and not prompts:
+        raise InputError("\n".join(["No training prompts are left.", *reports]))
+    return prompts
+
+
+def _check_ground_truths(part: CachedSource, label: str, check: Callable[[str, str], None]) -> None:
+    for dataset, ground_truth, place in part.ground_truths():
+        try:
+            check(dataset, ground_truth)
+        except ValueError as error:
+            raise InputError(f"{label}, {place}: {error}") from error
+
+
+def _describe(part: CachedSource, source: Source, config: DataConfig) -> str:
+    if not part and not part.dropped:
+        return f"the amount {source.amount} takes no rows"
+    clauses = [f"{len(part):,} prompt(s)"]
+    if count := part.dropped.get("too_long"):
+        clauses.append(
+            f"dropped {count:,} longer than max_prompt_token_length ({config.max_prompt_token_length}), "
+            f"of {part.shortest_too_long:,} tokens or more"
+        )
+    if count := part.dropped.get("empty_prompt"):
+        clauses.append(f"dropped {count:,} with an empty prompt")
+    return "; ".join(clauses)

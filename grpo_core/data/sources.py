@@ -1,0 +1,88 @@
+"""Turns the name of a source into its rows: a file, a data set of the `datasets` library, or a built-in."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from grpo_core.data.addition import addition_rows
+from grpo_core.data.files import open_bytes
+from grpo_core.data.mixer import Source
+from grpo_core.data.readers import Row, read_rows
+from grpo_core.errors import InputError
+
+_HUB_ID = re.compile(r"(?P<path>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>[^:]+))?(:(?P<name>.+))?")
+
+
+@dataclass(frozen=True)
+class Table:
+    """A source's whole split, which can be read more than once."""
+
+    label: str
+    """What messages call it."""
+    digest: str
+    """A hash of its content. Names and times of files can stay the same when that changes."""
+    rows: Callable[[], Iterator[Row]]
+    num_rows: int | None = None
+    """None if they must be read to be counted."""
+
+
+def open_source(source: Source) -> Table:
+    name, local = source.name, os.path.expanduser(source.name)
+    label = f"{name} ({source.split_name})"
+    if name.startswith("builtin:"):
+        if name != "builtin:addition":
+            raise InputError(f"There is no {name}. The built-in source is builtin:addition.")
+        records = addition_rows(source.split_name)
+        digest = hashlib.sha256(json.dumps(records).encode()).hexdigest()
+        return Table(label, digest, lambda: _numbered(records, label), len(records))
+    if os.path.isdir(local):
+        return _library_table(label, source.split_name, path=os.path.abspath(local))
+    if source.is_file or os.path.exists(local):
+        return Table(name, _digest([name]), lambda: read_rows(name))
+    if hub_id := _HUB_ID.fullmatch(name):
+        return _library_table(label, source.split_name, **hub_id.groupdict())
+    raise InputError(f"{name}: no such file or folder.")
+
+
+def _library_table(label: str, split: str, path: str, **options: str | None) -> Table:
+    import datasets  # Takes seconds, which runs on plain files should not pay.
+
+    try:
+        if os.path.exists(os.path.join(path, "dataset_dict.json")):
+            saved = datasets.load_from_disk(path, keep_in_memory=False)
+            if split not in saved:
+                raise ValueError(f"its splits are {', '.join(saved)}")
+            dataset = saved[split]
+        elif os.path.exists(os.path.join(path, "state.json")):
+            dataset = datasets.load_from_disk(path, keep_in_memory=False)
+        else:
+            dataset = datasets.load_dataset(path, split=split, keep_in_memory=False, **options)
+    # The library reports a wrong name, split or file, and a Hub that is down, in many unrelated classes.
+    except Exception as error:
+        what = "cannot be loaded" if os.path.isdir(path) else "is not a local path, nor loadable from the Hub"
+        hint = f" Name a subset as {path}:SUBSET." if "Config name is missing" in str(error) else ""
+        raise InputError(f"{label} {what}.{hint} {error} {error.__cause__ or ''}".strip()) from error
+
+    def rows() -> Iterator[Row]:
+        batches = dataset.with_format(None).iter(batch_size=256)
+        records = (dict(zip(b, row, strict=True)) for b in batches for row in zip(*b.values(), strict=True))
+        return _numbered(records, label)
+
+    return Table(label, _digest(file["filename"] for file in dataset.cache_files), rows, len(dataset))
+
+
+def _numbered(records: Iterable[dict[str, Any]], label: str) -> Iterator[Row]:
+    return (Row(values, label, f"row {number}") for number, values in enumerate(records, start=1))
+
+
+def _digest(urls: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for url in urls:
+        with open_bytes(url) as stream:
+            while chunk := stream.read(2**20):
+                digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,85 @@
+"""Chooses the chat template, and renders conversations with it."""
+
+import re
+from typing import TYPE_CHECKING
+
+from grpo_core.config.data import DataConfig
+from grpo_core.data.columns import Message
+from grpo_core.data.files import read_text
+from grpo_core.data.named_templates import NAMED_TEMPLATES, OLMO_CUES, olmo_template
+from grpo_core.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_PROBE_TEXT = "grpo-flow probe"
+_PROBE = [{"role": "user", "content": _PROBE_TEXT}]
+_CHATML_SYSTEM_TURN = re.compile(r"<\|im_start\|>system\n(.*?)<\|im_end\|>", re.DOTALL)
+
+
+def apply_template_settings(tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> None:
+    """Sets `tokenizer.chat_template`, which is saved with the tokenizer. A second call changes nothing."""
+    name = config.chat_template_name
+    if config.template_file:
+        tokenizer.chat_template = read_text(config.template_file, "chat_template_name")
+    elif name in OLMO_CUES and (system_text := _own_system_text(tokenizer, config)):
+        tokenizer.chat_template = olmo_template(name, system_text)
+    elif name in NAMED_TEMPLATES:
+        tokenizer.chat_template = NAMED_TEMPLATES[name]
+    elif not tokenizer.chat_template:
+        raise InputError(
+            (f"No template is named {name}, and the" if name else "The")
+            + " tokenizer has no chat template of its own, as is usual for a base model. "
+            f"Set --chat_template_name to a Jinja file or one of {', '.join(sorted(NAMED_TEMPLATES))}."
+        )
+
+    origin = f"The chat template {name}" if config.template_file else "The chat template"
+    try:
+        probe = render(tokenizer, _PROBE, config)
+    except ValueError as error:
+        raise InputError(f"{origin} cannot render a lone user message: {error}") from error
+    if _PROBE_TEXT not in probe.lower():
+        raise InputError(f"{origin} leaves the user's message out of the prompt. It must use `messages`.")
+    if config.add_bos:
+        if not tokenizer.bos_token:
+            raise InputError("add_bos is set, but the tokenizer has no BOS token.")
+        if not probe.startswith(tokenizer.bos_token):
+            # The tag makes Jinja trim the template's first line as it would at the start of the text.
+            tokenizer.chat_template = "{{ bos_token }}{# add_bos #}\n" + tokenizer.get_chat_template()
+
+
+def render(tokenizer: "PreTrainedTokenizerBase", messages: list[Message], config: DataConfig) -> str:
+    """The prompt's whole text, special tokens and the cue to answer included."""
+    try:
+        return tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, **config.template_kwargs
+        )
+    # A template is a program of the user's or the model's, so it can fail in any way.
+    except Exception as error:
+        line = f" on its line {error.lineno}" if hasattr(error, "lineno") else ""
+        raise ValueError(f"the template failed{line}: {error}") from error
+
+
+def template_warnings(tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> list[str]:
+    """What `DataConfig.warnings` cannot know without the template's text."""
+    template = tokenizer.get_chat_template()
+    found = [
+        f"The chat template never uses {name}, so that entry of template_kwargs does nothing."
+        for name in config.template_kwargs
+        if not re.search(rf"\b{re.escape(name)}\b", template)
+    ]
+    if "strftime_now" in template and "date_string" not in config.template_kwargs:
+        found.append(
+            "The chat template can write today's date into prompts. If it does, resuming on a later day "
+            "needs this machine's prompt cache. For Llama, fix it with date_string in template_kwargs."
+        )
+    return found
+
+
+def _own_system_text(tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> str | None:
+    """The default system message of a ChatML tokenizer: the wording that its model was tuned on."""
+    try:
+        turn = _CHATML_SYSTEM_TURN.search(render(tokenizer, _PROBE, config))
+    except ValueError:  # It has no template that works, and is about to get one.
+        return None
+    return turn[1] if turn else None

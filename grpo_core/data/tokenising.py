@@ -1,0 +1,111 @@
+"""Renders and tokenises the chosen rows of one source into a cache folder, a batch at a time."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pydantic_core import to_json
+
+from grpo_core.config.data import DataConfig
+from grpo_core.data.columns import Example, map_row
+from grpo_core.data.prompt_set import ORDER_FILE, ROWS_FILE, SCHEMA, SUMMARY_FILE
+from grpo_core.data.readers import Row
+from grpo_core.data.templates import render
+from grpo_core.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_BATCH_CHARS = 2**20
+# No token is this long, so a longer text is dropped without the gigabytes that tokenising it could take.
+_MAX_CHARS_PER_TOKEN = 1024
+_DROPPED = {"empty_prompt": -1, "too_long": -2}
+
+
+class _Rendered(NamedTuple):
+    row_index: int
+    place: str
+    example: Example
+    text: str
+
+
+def write_source(
+    folder: Path,
+    rows: Iterable[Row],
+    chosen: NDArray[np.int64],
+    tokenizer: "PreTrainedTokenizerBase",
+    config: DataConfig,
+    system_prompt: str | None,
+) -> None:
+    """Writes what `CachedSource` reads. `chosen` indexes `rows`, in mixture order and with repeats."""
+    wanted = np.zeros(chosen.max(initial=-1) + 1, dtype=bool)
+    wanted[chosen] = True
+    # For each row, its index in the cache, or the code of why it is not there.
+    stored_at = np.full(len(wanted), _DROPPED["empty_prompt"], dtype=np.int32)
+    wanted_rows = ((i, row) for i, row in zip(range(len(wanted)), rows, strict=False) if wanted[i])
+    limit = config.max_prompt_token_length
+    digest, datasets, num_stored, shortest_too_long = hashlib.sha256(), set[str](), 0, None
+
+    with pa.ipc.new_file(str(folder / ROWS_FILE), SCHEMA) as writer:
+        for batch in _batches(_render_rows(wanted_rows, tokenizer, config, system_prompt)):
+            texts = [item.text[: (limit + 1) * _MAX_CHARS_PER_TOKEN] for item in batch]
+            # The template writes every special token, so a BOS added here would be a second one.
+            encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+            records = []
+            for (index, place, example, text), tokens in zip(batch, encoded["input_ids"], strict=True):
+                if len(tokens) > limit or len(text) > (limit + 1) * _MAX_CHARS_PER_TOKEN:
+                    stored_at[index] = _DROPPED["too_long"]
+                    shortest_too_long = min(len(tokens), shortest_too_long or len(tokens))
+                elif tokens:
+                    stored_at[index], num_stored = num_stored, num_stored + 1
+                    content = (tokens, example.datasets, example.ground_truths, example.columns)
+                    digest.update(to_json(content))
+                    datasets.update(example.datasets or [""])
+                    records.append(dict(zip(SCHEMA.names, (example.prompt_id, *content, place), strict=True)))
+            writer.write_batch(pa.RecordBatch.from_pylist(records, SCHEMA))
+
+    fates = stored_at[chosen]
+    order = fates[fates >= 0].astype("<i4", copy=False)
+    np.save(folder / ORDER_FILE, order)
+    digest.update(order.data)
+    summary = {
+        "fingerprint": digest.hexdigest(),
+        "datasets": sorted(datasets),
+        "dropped": {
+            reason: count for reason, code in _DROPPED.items() if (count := int((fates == code).sum()))
+        },
+        "shortest_too_long": shortest_too_long,
+    }
+    (folder / SUMMARY_FILE).write_text(json.dumps(summary))
+
+
+def _render_rows(
+    rows: Iterable[tuple[int, Row]],
+    tokenizer: "PreTrainedTokenizerBase",
+    config: DataConfig,
+    system_prompt: str | None,
+) -> Iterator[_Rendered]:
+    for index, row in rows:
+        try:
+            if example := map_row(row, config, system_prompt):
+                yield _Rendered(index, row.place, example, render(tokenizer, example.messages, config))
+        except ValueError as error:
+            raise InputError(f"{row.where}: {error}") from error
+
+
+def _batches(items: Iterable[_Rendered]) -> Iterator[list[_Rendered]]:
+    """Cut by size and not by count, so that long rows take no more memory than short ones."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += len(item.text) + len(item.example.columns) + sum(map(len, item.example.ground_truths))
+        if size >= _BATCH_CHARS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
