@@ -107,7 +107,7 @@ def test_an_installed_module_is_imported_by_name_and_hashed(write, tmp_path, mon
     write(code, "site/installed_reward.py")
     monkeypatch.syspath_prepend(tmp_path / "site")
     spec = prepare(reward_functions=["installed_reward:half"])
-    assert spec.hashes == {"installed_reward:half": hashlib.sha256(code.encode()).hexdigest()}
+    assert spec.hashes == {"half": hashlib.sha256(code.encode()).hexdigest()}
     with open_scorer(spec) as scorer:
         assert rewards(score(scorer, prompt(), "text")) == [5]
 
@@ -116,7 +116,7 @@ def test_the_hash_follows_the_file_and_what_it_imports(write):
     def hash_with(code, constants):
         write(constants, "constants.py")
         file = write(f"import constants\ndef reward(sample): return {code}")
-        return prepare(reward_functions=[file]).hashes[file]
+        return prepare(reward_functions=[file]).hashes["mine"]
 
     assert hash_with("1", "A = 1") == hash_with("1", "A = 1")
     assert len({hash_with("1", "A = 1"), hash_with("2", "A = 1"), hash_with("1", "A = 2")}) == 3

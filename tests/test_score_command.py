@@ -30,7 +30,7 @@ def test_each_row_gets_its_unscaled_score_and_its_reward_in_order(run):
         {"dataset": "string_f1", "response": "go go go", "ground_truth": ["stop", "go"]},
         {"dataset": ["gsm8k", "puzzle"], "response": "4", "ground_truth": ["4", "4"]},
         {"dataset": "gsm8k", "response": "3", "ground_truth": "3", "finish_reason": "length"},
-        {"dataset": "max_length", "response": None, "ground_truth": 100, "num_response_tokens": 150.0},
+        {"dataset": "max_length", "response": None, "ground_truth": 100, "num_response_tokens": "1.5E+02"},
         *({"dataset": "gsm8k", "response": "7", "ground_truth": n} for n in range(100)),
     ]
     lines = run(rows, non_stop_penalty=True, max_length_verifier_max_length=200)
@@ -80,7 +80,7 @@ def test_the_models_tokenizer_counts_tokens_when_no_column_does(run, tmp_path):
         ("dataset,response,ground_truth\ngsm9k,1,1", "did you mean 'gsm8k'"),
         ("dataset,response,ground_truth\ngsm8k,1,1\nifeval,1,1", "line 3: expected"),
         ("dataset,response,ground_truth\nmax_length,1,1", "line 2: a length verifier needs"),
-        ("dataset,response,ground_truth,num_response_tokens\nmax_length,1,1,-3", "must be a whole number"),
+        ("dataset,response,ground_truth,num_response_tokens\nmax_length,1,1,1.000", "must be a whole number"),
         ('{"dataset": "gsm8k", "response": ["1"], "ground_truth": "1"}', "'response' must be text"),
     ],
 )

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from grpo_core.rewards.scorer import check_ground_truth
 from grpo_core.rewards.verifiers.catalogue import VERIFIERS
 
 _RESPONSE_COLUMNS = frozenset(map(fold_name, ("response", "num_response_tokens", "finish_reason")))
+# 1200, 1200.0 or 1.2E+03, but not 1.000, which some locales mean as a thousand.
+_COUNT = re.compile(r"\d+(\.0|(\.\d+)?[eE]\+?\d+)?")
 
 
 def read_groups(file: str, config: RunConfig) -> list[list[TextSample]]:
@@ -58,9 +61,9 @@ def _sample(row: Row, config: RunConfig) -> TextSample:
 
 def _with_length(sample: TextSample, row: Row, config: RunConfig) -> TextSample:
     if (stated := row.get("num_response_tokens")) not in (None, ""):
-        if not (digits := str(stated).strip().removesuffix(".0")).isdecimal():
+        if not _COUNT.fullmatch(str(stated).strip()) or not float(stated).is_integer():
             raise ValueError(f"num_response_tokens must be a whole number, not {stated!r:.40}")
-        return replace(sample, num_response_tokens=int(digits))
+        return replace(sample, num_response_tokens=int(float(stated)))
 
     verifiers = [VERIFIERS.get(config.rewards.verifier_for(name)) for name in sample.datasets]
     needed = any(verifier and verifier.counts_tokens for verifier in verifiers)

@@ -34,8 +34,8 @@ class ScorerSpec:
 
     @property
     def hashes(self) -> dict[str, str]:
-        """The SHA-256 of each reward function's code."""
-        return {function.reference: function.sha256 for function in self.functions}
+        """The SHA-256 of each reward function's code, by its name, so that moving a file changes nothing."""
+        return {function.name: function.sha256 for function in self.functions}
 
 
 def prepare_scoring(config: RewardConfig, datasets: Collection[str], tokenizer_json: str) -> ScorerSpec:
