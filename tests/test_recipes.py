@@ -40,6 +40,7 @@ VARIANTS = {
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 with no mark": CLEAN.encode("utf-16-be"),
     "tabs": CLEAN.replace("\n  ", "\n\t").replace("rate: ", "rate:\t").replace("true", "true\t# on"),
+    "from a web page": "```yaml\n" + CLEAN.replace("rate: ", "rate:\xa0") + "```\n",
     "key case": CLEAN.replace("optimizer", "Optimizer").replace("learning_rate", "Learning-Rate"),
     "flags as keys": CLEAN.replace("learning_rate", "--learning_rate"),
     "flat": CLEAN.replace("optimizer:\n  ", "").replace("filters:\n  ", ""),
@@ -65,6 +66,7 @@ def test_the_setting_decides_the_type_not_yaml(load):
     )
     assert (config.name, config.model.model_revision, config.run.seed) == ("2026-01-02", "0123e45", 10)
     assert config.sampling.stop_strings == ["no", "1.10", "none"]
+    assert load("stop_strings: [None]").sampling.stop_strings == ["None"]
     assert config.run.total_episodes == 1_000_000
     assert config.data.template_kwargs == {"think": False, "n": 2, "text": "2"}
 
@@ -80,6 +82,7 @@ REFUSED = {
     "twice inside": ("template_kwargs:\n  a: 1\n  a: 2\n", "line 3: a is given twice"),
     "unknown section": ("optimiser:\n  learning_rate: 1\n", "--optimiser: unknown section; did you mean"),
     "section with a value": ("loss: cispo\n", "line 1: --loss: is a section"),
+    "tabs and spaces": ("loss:\n  beta: 0\n\talpha: 0\n", "line 3: indented with a tab"),
     "a list": ("- seed\n", "line 1: expected lines of `name: value`"),
     "no space": ("seed:1\n", "line 1: expected lines of `name: value`"),
     "unclosed": ("seed: 1\nstop_strings: [a\nbeta: 0\n", "from line 2"),

@@ -4,7 +4,7 @@ import re
 import reprlib
 from collections.abc import Sequence
 
-from grpo_core.config.leaves import Given, all_leaves, plain_name
+from grpo_core.config.leaves import Given, Words, all_leaves, plain_name
 
 # A letter must follow the dashes, so that `-1` and a stop string of `---` are values.
 _FLAG = re.compile(r"--([A-Za-z][^=\s]*)(?:=(.*))?", re.DOTALL)
@@ -18,7 +18,7 @@ def read_flags(words: Sequence[str], mistakes: list[str]) -> list[Given]:
     values: list[str] | None = None
     for word in words:
         if flag := _FLAG.fullmatch(word):
-            values = [] if flag[2] is None else [flag[2]]
+            values = Words([] if flag[2] is None else [flag[2]])
             flags.append(Given(flag[1], values))
         elif (near := _MISTYPED_FLAG.fullmatch(word)) and plain_name(near[1]) in all_leaves():
             mistakes.append(

@@ -19,13 +19,16 @@ from grpo_core.config.run_config import RunConfig
 _WHOLE_WITH_EXPONENT = re.compile(r"\d{1,9}(\.\d{1,9})?[eE]\+?\d{1,2}")
 
 
+class Words(list[str]):
+    """What follows a flag. Unlike a recipe's list, it may stand for one value, a bare switch or `none`."""
+
+
 @dataclass(frozen=True)
 class Given:
     """A setting as someone wrote it."""
 
     name: str
     value: Any
-    """From the command line, the list of words after the flag."""
     where: str = ""
     """Such as a recipe's file and line; empty on the command line."""
     recipe: str = ""
@@ -53,25 +56,28 @@ class Leaf:
         if isinstance(value, Mapping):
             return value
         words = list(value) if isinstance(value, list | tuple) else [value]
-        if len(words) == 1 and str(words[0]).lower() in ("none", "null"):
+        if value == [] and isinstance(value, Words) and self.takes(bool):
+            return True
+        if str(value[0] if isinstance(value, Words) and len(value) == 1 else value).lower() in (
+            "none",
+            "null",
+        ):
             if self.takes(NoneType):
                 return None
-            if words[0] is None or self.takes(list) or self.takes(dict):
-                return self._read_words([], bare_is_true=False)
+            if value is None or self.takes(list) or self.takes(dict):
+                return self._read_words([])
         # `8 8` in a recipe is a list as on the command line, but the spaces in a stop string are its own.
         if isinstance(value, str) and self.takes(list) and self.name != "stop_strings":
             words = [*value.split()]
         # Numbers become text and pydantic reads them back, so `run_name: 7` and an amount of 1.0 both work.
         return self._read_words([str(word) if isinstance(word, int | float) else word for word in words])
 
-    def _read_words(self, words: list[Any], bare_is_true: bool = True) -> Any:
+    def _read_words(self, words: list[Any]) -> Any:
         if self.takes(list):
             return words
         if self.takes(dict):
             return _read_mapping(words)
         if not words:
-            if self.takes(bool) and bare_is_true:
-                return True
             raise ValueError("needs a value")
         if len(words) > 1:
             raise ValueError(f"takes one value, but got {reprlib.repr(words)}")

@@ -19,7 +19,9 @@ _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {_TAG + kind for kind in ("map", "seq", "str", "int", "float", "bool", "null")} | {
     _TAG + kind for kind in ("timestamp", "merge", "value")
 }
-_TABS_AS_SPACING = re.compile(r"^[ \t]+|(?<=[:,-])[ \t]+|[ \t]+(?=#|$)", re.MULTILINE)
+# Tabs and no-break spaces where YAML takes only plain ones.
+_SPACING = re.compile(r"(?:^|(?<=[:,-]))[ \t\xa0]+|(?<=\S)[ \t\xa0]+(?=#|$)", re.MULTILINE)
+_MARKDOWN_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _CURLY_QUOTED = re.compile("[\u2018\u201c].*[\u2019\u201d]")
 
 
@@ -33,7 +35,7 @@ class _ShallowLoader(yaml.SafeLoader):
 
     depth = 0
 
-    def compose_node(self, parent: Any, index: Any) -> Node | None:
+    def compose_node(self, parent: Any, index: Any) -> Node:
         self.depth += 1
         if self.depth > MAX_DEPTH:
             raise _RecipeError(parent, f"nested more than {MAX_DEPTH} deep")
@@ -48,7 +50,7 @@ def parse_recipe(data: bytes, source: str) -> list[Given]:
         raise InputError(f"{source} is too large for a recipe: the limit is {MAX_BYTES // 1024} KiB")
     text = _decode(data, source)
     try:
-        documents = [node for node in _compose(text) if node.tag != _TAG + "null"]
+        documents = [node for node in _compose(text, source) if node.tag != _TAG + "null"]
         if not documents:
             raise InputError(f"{source} holds no settings")
         if len(documents) > 1:
@@ -78,12 +80,18 @@ def _decode(data: bytes, source: str) -> str:
     return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
 
 
-def _compose(text: str) -> list[Node]:
+def _compose(text: str, source: str) -> list[Node]:
     try:
         return list(yaml.compose_all(text, _ShallowLoader))
     except yaml.MarkedYAMLError:
-        # YAML forbids tabs as spacing. Only a file that fails is rewritten, since a tab may be in a value.
-        spaced = _TABS_AS_SPACING.sub(lambda run: run[0].expandtabs(4), text)
+        tab = re.search(r"^ *\t[ \t]*[^\s#]", text, re.MULTILINE)
+        if tab and re.search(r"^ +[^\s#]", text, re.MULTILINE):
+            line = text.count("\n", 0, tab.start()) + 1
+            raise InputError(
+                f"{source}, line {line}: indented with a tab, and other lines with spaces"
+            ) from None
+        # Only a file that fails is rewritten, since these characters may also be part of a value.
+        spaced = _SPACING.sub(lambda run: " " * len(run[0]), _MARKDOWN_FENCE.sub("", text))
         return list(yaml.compose_all(spaced, _ShallowLoader))
 
 

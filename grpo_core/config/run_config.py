@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
@@ -41,6 +42,7 @@ class RunSection(Section):
     @field_validator("exp_name", "run_name")
     @classmethod
     def _names_a_folder(cls, name: str | None) -> str | None:
+        name = name and unicodedata.normalize("NFC", name)  # macOS writes an accent as a second character
         if name is not None and not re.fullmatch(r"\w[\w.+=@, -]*", name):
             raise ValueError("should be a folder name: a letter or digit, then also spaces or any of _.+=@,-")
         return name
@@ -157,6 +159,13 @@ class RunConfig(Section):
             problems.append(
                 f"pack_length must be at least max_prompt_token_length + response_length "
                 f"({self.max_sample_length}), or unset"
+            )
+        engines = self.engines
+        engine_gpus = engines.vllm_num_engines * engines.vllm_tensor_parallel_size
+        if engines.single_gpu_mode and (self.learners.world_size, engine_gpus) != (1, 1):
+            problems.append(
+                "single_gpu_mode needs num_learners_per_node, vllm_num_engines "
+                "and vllm_tensor_parallel_size to be 1"
             )
         return problems
 
