@@ -133,6 +133,7 @@ class RunConfig(Section):
         """The settings that affect learning, less defaults: one added by a later release renames no run."""
         learning = [getattr(self, section) for section in _SECTIONS_THAT_AFFECT_LEARNING]
         chosen = {k: v for s in learning for k, v in s.model_dump(mode="json", exclude_defaults=True).items()}
+        chosen.pop("num_reward_workers", None)  # only a matter of speed
         return {**chosen, "total_episodes": self.run.total_episodes}
 
     @property
