@@ -5,11 +5,12 @@ import hashlib
 import json
 import math
 import re
+import unicodedata
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from pydantic_core import from_json, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from grpo_core.config.data import DataConfig
 from grpo_core.data.readers import Row, fold_name
@@ -21,6 +22,8 @@ _ANSWER_COLUMNS = ("ground_truth", "answer")
 _MATHS_VERIFIERS = {"gsm8k", "math", "strict_math"}
 _SINGLE_ANSWER_VERIFIERS = _MATHS_VERIFIERS | {"flan", "puzzle", "string_matcher"}
 _GROUPED_NUMBER = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
+_SPREADSHEET_NUMBER = re.compile(r"[-+]?(\d{1,3}(,\d{3})+|\d+)(\.\d+)?([eE][-+]?\d{1,2})?")
+_ROLES = {"system", "developer", "user", "assistant", "tool", "environment", "function", "ipython"}
 _MAX_LITERAL_CHARS = 2**20
 
 
@@ -34,6 +37,12 @@ class Example:
     ground_truths: tuple[str, ...]
     columns: str
 
+    @property
+    def lacks_answer(self) -> bool:
+        """Whether a verifier would compare responses with nothing, and so reward only blank ones."""
+        pairs = zip(self.datasets, self.ground_truths, strict=True)
+        return any(name in _SINGLE_ANSWER_VERIFIERS and not truth for name, truth in pairs)
+
 
 def map_row(row: Row, config: DataConfig, system_prompt: str | None = None) -> Example | None:
     """None if the row's prompt is blank. A `ValueError` says what else is wrong with it."""
@@ -46,15 +55,25 @@ def map_row(row: Row, config: DataConfig, system_prompt: str | None = None) -> E
     datasets, ground_truths = _verifiers_and_truths(row, config)
 
     # Columns such as `answer` stay under their own names too, for a user's reward to read.
-    replaced = {row.find("messages")}
+    columns = {name: value for name, value in row.values.items() if fold_name(name) != "messages"}
     if datasets:
-        replaced.add(row.find("dataset"))
+        columns.pop(row.find("dataset") or "", None)
         if config.ground_truths_key == "ground_truth":
-            replaced.add(row.find("ground_truth"))
-    others = {name: value for name, value in row.values.items() if name not in replaced}
-    content = sorted((fold_name(name), _json(v)) for name, v in row.values.items() if not _is_blank(v))
-    prompt_id = hashlib.sha256(to_json(content)).hexdigest()[:16]
-    return Example(prompt_id, messages, datasets, ground_truths, _json({**others, "messages": messages}))
+            columns.pop(row.find("ground_truth") or "", None)
+    elif config.ground_truths_key != "ground_truth" or row.find(*_ANSWER_COLUMNS):
+        columns["ground_truth"] = row.values[_truth_column(row, config)]
+    return Example(
+        _prompt_id(row), messages, datasets, ground_truths, _json({**columns, "messages": messages})
+    )
+
+
+def _prompt_id(row: Row) -> str:
+    """Of the row alone, so no setting changes it; nor does the order of columns, or one left blank."""
+    content = {fold_name(name): value for name, value in row.values.items() if not _is_blank(value)}
+    try:
+        return hashlib.sha256(_json(sorted(content.items())).encode()).hexdigest()[:16]
+    except (UnicodeEncodeError, PydanticSerializationError):
+        raise ValueError("it holds half of a UTF-16 pair, such as \\ud83d: an emoji cut in two?") from None
 
 
 def _messages(row: Row, config: DataConfig) -> list[Message]:
@@ -70,6 +89,10 @@ def _messages(row: Row, config: DataConfig) -> list[Message]:
     if not isinstance(value, list | dict):
         return [] if _is_blank(value) else [{"role": "user", "content": _text(value)}]
     messages = [_message(turn, column) for turn in (value if isinstance(value, list) else [value])]
+    roles = {message["role"] for message in messages}
+    # Many templates skip a role that they do not know, which would leave a prompt with no question.
+    if "user" not in roles and (unknown := sorted(roles - _ROLES)):
+        raise ValueError(f"{column!r} has no turn with the role 'user', but has the role {unknown[0]!r}")
     # A final assistant turn is the reference answer, which the policy must not see.
     return messages[:-1] if len(messages) > 1 and messages[-1]["role"] == "assistant" else messages
 
@@ -103,22 +126,27 @@ def _verifiers_and_truths(row: Row, config: DataConfig) -> tuple[tuple[str, ...]
     values = value if parallel else [value]
     if len(values) != len(names):
         raise ValueError(f"it names {len(names)} verifier(s) but has {len(values)} ground truth(s)")
-    return names, tuple(ground_truth_text(name, truth) for name, truth in zip(names, values, strict=True))
+    # open-instruct's own column is taken to the letter: there, 18.0 is meant not to be 18.
+    verbatim = config.ground_truths_key == "ground_truth" and not _is_blank(row.get("ground_truth"))
+    return names, tuple(_truth_text(name, truth, verbatim) for name, truth in zip(names, values, strict=True))
 
 
 def _ground_truth(row: Row, config: DataConfig, verifiers: tuple[str, ...]) -> Any:
-    if config.ground_truths_key != "ground_truth":
-        return row.values[_column(row, "ground truth", "ground_truths_key", config.ground_truths_key)]
-    if _is_blank(row.get("ground_truth")):
+    if config.ground_truths_key == "ground_truth" and _is_blank(row.get("ground_truth")):
         if verifiers == ("ifeval",) and row.find("instruction_id_list"):
             ids, kwargs = (_list_from_text(row.get(name), name) for name in ("instruction_id_list", "kwargs"))
             return _json([{"instruction_id": ids, "kwargs": kwargs}])
         if verifiers == ("passthrough",):
             return ""
-    return row.values[_column(row, "ground truth", "ground_truths_key", *_ANSWER_COLUMNS)]
+    return row.values[_truth_column(row, config)]
 
 
-def ground_truth_text(verifier: str, value: Any) -> str:
+def _truth_column(row: Row, config: DataConfig) -> str:
+    names = _ANSWER_COLUMNS if config.ground_truths_key == "ground_truth" else (config.ground_truths_key,)
+    return _column(row, "ground truth", "ground_truths_key", *names)
+
+
+def _truth_text(verifier: str, value: Any, verbatim: bool) -> str:
     """What a verifier is given for a cell: its text, and of a GSM8K solution only the final answer."""
     if verifier in _SINGLE_ANSWER_VERIFIERS and isinstance(value, list) and len(value) == 1:
         value = value[0]
@@ -126,6 +154,11 @@ def ground_truth_text(verifier: str, value: Any) -> str:
     if verifier in _MATHS_VERIFIERS and "####" in text:
         text = text.rpartition("####")[2].strip()
         return text.replace(",", "") if _GROUPED_NUMBER.fullmatch(text) else text
+    if verifier == "gsm8k" and not verbatim:
+        # This verifier compares text, so a spreadsheet's 1,234 or 12.0 would match no answer.
+        number = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
+        if _SPREADSHEET_NUMBER.fullmatch(number):
+            return re.sub(r"\.0+$", "", f"{Decimal(number.replace(',', '')):f}")
     return text
 
 

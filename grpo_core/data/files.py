@@ -51,6 +51,8 @@ def require_unicode(text: str, url: str, first_line: int) -> None:
     """Refuses a legacy encoding: a guess at which one would garble prompts silently."""
     if bad := _UNDECODED_BYTE.search(text):
         line = first_line + text.count("\n", 0, bad.start())
+        if bad[0] == "\x00":
+            raise InputError(f"{url}, line {line}: found a NUL byte, so this is not plain UTF-8 text.")
         raise InputError(
             f"{url}, line {line}: this is not UTF-8 text (byte {ord(bad[0]) & 0xFF:#04x}). "
             'Save the file as UTF-8; in Excel, choose "CSV UTF-8".'

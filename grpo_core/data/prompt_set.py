@@ -78,7 +78,7 @@ class PromptSet:
         self.datasets = frozenset(name for source in sources for name in source.datasets)
         """The verifiers in use, with "" if some row names none."""
         self.dropped = dict(sum((Counter(source.dropped) for source in sources), Counter[str]()))
-        """How many prompts of the mixture were left out, by reason: `too_long` or `empty_prompt`."""
+        """Prompts left out of the mixture, by reason: `too_long`, `empty_prompt` or `empty_ground_truth`."""
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -1,6 +1,7 @@
 """From settings to prompts: read, mix, render, tokenise, cache and check."""
 
 import logging
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ __all__ = ["PromptSet", "load_prompts"]
 
 logger = logging.getLogger("grpo")
 
+_PLAIN_NUMBER = re.compile(r"[-+]?([0-9]*\.)?[0-9]+")
 # These enter the cache's key by the content that they name, so moving a file costs nothing.
 _KEYED_BY_CONTENT = {
     "dataset_mixer_list",
@@ -62,15 +64,14 @@ def load_prompts(
         num_rows = table.num_rows or sum(1 for _ in table.rows())
         if not num_rows:
             raise InputError(f"{table.label} has no rows.")
-        logger.info("Tokenising %s of the %s rows in %s", source.amount, f"{num_rows:,}", table.label)
+        logger.info(f"Tokenising {table.label}, which has {num_rows:,} row(s).")
         write_source(folder, table.rows(), source.choose_rows(num_rows), tokenizer, config, system_prompt)
 
     parts, reports = [], []
     # All are opened first, so that a wrong name is reported before minutes of tokenising.
     for source, table in [(source, open_source(source)) for source in sources]:
         part = cached([table.digest, source.split, source.amount, settings], partial(write, source, table))
-        if check:
-            _check_ground_truths(part, table.label, check)
+        _check_ground_truths(part, table.label, check)
         parts.append(part)
         reports.append(f"{table.label}: {_describe(part, source, config)}.")
         logger.log(logging.WARNING if part.dropped or not part else logging.INFO, reports[-1])
@@ -80,12 +81,22 @@ def load_prompts(
     return prompts
 
 
-def _check_ground_truths(part: CachedSource, label: str, check: Callable[[str, str], None]) -> None:
-    for dataset, ground_truth, place in part.ground_truths():
+def _check_ground_truths(part: CachedSource, label: str, check: Callable[[str, str], None] | None) -> None:
+    num_odd, first_odd = 0, ""
+    for dataset, truth, place in part.ground_truths():
         try:
-            check(dataset, ground_truth)
+            if check:
+                check(dataset, truth)
         except ValueError as error:
             raise InputError(f"{label}, {place}: {error}") from error
+        # Only a warning, as data sets that train under open-instruct have a few of these.
+        if dataset == "gsm8k" and re.search(r"\d", truth) and not _PLAIN_NUMBER.fullmatch(truth):
+            num_odd, first_odd = num_odd + 1, first_odd or f"{truth[:40]!r} on {place}"
+    if num_odd:
+        logger.warning(
+            f"{label}: {num_odd:,} ground truth(s), such as {first_odd}, are not plain numbers like -1234.5, "
+            "so the gsm8k verifier will match no response to them."
+        )
 
 
 def _describe(part: CachedSource, source: Source, config: DataConfig) -> str:
@@ -99,4 +110,6 @@ def _describe(part: CachedSource, source: Source, config: DataConfig) -> str:
         )
     if count := part.dropped.get("empty_prompt"):
         clauses.append(f"dropped {count:,} with an empty prompt")
+    if count := part.dropped.get("empty_ground_truth"):
+        clauses.append(f"dropped {count:,} with an empty ground truth")
     return "; ".join(clauses)

@@ -14,7 +14,7 @@ from grpo_core.data.mixer import Source
 from grpo_core.data.readers import Row, read_rows
 from grpo_core.errors import InputError
 
-_HUB_ID = re.compile(r"(?P<path>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>[^:]+))?(:(?P<name>.+))?")
+_HUB_ID = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?(:(?P<name>.+))?")
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,14 @@ def open_source(source: Source) -> Table:
         return Table(name, _digest([name]), lambda: read_rows(name))
     if hub_id := _HUB_ID.fullmatch(name):
         return _library_table(label, source.split_name, **hub_id.groupdict())
-    raise InputError(f"{name}: no such file or folder.")
+    raise InputError(f"{name}: no such file or folder. A Hub id has the form owner/name.")
 
 
 def _library_table(label: str, split: str, path: str, **options: str | None) -> Table:
     import datasets  # Takes seconds, which runs on plain files should not pay.
 
+    # Otherwise every load is reported to a counter that is not the Hub that the user chose.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
         if os.path.exists(os.path.join(path, "dataset_dict.json")):
             saved = datasets.load_from_disk(path, keep_in_memory=False)

@@ -44,7 +44,7 @@ def apply_template_settings(tokenizer: "PreTrainedTokenizerBase", config: DataCo
         if not tokenizer.bos_token:
             raise InputError("add_bos is set, but the tokenizer has no BOS token.")
         if not probe.startswith(tokenizer.bos_token):
-            # The tag makes Jinja trim the template's first line as it would at the start of the text.
+            # Jinja drops a line end after a comment, so the template still starts on a line of its own.
             tokenizer.chat_template = "{{ bos_token }}{# add_bos #}\n" + tokenizer.get_chat_template()
 
 

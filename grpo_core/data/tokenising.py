@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _BATCH_CHARS = 2**20
 # No token is this long, so a longer text is dropped without the gigabytes that tokenising it could take.
 _MAX_CHARS_PER_TOKEN = 1024
-_DROPPED = {"empty_prompt": -1, "too_long": -2}
+_DROPPED = {"empty_prompt": -1, "too_long": -2, "empty_ground_truth": -3}
 
 
 class _Rendered(NamedTuple):
@@ -58,7 +58,9 @@ def write_source(
             encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
             records = []
             for (index, place, example, text), tokens in zip(batch, encoded["input_ids"], strict=True):
-                if len(tokens) > limit or len(text) > (limit + 1) * _MAX_CHARS_PER_TOKEN:
+                if example.lacks_answer:
+                    stored_at[index] = _DROPPED["empty_ground_truth"]
+                elif len(tokens) > limit or len(text) > (limit + 1) * _MAX_CHARS_PER_TOKEN:
                     stored_at[index] = _DROPPED["too_long"]
                     shortest_too_long = min(len(tokens), shortest_too_long or len(tokens))
                 elif tokens:
