@@ -40,6 +40,19 @@ def _resume(run: str, flags: list[str]) -> None:
     launch_training(config)
 
 
+def _eval(model: str, flags: list[str]) -> None:
+    config = load_config(None, flags, overrides={"model_name_or_path": model})
+    from grpo_flows.launch import launch_evaluation
+
+    launch_evaluation(config)
+
+
+def _export(run: str, flags: list[str]) -> None:
+    from grpo_flows import export
+
+    export.run(run, flags)
+
+
 def _plan(recipe: str | None, flags: list[str]) -> None:
     from grpo_flows import plan
 
@@ -56,6 +69,10 @@ COMMANDS = {
     "train": Command("[RECIPE]", "Train in output_dir/run_name, or resume the run that is there.", _train),
     "resume": Command("RUN", "Resume the run at this path or URL, with its stored settings.", _resume),
     "plan": Command("[RECIPE]", "Check the settings with no GPU or network. --json prints JSON.", _plan),
+    "eval": Command("MODEL", "Measure pass@k of a model on dataset_mixer_eval_list.", _eval),
+    "export": Command(
+        "RUN", "Write a checkpoint as a Hugging Face model: --step N, --model_dtype D.", _export, ()
+    ),
     "score": Command("FILE", "Score the responses in a file.", _score, ("rewards", "data", "model")),
 }
 
@@ -76,6 +93,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     finally:
         logger.removeHandler(handler)
+        logger.propagate = True
     return 0
 
 

@@ -1,5 +1,6 @@
 """Running a flow from the command line: a Prefect server, a quiet terminal, and a log file."""
 
+import json
 import logging
 import signal
 import sys
@@ -11,6 +12,8 @@ from pathlib import Path
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import GrpoError, InputError, RunError
+from grpo_core.run.evaluation import for_evaluation
+from grpo_core.run.setup import check_run
 from grpo_core.store.folder import LOG_FILE, RunFolder
 from grpo_flows.server import prefect_server
 from grpo_flows.terminal import quiet_terminal
@@ -19,19 +22,32 @@ logger = logging.getLogger("grpo")
 
 
 def launch_training(config: RunConfig) -> None:
-    folder = RunFolder.of(config)
-    with _logged(folder), prefect_server() as wait_for_server:
-        from grpo_core.run.setup import check_run
+    with _launched(config) as folder:
         from grpo_flows.train import train
 
+        train(config=config)
+    print(f"The run is in {folder.url}")
+    print("  model/     the trained model\n  rollouts/  every sample\n  metrics/   a row per step")
+
+
+def launch_evaluation(config: RunConfig) -> None:
+    config = for_evaluation(config)
+    with _launched(config) as folder:
+        from grpo_flows.evaluate import evaluate_model
+
+        metrics = evaluate_model(config=config)
+    print(json.dumps(metrics, indent=2, sort_keys=True))
+    logger.info("The samples are in %s", folder.storage.url_of("eval"))
+
+
+@contextmanager
+def _launched(config: RunConfig) -> Iterator[RunFolder]:
+    folder = RunFolder.of(config)
+    with _logged(folder), prefect_server() as wait_for_server:
         logger.info("Checking the model and the data.")
         check_run(config)  # while the server starts, so that a mistake does not wait for it
         wait_for_server()
-        train(config=config)
-    print(f"The run is in {folder.url}")
-    print(
-        f"  model/     the trained model\n  rollouts/  every sample\n  metrics/   a row per step\n  {LOG_FILE}"
-    )
+        yield folder
 
 
 @contextmanager

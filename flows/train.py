@@ -51,14 +51,16 @@ def train_steps(run: Run) -> None:
     """From the last checkpoint to the end. Steps that are already stored skip straight to `train_on`."""
     saving = run.config.checkpoints
     weights = serve(run, Weights(run.setup.checkpointed_steps))
+    run.journal.begin_training()
     for step in range(weights.version, run.config.num_training_steps):
+        run.journal.begin_step()
         batch = Batch(step) if step < run.setup.stored_steps else collect(run, step)
         weights = serve(run, train_on(run, batch))
-        if run.is_due(saving.save_freq, weights) and weights.version < run.config.num_training_steps:
+        if run.is_due(saving.save_freq, weights) and not run.is_final(weights):
             export(run, weights)
         if run.is_due(saving.checkpoint_state_freq, weights):
             checkpoint(run, weights)
-        run.end_step(step)
+        run.journal.end_step(step)
     export(run, weights)
 
 

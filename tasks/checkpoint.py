@@ -5,5 +5,5 @@ from grpo_tasks.run import Run, Weights
 @run_task("checkpoint", "{weights.version}")
 def checkpoint(run: Run, weights: Weights) -> None:
     """Save the model and optimiser, which bounds how many stored steps a resume has to catch up on."""
-    with run.timed("checkpoint"):
+    with run.journal.timed("checkpoint"):
         run.team.checkpoint(weights.version)

@@ -9,9 +9,9 @@ logger = logging.getLogger("grpo")
 @run_task("evaluate", "{weights.version}", retry_storage=True)
 def evaluate(run: Run, weights: Weights) -> dict[str, float]:
     """Sample and score the held-out prompts under the weights that the engines hold."""
-    with run.timed("evaluate"):
+    with run.journal.timed("evaluate"):
         metrics = run.team.evaluate(weights.version)
-    run.record(weights.version, metrics)
+    run.journal.record(weights.version, metrics)
     shown = {"pass@1": "eval/pass_at_1", "reward": "eval/scores"}
     summary = ", ".join(f"{label} {metrics[name]:.3f}" for label, name in shown.items() if name in metrics)
     logger.info("Held out, after %d steps: %s", weights.version, summary or "nothing could be scored")

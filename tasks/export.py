@@ -5,8 +5,8 @@ from grpo_tasks.run import Run, Weights
 @run_task("export", "{weights.version}", retry_storage=True)
 def export(run: Run, weights: Weights) -> None:
     """Write a Hugging Face model: to `model/` after the last step, and before that to `exports/`."""
-    is_final = weights.version == run.config.num_training_steps
-    with run.timed("export"):
+    is_final = run.is_final(weights)
+    with run.journal.timed("export"):
         run.team.export(weights.version, "model" if is_final else f"exports/{weights.version:06d}")
     if is_final:
         run.setup.mark_finished()

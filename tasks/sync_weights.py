@@ -5,6 +5,6 @@ from grpo_tasks.run import Run, Weights
 @run_task("sync_weights", "{weights.version}")
 def sync_weights(run: Run, weights: Weights) -> Weights:
     """Load the learner's weights into the running engines, and let them start on further prompts."""
-    with run.timed("weight_sync"):
-        run.team.sync_weights(weights.version)
+    with run.journal.timed("weight_sync"):
+        run.journal.note_sync(run.team.sync_weights(weights.version))
     return Weights(weights.version)

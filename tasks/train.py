@@ -5,6 +5,6 @@ from grpo_tasks.run import Batch, Run, Weights
 @run_task("train", "{batch.step}")
 def train_on(run: Run, batch: Batch) -> Weights:
     """Update the policy from the step's file."""
-    with run.timed("training"):
-        run.note(run.team.train(batch.step))
+    with run.journal.timed("training"):
+        run.journal.note_training(run.team.train(batch.step))
     return Weights(batch.step + 1)

@@ -70,8 +70,8 @@ class EngineActor:
     async def receive(self, message: bytes) -> None:
         await self._engine.receive(message)
 
-    async def finish_update(self, version: int) -> None:
-        await self._engine.finish_update(version)
+    async def finish_update(self, version: int) -> int:
+        return await self._engine.finish_update(version)
 
     async def close(self) -> None:
         self._engine.close()

@@ -30,31 +30,21 @@ class Hardware:
     @classmethod
     def detect(cls, config: RunConfig, gpus: int, with_learners: bool = True) -> Self:
         engines = config.engines
-        one_each = (
-            config.learners.world_size == engines.vllm_num_engines == engines.vllm_tensor_parallel_size == 1
-        )
-        shared = with_learners and gpus > 0 and one_each and (engines.single_gpu_mode or gpus == 1)
+        needed = config.learners.world_size + engines.vllm_num_engines * engines.vllm_tensor_parallel_size
+        shared = with_learners and gpus > 0 and needed == 2 and (engines.single_gpu_mode or gpus == 1)
         engine = engines.engine if engines.engine != "auto" else "vllm" if gpus else "builtin"
         transport = engines.weight_transport
         if transport == "auto":
             transport = "ipc" if shared else "broadcast" if gpus else "cpu"
 
-        refusals = {
-            "vLLM is not installed. Install grpo-flow[vllm], or pass --engine builtin, which is much slower.": (
-                engine == "vllm" and find_spec("vllm") is None
-            ),
-            "single_gpu_mode needs one learner and one engine of one GPU.": engines.single_gpu_mode
-            and not one_each,
-            "vllm_tensor_parallel_size needs vLLM.": engine != "vllm"
-            and engines.vllm_tensor_parallel_size > 1,
-            "weight_transport ipc needs the learner and the engine on one GPU.": transport == "ipc"
-            and not shared,
-            "weight_transport broadcast needs a GPU each for the learner and the engine.": (
-                transport == "broadcast" and shared
-            ),
-        }
-        if problems := [message for message, applies in refusals.items() if applies]:
-            raise InputError("\n".join(problems))
+        if engine == "vllm" and find_spec("vllm") is None:
+            raise InputError("vLLM is not installed. Install grpo-flow[vllm], or pass --engine builtin.")
+        if engine != "vllm" and engines.vllm_tensor_parallel_size > 1:
+            raise InputError("vllm_tensor_parallel_size needs vLLM, but the engine is the built-in one.")
+        if transport == "ipc" and not shared:
+            raise InputError("weight_transport ipc needs the learner and the engine on one GPU.")
+        if transport == "broadcast" and shared:
+            raise InputError("weight_transport broadcast needs the learner and the engine on different GPUs.")
         return cls(gpus > 0, shared, engine, transport)
 
     def __str__(self) -> str:
@@ -73,7 +63,7 @@ class Placement:
 
 
 @contextmanager
-def reserve(config: RunConfig, is_private: bool, with_learners: bool = True) -> Iterator[Placement]:
+def reserve(config: RunConfig, is_private: bool, with_learners: bool) -> Iterator[Placement]:
     """All of a run's GPUs are reserved at once, so two runs cannot each hold half and wait."""
     gpus = int(ray.cluster_resources().get("GPU", 0))
     hardware = Hardware.detect(config, gpus, with_learners)

@@ -68,12 +68,14 @@ class Team:
     def train(self, step: int) -> dict[str, float]:
         return self._wait(f"training on step {step}", _each(self._learners, "train", step))[0]
 
-    def sync_weights(self, version: int) -> None:
+    def sync_weights(self, version: int) -> int:
+        """Returns how many tokens the engines have sampled since they started."""
         what = f"the sync of policy version {version}"
         self._wait(what, _each(self._engines, "begin_update", not self._config.sampling.inflight_updates))
         self._wait(what, _each(self._learners, "send_weights", version))
-        self._wait(what, _each(self._engines, "finish_update", version))
+        sampled = self._wait(what, _each(self._engines, "finish_update", version))
         self._wait(what, [self._sampler.advance.remote(version)])
+        return sum(sampled)
 
     def evaluate(self, version: int) -> dict[str, float]:
         call = self._sampler.evaluate.remote(self._setup.inputs.eval_prompts, version)
@@ -102,10 +104,11 @@ class Team:
 
 
 @contextmanager
-def start_team(setup: RunSetup, with_learners: bool = True) -> Iterator[Team]:
+def start_team(setup: RunSetup) -> Iterator[Team]:
+    """A run with no training prompts gets no learners."""
     with (
         connect(setup.config.cluster.ray_address) as is_private,
-        reserve(setup.config, is_private, with_learners) as placement,
+        reserve(setup.config, is_private, with_learners=bool(setup.inputs.prompts)) as placement,
     ):
         logger.info("Loading %s on %s.", setup.inputs.source.name, placement.hardware)
         team = Team(setup, placement)

@@ -16,8 +16,8 @@ class SamplingConfig(Section):
     """Samples of each prompt: the size of a group."""
     response_length: int = Field(256, ge=1)
     """The most tokens in a response."""
-    temperature: float = Field(1.0, ge=0.01)
-    """Divides the logits, in the engines and the learner alike."""
+    temperature: float = Field(1.0, ge=0.01, le=2)
+    """Divides the logits, in the engines and the learner alike. The bounds are vLLM's."""
     vllm_top_p: float = 1.0
     """Must be 1: training samples from the whole vocabulary. `eval_top_p` truncates in evaluation."""
     stop_strings: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)

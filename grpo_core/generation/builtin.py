@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from grpo_core.generation.engine import Engine, EngineSpec, Request
+from grpo_core.generation.memory import ModelShape
 from grpo_core.rollouts import Completion, FinishReason
 from grpo_core.weights.transports import WeightReceiver
 
@@ -44,17 +45,17 @@ class _Sequence:
 class BuiltinEngine(Engine):
     def __init__(self, spec: EngineSpec, device: torch.device) -> None:
         self._device = device
-        self._model = AutoModelForCausalLM.from_pretrained(spec.model_folder, dtype=spec.dtype).to(device)
-        self._model.requires_grad_(False)
-        self._tokenizer = AutoTokenizer.from_pretrained(
-            spec.model_folder, trust_remote_code=spec.trust_remote_code
-        )
-        keys = sum(layer.self_attn.k_proj.out_features for layer in self._model.model.layers)
-        cache_tokens = CACHE_BYTES // (2 * keys * self._model.dtype.itemsize)
+        trust = {"trust_remote_code": spec.trust_remote_code}
+        self._model = AutoModelForCausalLM.from_pretrained(spec.model_folder, dtype=spec.dtype, **trust)
+        self._model.to(device).requires_grad_(False)
+        self._tokenizer = AutoTokenizer.from_pretrained(spec.model_folder, **trust)
+        shape = ModelShape.of(self._model.config.get_text_config())
+        cache_tokens = CACHE_BYTES // (shape.cache_per_token * self._model.dtype.itemsize)
         super().__init__(cache_tokens, min(spec.max_samples, MAX_BATCH), shares_prompts=False)
         self._receiver = WeightReceiver(self._load, device)
         self._thread = ThreadPoolExecutor(1)  # one thread, so that a load never overlaps a forward pass
         self._waiting: list[_Sequence] = []
+        self._batch: list[_Sequence] = []
         self._server: asyncio.Task[None] | None = None
         self._unpaused = asyncio.Event()
         self._unpaused.set()
@@ -67,6 +68,9 @@ class BuiltinEngine(Engine):
 
     async def _pause(self) -> None:
         self._unpaused.clear()
+
+    def _mark_running(self) -> int:
+        return sum(len(sequence.versions) for sequence in self._batch)  # `_serve` marks each token itself
 
     async def _resume(self) -> None:
         self._unpaused.set()
@@ -82,20 +86,20 @@ class BuiltinEngine(Engine):
     async def _serve(self) -> None:
         while self._waiting:
             await asyncio.sleep(GATHER_SECONDS)
-            batch, self._waiting = self._waiting, []
-            steps = self._decode(batch)
+            self._batch, self._waiting = self._waiting, []
+            steps = self._decode(self._batch)
             try:
-                while batch:
+                while self._batch:
                     await self._unpaused.wait()
                     version = self.version
                     await asyncio.wrap_future(self._thread.submit(next, steps))
-                    for sequence in batch:
+                    for sequence in self._batch:
                         sequence.versions.append(version)
                         if sequence.finish_reason:
                             sequence.deliver(sequence.finish_reason)
-                    batch = [sequence for sequence in batch if not sequence.finish_reason]
+                    self._batch = [sequence for sequence in self._batch if not sequence.finish_reason]
             except Exception as error:
-                for sequence in batch:
+                for sequence in self._batch:
                     if not sequence.result.done():
                         sequence.result.set_exception(error)
 

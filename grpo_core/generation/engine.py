@@ -52,6 +52,7 @@ class Engine(ABC):
         self._gate = Gate(cache_tokens, max_samples)
         self._shares_prompts = shares_prompts
         self._usual_length: float | None = None
+        self._finished_tokens = 0
 
     async def generate(self, request: Request) -> list[Completion]:
         # Room is set aside for a usual response; reserving `max_tokens` would leave most of the cache empty.
@@ -63,9 +64,11 @@ class Engine(ABC):
 
         async def sample(index: int) -> Completion:
             try:
-                return await self._sample(request, index)
+                completion = await self._sample(request, index)
             finally:
                 self._gate.leave(each, 1)
+            self._finished_tokens += len(completion.tokens_T)
+            return completion
 
         try:
             completions = await asyncio.gather(*map(sample, range(request.samples)))
@@ -83,10 +86,13 @@ class Engine(ABC):
             await self._gate.drained()
         await self._pause()
 
-    async def finish_update(self, version: int) -> None:
+    async def finish_update(self, version: int) -> int:
+        """Returns how many tokens the engine has ever sampled, those of running requests included."""
         self.version = version
+        sampled = self._finished_tokens + self._mark_running()
         await self._resume()
         self._gate.open()
+        return sampled
 
     @abstractmethod
     async def receive(self, message: bytes) -> None:
@@ -102,5 +108,8 @@ class Engine(ABC):
     async def _pause(self) -> None: ...
 
     @abstractmethod
-    async def _resume(self) -> None:
-        """Tokens sampled from here on belong to `self.version`."""
+    def _mark_running(self) -> int:
+        """Note that further tokens belong to `self.version`. Returns how many the running samples have."""
+
+    @abstractmethod
+    async def _resume(self) -> None: ...

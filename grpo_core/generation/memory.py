@@ -29,12 +29,14 @@ class ModelShape:
 
     @classmethod
     def of(cls, hf: Any) -> Self:
-        width, layers = hf.hidden_size, hf.num_hidden_layers
-        head = getattr(hf, "head_dim", None) or width // hf.num_attention_heads
-        queries, keys = head * hf.num_attention_heads, head * hf.num_key_value_heads
-        block = width * (2 * queries + 2 * keys + 3 * hf.intermediate_size)
-        embeddings = width * hf.vocab_size * (1 if hf.tie_word_embeddings else 2)
-        activations = 4 * width + 3 * queries + 3 * keys + 3 * hf.intermediate_size
+        """Exact for the families that can be trained, and near enough for a model that is only evaluated."""
+        width, layers, heads = hf.hidden_size, hf.num_hidden_layers, hf.num_attention_heads
+        head = getattr(hf, "head_dim", None) or width // heads
+        queries, keys = head * heads, head * getattr(hf, "num_key_value_heads", heads)
+        mlp = getattr(hf, "intermediate_size", 4 * width)
+        block = width * (2 * queries + 2 * keys + 3 * mlp)
+        embeddings = width * hf.vocab_size * (1 if getattr(hf, "tie_word_embeddings", False) else 2)
+        activations = 4 * width + 3 * queries + 3 * keys + 3 * mlp
         return cls(layers * block + embeddings, layers * activations, layers * 2 * keys)
 
 
@@ -74,8 +76,8 @@ def engine_memory(shape: ModelShape, config: RunConfig, gpu_bytes: int | None, s
             else "Lower --pack_length or --activation_memory_budget"
         )
         raise InputError(
-            f"One GPU of {gpu_bytes / GIB:.0f} GiB is too small: the learner needs about {learner / GIB:.0f} GiB "
-            f"and the engine at least {(fixed + least) / GIB:.0f}. {advice}, or use more GPUs."
+            f"The learner needs about {learner / GIB:.0f} GiB and the engine at least "
+            f"{(fixed + least) / GIB:.0f}, of a GPU with {gpu_bytes / GIB:.0f}. {advice}, or use more GPUs."
         )
     return EngineMemory((fixed + cache) / gpu_bytes, cache)
 

@@ -57,12 +57,17 @@ class VllmEngine(Engine):
         # Clearing the cache would make every running request prefill again.
         await self._llm.pause_generation(mode="keep", clear_cache=False)
 
-    async def _resume(self) -> None:
-        self._updates += 1
+    def _mark_running(self) -> int:
+        tokens = 0
         # Reading the lengths once per update spares streaming every token through Python.
         for state in self._llm.output_processor.request_states.values():
             if changes := self._version_changes.get(state.external_req_id):
                 changes.append((state.detokenizer.num_output_tokens(), self.version))
+                tokens += changes[-1][0]
+        return tokens
+
+    async def _resume(self) -> None:
+        self._updates += 1
         await self._llm.resume_generation()
 
     async def _sample(self, request: Request, index: int) -> Completion:

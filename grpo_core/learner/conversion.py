@@ -1,8 +1,10 @@
 """Moving weights between a `Policy` and Hugging Face's layout. The two differ in names only."""
 
 from collections.abc import Iterator
+from itertools import groupby
 
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -32,7 +34,7 @@ _NORMS_AFTER = {
 
 
 def hf_parameters(policy: Policy) -> dict[str, nn.Parameter]:
-    """Every parameter under its Hugging Face name. A tied head appears once, as the embedding."""
+    """Every parameter under its Hugging Face name, in order. A tied head appears once, as the embedding."""
     block_modules = _BLOCK_MODULES | (_NORMS_AFTER if policy.family.norm_after else _NORMS_BEFORE)
 
     def rename(name: str) -> str:
@@ -64,6 +66,16 @@ def gather_weights(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Te
     for name, parameter in hf_parameters(policy).items():
         tensor = parameter.detach().to(dtype)
         yield name, tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def checkpoint_weights(source: ModelSource, url: str, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """The same from a checkpoint, with no process group, and a block's worth in memory at a time."""
+    policy = Policy(source.hf_config())
+    names = dict(zip(dict(policy.named_parameters()), hf_parameters(policy), strict=True))
+    for _, block in groupby(names, key=lambda name: name.split(".")[:2]):
+        tensors = {name: torch.empty(policy.get_parameter(name).shape) for name in block}
+        dcp.load({"model": tensors}, checkpoint_id=url, no_dist=True)
+        yield from ((names[name], tensor.to(dtype)) for name, tensor in tensors.items())
 
 
 def check_round_trip(source: ModelSource) -> None:

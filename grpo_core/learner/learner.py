@@ -105,7 +105,8 @@ class Learner:
     def bucket_buffer(self) -> Tensor:
         """Room for a bucket of weights: at least the largest tensor, at most the whole model."""
         sizes = [parameter.numel() for parameter in self.state.policy.parameters()]
-        length = min(max(BUCKET_BYTES // self.state.dtype.itemsize, *sizes), sum(sizes))
+        usual = BUCKET_BYTES[self.state.device.type] // self.state.dtype.itemsize
+        length = min(max(usual, *sizes), sum(sizes))
         return torch.empty(length, dtype=self.state.dtype, device=self.state.device)
 
     def _expect(self, version: int) -> None:

@@ -17,6 +17,7 @@ from olmo_core.train.train_module import (
     TransformerDataParallelWrappingStrategy,
     TransformerTrainModule,
 )
+from olmo_core.train.train_module.transformer.common import parallelize_model
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 from grpo_core.config import RunConfig
@@ -31,51 +32,32 @@ class TrainState:
 
     def __init__(self, config: RunConfig, source: ModelSource, device: torch.device) -> None:
         self.config, self.device = config, device
-        compute = DType(config.dtype_name(on_gpu=device.type == "cuda"))
+        on_gpu = device.type == "cuda"
+        compute = DType(config.dtype_name(on_gpu))
         self.dtype = compute.as_pt()
-        self._module = self._build(source, DType.float32, compute, frozen=False)
-        self.policy: Policy = self._module.model
-        self.optimizer: torch.optim.Optimizer = self._module.optim
-        self.reference: Policy | None = None
-        if config.loss.load_ref_policy:
-            # Small moves would be rounded away in bfloat16; a reference that never moves loses nothing.
-            storage = DType.float32 if config.loss.ref_policy_update_freq else compute
-            self.reference = self._build(source, storage, compute, frozen=True).model
-        if dist.get_world_size() == 1:
-            self.policy.set_reshard_after_forward(False)  # a lone rank would cast every weight twice
-
-    def _build(
-        self, source: ModelSource, storage: DType, compute: DType, frozen: bool
-    ) -> TransformerTrainModule:
-        learners = self.config.learners
-        replicas = dist.get_world_size() // learners.shard_degree
-        compiled = learners.compile_model and self.device.type == "cuda"
-        recompute = None
-        if compiled and learners.activation_memory_budget < 1:
-            recompute = TransformerActivationCheckpointingConfig(
-                mode=TransformerActivationCheckpointingMode.budget,
-                activation_memory_budget=learners.activation_memory_budget,
-            )
-        tokens = self.config.micro_batch_tokens(on_gpu=self.device.type == "cuda")
-        module = TransformerTrainModule(
-            Policy(source.hf_config(), storage),
+        layout = _layout(config, compute, device)
+        tokens = config.micro_batch_tokens(on_gpu)
+        self._module = TransformerTrainModule(
+            Policy(source.hf_config()),
             optim=AdamWConfig(betas=(0.9, 0.999), eps=1e-8, fused=True),
             rank_microbatch_size=tokens,
             max_sequence_length=tokens,
-            compile_model=compiled,
-            ac_config=recompute,
-            dp_config=TransformerDataParallelConfig(
-                name=DataParallelType.hsdp if replicas > 1 else DataParallelType.fsdp,
-                num_replicas=replicas if replicas > 1 else None,
-                param_dtype=compute,
-                # `blocks` leaves the head with the root, whose forward pass uses its weight directly.
-                wrapping_strategy=TransformerDataParallelWrappingStrategy.blocks,
-            ),
-            device=self.device,
-            eval_only=frozen,
+            **layout,
         )
-        load_pretrained(module.model, source)
-        return module
+        self.policy: Policy = self._module.model
+        self.optimizer: torch.optim.Optimizer = self._module.optim
+        load_pretrained(self.policy, source)
+        if dist.get_world_size() == 1:
+            self.policy.set_reshard_after_forward(False)  # a lone rank would cast every weight twice
+
+        self.reference: Policy | None = None
+        if config.loss.load_ref_policy:
+            # Small moves would be rounded away in bfloat16; a reference that never moves loses nothing.
+            reference = Policy(
+                source.hf_config(), DType.float32 if config.loss.ref_policy_update_freq else compute
+            )
+            self.reference = parallelize_model(reference, world_mesh=self._module.world_mesh, **layout)
+            load_pretrained(reference, source)
 
     def micro_batch(self, index: int, count: int) -> AbstractContextManager[None]:
         """Wraps a forward and backward pass, so that replicas exchange gradients only after the last."""
@@ -116,3 +98,24 @@ class TrainState:
         if self.reference is None or not self.config.loss.ref_policy_update_freq:
             return {}
         return {"reference": get_model_state_dict(self.reference)}
+
+
+def _layout(config: RunConfig, compute: DType, device: torch.device) -> dict[str, Any]:
+    """How OLMo-core is to compile and shard a model."""
+    learners = config.learners
+    replicas = dist.get_world_size() // learners.shard_degree
+    compiled = learners.compile_model and device.type == "cuda"
+    recompute = None
+    if compiled and learners.activation_memory_budget < 1:
+        recompute = TransformerActivationCheckpointingConfig(
+            mode=TransformerActivationCheckpointingMode.budget,
+            activation_memory_budget=learners.activation_memory_budget,
+        )
+    sharding = TransformerDataParallelConfig(
+        name=DataParallelType.hsdp if replicas > 1 else DataParallelType.fsdp,
+        num_replicas=replicas if replicas > 1 else None,
+        param_dtype=compute,
+        # `blocks` leaves the head with the root, whose forward pass uses its weight directly.
+        wrapping_strategy=TransformerDataParallelWrappingStrategy.blocks,
+    )
+    return {"device": device, "compile_model": compiled, "ac_config": recompute, "dp_config": sharding}

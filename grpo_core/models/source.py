@@ -2,15 +2,17 @@
 
 import json
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import httpx
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from grpo_core.config.run_config import ModelConfig
 from grpo_core.errors import InputError
-from grpo_core.models.families import check_supported
+from grpo_core.models.families import FAMILIES
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -30,23 +32,19 @@ class ModelSource:
     def folder(self, weights: bool = True) -> Path:
         if Path(self.name).is_dir():
             return Path(self.name)
-        patterns = [*_SMALL_FILES, _WEIGHTS] if weights else _SMALL_FILES
-        try:
-            return Path(
-                snapshot_download(
-                    self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns=["*/*"]
-                )
-            )
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"--model_name_or_path {self.name} is not a folder, and could not be fetched from the "
-                f"Hugging Face Hub: {' '.join(str(error).split())}"
-            ) from error
+        return _download(self.name, self.revision, weights)
 
     def hf_config(self) -> "PreTrainedConfig":
         from transformers import AutoConfig
 
-        return AutoConfig.from_pretrained(self.folder(weights=False), trust_remote_code=False)
+        is_known = self.read_json("config.json").get("model_type") in FAMILIES
+        try:
+            folder = self.folder(weights=False)
+            return AutoConfig.from_pretrained(
+                folder, trust_remote_code=self.trust_remote_code and not is_known
+            )
+        except Exception as error:  # a config class may reject its values with any exception
+            raise InputError(f"The config.json of {self.name} does not load: {error}") from error
 
     def tokenizer(self) -> "PreTrainedTokenizerBase":
         from transformers import AutoTokenizer
@@ -100,15 +98,28 @@ class ModelSource:
             raise InputError(f"{path} is not valid JSON: {error}") from error
 
 
+@cache
+def _download(name: str, revision: str | None, weights: bool) -> Path:
+    patterns = [*_SMALL_FILES, _WEIGHTS] if weights else _SMALL_FILES
+    try:
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
+        )
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        raise InputError(
+            f"--model_name_or_path {name} is not a folder, and could not be fetched from the "
+            f"Hugging Face Hub: {' '.join(str(error).split())}"
+        ) from error
+
+
 def resolve_model(config: ModelConfig) -> ModelSource:
-    """Pin the model to an absolute path or a commit, and refuse it if it cannot be trained."""
+    """Pin the model to an absolute path or a commit. Its weights are not fetched yet."""
     path = Path(config.model_name_or_path).expanduser()
     if path.is_dir():
         source = ModelSource(str(path.resolve()), None, config.trust_remote_code)
     else:
         source = ModelSource(config.model_name_or_path, config.model_revision, config.trust_remote_code)
         source = replace(source, revision=source.folder(weights=False).name)
-    if not (config_json := source.read_json("config.json")):
+    if not source.read_json("config.json"):
         raise InputError(f"--model_name_or_path {source.name} has no config.json.")
-    check_supported(source.name, config_json)
     return source

@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from grpo_core.config import RunConfig
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.data.prompts import load_prompts
 from grpo_core.errors import InputError
 from grpo_core.generation.memory import ModelShape
+from grpo_core.models.families import check_supported
 from grpo_core.models.source import ModelSource, resolve_model
 from grpo_core.rewards.scorer import ScorerSpec, check_ground_truth, prepare_scoring
 
@@ -27,28 +29,22 @@ class Inputs:
 
 
 def check_inputs(config: RunConfig) -> Inputs:
-    """Raises InputError. The cheap checks come first, and the download of the weights last."""
+    """Raises InputError. The cheap checks come first, and the download of the weights last.
+
+    With no training prompts the model is only evaluated, and may be any that the engines can serve.
+    """
+    trains = bool(config.data.dataset_mixer_list)
     source = resolve_model(config.model)
-    hf_config, tokenizer = source.hf_config(), source.tokenizer()
-    if config.max_request_length > hf_config.max_position_embeddings:
-        raise InputError(
-            f"max_prompt_token_length plus the response length is {config.max_request_length} tokens, but "
-            f"{source.name} has only {hf_config.max_position_embeddings} positions."
-        )
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise InputError(f"The tokenizer of {source.name} is not backed by the `tokenizers` library.")
-    if len(tokenizer) > hf_config.vocab_size:
-        raise InputError(
-            f"The tokenizer of {source.name} has {len(tokenizer)} tokens, but the model only {hf_config.vocab_size}."
-        )
+    if trains:
+        check_supported(source.name, source.read_json("config.json"))
+    hf_config, tokenizer = source.hf_config().get_text_config(), source.tokenizer()
+    _check_sizes(config, hf_config, tokenizer)
 
     check = partial(check_ground_truth, config.rewards)
-    prompts = (
-        load_prompts(config.data, tokenizer, "train", check)
-        if config.data.dataset_mixer_list
-        else PromptSet()
-    )
+    prompts = load_prompts(config.data, tokenizer, "train", check) if trains else PromptSet()
     eval_prompts = load_prompts(config.data, tokenizer, "eval", check)
+    if config.data.dataset_mixer_eval_list and not eval_prompts:
+        raise InputError("No prompts of dataset_mixer_eval_list are left to evaluate on.")
     datasets = prompts.datasets | eval_prompts.datasets
     scoring = prepare_scoring(config.rewards, datasets, tokenizer.backend_tokenizer.to_str())
 
@@ -56,9 +52,26 @@ def check_inputs(config: RunConfig) -> Inputs:
         tokenizer.save_pretrained(scratch)
         files = {path.name: path.read_bytes() for path in Path(scratch).iterdir() if path.is_file()}
 
-    # Imported here because actors unpickle `Inputs`, and most have no use for OLMo-core.
-    from grpo_core.learner.conversion import check_round_trip
+    source.weight_files()
+    if trains:
+        # Imported here because actors unpickle `Inputs`, and most have no use for OLMo-core.
+        from grpo_core.learner.conversion import check_round_trip
 
-    check_round_trip(source)
+        check_round_trip(source)
     stop_token_ids = source.stop_token_ids(tokenizer)
     return Inputs(source, ModelShape.of(hf_config), stop_token_ids, prompts, eval_prompts, scoring, files)
+
+
+def _check_sizes(config: RunConfig, hf_config: Any, tokenizer: Any) -> None:
+    name, longest = config.model.model_name_or_path, config.max_request_length
+    if longest > getattr(hf_config, "max_position_embeddings", longest):
+        raise InputError(
+            f"max_prompt_token_length plus the response length is {longest} tokens, but "
+            f"{name} has only {hf_config.max_position_embeddings} positions."
+        )
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError(f"The tokenizer of {name} is not backed by the `tokenizers` library.")
+    if len(tokenizer) > hf_config.vocab_size:
+        raise InputError(
+            f"The tokenizer of {name} has {len(tokenizer)} tokens, but the model only {hf_config.vocab_size}."
+        )

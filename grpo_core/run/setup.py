@@ -1,7 +1,8 @@
-"""Opening a run's folder for training: a new run is recorded, and an old one is checked against its record."""
+"""Opening a run's folder: a new run is recorded, and an old one is checked against its record."""
 
 import json
 import logging
+import os
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
@@ -43,6 +44,10 @@ def check_run(config: RunConfig) -> RunSetup:
     stored_steps = len(folder.rollouts.steps())
     if record is None:
         _check_unused(folder)
+    elif bool(record["settings"]["data"]["dataset_mixer_list"]) != bool(config.data.dataset_mixer_list):
+        raise InputError(
+            f"{folder.url} cannot hold both training and `grpo eval`. Choose another --run_name."
+        )
     elif stored_steps and not config.model.model_revision:
         # The branch may have moved on since the run began.
         config = config.with_leaves({"model_revision": record["model"]["revision"]})
@@ -100,12 +105,21 @@ def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder) -> RunConfig:
     return config.with_leaves(
         {
             **config.data.with_absolute_paths().model_dump(),
+            "reward_functions": list(map(_absolute_reference, config.rewards.reward_functions)),
             "run_name": config.name,
             "output_dir": folder.url.rpartition("/")[0] or "/",
             "model_name_or_path": inputs.source.name,
             "model_revision": inputs.source.revision,
         }
     )
+
+
+def _absolute_reference(reference: str) -> str:
+    file, suffix, function = reference.rpartition(".py")
+    is_local_file = (
+        suffix and "://" not in file and function[:1] in ("", ":") and os.path.isfile(file + suffix)
+    )
+    return os.path.abspath(file + suffix) + function if is_local_file else reference
 
 
 def _check_resumable(

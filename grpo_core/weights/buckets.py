@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
-BUCKET_BYTES = 2**29
+# Large on a GPU, where each bucket costs a round trip; small on a CPU, where each costs fresh memory.
+BUCKET_BYTES = {"cuda": 2**30, "cpu": 2**24}
 
 # The name and shape of each tensor in a bucket, in order.
 Layout = list[tuple[str, tuple[int, ...]]]

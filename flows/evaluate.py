@@ -1,0 +1,30 @@
+"""The evaluation flow: pass@k of any model, with no training."""
+
+from typing import Any
+
+from prefect import flow
+
+from grpo_core.config import RunConfig
+from grpo_core.config.loading import load_config
+from grpo_core.run.evaluation import for_evaluation
+from grpo_flows.logs import logs_to_prefect
+from grpo_tasks.evaluate import evaluate
+from grpo_tasks.prepare import prepare
+from grpo_tasks.run import Weights, start_run
+
+
+@flow(name="grpo-eval", persist_result=False)
+def evaluate_model(
+    recipe: str | None = None, overrides: dict[str, Any] | None = None, config: RunConfig | None = None
+) -> dict[str, float]:
+    """Sample and score the held-out prompts, store the samples, and return the metrics.
+
+    Args:
+        recipe: A shipped recipe, or the path or URL of a YAML file.
+        overrides: Settings by flag name, laid over the recipe.
+        config: Settings in full, for use without a recipe. The recipe and overrides are laid over it.
+    """
+    with logs_to_prefect():
+        config = load_config(recipe, overrides=overrides, base=config, required=("model_name_or_path",))
+        with start_run(prepare(for_evaluation(config))) as run:
+            return evaluate(run, Weights(0))

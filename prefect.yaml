@@ -1,0 +1,25 @@
+# prefect work-pool create grpo --type process && prefect deploy --all
+# A worker needs the installed package, and no checkout.
+name: grpo-flow
+pull: []
+
+deployments:
+  - name: train
+    description: Train with GRPO. A run of the same name is resumed, so Retry goes on from the stored steps.
+    entrypoint: grpo_flows.train.train
+    parameters:
+      recipe: quickstart
+      overrides:
+        output_dir: ~/grpo-runs # a worker deletes its working folder after each run
+    work_pool:
+      name: grpo
+
+  - name: eval
+    description: Measure pass@k of a model, with no training.
+    entrypoint: grpo_flows.evaluate.evaluate_model
+    parameters:
+      recipe: quickstart
+      overrides:
+        output_dir: ~/grpo-runs
+    work_pool:
+      name: grpo

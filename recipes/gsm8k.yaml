@@ -1,0 +1,25 @@
+# SmolLM2-135M-Instruct on grade-school maths (GSM8K, by OpenAI; MIT licence), on one GPU.
+# A model this small solves few of the problems. For real gains: --model_name_or_path Qwen/Qwen2.5-1.5B-Instruct
+exp_name: gsm8k
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+
+dataset_mixer_list: ["openai/gsm8k:main", 1.0]
+dataset_mixer_eval_list: ["openai/gsm8k:main", 1.0]
+verifier: gsm8k
+max_prompt_token_length: 320
+response_length: 256
+temperature: 0.7
+
+num_unique_prompts_rollout: 32
+num_samples_per_prompt_rollout: 16
+total_episodes: 20480  # 40 steps
+async_steps: 1
+
+learning_rate: 5.0e-6
+lr_scheduler_type: constant
+beta: 0.0
+load_ref_policy: false
+pack_length: 16384
+
+eval_on_step_0: true
+eval_pass_at_k: 4

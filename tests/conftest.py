@@ -1,0 +1,91 @@
+import os
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+os.environ.update(DO_NOT_TRACK="1", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+for inherited in ("PREFECT_API_URL", "RAY_ADDRESS"):
+    os.environ.pop(inherited, None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    """Tests neither read nor fill the user's own caches, apart from downloaded models."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(user_cache / "huggingface")))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("prefect")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """`model_folder(variant)` is the path of a saved tiny model."""
+    import tiny
+
+    @cache
+    def saved(variant, **options):
+        return tiny.save(tiny.model(variant, **options), tmp_path_factory.mktemp(variant))
+
+    return saved
+
+
+@pytest.fixture(scope="session")
+def one_rank():
+    """This process as a process group of one."""
+    import torch
+
+    from grpo_core.learner.learner import join_ranks
+    from grpo_core.weights.rendezvous import host_store
+
+    store, address = host_store("127.0.0.1", timedelta(minutes=1))
+    join_ranks(
+        address, 0, 1, torch.device("cuda:0" if torch.cuda.is_available() else "cpu"), timedelta(minutes=1)
+    )
+    yield store
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture(scope="session")
+def vllm_environment():
+    """What a process needs to run real vLLM here: on a CPU, the plugin in tests/vllm_cpu."""
+    import torch
+
+    if torch.cuda.is_available():
+        return {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    paths = [str(Path(__file__).parent / "vllm_cpu"), os.environ.get("PYTHONPATH")]
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "TORCHDYNAMO_DISABLE": "1",
+        "OMP_NUM_THREADS": "1",
+    }
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """The URL of an empty bucket, which this process and its children can use."""
+    from running import s3_bucket
+
+    with s3_bucket() as (url, environment), pytest.MonkeyPatch.context() as patch:
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        yield url

@@ -1,0 +1,134 @@
+"""Running the real `grpo` command and real servers, and watching the processes that they start."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+import uuid
+from contextlib import contextmanager, suppress
+
+import psutil
+import yaml
+
+PROMPTS = 40
+
+
+def write_recipe(folder, model, **settings):
+    """Numbered prompts whose answer is always 7, which a tiny model can learn in a few steps."""
+    rows = [{"prompt": f"say {i}" + " now" * (i % 4), "answer": 7, "number": i} for i in range(PROMPTS)]
+    (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    recipe = {
+        "model_name_or_path": model,
+        "dataset_mixer_list": ["prompts.jsonl", 1.0],
+        "verifier": "gsm8k",
+        "max_prompt_token_length": 32,
+        "response_length": 4,
+        "num_unique_prompts_rollout": 4,
+        "num_samples_per_prompt_rollout": 8,
+        "learning_rate": 1e-3,
+        "output_dir": str(folder),
+        "run_name": "run",
+    }
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe | settings))
+    return str(folder / "recipe.yaml")
+
+
+class Command:
+    """A process and all that it starts, found by a mark in their environment even once orphaned."""
+
+    def __init__(self, *words, env=None, cwd=None, quiet=False):
+        self._mark = uuid.uuid4().hex
+        self._seen = set()
+        self.listening = set()
+        environment = os.environ | (env or {}) | {"GRPO_TEST_MARK": self._mark}
+        output = subprocess.DEVNULL if quiet else subprocess.PIPE
+        command = [sys.executable, "-m", *map(str, words)]
+        self.process = subprocess.Popen(
+            command, env=environment, cwd=cwd, text=True, stdout=output, stderr=output
+        )
+
+    def processes(self):
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("GRPO_TEST_MARK") == self._mark:
+                    self._seen |= {
+                        process,
+                        *process.children(recursive=True),
+                    }  # some overwrite their environment
+        alive = []
+        for process in self._seen:
+            with suppress(psutil.Error):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    alive.append(process)
+                    self.listening |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
+        return alive
+
+    def wait_until(self, condition):
+        def met():
+            assert self.process.poll() is None, self.process.communicate()
+            return condition()
+
+        wait_until(met)
+        self.processes()
+
+    def finish(self, status=0):
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                self.stdout, self.stderr = self.process.communicate(timeout=2)
+                assert self.process.returncode == status, self.stderr
+                return self
+            self.processes()
+
+    def kill_all(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
+        self.process.communicate()
+
+
+def grpo(*words, **options):
+    return Command("grpo_flows.cli", *words, **options)
+
+
+def wait_until(condition, seconds=400):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def answers(url):
+    with suppress(OSError), urllib.request.urlopen(url, timeout=2):
+        return True
+    return False
+
+
+@contextmanager
+def server(health_url, *words, env=None):
+    command = Command(*words, env=env, quiet=True)
+    try:
+        command.wait_until(lambda: answers(health_url))
+        yield command
+    finally:
+        command.kill_all()
+
+
+@contextmanager
+def s3_bucket():
+    """A bucket on a local S3 server: its URL, and the environment that points at it."""
+    port = free_port()
+    endpoint = f"http://127.0.0.1:{port}"
+    with server(endpoint, "moto.server", "--host", "127.0.0.1", "--port", port):
+        urllib.request.urlopen(urllib.request.Request(f"{endpoint}/runs", method="PUT")).close()
+        yield (
+            "s3://runs",
+            {"AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"},
+        )

@@ -1,0 +1,268 @@
+"""The contract that every engine meets. vLLM is the real one: on a GPU if there is one, else on the CPU."""
+
+import asyncio
+import json
+import os
+import sys
+import threading
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from grpo_core.config.hardware import EngineConfig
+from grpo_core.generation.builtin import BuiltinEngine
+from grpo_core.generation.engine import Engine, EngineSpec, Request
+from grpo_core.generation.memory import EngineMemory
+from grpo_core.learner.conversion import gather_weights, load_pretrained
+from grpo_core.learner.packing import collate, row_length
+from grpo_core.learner.policy import Policy
+from grpo_core.models.source import ModelSource
+from grpo_core.rollouts import Sample
+from grpo_core.weights.transports import WeightSender
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+TOLERANCE = 0.1 if ON_GPU else 1e-4  # mean gap in nats; stale weights give more than 1
+PROMPT = np.array([tiny.BOS, *np.random.default_rng(0).integers(3, len(tiny.VOCABULARY), 300)], np.int32)
+
+
+@dataclass
+class Rig:
+    """An engine on its own event loop, and a learner's policy to compare it with."""
+
+    engine: Engine
+    loop: asyncio.AbstractEventLoop
+    source: ModelSource
+    policy: Policy
+    sender: WeightSender | None = None
+
+    def start(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+
+    def generate(self, prompt=PROMPT[:10], samples=4, max_tokens=12, **options):
+        return self.start(self.engine.generate(Request(prompt, samples, max_tokens, **options))).result(120)
+
+    def connect(self, transport):
+        buffer = torch.empty(40_000, dtype=torch.bfloat16 if ON_GPU else torch.float32, device=DEVICE)
+
+        def post(index, message):
+            return self.start(self.engine.receive(message)).result
+
+        self.sender = WeightSender(transport, buffer, post, [1], "127.0.0.1")
+
+    def sync(self, drain=False):
+        self.start(self.engine.begin_update(drain)).result(120)
+        self.sender.send(gather_weights(self.policy, torch.float32))
+        self.start(self.engine.finish_update(self.engine.version + 1)).result(120)
+
+    def scramble(self, pattern=""):
+        for name, parameter in self.policy.named_parameters():
+            if pattern in name:
+                parameter.data = parameter.data.flip(0) * (0.5 if "norm" in name else 1)
+
+    def gap(self, completions, prompt=PROMPT[:10], temperature=1.0):
+        row = [
+            [
+                Sample(0, prompt, c.tokens_T, c.logprobs_T, np.ones(len(c.tokens_T), bool), 0)
+                for c in completions
+            ]
+        ]
+        packed = collate(row, row_length(row))
+        with torch.no_grad():
+            return (self.policy(packed, temperature)[0] - packed.engine_logprobs_T).abs().mean().item()
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        ("builtin", "llama-tied"),
+        ("builtin", "olmo3-sliding"),
+        pytest.param(("vllm", "llama-tied"), marks=pytest.mark.slow),
+        pytest.param(("vllm", "olmo3-sliding"), marks=pytest.mark.slow),
+    ],
+    ids="-".join,
+)
+def started(request, tmp_path_factory, vllm_environment):
+    kind, variant = request.param
+    folder = tiny.save(tiny.model(variant, head_scale=1.5), tmp_path_factory.mktemp("engine"))
+    ignored = {
+        "do_sample": True,
+        "top_k": 1,
+        "temperature": 0.1,
+        "max_new_tokens": 2,
+        "repetition_penalty": 2.0,
+    }
+    Path(folder, "generation_config.json").write_text(json.dumps(ignored | {"eos_token_id": [1, 5, 6, 7]}))
+    spec = EngineSpec(folder, "bfloat16" if ON_GPU else "float32", max_length=512, max_samples=64)
+    source = ModelSource(folder)
+    policy = Policy(source.hf_config())
+    policy.init_weights(device=torch.device("cpu"))
+
+    async def build():
+        if kind == "builtin":
+            return BuiltinEngine(spec, DEVICE)
+        from grpo_core.generation.vllm_engine import VllmEngine
+
+        return VllmEngine(spec, EngineConfig(vllm_enforce_eager=True), EngineMemory(0.02, 2**26))
+
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in vllm_environment.items():
+            patch.setenv(name, value)
+        patch.setattr(sys, "path", [*vllm_environment.get("PYTHONPATH", "").split(os.pathsep)[:1], *sys.path])
+        # NCCL refuses two ranks on one GPU unless it takes them for different machines.
+        patch.setenv("NCCL_HOSTID", "engine")
+        engine = asyncio.run_coroutine_threadsafe(build(), loop).result()
+    yield Rig(engine, loop, source, policy)
+    engine.close()
+    loop.call_soon_threadsafe(loop.stop)
+
+
+@pytest.fixture
+def rig(started):
+    load_pretrained(started.policy, started.source)
+    started.connect("cpu")
+    started.sync()
+    return started
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.6])
+def test_logprobs_are_the_learners_at_any_temperature(rig, temperature):
+    completions = rig.generate(temperature=temperature)
+    assert rig.gap(completions, temperature=temperature) < TOLERANCE
+    assert rig.gap(completions, temperature=temperature * 3) > 2 * TOLERANCE
+
+
+def test_prompts_of_different_lengths_can_share_a_batch(rig):
+    prompts = [PROMPT[:length] for length in (1, 7, 90)]
+    pending = [rig.start(rig.engine.generate(Request(p, 3, 20, stop_token_ids=(3, 4, 5)))) for p in prompts]
+    for prompt, group in zip(prompts, pending, strict=True):
+        assert rig.gap(group.result(120), prompt) < TOLERANCE
+
+
+def test_the_models_generation_config_has_no_effect(rig):
+    completions = rig.generate(samples=8, max_tokens=30)
+    assert [(len(c.tokens_T), c.finish_reason) for c in completions] == [(30, "length")] * 8
+    assert len({c.tokens_T.tobytes() for c in completions}) > 4
+
+
+def test_tokens_are_drawn_with_the_probabilities_reported(rig):
+    completions = rig.generate(samples=400, max_tokens=1)
+    tokens = [c.tokens_T[0] for c in completions]
+    for token, probability in {c.tokens_T[0]: np.exp(c.logprobs_T[0]) for c in completions}.items():
+        assert abs(tokens.count(token) - 400 * probability) < 5 * np.sqrt(400 * probability) + 2
+
+
+def test_a_stop_token_ends_the_response_and_stays_in_it(rig):
+    stops = tuple(range(0, len(tiny.VOCABULARY), 3))
+    completions = rig.generate(samples=16, max_tokens=4, stop_token_ids=stops)
+    for completion in completions:
+        assert not np.isin(completion.tokens_T[:-1], stops).any()
+        assert (completion.finish_reason == "stop") == (completion.tokens_T[-1] in stops)
+        assert len(completion.tokens_T) == len(completion.logprobs_T) == len(completion.policy_versions_T)
+    assert "stop" in {completion.finish_reason for completion in completions}
+
+
+def test_a_stop_string_of_several_tokens_ends_the_response_and_stays_in_it(rig):
+    letters = tiny.VOCABULARY[13:39]
+    stops = tuple(a + b for a in letters[:12] for b in letters)
+    completions = rig.generate(samples=8, max_tokens=40, temperature=2.0, stop_strings=stops)
+    stopped = [c for c in completions if c.finish_reason == "stop"]
+    assert stopped
+    for completion in stopped:
+        texts = ["".join(tiny.VOCABULARY[t] for t in completion.tokens_T[:end]) for end in (None, -1)]
+        assert [any(stop in text for stop in stops) for text in texts] == [True, False]
+        assert len(completion.logprobs_T) == len(completion.tokens_T)
+
+
+def test_a_small_top_p_leaves_only_the_likeliest_token(rig):
+    completions = rig.generate(max_tokens=1, samples=16, top_p=0.01)
+    assert len({c.tokens_T[0] for c in completions}) == 1
+
+
+@pytest.mark.parametrize("transport", ["cpu", "broadcast", pytest.param("ipc", marks=pytest.mark.gpu)])
+def test_logprobs_follow_a_large_weight_change_even_on_a_cached_prompt(rig, transport):
+    if ON_GPU and transport != "cpu" and isinstance(rig.engine, BuiltinEngine):
+        pytest.skip("this engine is in the sender's process, and GPU transports join two")
+    rig.connect(transport)
+    before = rig.generate(PROMPT)
+    rig.scramble()
+
+    rig.sync()
+
+    after = rig.generate(PROMPT)
+    assert rig.gap(before, PROMPT) > 0.5
+    assert rig.gap(after, PROMPT) < TOLERANCE
+    assert {version for c in after for version in c.policy_versions_T} == {rig.engine.version}
+
+
+@pytest.mark.parametrize("part", ["embeddings", "lm_head.norm", "lm_head.w_out"])
+def test_the_weights_outside_the_blocks_are_synced(rig, part):
+    if part == "lm_head.w_out" and rig.policy.tie_word_embeddings:
+        part = "embeddings"
+    before = rig.generate()
+    rig.scramble(part)
+    rig.sync()
+    assert rig.gap(before) > 2 * TOLERANCE
+    assert rig.gap(rig.generate()) < TOLERANCE
+
+
+def flatten_the_head(rig):
+    """Every token sampled under these weights has the same, known logprob."""
+    rig.policy.lm_head.norm.weight.data.zero_()
+    return -np.log(len(tiny.VOCABULARY))
+
+
+def start_a_long_request(rig):
+    long = rig.start(rig.engine.generate(Request(PROMPT[:5], 2, 500)))
+    rig.generate(samples=1, max_tokens=3)  # once this is back, the long one is under way
+    return long
+
+
+def test_running_requests_go_on_under_new_weights_and_each_token_knows_which(rig):
+    old = rig.engine.version
+    flat = flatten_the_head(rig)
+    long = start_a_long_request(rig)
+
+    rig.sync()
+
+    for completion in long.result(120):
+        versions, is_flat = completion.policy_versions_T, np.isclose(completion.logprobs_T, flat, atol=1e-5)
+        assert (versions[0], versions[-1]) == (old, old + 1)
+        assert is_flat[versions > old].all()
+        assert not is_flat[versions == old].any()
+
+
+def test_with_drain_running_requests_finish_under_the_old_weights(rig):
+    old = rig.engine.version
+    long = start_a_long_request(rig)
+    rig.sync(drain=True)
+    assert {version for c in long.result(120) for version in c.policy_versions_T} == {old}
+
+
+def test_nothing_is_served_during_an_update_which_can_be_begun_again(rig):
+    flat = flatten_the_head(rig)
+    rig.start(rig.engine.begin_update(False)).result(120)
+    held = rig.start(rig.engine.generate(Request(PROMPT[:5], 1, 2)))
+    with pytest.raises(TimeoutError):
+        held.result(0.3)
+
+    rig.sync()
+
+    np.testing.assert_allclose(held.result(120)[0].logprobs_T, flat, atol=1e-5)
+
+
+def test_the_builtin_engine_seeds_each_sample(model_folder):
+    async def tokens(*seeds):
+        engine = BuiltinEngine(EngineSpec(model_folder("llama"), "float32", 64, 64), torch.device("cpu"))
+        requests = [replace(Request(PROMPT[:5], 3, 10), seed=(seed,)) for seed in seeds]
+        groups = await asyncio.gather(*map(engine.generate, requests))
+        return [[c.tokens_T.tolist() for c in group] for group in groups]
+
+    (alone,), (other, together) = asyncio.run(tokens(1)), asyncio.run(tokens(2, 1))
+    assert alone == together != other

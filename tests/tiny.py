@@ -1,0 +1,99 @@
+"""Tiny real models with peaked logits, and plain transformers code to compare against."""
+
+import string
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from grpo_core.rollouts import Sample
+
+BOS, EOS = 0, 1
+VOCABULARY = ["<s>", "</s>", "<unk>", *string.digits, *string.ascii_lowercase, *" \n+?:"]
+TEMPLATE = "{{ bos_token }}{% for message in messages %}{{ message.content }}\n{% endfor %}:"
+
+SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+PLAIN = {"rope_type": "default", "rope_theta": 1e4}
+
+VARIANTS = {
+    "llama": ("llama", {}),
+    "llama-tied": ("llama", {"tie_word_embeddings": True}),
+    "llama3-biased": ("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
+    "olmo2": ("olmo2", {}),
+    "olmo3-sliding": (
+        "olmo3",
+        {**SLIDING, "rope_parameters": {"sliding_attention": PLAIN, "full_attention": YARN}},
+    ),
+    "qwen2-tied": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen2-sliding": ("qwen2", {**SLIDING, "use_sliding_window": True}),
+    "qwen3": ("qwen3", {"head_dim": 64}),
+}
+
+
+def tokenizer():
+    """One token per character. The pad token is EOS, as in many real models."""
+    backend = Tokenizer(models.BPE({token: i for i, token in enumerate(VOCABULARY)}, [], unk_token="<unk>"))
+    backend.decoder = decoders.Fuse()
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>"}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=TEMPLATE, add_bos_token=True, **special
+    )
+
+
+def model(variant, seed=0, head_scale=3.0):
+    """On a flat random model every bug gives the same logprobs, so no weight is left near its default."""
+    model_type, options = VARIANTS[variant]
+    sizes = {"hidden_size": 128, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(
+        model_type,
+        vocab_size=len(VOCABULARY),
+        num_hidden_layers=2,
+        max_position_embeddings=512,
+        bos_token_id=BOS,
+        eos_token_id=EOS,
+        pad_token_id=None,
+        **sizes,
+        **{"tie_word_embeddings": False, **options},
+    )
+    built = AutoModelForCausalLM.from_config(config)
+    random = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in built.named_parameters():
+            noise = torch.randn(parameter.shape, generator=random)
+            parameter.copy_(1 + 0.2 * noise if "norm" in name else noise / 128**0.5)
+        built.lm_head.weight.mul_(head_scale)
+    return built.eval()
+
+
+def save(built, folder):
+    built.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def logprobs(built, prompt, response, temperature=1.0):
+    """One unpacked sample through transformers."""
+    tokens = torch.tensor(np.concatenate([prompt, response]), dtype=torch.int64, device=built.device)
+    logits = built(tokens[None]).logits[0, len(prompt) - 1 : -1].float()
+    return (logits / temperature).log_softmax(-1).gather(1, tokens[len(prompt) :, None])[:, 0]
+
+
+def samples(*groups, seed=0):
+    """Each group is (prompt length, response lengths)."""
+    random = np.random.default_rng(seed)
+
+    def tokens(length):
+        return random.integers(len(VOCABULARY), size=length, dtype=np.int32)
+
+    made = []
+    for group_id, (prompt_length, lengths) in enumerate(groups):
+        prompt = tokens(prompt_length)
+        for n in lengths:
+            engine_logprobs = random.uniform(-7, -3, n).astype(np.float32)
+            made.append(
+                Sample(group_id, prompt, tokens(n), engine_logprobs, np.ones(n, bool), random.normal())
+            )
+    return made
