@@ -1,16 +1,26 @@
 """open-instruct's outputs on fixed inputs, through the functions that training uses."""
 
+import asyncio
+import functools
 import json
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from test_rewards import open_scorer, prepare, rewards, score
 
 from grpo_core.algorithm.filters import filter_group
 from grpo_core.algorithm.loss import LossInputs, grpo_loss, loss_denominator
 from grpo_core.algorithm.pass_at_k import pass_at_k_metrics
 from grpo_core.config.algorithm import FilterConfig, LossConfig
+from grpo_core.config.data import DataConfig
+from grpo_core.data.columns import map_row
+from grpo_core.data.readers import Row
+from grpo_core.rewards.composition import compose
+from grpo_core.rewards.metrics import reward_metrics
+from grpo_core.rewards.sample import TextSample
 from grpo_core.rollouts import Completion, Group, Prompt, Score, Slot, Status
 
 GOLDEN = {
@@ -91,3 +101,49 @@ def test_pass_at_k(case):
     assert metrics.keys() == case["expected"].keys()
     for name, value in case["expected"].items():
         assert_close("pass_at_k", metrics[name], value, name)
+
+
+@pytest.fixture(scope="module")
+def scorer_for():
+    """Cases with the same settings share a scorer, as its workers take a while to start."""
+    with ExitStack() as stack:
+        yield functools.cache(
+            lambda names, **flags: stack.enter_context(open_scorer(prepare(names, **flags)))
+        )
+
+
+def verifiers_and_truths(case):
+    example = map_row(Row(case | {"prompt": "?"}, "golden", case["id"]), DataConfig())
+    return example.datasets, example.ground_truths
+
+
+@cases("verifiers")
+def test_verifier(case, scorer_for):
+    options = case.get("options", {})
+    alike = frozenset(c["dataset"] for c in GOLDEN["verifiers"]["cases"] if c.get("options", {}) == options)
+    row = Prompt("id", np.ones(1, np.int32), *verifiers_and_truths(case))
+    response = case["response"] or "x" * case.get("num_response_tokens", 0)  # A token for each byte.
+
+    (result,) = score(scorer_for(alike, verification_reward=1, **options), row, response)
+
+    assert_close("verifiers", result.reward, case["score"])
+
+
+@cases("verifiers", "reward_cases")
+def test_reward(case):
+    names, truths = verifiers_and_truths(case)
+    spec = prepare(names, **GOLDEN["verifiers"]["reward_defaults"] | case["options"])
+    samples = [
+        TextSample(response, names, truths, finish_reason=reason)
+        for response, reason in zip(case["responses"], case["finish_reasons"], strict=True)
+    ]
+
+    with open_scorer(spec) as scorer:
+        checks = asyncio.run(scorer.check(samples))
+    scores = [compose(spec.config, *one) for one in zip(samples, checks, case["turn_rewards"], strict=True)]
+
+    assert_close("verifiers", rewards(scores), case["expected"]["scores"])
+    metrics = reward_metrics(scores)
+    assert metrics.keys() == case["expected"]["metrics"].keys()
+    for name, value in case["expected"]["metrics"].items():
+        assert_close("verifiers", metrics[name], value, name)

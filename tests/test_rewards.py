@@ -71,6 +71,14 @@ def test_concurrent_groups_get_their_own_scores_and_special_tokens_count_only_fo
     assert groups[0][0].parts == {"verifiable": 10, "verifier/gsm8k": 10}
 
 
+def test_the_non_stop_penalty_follows_the_completions_finish_reason():
+    with open_scorer(prepare(["gsm8k"], non_stop_penalty=True, non_stop_penalty_value=-1)) as scorer:
+        scores = asyncio.run(
+            scorer.score(prompt({"gsm8k": "1"}), [completion("1"), completion("1", "length")])
+        )
+    assert rewards(scores) == [10, -1]
+
+
 def test_a_verifier_that_raises_is_an_error_and_not_a_zero():
     with open_scorer(prepare(["max_length"])) as scorer:
         (result,) = score(scorer, prompt({"max_length": "many"}), "text")
@@ -149,13 +157,6 @@ def test_metrics_average_each_verifier_over_its_own_rows_and_skip_failures():
 def test_settings_that_disagree_are_refused(settings, message):
     with pytest.raises(ValidationError, match=message):
         RewardConfig(**settings)
-
-
-def test_only_local_reward_files_are_made_absolute(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    kept = ["pkg.pyx:f", "memory://b.py:f"]
-    config = RewardConfig(reward_functions=["a.py", "a.py:f", *kept]).with_absolute_paths()
-    assert config.reward_functions == [f"{tmp_path}/a.py", f"{tmp_path}/a.py:f", *kept]
 
 
 def test_heavy_libraries_are_not_imported():

@@ -76,6 +76,7 @@ def test_the_models_tokenizer_counts_tokens_when_no_column_does(run, tmp_path):
         ("", "has no rows"),
         ("dataset,ground_truth\ngsm8k,1", "line 2: it has no 'response'"),
         ("dataset,response\ngsm8k,1", "line 2: it has no ground truth"),
+        ("dataset,response,ground_truth\ngsm8k,1,", "line 2: its ground truth is blank"),
         ("response,ground_truth\n1,1", "--verifier"),
         ("dataset,response,ground_truth\ngsm9k,1,1", "did you mean 'gsm8k'"),
         ("dataset,response,ground_truth\ngsm8k,1,1\nifeval,1,1", "line 3: expected"),

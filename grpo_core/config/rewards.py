@@ -1,6 +1,5 @@
 """Settings for rewards. docs/rewards.md shows how they combine."""
 
-import os
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -52,14 +51,6 @@ class RewardConfig(Section):
         """The name of the verifier that scores rows of this `dataset`."""
         name = dataset.strip().lower()
         return dict(map(_split_remap, self.remap_verifier)).get(name, name)
-
-    def with_absolute_paths(self) -> Self:
-        """A copy whose reward files are the same from any directory. Modules and URLs stay as they are."""
-        references = [
-            os.path.abspath(os.path.expanduser(one)) if ".py:" in f"{one}:" and "://" not in one else one
-            for one in self.reward_functions
-        ]
-        return self.model_copy(update={"reward_functions": references})
 
     @field_validator("remap_verifier", "reward_functions", "reward_weights", mode="before")
     @classmethod

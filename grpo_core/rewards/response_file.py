@@ -53,6 +53,8 @@ def _sample(row: Row, config: RunConfig) -> TextSample:
         example = map_row(stand_in, data.model_copy(update={"prompt_key": "prompt"}))
         assert example is not None
 
+    if example.lacks_answer:
+        raise ValueError("its ground truth is blank")
     for dataset, truth in zip(example.datasets, example.ground_truths, strict=True):
         check_ground_truth(config.rewards, dataset, truth)
     text = "" if response is None else str(response)
