@@ -132,6 +132,7 @@ def test_a_gsm8k_answer_that_nothing_can_match_gets_a_warning(caplog):
         (("empty.csv", 1.0), {}, "empty.csv has no rows"),
         (("data/absent.jsonl", 1.0), {}, "absent.jsonl: no such file"),
         (("absent", 1.0), {}, "absent: no such file or folder"),
+        (("pipe", 1.0), {}, "pipe is a pipe"),
         (("builtin:chess", 1.0), {}, "builtin:addition"),
         (("builtin:addition", 1.0), {"dataset_mixer_list_splits": "dev"}, "train and test, not dev"),
         ((), {"prompt_key": "task"}, "a.jsonl, line 1: it has no prompt"),
@@ -140,6 +141,7 @@ def test_a_gsm8k_answer_that_nothing_can_match_gets_a_warning(caplog):
 )
 def test_bad_input_is_explained_and_leaves_no_half_written_entry(mixer, settings, message):
     Path("empty.csv").write_text("question,answer\n")
+    os.mkfifo("pipe")
     with pytest.raises(InputError, match=message):
         load(*mixer, **settings)
     assert not list(cache_root().glob(".writing-*"))

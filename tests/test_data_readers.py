@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -132,9 +133,20 @@ def test_a_broken_file_is_refused_with_its_name_and_the_cause(tmp_path, name):
         values(save(tmp_path, name, content))
 
 
+@pytest.mark.parametrize("content", [JSONL.encode(), parquet()], ids=["jsonl", "parquet"])
+def test_a_pipe_is_read(content):
+    reading, writing = os.pipe()
+    with open(writing, "wb") as pipe:
+        pipe.write(content)
+    with open(reading, "rb"):
+        assert values(f"/dev/fd/{reading}") == ROWS
+
+
 def test_a_missing_file_or_unknown_protocol_is_an_input_error(tmp_path):
     with pytest.raises(InputError, match=r"absent\.csv: no such file"):
         values(str(tmp_path / "absent.csv"))
+    with pytest.raises(InputError, match="is a folder"):
+        values(str(tmp_path))
     with pytest.raises(InputError, match="Protocol not known"):
         values("nonsense://bucket/a.csv")
 

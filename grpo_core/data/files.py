@@ -5,7 +5,8 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from pathlib import Path
+from typing import Any, TextIO
 
 import fsspec
 from fsspec.utils import infer_compression
@@ -25,10 +26,7 @@ _UNDECODED_BYTE = re.compile("[\x00\udc80-\udcff]")
 def open_bytes(url: str) -> Iterator[io.BufferedReader]:
     """The file's bytes, decompressed. A failure to open or read it becomes an `InputError`."""
     try:
-        filesystem, path = fsspec.url_to_fs(url)
-        # One plain request, as many web servers cannot serve ranges.
-        options = {"block_size": 0} if url.startswith(("http://", "https://")) else {}
-        with filesystem.open(path, "rb", compression=infer_compression(path), **options) as raw:
+        with _open_raw(url) as raw:
             yield io.BufferedReader(raw, buffer_size=2**16)
     except InputError:
         raise
@@ -38,6 +36,18 @@ def open_bytes(url: str) -> Iterator[io.BufferedReader]:
     # Each file system and decompressor has its own exceptions, with no base class in common.
     except Exception as error:
         raise InputError(f"{url} cannot be read: {error}") from error
+
+
+def _open_raw(url: str) -> Any:
+    if "://" not in url and Path(url).is_fifo():  # Such as /dev/stdin, in which fsspec would try to seek.
+        return open(url, "rb", buffering=0)
+    filesystem, path = fsspec.url_to_fs(url)
+    if url.startswith(("http://", "https://")):
+        # One plain request, as many web servers cannot serve ranges.
+        return filesystem.open(path, "rb", compression=infer_compression(path), block_size=0)
+    if filesystem.isdir(path):
+        raise InputError(f"{url} is a folder. Name a file in it.")
+    return filesystem.open(path, "rb", compression=infer_compression(path))
 
 
 def as_text(stream: io.BufferedReader) -> TextIO:

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from grpo_core.data.addition import addition_rows
@@ -41,6 +42,8 @@ def open_source(source: Source) -> Table:
         return Table(label, digest, lambda: _numbered(records, label), len(records))
     if os.path.isdir(local):
         return _library_table(label, source.split_name, path=os.path.abspath(local))
+    if "://" not in name and Path(local).is_fifo():
+        raise InputError(f"{name} is a pipe, but a source is read more than once. Save it to a file.")
     if source.is_file or os.path.exists(local):
         return Table(name, _digest([name]), lambda: read_rows(name))
     if hub_id := _HUB_ID.fullmatch(name):
