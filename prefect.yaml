@@ -6,7 +6,7 @@ pull: []
 deployments:
   - name: train
     description: Train with GRPO. A run of the same name is resumed, so Retry goes on from the stored steps.
-    entrypoint: grpo_flows.train.train
+    entrypoint: grpo_flows.train:train
     parameters:
       recipe: quickstart
       overrides:
@@ -16,7 +16,7 @@ deployments:
 
   - name: eval
     description: Measure pass@k of a model, with no training.
-    entrypoint: grpo_flows.evaluate.evaluate_model
+    entrypoint: grpo_flows.evaluate:evaluate_model
     parameters:
       recipe: quickstart
       overrides:

@@ -65,7 +65,7 @@ def _check_configured_server() -> None:
 
 @contextmanager
 def _server_process() -> Iterator[tuple[subprocess.Popen[bytes], str]]:
-    """It gets a database of its own, and a socket that is already bound, so runs side by side share nothing."""
+    """It gets its own database and a socket that is already bound, so runs side by side share nothing."""
     with (
         tempfile.TemporaryDirectory(prefix="grpo-prefect-", ignore_cleanup_errors=True) as home,
         socket.create_server(("127.0.0.1", 0)) as listener,

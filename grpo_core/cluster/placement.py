@@ -65,7 +65,7 @@ class Placement:
 @contextmanager
 def reserve(config: RunConfig, is_private: bool, with_learners: bool) -> Iterator[Placement]:
     """All of a run's GPUs are reserved at once, so two runs cannot each hold half and wait."""
-    gpus = int(ray.cluster_resources().get("GPU", 0))
+    gpus = _count_gpus(ray.cluster_resources())
     hardware = Hardware.detect(config, gpus, with_learners)
     per_node = config.learners.num_learners_per_node if with_learners else []
     count, width = config.engines.vllm_num_engines, config.engines.vllm_tensor_parallel_size
@@ -91,8 +91,8 @@ def reserve(config: RunConfig, is_private: bool, with_learners: bool) -> Iterato
     try:
         if futures.wait([group.ready().future()], config.cluster.resource_timeout).not_done:
             raise RunError(
-                f"{wanted}, but after {config.cluster.resource_timeout:g} s (--resource_timeout) the cluster has "
-                f"{ray.available_resources().get('GPU', 0):g} free of {ray.cluster_resources().get('GPU', 0):g}."
+                f"{wanted}, but after {config.cluster.resource_timeout:g} s (--resource_timeout) the cluster "
+                f"has {_count_gpus(ray.available_resources())} free of {_count_gpus(ray.cluster_resources())}."
             )
         if hardware.shared:
             yield Placement(hardware, [within(0, 0.5)], [within(0, 0.5)], beside_driver)
@@ -102,3 +102,7 @@ def reserve(config: RunConfig, is_private: bool, with_learners: bool) -> Iterato
             yield Placement(hardware, learners, engines, beside_driver)
     finally:
         remove_placement_group(group)
+
+
+def _count_gpus(resources: dict[str, float]) -> int:
+    return int(resources.get("GPU", 0))

@@ -116,8 +116,8 @@ class Sampler:
                 self._admit(draw.groups)  # to make up for what this round takes from later steps
             if len(self._queue) < draw.groups:
                 raise RunError(
-                    f"no_resampling_pass_rate has retired every prompt after {self._step} steps. To finish with "
-                    f"those, resume with --total_episodes {self._step * self._config.samples_per_step}."
+                    f"no_resampling_pass_rate has retired every prompt after {self._step} steps. To finish "
+                    f"there, resume with --total_episodes {self._step * self._config.samples_per_step}."
                 )
             self._rounds.append([self._queue.popleft() for _ in range(draw.groups)])
         return self._rounds[draw.round]
@@ -167,8 +167,8 @@ def _explain_rejections(groups: Sequence[FilteredGroup]) -> str:
         case Status.ZERO_STD:
             rewards = Counter(score.reward for one in rejected for score in one.group.scores)
             cause = (
-                f"their samples all had the same reward, mostly {rewards.most_common(1)[0][0]}. The task may be "
-                "too hard or too easy, response_length too short, or the verifier wrong for the data"
+                f"their samples all had the same reward, mostly {rewards.most_common(1)[0][0]}. The task may "
+                "be too hard or too easy, response_length too short, or the verifier wrong for the data"
             )
         case Status.TRUNCATED:
             cause = "their samples all hit response_length, and mask_truncated_completions leaves those out"

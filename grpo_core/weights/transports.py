@@ -72,7 +72,7 @@ class WeightReceiver:
 
     def __init__(
         self, load: Callable[[list[tuple[str, Tensor]]], object], device: torch.device, worker: int = 0
-    ):
+    ) -> None:
         self._load, self._device, self._worker = load, device, worker
 
     def handle(self, message: bytes) -> None:

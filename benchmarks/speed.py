@@ -1,0 +1,134 @@
+"""Trained response tokens per second through `grpo train`, and through TRL on the same card.
+
+    python benchmarks/speed.py long-prompt --runs default synchronous trl
+
+Each run prints a line of JSON. docs/performance.md explains the method.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from workloads import WORKLOADS, write_prompts
+
+from grpo_core.store.folder import RunFolder
+from grpo_core.store.metrics import MetricsTable
+
+HERE = Path(__file__).parent
+PROMPT_STEPS = 64  # the run is stopped long before this, so the engines never run out of work
+VARIANTS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "synchronous": {"async_steps": 0},
+    "drain": {"inflight_updates": False},
+    "no-shared-prompts": {"share_prompts": False},
+    "no-compile": {"compile_model": False},
+    "no-prefix-cache": {"vllm_enable_prefix_caching": False},
+    "no-cuda-graphs": {"vllm_enforce_eager": True},
+}
+TIMES = ("total", "generate", "score", "filter", "training", "weight_sync")
+GAUGES = ("learner_mfu", "learner_peak_memory_gib", "gpu_memory_used_gib", "val/sequence_lengths")
+
+
+def run_ours(name: str, scratch: Path, settings: dict[str, Any], warm_up: int, steps: int) -> dict[str, Any]:
+    workload, output = WORKLOADS[name], Path(tempfile.mkdtemp(dir=scratch))
+    recipe = {
+        "model_name_or_path": str(scratch / "model"),
+        "dataset_mixer_list": [str(scratch / "prompts.jsonl"), "1.0"],
+        "reward_functions": [str(HERE.absolute() / "workloads.py")],
+        "num_unique_prompts_rollout": workload.prompts,
+        "num_samples_per_prompt_rollout": workload.samples,
+        "max_prompt_token_length": workload.prompt_tokens,
+        "response_length": workload.max_response_tokens,
+        "total_episodes": PROMPT_STEPS * workload.prompts * workload.samples,
+        "learning_rate": 1e-7,
+        "beta": 0,
+        "load_ref_policy": False,
+        "output_dir": str(output),
+        "run_name": "run",
+    }
+    (output / "recipe.yaml").write_text(json.dumps(recipe | workload.settings | settings))
+    storage = RunFolder(str(output / "run")).storage
+    with subprocess.Popen(
+        [sys.executable, "-m", "grpo_flows.cli", "train", output / "recipe.yaml"]
+    ) as process:
+        try:
+            while not MetricsTable(storage).row(warm_up + steps - 1):
+                if process.poll() is not None:
+                    raise SystemExit(f"The run failed. See {output}")
+                time.sleep(1)
+        finally:
+            process.terminate()
+    table = MetricsTable(storage)
+    return summarise([table.row(step) for step in range(warm_up, warm_up + steps)])
+
+
+def summarise(rows: list[dict[str, float]]) -> dict[str, Any]:
+    def total(name: str) -> float:
+        return sum(row[name] for row in rows)
+
+    trained, sampled = (
+        total(name) / total("time/total") for name in ("learner_loss_tokens", "engine_tokens")
+    )
+    return {
+        # Tokens sampled before the window could flatter the trained count, so the lesser of the two stands.
+        "tokens_per_second": min(trained, sampled),
+        "trained_per_second": trained,
+        "sampled_per_second": sampled,
+        "seconds": {name: total(f"time/{name}") / len(rows) for name in TIMES},
+        "logprob_gap": fmean(row["debug/vllm_vs_local_logprob_diff_mean"] for row in rows),
+        **{name: total(name) / len(rows) for name in GAUGES if name in rows[0]},
+    }
+
+
+def run_trl(name: str, scratch: Path, options: dict[str, Any]) -> dict[str, Any]:
+    result = scratch / "trl.json"
+    command = [sys.executable, HERE / "trl_baseline.py", name, scratch, result, json.dumps(options)]
+    subprocess.run(command, check=True, stdout=sys.stderr)
+    return json.loads(result.read_text())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--runs", nargs="+", choices=[*VARIANTS, "trl"], default=["default", "trl"])
+    parser.add_argument("--warm-up", type=int, default=3, help="steps before the timed ones")
+    parser.add_argument("--steps", type=int, default=8, help="timed steps")
+    parser.add_argument("--settings", type=json.loads, default={}, help="further settings of ours, as JSON")
+    parser.add_argument(
+        "--trl-settings", type=json.loads, default={}, help="further GRPOConfig fields, as JSON"
+    )
+    parser.add_argument("--scratch", type=Path, help="keep the model and the runs in this folder")
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = (args.scratch or Path(temporary)).absolute() / args.workload
+        if not (scratch / "model/tokenizer.json").exists():
+            # In a process of its own, so that this one holds no GPU memory.
+            subprocess.run(
+                [sys.executable, HERE / "workloads.py", scratch / "model", args.workload], check=True
+            )
+        write_prompts(scratch / "prompts.jsonl", WORKLOADS[args.workload], PROMPT_STEPS)
+        speeds = {}
+        for run in args.runs:
+            if run == "trl":
+                figures = run_trl(args.workload, scratch, args.trl_settings)
+            else:
+                figures = run_ours(
+                    args.workload, scratch, VARIANTS[run] | args.settings, args.warm_up, args.steps
+                )
+            speeds[run] = figures["tokens_per_second"]
+            print(json.dumps({"workload": args.workload, "run": run, **figures}), flush=True)
+    if baseline := speeds.pop("trl", None):
+        print(json.dumps({"times_trl": {run: speed / baseline for run, speed in speeds.items()}}))
+
+
+if __name__ == "__main__":
+    main()

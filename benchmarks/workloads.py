@@ -1,0 +1,85 @@
+"""The speed benchmark's model and prompts. The weights and rewards are random: only the shapes matter."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+VOCABULARY = 100_352
+# OLMo 2 1B's shape: 1.48B parameters.
+SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 16}
+TINY_SHAPE = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: int
+    samples: int
+    prompt_tokens: int
+    max_response_tokens: int
+    stop_tokens: int
+    """How many ids end a response. A random model's lengths are geometric, with mean VOCABULARY / this."""
+    trl_micro_batch: int
+    """The largest that fits beside vLLM."""
+    settings: dict[str, Any]
+    """Ours, beyond the defaults."""
+
+
+WORKLOADS = {
+    "long-prompt": Workload(16, 16, 1024, 256, 1, 8, {"async_steps": 2, "pack_length": 10240}),
+    "reasoning": Workload(32, 8, 256, 3072, 131, 4, {"async_steps": 4, "pack_length": 6144}),
+    "tiny": Workload(2, 2, 8, 8, 5000, 2, {"async_steps": 1}),  # to try the scripts on a CPU
+}
+
+
+def reward(samples: list[Any]) -> list[float]:
+    return [random.random() for _ in samples]
+
+
+def write_model(folder: Path, name: str) -> None:
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import AutoModelForCausalLM, Olmo3Config, PreTrainedTokenizerFast
+
+    shape = TINY_SHAPE if name == "tiny" else SHAPE
+    config = Olmo3Config(
+        vocab_size=VOCABULARY,
+        max_position_embeddings=4096,
+        layer_types=["full_attention"] * shape["num_hidden_layers"],
+        eos_token_id=VOCABULARY - 1,
+        pad_token_id=None,
+        **shape,
+    )
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.generation_config.eos_token_id = stop_token_ids(WORKLOADS[name])
+    model.save_pretrained(folder)
+
+    backend = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w100350"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    eos, template = f"w{VOCABULARY - 1}", "{{ messages[0].content }}"
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=eos, pad_token=eos, chat_template=template
+    )
+    tokenizer.save_pretrained(folder)
+
+
+def stop_token_ids(workload: Workload) -> list[int]:
+    return list(range(VOCABULARY - workload.stop_tokens, VOCABULARY))
+
+
+def write_prompts(path: Path, workload: Workload, steps: int) -> None:
+    """Enough that none is used twice."""
+    words, rng = [f"w{i}" for i in range(1000, 90_000)], random.Random(0)
+    prompts = (
+        " ".join(rng.choices(words, k=workload.prompt_tokens)) for _ in range(workload.prompts * steps)
+    )
+    path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+
+
+if __name__ == "__main__":
+    import sys
+
+    write_model(Path(sys.argv[1]), sys.argv[2])

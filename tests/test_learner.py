@@ -1,0 +1,124 @@
+"""The learner as a reader of the log: repeated calls, checkpoints, catching up and export."""
+
+import asyncio
+import json
+
+import learning
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from grpo_core import RunError
+from grpo_core.generation.builtin import BuiltinEngine
+from grpo_core.generation.engine import EngineSpec
+from grpo_core.generation.producer import GroupProducer
+from grpo_core.generation.sampler import Draw, Sampler
+from grpo_core.learner import export
+from grpo_core.learner.conversion import gather_weights
+from grpo_core.learner.learner import Learner
+from grpo_core.models.source import ModelSource
+from grpo_core.rollouts import Prompt, Score
+from grpo_core.store.folder import RunFolder
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+
+SETTINGS = {
+    "num_unique_prompts_rollout": 2,
+    "response_length": 6,
+    "total_episodes": 24,
+    "learning_rate": 1e-3,
+}
+SETTINGS |= {"load_ref_policy": True, "beta": 0.1, "ref_policy_update_freq": 1, "lr_scheduler_type": "cosine"}
+
+
+@pytest.fixture
+def folder(tmp_path, model_folder):
+    """Three stored steps."""
+    folder = RunFolder(str(tmp_path))
+    prompts = [Prompt("id", sample.prompt_P, (), ()) for sample in tiny.samples((3, [1]), (5, [1]))]
+
+    async def score(prompt, completions):
+        return [Score(float(index)) for index in range(len(completions))]
+
+    async def fill():
+        engine = BuiltinEngine(EngineSpec(model_folder("llama"), "float32", 64, 64), learning.CPU)
+        producer = GroupProducer([engine.generate], score)
+        sampler = Sampler(learning.config(**SETTINGS), prompts, (tiny.EOS,), producer, folder.rollouts)
+        await sampler.advance(0)
+        for step in range(3):
+            await sampler.filter(Draw(step, 0, 2))
+
+    asyncio.run(fill())
+    return folder
+
+
+@pytest.fixture
+def new_learner(folder, model_folder):
+    def build(version=0, variant="llama", **settings):
+        learning.forget_mesh()
+        config, source = learning.config(**SETTINGS | settings), ModelSource(model_folder(variant))
+        return Learner(config, source, folder, learning.CPU, version)
+
+    return build
+
+
+def weights(learner):
+    return {name: tensor.clone() for name, tensor in gather_weights(learner.state.policy, torch.float32)}
+
+
+def test_a_repeated_call_does_not_update_twice_and_one_out_of_turn_is_refused(new_learner):
+    learner = new_learner()
+    metrics, after = learner.train(0), weights(learner)
+
+    assert learner.train(0) == metrics
+    torch.testing.assert_close(weights(learner), after, rtol=0, atol=0)
+    with pytest.raises(RunError, match="has trained 1 steps"):
+        learner.train(2)
+
+
+def test_catching_up_gives_the_same_bits_even_if_the_settings_have_since_changed(new_learner):
+    learner = new_learner()
+    learner.train(0)
+    learner.checkpoint(1)
+    for step in (1, 2):
+        learner.train(step)
+
+    resumed = new_learner(version=1, learning_rate=0.5, beta=0.9, total_episodes=800)
+    for step in (1, 2):
+        resumed.train(step)
+
+    torch.testing.assert_close(weights(resumed), weights(learner), rtol=0, atol=0)
+
+
+def test_half_updated_weights_are_never_saved_or_served(new_learner):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    learner = new_learner()
+    learner.state.optimizer.register_step_post_hook(out_of_memory)
+    with pytest.raises(RunError, match="Lower --pack_length"):
+        learner.train(0)
+    for call in (lambda: learner.train(0), lambda: learner.checkpoint(1), lambda: learner.gather(0, list)):
+        with pytest.raises(RunError, match="failed half way"):
+            call()
+
+
+@pytest.mark.parametrize("variant", tiny.VARIANTS)
+def test_every_family_exports_in_shards_and_loads_in_transformers(new_learner, folder, monkeypatch, variant):
+    monkeypatch.setattr(export, "SHARD_BYTES", 200_000)
+    tiny.tokenizer().save_pretrained(f"{folder.url}/tokenizer")
+    folder.storage.write("model/model.safetensors", b"left by an earlier export")
+    learner = new_learner(variant=variant)
+    learner.train(0)
+
+    learner.export(1, "model", (tiny.EOS, 5))
+
+    model = AutoModelForCausalLM.from_pretrained(f"{folder.url}/model")
+    torch.testing.assert_close(dict(model.named_parameters()), weights(learner), rtol=0, atol=0)
+    assert (
+        len(set(json.loads(folder.storage.read("model/model.safetensors.index.json"))["weight_map"].values()))
+        > 2
+    )
+    assert model.generation_config.eos_token_id == [tiny.EOS, 5]
+    assert AutoTokenizer.from_pretrained(f"{folder.url}/model").chat_template == tiny.TEMPLATE

@@ -1,0 +1,210 @@
+"""The life of a step, without Ray: admission, resampling, the commit and the ledger."""
+
+import asyncio
+import random
+import tempfile
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from grpo_core import RunConfig, RunError
+from grpo_core.generation.evaluation import evaluate
+from grpo_core.generation.gate import Gate
+from grpo_core.generation.producer import GroupProducer
+from grpo_core.generation.sampler import Draw, Sampler
+from grpo_core.rollouts import Completion, Prompt, Score
+from grpo_core.store.folder import RunFolder
+
+PROMPTS = [Prompt(f"p{i}", np.array([i], np.int32), ("d",), ("t",)) for i in range(10)]
+BASE = {"num_unique_prompts_rollout": 3, "num_samples_per_prompt_rollout": 2, "total_episodes": 6 * 8}
+
+
+class World:
+    """A sampler over scripted engines, which finish in a random order, and a scripted reward."""
+
+    def __init__(self, url, reward=lambda number, index: index, engines=1, **leaves):
+        self.config, self.folder = RunConfig().with_leaves(BASE | leaves), RunFolder(str(url))
+        self.version, self.requests, self.reward = 0, [], reward
+        self.random = random.Random(self.config.run.seed)
+        self.producer = GroupProducer([self.engine(index) for index in range(engines)], self.score)
+        self.sampler = Sampler(self.config, PROMPTS, (), self.producer, self.folder.rollouts)
+
+    def engine(self, index):
+        async def generate(request):
+            self.requests.append((index, request))
+            versions = np.array([self.version], np.int32)
+            for _ in range(self.random.randrange(1, 20)):
+                await asyncio.sleep(0)
+            return [Completion(request.prompt_P, np.zeros(1, np.float32), versions, "stop")] * request.samples
+
+        return generate
+
+    async def score(self, prompt, completions):
+        rewards = [self.reward(int(prompt.tokens_P[0]), index) for index in range(len(completions))]
+        return [Score(reward, error="the judge is down" if reward is None else None) for reward in rewards]
+
+    async def run(self, until, repeat=1):
+        """As the flow does, with each call made `repeat` times at once."""
+        for step in range(len(self.folder.rollouts.steps()), until):
+            self.version = step
+            draw = Draw(step, 0, self.config.sampling.num_unique_prompts_rollout)
+            await asyncio.gather(*(self.sampler.advance(step) for _ in range(repeat)))
+            while draw.groups:
+                for call in (self.sampler.generate, self.sampler.score, self.sampler.filter):
+                    (missing,) = set(await asyncio.gather(*(call(draw) for _ in range(repeat))))
+                draw = Draw(step, draw.round + 1, missing)
+        return self
+
+    def rows(self):
+        log = self.folder.rollouts
+        return [row for step in log.steps() for row in log.read(step)[0].to_pylist()]
+
+
+def run(url, until, repeat=1, **options):
+    async def go():
+        return await World(url, **options).run(until, repeat)
+
+    return asyncio.run(go())
+
+
+@settings(max_examples=25)
+@given(
+    st.integers(0, 3),
+    st.booleans(),
+    st.sets(st.integers(0, 9), max_size=7),
+    st.lists(st.integers(0, 8), max_size=3),
+    st.integers(1, 2),
+    st.integers(0, 99),
+)
+def test_across_crashes_each_prompt_has_one_turn_an_epoch_and_none_is_stale(
+    lag, active, tied, crashes, repeat, seed
+):
+    options = {"async_steps": lag, "active_sampling": active, "seed": seed}
+    with tempfile.TemporaryDirectory() as url:
+        for until in (*sorted(crashes), 8):
+            world = run(url, until, repeat, reward=lambda n, i: 0 if n in tied else i, **options)
+        rows = world.rows()
+
+    groups = [row for row in rows if row["sample_idx"] == 0]
+    assert [group["epoch"] for group in groups] == [index // 10 for index in range(len(groups))]
+    assert len({(group["epoch"], group["prompt_id"]) for group in groups}) == len(groups)
+    assert all((row["status"] == "zero_std") == (row["position"] in tied) for row in rows)
+    assert all(0 <= row["step"] - row["policy_versions"][0] <= lag for row in rows)
+    survivors = Counter(group["step"] for group in groups if group["status"] == "trained")
+    assert sorted(survivors) == list(range(8))
+    assert set(survivors.values()) <= ({3} if active else {1, 2, 3})
+
+
+@pytest.mark.parametrize("lag", [0, 2, 20])
+def test_generation_runs_ahead_by_async_steps_and_no_group_is_thrown_away(tmp_path, lag):
+    async def go():
+        world = World(tmp_path, async_steps=lag, engines=3)
+        await world.run(1, repeat=2)
+        assert Counter(engine for engine, _ in world.requests) == dict.fromkeys(range(3), min(lag + 1, 8))
+        await world.run(8, repeat=2)
+        assert len(world.requests) == len(world.rows()) / 2 == 8 * 3
+
+    asyncio.run(go())
+
+
+def test_the_seed_sets_the_order_and_each_epoch_has_its_own(tmp_path):
+    def order(name, seed):
+        return [row["position"] for row in run(tmp_path / name, 8, seed=seed).rows()[::2]]
+
+    first = order("a", 1)
+    assert first == order("b", 1) != order("c", 2)
+    assert first[:10] != first[10:20]
+
+
+def test_a_mastered_prompt_is_used_once_more_and_then_retired_even_after_a_resume(tmp_path):
+    options = {"async_steps": 0, "no_resampling_pass_rate": 0.9}
+    for until in (4, 8):
+        world = run(tmp_path, until, reward=lambda n, i: 10 - i if n < 4 else i, **options)
+    early = [row for row in world.rows() if row["position"] < 4]
+    assert Counter((row["epoch"], row["status"]) for row in early) == {(0, "trained"): 8}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"reward": lambda n, i: 0.35, "max_resample_factor": 4},
+            r"drawing 12 groups.*same reward, mostly 0.35",
+        ),
+        ({"reward": lambda n, i: 1, "active_sampling": True}, r"drawing 96 groups"),
+        ({"reward": lambda n, i: None}, r"6 of 6 samples could not be scored.*the judge is down"),
+        (
+            {"reward": lambda n, i: 10 - i, "no_resampling_pass_rate": 0.5, "async_steps": 0},
+            "retired every prompt",
+        ),
+    ],
+)
+def test_a_run_that_cannot_fill_a_step_stops_and_says_why(tmp_path, options, message):
+    with pytest.raises(RunError, match=message):
+        run(tmp_path, 8, **options)
+
+
+def test_a_sample_that_could_not_be_scored_is_stored_as_an_error_and_not_as_zero(tmp_path):
+    options = {"reward": lambda n, i: [None, 4, 8][i], "num_samples_per_prompt_rollout": 3}
+    rows = run(tmp_path / "a", 1, **options).rows()[:3]
+    assert [(r["status"], r["reward"], r["advantage"]) for r in rows] == [
+        ("error", None, 0),
+        ("trained", 4, -2),
+        ("trained", 8, 2),
+    ]
+    with pytest.raises(RunError, match="max_error_share"):
+        run(tmp_path / "b", 1, max_error_share=0.3, **options)
+
+
+def test_the_driver_that_loses_the_race_for_a_step_stops(tmp_path):
+    async def go():
+        loser = World(tmp_path)
+        await World(tmp_path).run(1)
+        await loser.sampler.advance(0)
+        await loser.sampler.filter(Draw(0, 0, 3))
+
+    with pytest.raises(RunError, match="Another driver"):
+        asyncio.run(go())
+
+
+def test_an_evaluation_is_urgent_has_its_own_limits_and_is_not_run_twice(tmp_path):
+    async def go():
+        leaves = {"eval_pass_at_k": 4, "eval_top_p": 0.5, "eval_response_length": 999}
+        world = World(tmp_path, reward=lambda n, i: 10 * (i < n), **leaves)
+        rounds = [
+            await evaluate(world.producer, PROMPTS, 0, (), world.config, world.folder.evaluations)
+            for _ in "ab"
+        ]
+        assert rounds[0] == rounds[1]
+        assert (rounds[0]["eval/pass_at_1"], rounds[0]["eval/pass_at_4"]) == (0.75, 0.9)
+        assert [(r.urgent, r.top_p, r.max_tokens) for _, r in world.requests] == [(True, 0.5, 999)] * 10
+
+    asyncio.run(go())
+
+
+def test_the_gate_admits_what_fits_with_urgent_requests_first():
+    async def go():
+        gate, entered = Gate(max_tokens=100, max_samples=8), []
+
+        async def enter(name, *needs):
+            await gate.enter(*needs)
+            entered.append(name)
+
+        needs = {"huge": (500, 1, False), "a": (60, 1, False), "b": (60, 1, False), "eval": (30, 7, True)}
+        tasks = [asyncio.create_task(enter(name, *need)) for name, need in needs.items()]
+        for leaving, expected in [
+            ((0, 0), ["huge"]),
+            ((500, 1), ["eval", "a"]),
+            ((30, 7), []),
+            ((60, 1), ["b"]),
+        ]:
+            gate.leave(*leaving)
+            await asyncio.sleep(0)
+            assert entered == expected
+            entered.clear()
+        await asyncio.gather(*tasks)
+
+    asyncio.run(go())

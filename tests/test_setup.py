@@ -1,0 +1,193 @@
+"""What is refused before any GPU is taken, and what a resume may change."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+import tiny
+from running import write_recipe
+from safetensors.torch import load_file, save_file
+
+from grpo_core import InputError, RunConfig
+from grpo_core.cluster.placement import Hardware
+from grpo_core.config.loading import load_config, shipped_recipes
+from grpo_core.generation.memory import GIB, ModelShape, engine_memory, learner_bytes
+from grpo_core.run.evaluation import for_evaluation
+from grpo_core.run.setup import check_run, record_run
+from grpo_core.store.folder import RunFolder
+from grpo_core.store.log import Footer
+from grpo_flows.cli import main
+
+
+@pytest.fixture
+def model(tmp_path, model_folder):
+    return Path(shutil.copytree(model_folder("llama"), tmp_path / "model"))
+
+
+@pytest.fixture
+def config(tmp_path, model):
+    return load_config(write_recipe(tmp_path, str(model), total_episodes=128))
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def store_steps(config, count):
+    setup = check_run(config)
+    record_run(setup)
+    for step in range(count):
+        setup.folder.rollouts.commit(step, pa.table({"step": [step]}), Footer({}, {}))
+    return setup.folder
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]},
+            "GPT2LMHeadModel, which is not supported.*Qwen3",
+        ),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
+        ({"intermediate_size": 64}, r"gate_proj.weight has shape \(96, 128\)"),
+        ({"max_position_embeddings": 16}, "only 16 positions"),
+        ({"vocab_size": 10}, "44 tokens"),
+    ],
+)
+def test_a_model_that_cannot_be_trained_is_refused_by_name(config, model, changes, message):
+    edit_json(model / "config.json", **changes)
+    with pytest.raises(InputError, match=message):
+        check_run(config)
+
+
+def test_missing_weights_are_named(config, model):
+    weights = load_file(model / "model.safetensors")
+    save_file(
+        {k: v.clone() for k, v in weights.items() if k != "model.norm.weight"}, model / "model.safetensors"
+    )
+    with pytest.raises(InputError, match=r"lack model.norm.weight"):
+        check_run(config)
+    (model / "model.safetensors").unlink()
+    with pytest.raises(InputError, match="as safetensors"):
+        check_run(config)
+
+
+def test_a_models_own_code_runs_only_when_trusted(config, model, tmp_path):
+    marker = tmp_path / "ran"
+    (model / "custom.py").write_text(
+        f"from transformers import TokenizersBackend\nopen({str(marker)!r}, 'w').close()\n"
+        "class Custom(TokenizersBackend):\n    pass\n"
+    )
+    edit_json(
+        model / "tokenizer_config.json",
+        tokenizer_class="Custom",
+        auto_map={"AutoTokenizer": [None, "custom.Custom"]},
+    )
+    with pytest.raises(InputError, match="--trust_remote_code"):
+        check_run(config)
+    assert not marker.exists()
+    check_run(config.with_leaves({"trust_remote_code": True}))
+    assert marker.exists()
+
+
+def test_every_end_of_sequence_token_stops_a_response(config, model):
+    edit_json(model / "generation_config.json", eos_token_id=[9, tiny.EOS])
+    assert check_run(config).inputs.stop_token_ids == (tiny.EOS, 9)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"seed": 1}, "seed: 42 -> 1"),
+        ({"chat_template_name": "simple_concat_with_space"}, "the training prompts"),
+        ({"total_episodes": 32}, "only 1 steps"),
+        ({"ref_policy_update_freq": 2}, "ref_policy_update_freq"),
+    ],
+)
+def test_a_resume_refuses_changes_that_would_invalidate_stored_steps(config, changes, message):
+    store_steps(config, 2)
+    with pytest.raises(InputError, match=message):
+        check_run(config.with_leaves(changes))
+
+
+def test_a_resume_shows_other_changes_and_works_after_the_folder_has_moved(config, tmp_path, caplog):
+    moved = RunFolder(shutil.move(store_steps(config, 2).url, str(tmp_path / "moved")))
+
+    setup = check_run(moved.stored_config().with_leaves({"learning_rate": 0.5}))
+
+    assert (setup.folder.url, setup.stored_steps, setup.checkpointed_steps) == (moved.url, 2, 0)
+    assert "learning_rate: 0.001 -> 0.5" in caplog.text
+
+
+def test_a_folder_that_holds_something_else_is_left_alone(config):
+    with pytest.raises(InputError, match="not a run, and already holds"):
+        check_run(config.with_leaves({"run_name": "model"}))
+    store_steps(config, 0)
+    with pytest.raises(InputError, match="both training and"):
+        check_run(for_evaluation(config))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "expected"),
+    [
+        (0, {}, Hardware(False, False, "builtin", "cpu")),
+        (1, {}, Hardware(True, True, "vllm", "ipc")),
+        (2, {}, Hardware(True, False, "vllm", "broadcast")),
+        (2, {"single_gpu_mode": True, "engine": "builtin"}, Hardware(True, True, "builtin", "ipc")),
+        (8, {"weight_transport": "cpu"}, Hardware(True, False, "vllm", "cpu")),
+    ],
+)
+def test_hardware_is_detected(gpus, settings, expected):
+    assert Hardware.detect(RunConfig().with_leaves(settings), gpus) == expected
+
+
+def test_a_shared_gpu_is_split_so_that_both_sides_fit():
+    shape = ModelShape.of(tiny.model("qwen3").config)
+    assert shape.parameters == pytest.approx(tiny.model("qwen3").num_parameters(), rel=0.01)
+    large = ModelShape(parameters=1_500_000_000, activations_per_token=700_000, cache_per_token=65_536)
+
+    def cache(gib=80, **settings):
+        config = RunConfig().with_leaves({"response_length": 3000, **settings})
+        memory = engine_memory(large, config, gib * GIB, shared=True)
+        assert memory.utilization * gib * GIB + learner_bytes(large, config) <= gib * GIB + 1
+        return memory.cache_bytes
+
+    assert cache(pack_length=16384) < cache(pack_length=16384, activation_memory_budget=0.5) < cache()
+    assert cache(vllm_gpu_memory_utilization=0.2) < cache(vllm_gpu_memory_utilization=0.3)
+    with pytest.raises(InputError, match="--pack_length"):
+        cache(gib=40)
+
+
+@pytest.mark.parametrize("recipe", shipped_recipes())
+def test_shipped_recipes_are_valid(recipe, capsys):
+    assert main(["plan", recipe, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["num_training_steps"] > 1
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("trian", "Did you mean train?"),
+        ("resume", "RUN is missing"),
+        ("resume nowhere", "no run.json"),
+        ("train quickstart --learning_rte 1", "learning_rate"),
+        ("eval some/model", "nothing to evaluate on"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_status_2(words, message, capsys):
+    assert main(words.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys; from grpo_flows.cli import main; main(['train', '--help']); print(*sys.modules, file=sys.stderr)"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "--learning_rate" in result.stdout
+    assert not {"torch", "ray", "prefect", "transformers", "pyarrow"} & set(result.stderr.split())
