@@ -20,7 +20,7 @@ from grpo_flows.cli import main
 
 pytestmark = pytest.mark.slow
 
-STEPS, ASYNC_STEPS = 12, 2
+STEPS, ASYNC_STEPS = 30, 2
 
 
 def rows(path):
@@ -36,10 +36,10 @@ def trained(tmp_path_factory, model_folder):
     settings |= {
         "dataset_mixer_eval_list": ["prompts.jsonl", 6],
         "eval_on_step_0": True,
-        "local_eval_every": 6,
+        "local_eval_every": 15,
     }
     settings |= {"eval_pass_at_k": 8, "eval_response_length": 6, "with_tensorboard": True, "temperature": 0.9}
-    settings |= {"checkpoint_state_freq": 4, "keep_last_n_checkpoints": 2, "save_freq": 8}
+    settings |= {"checkpoint_state_freq": 10, "keep_last_n_checkpoints": 2, "save_freq": 20}
     recipe = write_recipe(folder, model_folder("llama", head_scale=0.3), **settings)
     return folder / "run", grpo("train", recipe).finish()
 
@@ -64,7 +64,7 @@ def test_the_terminal_shows_progress_and_the_log_has_the_noise(trained):
     assert "Finished in state" not in command.stdout + command.stderr
     log = (run / "train.log").read_text()
     assert all(
-        f"'{task}" in log for task in ("generate 0.0", "score 0.0", "filter 0.0", "train 0", "checkpoint 4")
+        f"'{task}" in log for task in ("generate 0.0", "score 0.0", "filter 0.0", "train 0", "checkpoint 10")
     )
 
 
@@ -99,7 +99,7 @@ def test_metrics_agree_with_the_stored_rows(trained):
 
 def test_each_evaluation_has_every_prompt_under_one_policy(trained):
     samples = rows(trained[0] / "eval")
-    assert Counter(sample["step"] for sample in samples) == {0: 48, 6: 48, 12: 48}
+    assert Counter(sample["step"] for sample in samples) == {0: 48, 15: 48, 30: 48}
     assert len({(sample["step"], sample["prompt_id"]) for sample in samples}) == 3 * 6
     assert all(set(sample["policy_versions"]) == {sample["step"]} for sample in samples)
     assert max(len(sample["response_tokens"]) for sample in samples) == 6
@@ -116,17 +116,17 @@ def test_the_final_model_loads_and_is_what_the_engines_served(trained):
 
 def test_old_checkpoints_are_pruned_and_any_other_can_be_exported(trained, capsys):
     run = trained[0]
-    assert RunFolder(str(run)).checkpoints.versions() == [8, 12]
-    during_training = load_file(run / "exports/000008/model.safetensors")
-    (run / "exports/000008/model.safetensors").unlink()
+    assert RunFolder(str(run)).checkpoints.versions() == [20, 30]
+    during_training = load_file(run / "exports/000020/model.safetensors")
+    (run / "exports/000020/model.safetensors").unlink()
 
-    assert main(["export", str(run), "--step", "8"]) == 0
+    assert main(["export", str(run), "--step", "20"]) == 0
 
     torch.testing.assert_close(
-        load_file(run / "exports/000008/model.safetensors"), during_training, rtol=0, atol=0
+        load_file(run / "exports/000020/model.safetensors"), during_training, rtol=0, atol=0
     )
-    assert main(["export", str(run), "--step", "4"]) == 2
-    assert "8, 12" in capsys.readouterr().err
+    assert main(["export", str(run), "--step", "10"]) == 2
+    assert "20, 30" in capsys.readouterr().err
 
 
 def test_the_final_model_is_served_by_vllm_in_grpo_eval(trained, vllm_environment, tmp_path):

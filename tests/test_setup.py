@@ -187,7 +187,7 @@ def test_a_mistake_gets_a_message_and_status_2(words, message, capsys):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys; from grpo_flows.cli import main; main(['train', '--help']); print(*sys.modules, file=sys.stderr)"
+    code = "import sys, grpo_flows.cli as c; c.main(['train', '-h']); print(*sys.modules, file=sys.stderr)"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert "--learning_rate" in result.stdout
     assert not {"torch", "ray", "prefect", "transformers", "pyarrow"} & set(result.stderr.split())

@@ -91,8 +91,8 @@ def reserve(config: RunConfig, is_private: bool, with_learners: bool) -> Iterato
     try:
         if futures.wait([group.ready().future()], config.cluster.resource_timeout).not_done:
             raise RunError(
-                f"{wanted}, but after {config.cluster.resource_timeout:g} s (--resource_timeout) the cluster "
-                f"has {_count_gpus(ray.available_resources())} free of {_count_gpus(ray.cluster_resources())}."
+                f"{wanted}, but after {config.cluster.resource_timeout:g} s (--resource_timeout) Ray has "
+                f"{_count_gpus(ray.available_resources())} free of {_count_gpus(ray.cluster_resources())}."
             )
         if hardware.shared:
             yield Placement(hardware, [within(0, 0.5)], [within(0, 0.5)], beside_driver)

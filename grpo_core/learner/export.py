@@ -32,7 +32,8 @@ def export_model(
 
     storage.remove(f"{folder}/config.json")
     storage.remove(folder)
-    weight_map, total_size = {}, 0
+    weight_map: dict[str, str] = {}
+    total_size = 0
     with TemporaryDirectory() as scratch:
         path = Path(scratch, "shard")
         for number, (shard, is_last) in enumerate(_shards(weights), start=1):

@@ -124,7 +124,11 @@ def collate(row: Row, length: int) -> PackedRow:
         return torch.from_numpy(np.concatenate(parts) if parts else np.empty(0)).to(dtype)
 
     return PackedRow(
-        *map(torch.from_numpy, (tokens_S, positions_S, segment_start_S, prompt_start_S, prompt_end_S)),
+        tokens_S=torch.from_numpy(tokens_S),
+        positions_S=torch.from_numpy(positions_S),
+        segment_start_S=torch.from_numpy(segment_start_S),
+        prompt_start_S=torch.from_numpy(prompt_start_S),
+        prompt_end_S=torch.from_numpy(prompt_end_S),
         predictors_T=join(predictors, torch.int64),
         targets_T=join([s.response_T[s.loss_mask_T] for s in samples], torch.int64),
         engine_logprobs_T=join([s.logprobs_T[s.loss_mask_T] for s in samples], torch.float32),

@@ -77,7 +77,7 @@ class ModelSource:
         """The file that holds each tensor."""
         folder = self.folder()
         index = self.read_json("model.safetensors.index.json").get("weight_map", {})
-        files = {}
+        files: dict[str, Path] = {}
         for path in {folder / name for name in index.values()} or {folder / "model.safetensors"}:
             try:
                 with safe_open(path, "pt") as file:

@@ -132,7 +132,7 @@ class WeightSender:
 def _process_group(store: dist.Store, rank: int, size: int, device: torch.device) -> Any:
     """A group apart from the default one, which learners and vLLM each use among themselves."""
     if device.type == "cuda":
-        return dist.ProcessGroupNCCL(store, rank, size, TIMEOUT)
+        return dist.ProcessGroupNCCL(store, rank, size, TIMEOUT)  # type: ignore[arg-type]
     return dist.ProcessGroupGloo(store, rank, size, TIMEOUT)
 
 
