@@ -12,10 +12,10 @@ temperature: 0.7
 
 num_unique_prompts_rollout: 32
 num_samples_per_prompt_rollout: 16
-total_episodes: 20480  # 40 steps
+total_episodes: 10240  # 20 steps
 async_steps: 1
 
-learning_rate: 5.0e-6
+learning_rate: 3.0e-5
 lr_scheduler_type: constant
 beta: 0.0
 load_ref_policy: false

@@ -13,7 +13,7 @@ non_stop_penalty: true
 
 num_unique_prompts_rollout: 4
 num_samples_per_prompt_rollout: 8
-total_episodes: 512  # 16 steps
+total_episodes: 640  # 20 steps
 async_steps: 0
 
 advantage_normalization_type: standard

@@ -83,6 +83,7 @@ class Rig:
         ("builtin", "olmo3-sliding"),
         pytest.param(("vllm", "llama-tied"), marks=pytest.mark.slow),
         pytest.param(("vllm", "olmo3-sliding"), marks=pytest.mark.slow),
+        pytest.param(("grouped", "olmo3-sliding"), marks=[pytest.mark.slow, pytest.mark.gpu]),
     ],
     ids="-".join,
 )
@@ -107,7 +108,8 @@ def started(request, tmp_path_factory, vllm_environment):
             return BuiltinEngine(spec, DEVICE)
         from grpo_core.generation.vllm_engine import VllmEngine
 
-        return VllmEngine(spec, EngineConfig(vllm_enforce_eager=True), EngineMemory(0.02, 2**26))
+        config = EngineConfig(vllm_enforce_eager=kind != "grouped", vllm_grouped_decode=kind == "grouped")
+        return VllmEngine(spec, config, EngineMemory(0.02, 2**26))
 
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
@@ -139,7 +141,7 @@ def test_logprobs_are_the_learners_at_any_temperature(rig, temperature):
 
 
 def test_prompts_of_different_lengths_can_share_a_batch(rig):
-    prompts = [PROMPT[:length] for length in (1, 7, 90)]
+    prompts = [PROMPT[:length] for length in (1, 7, 90, 200)]
     pending = [rig.start(rig.engine.generate(Request(p, 3, 20, stop_token_ids=(3, 4, 5)))) for p in prompts]
     for prompt, group in zip(prompts, pending, strict=True):
         assert rig.gap(group.result(120), prompt) < TOLERANCE

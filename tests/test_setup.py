@@ -151,7 +151,7 @@ def test_hardware_is_detected(gpus, settings, expected):
 def test_a_shared_gpu_is_split_so_that_both_sides_fit():
     shape = ModelShape.of(tiny.model("qwen3").config)
     assert shape.parameters == pytest.approx(tiny.model("qwen3").num_parameters(), rel=0.01)
-    large = ModelShape(parameters=1_500_000_000, activations_per_token=700_000, cache_per_token=65_536)
+    large = ModelShape(1_500_000_000, 400_000_000, activations_per_token=700_000, cache_per_token=65_536)
 
     def cache(gib=80, **settings):
         config = RunConfig().with_leaves({"response_length": 3000, **settings})

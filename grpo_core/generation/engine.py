@@ -68,16 +68,14 @@ class Engine(ABC):
             finally:
                 self._gate.leave(each, 1)
             self._finished_tokens += len(completion.tokens_T)
+            usual = self._usual_length or request.max_tokens
+            self._usual_length = usual + (len(completion.tokens_T) - usual) / 64
             return completion
 
         try:
-            completions = await asyncio.gather(*map(sample, range(request.samples)))
+            return await asyncio.gather(*map(sample, range(request.samples)))
         finally:
             self._gate.leave(once, 0)
-        length = float(np.mean([len(completion.tokens_T) for completion in completions]))
-        usual = self._usual_length or request.max_tokens
-        self._usual_length = usual + (length - usual) / 16
-        return completions
 
     async def begin_update(self, drain: bool) -> None:
         """With `drain`, running requests finish first. Otherwise they go on under the new weights."""

@@ -8,7 +8,9 @@ from grpo_core.errors import InputError
 
 GIB = 2**30
 ENGINE_OVERHEAD = 4 * GIB  # CUDA context and graphs, activations, and sampling over the vocabulary
-LEARNER_OVERHEAD = 5 * GIB  # CUDA context, the logprob head's chunks, the weight bucket and fragmentation
+LEARNER_OVERHEAD = (
+    9 * GIB // 2
+)  # CUDA context, the logprob head's chunks, the weight bucket and fragmentation
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class EngineMemory:
 @dataclass(frozen=True)
 class ModelShape:
     parameters: int
+    embedding_parameters: int
+    """Of the embedding and the head."""
     activations_per_token: int
     """Values that the blocks keep for the backward pass."""
     cache_per_token: int
@@ -37,7 +41,7 @@ class ModelShape:
         block = width * (2 * queries + 2 * keys + 3 * mlp)
         embeddings = width * hf.vocab_size * (1 if getattr(hf, "tie_word_embeddings", False) else 2)
         activations = 4 * width + 3 * queries + 3 * keys + 3 * mlp
-        return cls(layers * block + embeddings, layers * activations, layers * 2 * keys)
+        return cls(layers * block + embeddings, embeddings, layers * activations, layers * 2 * keys)
 
 
 def learner_bytes(shape: ModelShape, config: RunConfig) -> int:
@@ -49,7 +53,8 @@ def learner_bytes(shape: ModelShape, config: RunConfig) -> int:
     # Uncompiled norms and rotations keep their float32 intermediates as well.
     kept = max(config.learners.activation_memory_budget, 0.2) if config.learners.compile_model else 2.0
     activations = shape.activations_per_token * config.micro_batch_tokens(on_gpu=True) * value * kept
-    return int(shape.parameters * per_parameter + activations) + LEARNER_OVERHEAD
+    reduction = 8 * shape.embedding_parameters  # FSDP's two float32 buffers for its largest unit
+    return int(shape.parameters * per_parameter + activations) + reduction + LEARNER_OVERHEAD
 
 
 def engine_memory(shape: ModelShape, config: RunConfig, gpu_bytes: int | None, shared: bool) -> EngineMemory:

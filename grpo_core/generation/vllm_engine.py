@@ -14,6 +14,9 @@ from grpo_core.generation.engine import Engine, EngineSpec, Request
 from grpo_core.generation.memory import EngineMemory
 from grpo_core.rollouts import Completion
 
+_WORKER = "grpo_core.generation.vllm_worker.WorkerExtension"
+_GROUPED_WORKER = "grpo_core.generation.vllm_grouped.GroupedWorkerExtension"
+
 
 class VllmEngine(Engine):
     """Construct it inside the event loop that will call it."""
@@ -36,7 +39,7 @@ class VllmEngine(Engine):
                 enable_prefix_caching=config.vllm_enable_prefix_caching,
                 logprobs_mode="processed_logprobs",
                 generation_config="vllm",  # not the model's
-                worker_extension_cls="grpo_core.generation.vllm_worker.WorkerExtension",
+                worker_extension_cls=_GROUPED_WORKER if config.vllm_grouped_decode else _WORKER,
                 disable_log_stats=True,
             )
         )
