@@ -34,6 +34,8 @@ def _resume(run: str, flags: list[str]) -> None:
     from grpo_flows.launch import launch_training
 
     stored = RunFolder(run).stored_config()
+    if not stored.data.dataset_mixer_list:
+        raise InputError(f"{run} holds an evaluation. To repeat it, run `grpo eval` again.")
     config = load_config(None, flags, base=stored)
     if config.run_url != stored.run_url:
         raise InputError("--run_name and --output_dir cannot be changed by `grpo resume`: RUN gives both.")
@@ -41,7 +43,8 @@ def _resume(run: str, flags: list[str]) -> None:
 
 
 def _eval(model: str, flags: list[str]) -> None:
-    config = load_config(None, flags, overrides={"model_name_or_path": model})
+    recipe = _take_subject(flags)
+    config = load_config(recipe, flags, overrides={"model_name_or_path": model})
     from grpo_flows.launch import launch_evaluation
 
     launch_evaluation(config)
@@ -69,7 +72,7 @@ COMMANDS = {
     "train": Command("[RECIPE]", "Train in output_dir/run_name, or resume the run that is there.", _train),
     "resume": Command("RUN", "Resume the run at this path or URL, with its stored settings.", _resume),
     "plan": Command("[RECIPE]", "Check the settings with no GPU or network. --json prints JSON.", _plan),
-    "eval": Command("MODEL", "Measure pass@k of a model on dataset_mixer_eval_list.", _eval),
+    "eval": Command("MODEL [RECIPE]", "Measure pass@k of a model on dataset_mixer_eval_list.", _eval),
     "export": Command(
         "RUN", "Write a checkpoint as a Hugging Face model: --step N, --model_dtype D.", _export, ()
     ),
@@ -109,10 +112,14 @@ def _dispatch(words: list[str]) -> None:
     elif {"-h", "--help"} & set(rest):
         print(f"{_usage(name)}\n\n{command.summary}\n\n{flags_help(command.sections)}")
     else:
-        subject = rest.pop(0) if rest and not rest[0].startswith("-") else None
+        subject = _take_subject(rest)
         if subject is None and not command.subject.startswith("["):
-            raise InputError(f"{command.subject} is missing. {_usage(name)}")
+            raise InputError(f"{command.subject.split()[0]} is missing. {_usage(name)}")
         command.run(subject, rest)
+
+
+def _take_subject(words: list[str]) -> str | None:
+    return words.pop(0) if words and not words[0].startswith("-") else None
 
 
 def _usage(name: str) -> str:
@@ -120,7 +127,7 @@ def _usage(name: str) -> str:
 
 
 def _overview() -> str:
-    lines = [f"  {f'{name} {command.subject}':<18}{command.summary}" for name, command in COMMANDS.items()]
+    lines = [f"  {f'{name} {command.subject}':<21}{command.summary}" for name, command in COMMANDS.items()]
     return "\n".join(
         [
             "Usage: grpo COMMAND [--flag VALUE ...]\n\nTrain language models with GRPO.\n",

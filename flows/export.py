@@ -1,12 +1,14 @@
 """`grpo export`: turn a checkpoint into a Hugging Face model, with no GPU, Ray or Prefect."""
 
 import argparse
-import warnings
+import json
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from grpo_core.errors import InputError
-from grpo_core.models.source import resolve_model
 from grpo_core.store.folder import RunFolder
+from grpo_flows.terminal import quiet_terminal
 
 
 def run(url: str, flags: Sequence[str]) -> None:
@@ -16,20 +18,25 @@ def run(url: str, flags: Sequence[str]) -> None:
     options = parser.parse_args(flags)
 
     folder = RunFolder(url)
-    config, versions = folder.stored_config(), folder.checkpoints.versions()
+    if (record := folder.read_record()) is None:
+        raise InputError(f"{folder.url} is not a run: it has no run.json.")
+    versions = folder.checkpoints.versions()
     version = folder.checkpoints.latest() if options.step is None else options.step
     if version not in versions:
         found = f"Its checkpoints: {', '.join(map(str, versions))}." if versions else "It has none."
         raise InputError(f"{folder.url} has no such checkpoint. {found}")
 
-    import torch
+    name = f"exports/{version:06d}"
+    with quiet_terminal(Path(os.devnull)):
+        import torch
+        from transformers import AutoConfig
 
-    from grpo_core.learner.conversion import checkpoint_weights
-    from grpo_core.learner.export import export_model
+        from grpo_core.learner.conversion import checkpoint_weights
+        from grpo_core.learner.export import export_model
 
-    source, name = resolve_model(config.model), f"exports/{version:06d}"
-    weights = checkpoint_weights(source, folder.checkpoints.url(version), getattr(torch, options.model_dtype))
-    stop_token_ids = source.stop_token_ids(source.tokenizer())
-    with warnings.catch_warnings(action="ignore"):  # torch remarks on loading in a single process
-        export_model(weights, options.model_dtype, source, stop_token_ids, folder.storage, name)
+        config = AutoConfig.for_model(**json.loads(folder.storage.read("tokenizer/config.json")))
+        weights = checkpoint_weights(
+            config, folder.checkpoints.url(version), getattr(torch, options.model_dtype)
+        )
+        export_model(weights, options.model_dtype, tuple(record["stop_token_ids"]), folder.storage, name)
     print(folder.storage.url_of(name))

@@ -71,9 +71,9 @@ class Journal:
         if step < self._setup.stored_steps:
             status = "caught up from stored rollouts"
         total = self._setup.config.num_training_steps
-        self._progress(step + 1, f"Step {step + 1} of {total}: {status} ({seconds:.1f} s)", status)
+        self._progress(step + 1, f"Step {step} ({step + 1}/{total}): {status} ({seconds:.1f} s)", status)
         if metrics["optim/skipped_updates"]:
-            logger.warning("Step %d skipped an update, because its gradient was not finite.", step + 1)
+            logger.warning("Step %d skipped an update, because its gradient was not finite.", step)
 
     def _add(self, name: str, amount: float) -> None:
         self._step[name] = self._step.get(name, 0.0) + amount

@@ -6,7 +6,6 @@ from prefect.runtime import deployment
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError
 from grpo_core.run.setup import RunSetup, check_run, record_run
-from grpo_core.tracking.trackers import check_tracking
 from grpo_tasks.base import run_task
 
 logger = logging.getLogger("grpo")
@@ -23,14 +22,16 @@ def prepare(config: RunConfig) -> RunSetup:
         )
     for warning in config.data.warnings():
         logger.warning(warning)
-    check_tracking(config)
     setup = check_run(config)
-    record_run(setup)
     if setup.is_finished:
         logger.info("%s has already finished its %d steps.", config.name, setup.stored_steps)
-    elif setup.stored_steps:
+        return setup
+    record_run(setup)
+    if setup.stored_steps:
         behind = setup.stored_steps - setup.checkpointed_steps
         logger.info(
-            "Resuming after step %d, with %d stored steps to catch up on.", setup.checkpointed_steps, behind
+            "Resuming from a checkpoint of %d steps, with %d more stored to catch up on.",
+            setup.checkpointed_steps,
+            behind,
         )
     return setup

@@ -83,7 +83,7 @@ def test_a_deployment_trains_on_the_given_servers_and_shows_its_tasks(
         assert runs[before]["id"] in {
             source["id"] for inputs in runs[after]["task_inputs"].values() for source in inputs
         }
-    assert any(log["message"].startswith("Step 3 of 3") for log in read(api, "logs"))
+    assert any(log["message"].startswith("Step 2 (3/3)") for log in read(api, "logs"))
 
     metrics = ds.dataset(tmp_path / "runs/run/metrics").to_table()
     assert max(metrics["debug/vllm_vs_local_logprob_diff_max"].to_pylist()) < 1e-3

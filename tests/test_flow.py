@@ -59,7 +59,7 @@ def test_it_listens_on_loopback_only_and_leaves_no_process(trained):
 
 def test_the_terminal_shows_progress_and_the_log_has_the_noise(trained):
     run, command = trained
-    assert f"Step {STEPS} of {STEPS}: reward" in command.stderr
+    assert f"({STEPS}/{STEPS}): reward" in command.stderr
     assert str(run) in command.stdout
     assert "Finished in state" not in command.stdout + command.stderr
     log = (run / "train.log").read_text()
@@ -161,7 +161,7 @@ def test_a_killed_run_on_s3_resumes_and_loses_or_repeats_no_prompt(tmp_path, mod
     second = grpo("resume", folder.url)
     second.wait_until(lambda: 10 in folder.rollouts)
     second.process.send_signal(signal.SIGTERM)
-    assert "Resuming after step" in second.finish(status=1).stderr
+    assert "Resuming from a checkpoint" in second.finish(status=1).stderr
     assert second.processes() == []
 
     grpo("resume", folder.url, "--num_learners_per_node", 2).finish()

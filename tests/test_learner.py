@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 
 import learning
 import pytest
@@ -105,9 +106,13 @@ def test_half_updated_weights_are_never_saved_or_served(new_learner):
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
-def test_every_family_exports_in_shards_and_loads_in_transformers(new_learner, folder, monkeypatch, variant):
+def test_every_family_exports_in_shards_and_loads_in_transformers(
+    new_learner, folder, model_folder, monkeypatch, variant
+):
     monkeypatch.setattr(export, "SHARD_BYTES", 200_000)
-    tiny.tokenizer().save_pretrained(f"{folder.url}/tokenizer")
+    shutil.copytree(
+        model_folder(variant), f"{folder.url}/tokenizer", ignore=shutil.ignore_patterns("*.safetensors")
+    )
     folder.storage.write("model/model.safetensors", b"left by an earlier export")
     learner = new_learner(variant=variant)
     learner.train(0)

@@ -1,6 +1,7 @@
 """Several gloo ranks do what one does. One spawn runs every scenario, since starting ranks is slow."""
 
 import pickle
+import shutil
 from datetime import timedelta
 
 import learning
@@ -69,6 +70,9 @@ def rank_main(rank, address, models, run):
 @pytest.fixture(scope="module")
 def spawned(model_folder, tmp_path_factory):
     run = str(tmp_path_factory.mktemp("ranks"))
+    shutil.copytree(
+        model_folder("qwen2-tied"), f"{run}/tokenizer", ignore=shutil.ignore_patterns("*.safetensors")
+    )
     _store, address = host_store("127.0.0.1", TIMEOUT)
     models = {variant: model_folder(variant) for variant, _, _ in SCENARIOS.values()}
     torch.multiprocessing.spawn(rank_main, (address, models, run), nprocs=RANKS)

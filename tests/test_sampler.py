@@ -185,6 +185,15 @@ def test_an_evaluation_is_urgent_has_its_own_limits_and_is_not_run_twice(tmp_pat
     asyncio.run(go())
 
 
+def test_an_evaluation_that_cannot_be_scored_fails_with_the_reason(tmp_path):
+    async def go():
+        world = World(tmp_path, reward=lambda n, i: None)
+        await evaluate(world.producer, PROMPTS, 0, (), world.config, world.folder.evaluations)
+
+    with pytest.raises(RunError, match="the judge is down"):
+        asyncio.run(go())
+
+
 def test_the_gate_admits_what_fits_with_urgent_requests_first():
     async def go():
         gate, entered = Gate(max_tokens=100, max_samples=8), []

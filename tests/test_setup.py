@@ -126,6 +126,23 @@ def test_a_resume_shows_other_changes_and_works_after_the_folder_has_moved(confi
     assert "learning_rate: 0.001 -> 0.5" in caplog.text
 
 
+def test_changes_to_a_finished_run_are_reported_and_leave_its_settings_alone(config, caplog):
+    store_steps(config, 4).storage.write("model/config.json", b"{}")
+    check_run(config).mark_finished()
+
+    setup = check_run(config.with_leaves({"learning_rate": 0.5, "hf_repo_id": "me/model"}))
+
+    assert setup.is_finished
+    assert (setup.config.optimizer.learning_rate, setup.config.tracking.hf_repo_id) == (1e-3, "me/model")
+    assert "do nothing" in caplog.text
+    assert not check_run(config.with_leaves({"total_episodes": 160})).is_finished
+
+
+def test_evaluations_that_could_differ_get_different_folders(config):
+    changes = [{}, {"seed": 1}, {"eval_pass_at_k": 2}, {"dataset_mixer_eval_list": ["other.jsonl", "1.0"]}]
+    assert len({for_evaluation(config.with_leaves({"run_name": None} | one)).name for one in changes}) == 4
+
+
 def test_a_folder_that_holds_something_else_is_left_alone(config):
     with pytest.raises(InputError, match="not a run, and already holds"):
         check_run(config.with_leaves({"run_name": "model"}))

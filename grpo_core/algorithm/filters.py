@@ -6,6 +6,7 @@ import numpy as np
 
 from grpo_core.algorithm.advantages import all_equal, group_advantages
 from grpo_core.config.algorithm import FilterConfig
+from grpo_core.errors import RunError
 from grpo_core.rollouts import Completion, FilteredGroup, Group, Score, Status
 
 
@@ -39,3 +40,14 @@ def is_mastered(group: Group, full_score: float, config: FilterConfig) -> bool:
         return False
     # A failed score makes the mean NaN, which retires nothing.
     return bool(np.mean(group.rewards_G) / full_score >= config.no_resampling_pass_rate - 1e-9)
+
+
+def check_error_share(groups: Sequence[Group], where: str, config: FilterConfig) -> None:
+    """Past this share, what is left says more about the outage than about the policy."""
+    scores = [score for group in groups for score in group.scores]
+    errors = [score.error for score in scores if score.reward is None]
+    if len(errors) > config.max_error_share * len(scores):
+        raise RunError(
+            f"In {where}, {len(errors)} of {len(scores)} samples could not be scored, which is more than "
+            f"max_error_share allows. The first error: {errors[0]}"
+        )

@@ -94,13 +94,16 @@ class SamplerActor:
         config: RunConfig,
         prompts: PromptSet,
         stop_token_ids: tuple[int, ...],
+        reward_hashes: dict[str, str],
         folder: RunFolder,
         engines: Sequence[ActorHandle],
         scorer: ActorHandle,
     ) -> None:
         self._config, self._stop_token_ids, self._folder = config, stop_token_ids, folder
         self._producer = GroupProducer([engine.generate.remote for engine in engines], scorer.score.remote)
-        self._sampler = Sampler(config, prompts, stop_token_ids, self._producer, folder.rollouts)
+        self._sampler = Sampler(
+            config, prompts, stop_token_ids, self._producer, folder.rollouts, reward_hashes
+        )
 
     async def advance(self, version: int) -> None:
         await self._sampler.advance(version)

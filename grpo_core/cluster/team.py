@@ -45,7 +45,13 @@ class Team:
         starting.append(self._scorer.start.remote(inputs.scoring))
         starting.append(
             self._sampler.start.remote(
-                config, inputs.prompts, inputs.stop_token_ids, setup.folder, self._engines, self._scorer
+                config,
+                inputs.prompts,
+                inputs.stop_token_ids,
+                inputs.scoring.hashes,
+                setup.folder,
+                self._engines,
+                self._scorer,
             )
         )
         for learner in self._learners[:1]:

@@ -61,7 +61,7 @@ class FilterConfig(Section):
     max_resample_factor: int = Field(32, ge=1)
     """Stop the run when one step has drawn this many times its prompts and is still short of groups."""
     max_error_share: float = Field(0.5, ge=0, le=1)
-    """Stop the run when more than this share of a step's samples could not be scored."""
+    """Stop the run when more than this share of a step's or an evaluation's samples could not be scored."""
 
     @model_validator(mode="after")
     def _active_sampling_needs_the_filter(self) -> Self:

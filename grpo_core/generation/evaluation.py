@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from grpo_core.algorithm.filters import filter_group
+from grpo_core.algorithm.filters import check_error_share, filter_group
 from grpo_core.algorithm.metrics import evaluation_metrics
 from grpo_core.config import RunConfig
 from grpo_core.config.algorithm import FilterConfig
@@ -42,6 +42,7 @@ async def evaluate(
 
     pending = [producer.start(Slot(0, i), prompt, request(i, prompt)) for i, prompt in enumerate(prompts)]
     groups = await asyncio.gather(*(group.scored for group in pending))
+    check_error_share(groups, f"the evaluation of policy version {version}", config.filters)
     metrics = evaluation_metrics(groups, config.rewards.full_score)
     unfiltered = [filter_group(group, FilterConfig(filter_zero_std_samples=False)) for group in groups]
     footer = Footer(config.model_dump(mode="json"), metrics)

@@ -2,10 +2,10 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from grpo_core.algorithm.filters import filter_group, groups_missing, is_mastered
+from grpo_core.algorithm.filters import check_error_share, filter_group, groups_missing, is_mastered
 from grpo_core.algorithm.metrics import batch_metrics
 from grpo_core.config import RunConfig
 from grpo_core.data.ledger import Ledger
@@ -47,9 +47,10 @@ class Sampler:
         stop_token_ids: tuple[int, ...],
         producer: GroupProducer,
         log: StepLog,
+        reward_hashes: Mapping[str, str] | None = None,
     ) -> None:
         self._config, self._prompts, self._stop_token_ids = config, prompts, stop_token_ids
-        self._producer, self._log = producer, log
+        self._producer, self._log, self._reward_hashes = producer, log, dict(reward_hashes or {})
         commits = log.footers()
         self._ledger = Ledger.after(commits, len(prompts), config.run.seed)
         self._step = len(commits)  # the one being drawn
@@ -124,13 +125,7 @@ class Sampler:
 
     def _check_progress(self, groups: Sequence[FilteredGroup], missing: int) -> None:
         filters = self._config.filters
-        statuses = Counter(status for group in groups for status in group.statuses)
-        if statuses[Status.ERROR] > filters.max_error_share * statuses.total():
-            error = next(score.error for one in groups for score in one.group.scores if score.reward is None)
-            raise RunError(
-                f"In step {self._step}, {statuses[Status.ERROR]} of {statuses.total()} samples could not be "
-                f"scored, which is more than max_error_share allows. The first error: {error}"
-            )
+        check_error_share([one.group for one in groups], f"step {self._step}", filters)
         if (
             missing
             and len(groups) >= filters.max_resample_factor * self._config.sampling.num_unique_prompts_rollout
@@ -147,7 +142,7 @@ class Sampler:
             "batch/no_resampled_prompts": len(retired),
             "time/generation_waiting_for_trainer": self._producer.take_idle_seconds(),
         }
-        footer = Footer(config.model_dump(mode="json"), metrics, cursor, retired)
+        footer = Footer(config.model_dump(mode="json"), metrics, cursor, retired, self._reward_hashes)
         await asyncio.to_thread(
             lambda: self._log.commit(step, to_table(step, groups, len(self._prompts)), footer)
         )

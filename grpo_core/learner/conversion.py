@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from grpo_core.errors import InputError
 from grpo_core.learner.policy import Policy
@@ -68,9 +68,11 @@ def gather_weights(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Te
         yield name, tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def checkpoint_weights(source: ModelSource, url: str, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+def checkpoint_weights(
+    config: PreTrainedConfig, url: str, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
     """The same from a checkpoint, with no process group, and a block's worth in memory at a time."""
-    policy = Policy(source.hf_config())
+    policy = Policy(config)
     names = dict(zip(dict(policy.named_parameters()), hf_parameters(policy), strict=True))
     for _, block in groupby(names, key=lambda name: name.split(".")[:2]):
         tensors = {name: torch.empty(policy.get_parameter(name).shape) for name in block}

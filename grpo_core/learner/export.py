@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from safetensors.torch import save_file
 from torch import Tensor
 
-from grpo_core.models.source import ModelSource
+from grpo_core.store.folder import MODEL_CONFIGS
 from grpo_core.store.storage import Storage
 
 SHARD_BYTES = 4 * 2**30
@@ -20,7 +20,6 @@ _KEPT_GENERATION_KEYS = ("bos_token_id", "pad_token_id")
 def export_model(
     weights: Iterable[tuple[str, Tensor]],
     dtype: str,
-    source: ModelSource,
     stop_token_ids: tuple[int, ...],
     storage: Storage,
     folder: str,
@@ -48,13 +47,13 @@ def export_model(
         )
 
     for name in storage.names("tokenizer"):
-        if not name.startswith("."):
+        if not name.startswith(".") and name not in MODEL_CONFIGS:
             storage.write(f"{folder}/{name}", storage.read(f"tokenizer/{name}"))
-    original = source.read_json("generation_config.json")
+    original, config = (json.loads(storage.read(f"tokenizer/{name}")) for name in MODEL_CONFIGS)
     generation = {key: original[key] for key in _KEPT_GENERATION_KEYS if key in original}
     write_json("generation_config.json", generation | {"eos_token_id": list(stop_token_ids)})
     # The original text, so that whatever could load the starting model can load this one.
-    config = {key: value for key, value in source.read_json("config.json").items() if key != "auto_map"}
+    config.pop("auto_map", None)
     write_json("config.json", config | {"torch_dtype" if "torch_dtype" in config else "dtype": dtype})
 
 

@@ -46,7 +46,7 @@ class Learner:
         version: int = 0,
     ) -> None:
         """Starts from the checkpoint of `version`, or for 0 from `source`."""
-        self._source, self._folder = source, folder
+        self._folder = folder
         self.state = TrainState(config, source, device)
         if version:
             self.state.load(folder.checkpoints.url(version))
@@ -88,9 +88,7 @@ class Learner:
     def export(self, version: int, name: str, stop_token_ids: tuple[int, ...]) -> None:
         """Write a Hugging Face model to the folder `name` of the run."""
         dtype, storage = str(self.state.dtype).removeprefix("torch."), self._folder.storage
-        self.gather(
-            version, lambda weights: export_model(weights, dtype, self._source, stop_token_ids, storage, name)
-        )
+        self.gather(version, lambda weights: export_model(weights, dtype, stop_token_ids, storage, name))
 
     def gather(self, version: int, consume: Callable[[Weights], None]) -> None:
         """Streams the whole weights through `consume`, on the first rank."""

@@ -25,6 +25,13 @@ def for_evaluation(config: RunConfig) -> RunConfig:
             "dataset_mixer_eval_list_splits": splits,
         }
     )
-    chosen = config.learning_settings() | config.evaluation.model_dump(exclude_defaults=True)
+    if config.run.run_name:
+        return config
+    chosen = [
+        config.learning_settings(),
+        config.evaluation.model_dump(exclude_defaults=True),
+        sources,
+        splits,
+    ]
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
-    return config.with_leaves({"run_name": config.run.run_name or f"{config.run.exp_name}__eval__{digest}"})
+    return config.with_leaves({"run_name": f"{config.run.exp_name}__eval__{config.run.seed}__{digest}"})

@@ -13,7 +13,8 @@ from typing import Any
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError
 from grpo_core.run.inputs import Inputs, check_inputs
-from grpo_core.store.folder import LOG_FILE, RunFolder
+from grpo_core.store.folder import LOG_FILE, MODEL_CONFIGS, RunFolder
+from grpo_core.tracking.trackers import check_tracking
 
 logger = logging.getLogger("grpo")
 
@@ -39,6 +40,7 @@ class RunSetup:
 
 def check_run(config: RunConfig) -> RunSetup:
     """Raises InputError if the run cannot start or resume with these settings. Writes nothing."""
+    check_tracking(config)
     folder = RunFolder.of(config)
     record = folder.read_record()
     stored_steps = len(folder.rollouts.steps())
@@ -56,19 +58,29 @@ def check_run(config: RunConfig) -> RunSetup:
     if record is None or not stored_steps:
         return RunSetup(config, inputs, folder, 0, 0, is_finished=False)
 
-    _check_resumable(config, inputs, folder, record, stored_steps)
+    changes = _allowed_changes(config, inputs, folder, record, stored_steps)
+    if record.get("model_steps") == config.num_training_steps and folder.storage.exists("model/config.json"):
+        # The record must go on describing the model that is there. Only a push is still to be done.
+        tracking = config.tracking.model_dump()
+        if ignored := [change for name, change in changes.items() if name not in tracking]:
+            heading = (
+                "The run has finished, so these changes do nothing. For a new run, choose another --run_name."
+            )
+            logger.warning("\n  ".join([heading, *ignored]))
+        config = folder.stored_config().with_leaves(tracking)
+        return RunSetup(config, inputs, folder, stored_steps, stored_steps, is_finished=True)
+
+    if changes:
+        logger.warning("\n  ".join([f"Changed from step {stored_steps} on:", *changes.values()]))
     if (checkpointed := folder.checkpoints.latest()) > stored_steps:
         raise InputError(
-            f"{folder.url} has a checkpoint after step {checkpointed} but only {stored_steps} steps."
+            f"{folder.url} has a checkpoint of {checkpointed} steps, but only {stored_steps} are stored."
         )
-    is_finished = record.get("model_steps") == config.num_training_steps and folder.storage.exists(
-        "model/config.json"
-    )
-    return RunSetup(config, inputs, folder, checkpointed, stored_steps, is_finished)
+    return RunSetup(config, inputs, folder, checkpointed, stored_steps, is_finished=False)
 
 
 def record_run(setup: RunSetup) -> None:
-    """Write run.json and the tokenizer."""
+    """Write run.json, and all that it takes to read the samples and export the model."""
     folder, inputs = setup.folder, setup.inputs
     record = folder.read_record() if setup.stored_steps else None
     folder.write_record(
@@ -81,6 +93,7 @@ def record_run(setup: RunSetup) -> None:
             "model": {"name": inputs.source.name, "revision": inputs.source.revision},
             "stop_token_ids": inputs.stop_token_ids,
             "data_fingerprint": inputs.prompts.fingerprint,
+            "eval_fingerprint": inputs.eval_prompts.fingerprint,
             "reward_hashes": inputs.scoring.hashes,
             "versions": _versions(),
         }
@@ -91,6 +104,10 @@ def record_run(setup: RunSetup) -> None:
             folder.storage.remove(name)
     for name, content in inputs.tokenizer_files.items():
         folder.storage.write(f"tokenizer/{name}", content)
+    for name in MODEL_CONFIGS:
+        folder.storage.write(
+            f"tokenizer/{name}", json.dumps(inputs.source.read_json(name), indent=2).encode()
+        )
 
 
 def _check_unused(folder: RunFolder) -> None:
@@ -122,13 +139,16 @@ def _absolute_reference(reference: str) -> str:
     return os.path.abspath(file + suffix) + function if is_local_file else reference
 
 
-def _check_resumable(
+def _allowed_changes(
     config: RunConfig, inputs: Inputs, folder: RunFolder, record: dict[str, Any], steps: int
-) -> None:
+) -> dict[str, str]:
+    """What differs from the record, in words, by setting. Raises if a resume cannot take it."""
     before, now = folder.stored_config().leaves(), config.leaves()
     changes = {n: f"{n}: {json.dumps(before[n])} -> {json.dumps(now[n])}" for n in now if now[n] != before[n]}
     if record["reward_hashes"] != inputs.scoring.hashes:
         changes["reward_hashes"] = "the code of the reward functions"
+    if record["eval_fingerprint"] != inputs.eval_prompts.fingerprint:
+        changes["eval_fingerprint"] = "the held-out prompts"
     refused = [changes[name] for name in _FIXED if name in changes]
     if record["data_fingerprint"] != inputs.prompts.fingerprint:
         refused.append("the training prompts (their files, mixture, template or length limit)")
@@ -137,8 +157,7 @@ def _check_resumable(
     if refused:
         heading = f"{folder.url} has {steps} stored steps, which these changes would invalidate:"
         raise InputError("\n  ".join([heading, *refused]) + "\nUndo them, or choose another --run_name.")
-    if changes:
-        logger.warning("\n  ".join([f"Changed from step {steps} on:", *changes.values()]))
+    return changes
 
 
 def _git_commit() -> str | None:

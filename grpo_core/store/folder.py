@@ -11,6 +11,7 @@ from grpo_core.store.storage import Storage
 
 FORMAT_VERSION = 1
 LOG_FILE = "train.log"
+MODEL_CONFIGS = ("generation_config.json", "config.json")  # of the starting model; kept in tokenizer/
 
 
 class RunFolder:

@@ -26,6 +26,8 @@ class Footer:
     """Where the ledger stands after this step."""
     retired: list[int] = field(default_factory=list)
     """Positions in the mixture that this step took out of later epochs."""
+    reward_hashes: dict[str, str] = field(default_factory=dict)
+    """Of the code of the user's reward functions that scored this step."""
 
 
 class StepLog:
