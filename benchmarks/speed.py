@@ -32,7 +32,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no-prefix-cache": {"vllm_enable_prefix_caching": False},
     "no-cuda-graphs": {"vllm_enforce_eager": True},
 }
-TIMES = ("total", "generate", "score", "filter", "training", "weight_sync")
+TIMES = ("total", "trainer_waiting_for_data", "generate", "score", "filter", "training", "weight_sync")
 GAUGES = ("learner_mfu", "learner_peak_memory_gib", "gpu_memory_used_gib", "val/sequence_lengths")
 
 

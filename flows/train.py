@@ -5,6 +5,8 @@ generate -> score -> filter -> train -> sync_weights -> checkpoint
    +----- too few -----+                  evaluate
 """
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from prefect import flow
@@ -48,20 +50,27 @@ def train(
 
 
 def train_steps(run: Run) -> None:
-    """From the last checkpoint to the end. Steps that are already stored skip straight to `train_on`."""
+    """From the last checkpoint to the end."""
     saving = run.config.checkpoints
     weights = serve(run, Weights(run.setup.checkpointed_steps))
     run.journal.begin_training()
-    for step in range(weights.version, run.config.num_training_steps):
-        run.journal.begin_step()
-        batch = Batch(step) if step < run.setup.stored_steps else collect(run, step)
+    for batch in batches(run):
         weights = serve(run, train_on(run, batch))
         if run.is_due(saving.save_freq, weights) and not run.is_final(weights):
             export(run, weights)
         if run.is_due(saving.checkpoint_state_freq, weights):
             checkpoint(run, weights)
-        run.journal.end_step(step)
+        run.journal.end_step()
     export(run, weights)
+
+
+def batches(run: Run) -> Iterator[Batch]:
+    """Steps that are already stored come first, and need no generating."""
+    yield from map(Batch, range(run.setup.checkpointed_steps, run.setup.stored_steps))
+    new_steps = range(run.setup.stored_steps, run.config.num_training_steps)
+    # Unless training is synchronous, the next step is collected and committed while this one trains.
+    each = run.map_one_ahead if run.config.sampling.async_steps else map
+    yield from each(partial(collect, run), new_steps)
 
 
 def collect(run: Run, step: int) -> Batch:

@@ -7,6 +7,6 @@ from grpo_tasks.run import Batch, Run
 def generate(run: Run, batch: Batch) -> Draw:
     """Wait for the engines to finish the groups that the step is missing."""
     draw = Draw(batch.step, batch.rounds, batch.missing)
-    with run.journal.timed("generate"):
+    with run.journal.timed("generate", draw.step):
         run.team.generate(draw)
     return draw

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,40 +12,42 @@ from grpo_core.tracking.trackers import Trackers
 
 logger = logging.getLogger("grpo")
 
-_WAITS = ("time/generate", "time/score", "time/filter")
-_TIMES = (*_WAITS, "time/training", "time/weight_sync", "time/evaluate", "time/checkpoint", "time/export")
+_TASKS = ("generate", "score", "filter", "training", "weight_sync", "evaluate", "checkpoint", "export")
 
 
 class Journal:
     def __init__(self, setup: RunSetup, trackers: Trackers) -> None:
         self._setup, self._trackers = setup, trackers
         self._table = MetricsTable(setup.folder.storage)
-        self._step: dict[str, float] = {}
+        self._step = setup.checkpointed_steps - 1  # what comes before the first step belongs to none
+        self._pending: defaultdict[int, dict[str, float]] = defaultdict(
+            lambda: {f"time/{task}": 0.0 for task in _TASKS}
+        )
         self._sampled_tokens = self._trained_tokens = 0.0
         self._started = self._step_started = time.monotonic()
 
     def begin_training(self) -> None:
-        self._started = time.monotonic()
-        self._progress(self._setup.checkpointed_steps, "Training.", status="")
-
-    def begin_step(self) -> None:
-        self._step = dict.fromkeys(_TIMES, 0.0)
-        self._step_started = time.monotonic()
+        self._step = self._setup.checkpointed_steps
+        self._started = self._step_started = time.monotonic()
+        self._progress(self._step, "Training.", status="")
 
     @contextmanager
-    def timed(self, name: str) -> Iterator[None]:
-        started = time.monotonic()
+    def timed(self, task: str, step: int | None = None) -> Iterator[None]:
+        """`step` is for work that runs ahead of the step being trained."""
+        metrics, started = self._pending[self._step if step is None else step], time.monotonic()
+        if task == "training":
+            metrics["time/trainer_waiting_for_data"] = started - self._step_started
         try:
             yield
         finally:
-            self._add(f"time/{name}", time.monotonic() - started)
+            metrics[f"time/{task}"] += time.monotonic() - started
 
     def note_training(self, metrics: dict[str, float]) -> None:
-        self._step.update(metrics)
+        self._pending[self._step].update(metrics)
 
     def note_sync(self, sampled_tokens: int) -> None:
         """`sampled_tokens` counts from the start of the engines."""
-        self._add("engine_tokens", sampled_tokens - self._sampled_tokens)
+        self._pending[self._step]["engine_tokens"] = sampled_tokens - self._sampled_tokens
         self._sampled_tokens = sampled_tokens
 
     def has_evaluation(self, version: int) -> bool:
@@ -54,14 +57,14 @@ class Journal:
         self._table.record(step, metrics)
         self._trackers.log(step, metrics)
 
-    def end_step(self, step: int) -> None:
+    def end_step(self) -> None:
         """A step that is being caught up on keeps the metrics of its first time."""
-        now, metrics = time.monotonic(), self._step
+        step, metrics, now = self._step, self._pending.pop(self._step), time.monotonic()
         seconds = now - self._step_started
+        self._step, self._step_started = step + 1, now
         self._trained_tokens += metrics["learner_loss_tokens"]
         speed = metrics["batch/generated_tokens"] / seconds
         metrics["time/total"] = seconds
-        metrics["time/trainer_waiting_for_data"] = sum(metrics[name] for name in _WAITS)
         metrics["val/actor_tokens_per_second"] = speed
         metrics["learner_tokens_per_second_overall"] = self._trained_tokens / (now - self._started)
         if "time/total" not in self._table.row(step):
@@ -74,9 +77,6 @@ class Journal:
         self._progress(step + 1, f"Step {step} ({step + 1}/{total}): {status} ({seconds:.1f} s)", status)
         if metrics["optim/skipped_updates"]:
             logger.warning("Step %d skipped an update, because its gradient was not finite.", step)
-
-    def _add(self, name: str, amount: float) -> None:
-        self._step[name] = self._step.get(name, 0.0) + amount
 
     def _progress(self, done: int, line: str, status: str) -> None:
         logger.info(line, extra={"progress": (done, self._setup.config.num_training_steps, status)})

@@ -1,7 +1,9 @@
 """What tasks pass to each other: one handle on the run, and small references to its steps."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass
 
 from grpo_core.cluster.team import Team, start_team
@@ -31,6 +33,23 @@ class Run:
 
     def __init__(self, setup: RunSetup, team: Team, journal: Journal) -> None:
         self.setup, self.config, self.team, self.journal = setup, setup.config, team, journal
+        self._collector = ThreadPoolExecutor(1, "collect")
+
+    def map_one_ahead(self, collect: Callable[[int], Batch], steps: Iterable[int]) -> Iterator[Batch]:
+        """Like `map`, but each call starts, on another thread, before the previous result is handed out."""
+        previous = None
+        for step in steps:
+            ready = previous.result() if previous else None
+            previous = self._collector.submit(copy_context().run, collect, step)  # Prefect's run is in there
+            if ready:
+                yield ready
+        if previous:
+            yield previous.result()
+
+    def close(self) -> None:
+        """The other thread must be gone before Ray is: a call after `ray.shutdown` starts a new cluster."""
+        self.team.stop_sampling()
+        self._collector.shutdown()
 
     def is_final(self, weights: Weights) -> bool:
         return weights.version == self.config.num_training_steps
@@ -49,5 +68,9 @@ class Run:
 
 @contextmanager
 def start_run(setup: RunSetup) -> Iterator[Run]:
-    with open_trackers(setup.config, setup.folder.url) as trackers, start_team(setup) as team:
-        yield Run(setup, team, Journal(setup, trackers))
+    with (
+        open_trackers(setup.config, setup.folder.url) as trackers,
+        start_team(setup) as team,
+        closing(Run(setup, team, Journal(setup, trackers))) as run,
+    ):
+        yield run

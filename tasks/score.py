@@ -8,6 +8,6 @@ from grpo_tasks.run import Run
 @run_task("score", "{draw.step}.{draw.round}")
 def score(run: Run, draw: Draw) -> Draw:
     """Wait for the rewards. Scoring began as each group finished."""
-    with run.journal.timed("score"):
+    with run.journal.timed("score", draw.step):
         run.team.score(draw)
     return replace(draw)  # Prefect draws its graph from the identity of results

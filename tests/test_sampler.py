@@ -46,12 +46,12 @@ class World:
         rewards = [self.reward(int(prompt.tokens_P[0]), index) for index in range(len(completions))]
         return [Score(reward, error="the judge is down" if reward is None else None) for reward in rewards]
 
-    async def run(self, until, repeat=1):
-        """As the flow does, with each call made `repeat` times at once."""
+    async def run(self, until, repeat=1, early=False):
+        """As the flow does, with each call made `repeat` times at once. `early` draws before the sync."""
         for step in range(len(self.folder.rollouts.steps()), until):
-            self.version = step
+            self.version = max(step - 1, 0) if early else step
             draw = Draw(step, 0, self.config.sampling.num_unique_prompts_rollout)
-            await asyncio.gather(*(self.sampler.advance(step) for _ in range(repeat)))
+            await asyncio.gather(*(self.sampler.advance(self.version) for _ in range(repeat)))
             while draw.groups:
                 for call in (self.sampler.generate, self.sampler.score, self.sampler.filter):
                     (missing,) = set(await asyncio.gather(*(call(draw) for _ in range(repeat))))
@@ -63,9 +63,9 @@ class World:
         return [row for step in log.steps() for row in log.read(step)[0].to_pylist()]
 
 
-def run(url, until, repeat=1, **options):
+def run(url, until, repeat=1, early=False, **options):
     async def go():
-        return await World(url, **options).run(until, repeat)
+        return await World(url, **options).run(until, repeat, early)
 
     return asyncio.run(go())
 
@@ -85,7 +85,14 @@ def test_across_crashes_each_prompt_has_one_turn_an_epoch_and_none_is_stale(
     options = {"async_steps": lag, "active_sampling": active, "seed": seed}
     with tempfile.TemporaryDirectory() as url:
         for until in (*sorted(crashes), 8):
-            world = run(url, until, repeat, reward=lambda n, i: 0 if n in tied else i, **options)
+            world = run(
+                url,
+                until,
+                repeat,
+                early=lag > 0 and seed % 2,
+                reward=lambda n, i: 0 if n in tied else i,
+                **options,
+            )
         rows = world.rows()
 
     groups = [row for row in rows if row["sample_idx"] == 0]

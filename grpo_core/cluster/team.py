@@ -94,6 +94,10 @@ class Team:
         stop_token_ids = self._setup.inputs.stop_token_ids
         self._wait(f"the export of {name}", _each(self._learners, "export", version, name, stop_token_ids))
 
+    def stop_sampling(self) -> None:
+        """Ends any wait for the sampler, with an error."""
+        ray.kill(self._sampler)
+
     def close(self) -> None:
         """Engines and the scorer have child processes, so they are asked before they are killed."""
         for actor in (self._sampler, *self._learners):

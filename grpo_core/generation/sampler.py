@@ -126,10 +126,8 @@ class Sampler:
     def _check_progress(self, groups: Sequence[FilteredGroup], missing: int) -> None:
         filters = self._config.filters
         check_error_share([one.group for one in groups], f"step {self._step}", filters)
-        if (
-            missing
-            and len(groups) >= filters.max_resample_factor * self._config.sampling.num_unique_prompts_rollout
-        ):
+        most = filters.max_resample_factor * self._config.sampling.num_unique_prompts_rollout
+        if missing and len(groups) >= most:
             raise RunError(f"Step {self._step} is still {missing} short after {_explain_rejections(groups)}")
 
     async def _commit(self, groups: Sequence[FilteredGroup], cursor: int) -> None:
