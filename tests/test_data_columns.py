@@ -142,3 +142,53 @@ def test_ifeval_columns_become_its_ground_truth():
         assert mapped(row, verifier="ifeval").ground_truths == (
             '[{"instruction_id": ["a:b"], "kwargs": [{"n": 2}]}]',
         )
+
+
+@pytest.mark.parametrize(
+    ("dataset", "truth", "expected"),
+    [
+        ('["math"]', '["4"]', "4"),
+        ("['gsm8k']", "[4]", "4"),
+        ("math", '["4"]', "4"),
+        ('["string_f1"]', '[["a", "b"]]', '["a", "b"]'),
+        ('["string_f1"]', '["a", "b"]', '["a", "b"]'),
+        ('["ifeval"]', '[{"instruction_id": []}]', '[{"instruction_id": []}]'),
+        ('["math"]', "[0, 1]", "[0, 1]"),
+        ('["math"]', "[0, 1)", "[0, 1)"),
+        ("math", "[4]", "[4]"),
+    ],
+)
+def test_a_cell_may_hold_a_list_of_one_ground_truth(dataset, truth, expected):
+    assert mapped({"prompt": "?", "dataset": dataset, "ground_truth": truth}).ground_truths == (expected,)
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr])
+def test_a_prompt_cell_may_hold_a_conversation(write):
+    assert mapped({"prompt": write([USER, ASSISTANT])}).messages == [USER]
+    for text in (write([USER]) + " What is this?", write([{"name": "Ann", "role": "admin"}])):
+        assert mapped({"prompt": text}).messages == [{"role": "user", "content": text}]
+
+
+@pytest.mark.parametrize(
+    ("verifier", "columns"),
+    [
+        ("gsm8k", {"answer": "x\n#### 4"}),
+        ("gsm8k", {"answer": ""}),
+        ("passthrough", {}),
+        ("ifeval", {"instruction_id_list": ["punctuation:no_comma"], "kwargs": [{}]}),
+    ],
+)
+def test_a_remapped_row_keeps_its_name_and_is_read_as_its_verifiers_own(verifier, columns):
+    own = mapped({"prompt": "?", "dataset": verifier, **columns})
+    row = Row({"prompt": "?", "dataset": "Mine", **columns}, "file", "line 1")
+    remapped = map_row(row, DataConfig(), remap={"mine": verifier})
+    assert remapped.datasets == ("mine",)
+    assert (remapped.ground_truths, remapped.lacks_answer) == (own.ground_truths, own.lacks_answer)
+
+
+def test_a_row_that_asks_for_an_environment_is_refused():
+    for asks in ({"env_name": "wordle"}, '[{"env_name": "wordle"}]'):
+        with pytest.raises(ValueError, match="'env_config' asks for an environment"):
+            mapped({"messages": [USER], "env_config": asks})
+    for blank in (None, "", "{}", [], {"env_name": None, "env_configs": []}):
+        assert not mapped({"messages": [USER], "env_config": blank, "tools": blank}).names_tools

@@ -261,3 +261,22 @@ def test_addition_holds_out_24_pairs_in_both_orders():
     assert trained == {(a, b) for a in range(13) for b in range(13)} - held_out
     assert len(train) == len(set(train)) == 121 * 6
     assert list(Counter(wording for _, wording in test).values()) == [8] * 6
+
+
+def test_a_remap_is_in_the_caches_key(caplog):
+    write("a.jsonl", [{"question": "?", "answer": answer} for answer in ("x\n#### 4", "", "$5")])
+    config = DataConfig(dataset_mixer_list=["a.jsonl", 1.0], verifier="mine")
+    plain = load_prompts(config, byte_tokenizer(), "train")
+    remapped = load_prompts(config, byte_tokenizer(), "train", remap={"mine": "gsm8k"})
+    assert (plain[0].ground_truths, plain.dropped) == (("x\n#### 4",), {})
+    assert (remapped[0].ground_truths, remapped.dropped) == (("4",), {"empty_ground_truth": 1})
+    assert "such as '$5' on line 3" in caplog.text
+
+
+def test_rows_with_tools_get_one_warning_from_the_cache_too(caplog):
+    write("b.jsonl", sums(3, tools=["python"]))
+    for _ in range(2):
+        caplog.clear()
+        load("a.jsonl", 1.0, "b.jsonl", 1.0, "b.jsonl", 2)
+        (warning,) = [message for message in caplog.messages if "`tools`" in message]
+        assert warning.startswith("Rows of b.jsonl have")

@@ -163,3 +163,11 @@ def test_heavy_libraries_are_not_imported():
     heavy = {"torch", "transformers", "ray", "prefect", "sympy", "nltk", "langdetect"}
     code = f"import sys, grpo_core.rewards.scorer; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_a_samples_columns_match_in_any_spelling_and_an_exact_one_wins():
+    row = pickle.loads(pickle.dumps(TextSample("", row={"Order No": "7", "A": 1, "a": 2}))).row
+    assert (row["order_no"], row.get("ORDER NO"), row["A"], row["a"], row.get("b", 3)) == ("7", "7", 1, 2, 3)
+    assert ("order_no" in row, "b" in row, list(row)) == (True, False, ["Order No", "A", "a"])
+    with pytest.raises(KeyError, match="b"):
+        row["b"]

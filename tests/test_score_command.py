@@ -96,3 +96,21 @@ def test_the_shipped_recipes_reward_scores_its_example_responses(capfd):
     lines = [json.loads(line) for line in capfd.readouterr().out.splitlines()]
     assert [line["score"] for line in lines] == [1, 0.5, 0]
     assert [line["parts"]["function/variety"] for line in lines] == [1, 1, 1]
+
+
+def test_a_remapped_row_is_scored_as_its_verifiers_own(run):
+    rows = [{"dataset": "my_gsm", "question": "?", "answer": "2+2 is 4\n#### 4", "response": "4"}]
+    assert run(rows, remap_verifier=["my_gsm=gsm8k"])[0]["score"] == 1
+
+
+@pytest.mark.parametrize("table", ["Answer,response\n4,4", "prompt,Answer,response\nq,4,4"])
+def test_a_reward_sees_the_same_columns_with_or_without_a_prompt(run, tmp_path, table):
+    (tmp_path / "same.py").write_text("def reward(s): return s.ground_truth == s.row['answer'] == s.response")
+    assert run(table, reward_functions=[f"{tmp_path}/same.py"])[0]["score"] == 1
+
+
+def test_a_reward_sees_the_system_prompt_as_in_training(run, tmp_path):
+    (tmp_path / "system.txt").write_text("Be brief.\n")
+    (tmp_path / "sees.py").write_text("def reward(s): return s.messages[0]['content'] == 'Be brief.'")
+    settings = {"system_prompt_override_file": f"{tmp_path}/system.txt"}
+    assert run("prompt,response\nq,4", reward_functions=[f"{tmp_path}/sees.py"], **settings)[0]["score"] == 1

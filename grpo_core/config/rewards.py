@@ -47,10 +47,15 @@ class RewardConfig(Section):
         additive = self.apply_r1_style_format_reward and self.additive_format_reward
         return self.verification_reward + (self.r1_style_format_reward if additive else 0.0)
 
+    @property
+    def remap(self) -> dict[str, str]:
+        """`remap_verifier`, in lower case: the new name by the old."""
+        return dict(map(_split_remap, self.remap_verifier))
+
     def verifier_for(self, dataset: str) -> str:
         """The name of the verifier that scores rows of this `dataset`."""
         name = dataset.strip().lower()
-        return dict(map(_split_remap, self.remap_verifier)).get(name, name)
+        return self.remap.get(name, name)
 
     @field_validator("remap_verifier", "reward_functions", "reward_weights", mode="before")
     @classmethod

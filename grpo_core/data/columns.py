@@ -6,6 +6,7 @@ import json
 import math
 import re
 import unicodedata
+from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -13,7 +14,8 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from grpo_core.config.data import DataConfig
-from grpo_core.data.readers import Row, fold_name
+from grpo_core.data.names import fold_name
+from grpo_core.data.readers import Row
 
 Message = dict[str, Any]
 
@@ -24,6 +26,7 @@ _SINGLE_ANSWER_VERIFIERS = _MATHS_VERIFIERS | {"flan", "puzzle", "string_matcher
 _GROUPED_NUMBER = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 _SPREADSHEET_NUMBER = re.compile(r"[-+]?(\d{1,3}(,\d{3})+|\d+)(\.\d+)?([eE][-+]?\d{1,2})?")
 _ROLES = {"system", "developer", "user", "assistant", "tool", "environment", "function", "ipython"}
+_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\]\s*""", re.DOTALL | re.IGNORECASE)
 _MAX_LITERAL_CHARS = 2**20
 
 
@@ -36,23 +39,48 @@ class Example:
     datasets: tuple[str, ...]
     ground_truths: tuple[str, ...]
     columns: str
-
-    @property
-    def lacks_answer(self) -> bool:
-        """Whether a verifier would compare responses with nothing, and so reward only blank ones."""
-        pairs = zip(self.datasets, self.ground_truths, strict=True)
-        return any(name in _SINGLE_ANSWER_VERIFIERS and not truth for name, truth in pairs)
+    lacks_answer: bool
+    """Whether a verifier would compare responses with nothing, and so reward only blank ones."""
+    names_tools: bool
 
 
-def map_row(row: Row, config: DataConfig, system_prompt: str | None = None) -> Example | None:
-    """None if the row's prompt is blank. A `ValueError` says what else is wrong with it."""
+def map_row(
+    row: Row, config: DataConfig, system_prompt: str | None = None, remap: Mapping[str, str] | None = None
+) -> Example | None:
+    """None if the row's prompt is blank. A `ValueError` says what else is wrong with it.
+
+    `remap` gives the verifier of a `dataset` that is not its own, which decides how its answer is read.
+    """
+    messages = _conversation(row, config, system_prompt)
+    return _example(row, config, messages, remap or {}) if messages else None
+
+
+def map_row_with_optional_prompt(
+    row: Row, config: DataConfig, system_prompt: str | None, remap: Mapping[str, str]
+) -> Example:
+    """As `map_row`, but a prompt that is missing or blank gives no messages."""
+    has_prompt = config.prompt_key or row.find(config.sft_messages_key, *_PROMPT_COLUMNS)
+    return _example(row, config, _conversation(row, config, system_prompt) if has_prompt else [], remap)
+
+
+def _conversation(row: Row, config: DataConfig, system_prompt: str | None) -> list[Message]:
     messages = _messages(row, config)
     if not any(message["content"] for message in messages if message["role"] != "system"):
-        return None
-    if system_prompt is not None:
-        rest = messages[1:] if messages[0]["role"] == "system" else messages
-        messages = [{"role": "system", "content": system_prompt}, *rest]
-    datasets, ground_truths = _verifiers_and_truths(row, config)
+        return []
+    if system_prompt is None:
+        return messages
+    rest = messages[1:] if messages[0]["role"] == "system" else messages
+    return [{"role": "system", "content": system_prompt}, *rest]
+
+
+def _example(row: Row, config: DataConfig, messages: list[Message], remap: Mapping[str, str]) -> Example:
+    if not _asks_for_nothing(row.get("env_config")):
+        raise ValueError(
+            "its 'env_config' asks for an environment, and those are not supported yet. "
+            "To use it as a single turn with no environment, remove that column"
+        )
+    datasets, ground_truths = _datasets_and_truths(row, config, remap)
+    pairs = zip(datasets, ground_truths, strict=True)
 
     # Columns such as `answer` stay under their own names too, for a user's reward to read.
     columns = {name: value for name, value in row.values.items() if fold_name(name) != "messages"}
@@ -63,7 +91,15 @@ def map_row(row: Row, config: DataConfig, system_prompt: str | None = None) -> E
     elif config.ground_truths_key != "ground_truth" or row.find(*_ANSWER_COLUMNS):
         columns["ground_truth"] = row.values[_truth_column(row, config)]
     return Example(
-        _prompt_id(row), messages, datasets, ground_truths, _json({**columns, "messages": messages})
+        _prompt_id(row),
+        messages,
+        datasets,
+        ground_truths,
+        _json({**columns, "messages": messages}),
+        lacks_answer=any(
+            remap.get(name, name) in _SINGLE_ANSWER_VERIFIERS and not truth for name, truth in pairs
+        ),
+        names_tools=not _asks_for_nothing(row.get("tools")),
     )
 
 
@@ -84,7 +120,8 @@ def _messages(row: Row, config: DataConfig) -> list[Message]:
     else:
         column = _column(row, "prompt", "prompt_key", *_PROMPT_COLUMNS)
     value = row.values[column]
-    if fold_name(column) == fold_name(config.sft_messages_key):
+    is_conversation = isinstance(value, str) and _CONVERSATION.fullmatch(value)
+    if is_conversation or fold_name(column) == fold_name(config.sft_messages_key):
         value = _list_from_text(value, column)
     if not isinstance(value, list | dict):
         return [] if _is_blank(value) else [{"role": "user", "content": _text(value)}]
@@ -110,7 +147,9 @@ def _message(turn: Any, column: str) -> Message:
     return {**message, "role": role.strip().lower(), "content": _text(content)}
 
 
-def _verifiers_and_truths(row: Row, config: DataConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _datasets_and_truths(
+    row: Row, config: DataConfig, remap: Mapping[str, str]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
     named = _list_from_text(row.get("dataset"), "dataset")
     if _is_blank(named):
         named = config.verifier
@@ -119,16 +158,23 @@ def _verifiers_and_truths(row: Row, config: DataConfig) -> tuple[tuple[str, ...]
     names = tuple(_text(name).strip().lower() for name in (named if isinstance(named, list) else [named]))
     if not all(names):
         raise ValueError(f"a verifier's name is blank in {_json(named)[:80]}")
-    value = _ground_truth(row, config, names)
+    verifiers = tuple(remap.get(name, name) for name in names)
+    value = _ground_truth(row, config, verifiers)
     if len(names) > 1:
         value = _list_from_text(value, config.ground_truths_key)
+    elif isinstance(named, list):
+        value = _list_of_one(value, (str, int, float, list))  # A list of one dict is IFEval's own format.
+    elif verifiers[0] in _SINGLE_ANSWER_VERIFIERS:
+        value = _list_of_one(value, (str,))
     parallel = isinstance(named, list) and isinstance(value, list)
     values = value if parallel else [value]
     if len(values) != len(names):
         raise ValueError(f"it names {len(names)} verifier(s) but has {len(values)} ground truth(s)")
     # open-instruct's own column is taken to the letter: there, 18.0 is meant not to be 18.
     verbatim = config.ground_truths_key == "ground_truth" and not _is_blank(row.get("ground_truth"))
-    return names, tuple(_truth_text(name, truth, verbatim) for name, truth in zip(names, values, strict=True))
+    return names, tuple(
+        _truth_text(name, truth, verbatim) for name, truth in zip(verifiers, values, strict=True)
+    )
 
 
 def _ground_truth(row: Row, config: DataConfig, verifiers: tuple[str, ...]) -> Any:
@@ -185,6 +231,22 @@ def _list_from_text(value: Any, column: str) -> Any:
         return ast.literal_eval(value.strip()[:_MAX_LITERAL_CHARS])
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         raise ValueError(problem) from None
+
+
+def _list_of_one(value: Any, kinds: tuple[type, ...]) -> Any:
+    """Reads text such as `["4"]`. Other text in brackets, such as the interval `[0, 1]`, is an answer."""
+    try:
+        parsed = _list_from_text(value, "")
+    except ValueError:
+        return value
+    return parsed if isinstance(parsed, list) and len(parsed) == 1 and isinstance(parsed[0], kinds) else value
+
+
+def _asks_for_nothing(value: Any) -> bool:
+    """Blank, also as Parquet (a struct of nulls) or a CSV cell writes that."""
+    if isinstance(value, dict):
+        return all(map(_asks_for_nothing, value.values()))
+    return _is_blank(value) or str(value).strip() in ("{}", "[]", "null", "None")
 
 
 def _is_blank(value: Any) -> bool:

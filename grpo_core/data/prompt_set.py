@@ -37,6 +37,7 @@ class CachedSource:
         self.datasets: list[str] = summary["datasets"]
         self.dropped: dict[str, int] = summary["dropped"]
         self.shortest_too_long: int | None = summary["shortest_too_long"]
+        self.names_tools: bool = summary["names_tools"]
         self._order = np.load(folder / ORDER_FILE, mmap_mode="r")
         self._rows = pa.ipc.open_file(pa.memory_map(str(folder / ROWS_FILE))).read_all()
 

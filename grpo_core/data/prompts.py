@@ -2,18 +2,17 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from grpo_core.config.data import DataConfig
 from grpo_core.data.cache import cached, tokenizer_digest
-from grpo_core.data.files import read_text
 from grpo_core.data.mixer import Source
 from grpo_core.data.prompt_set import CachedSource, PromptSet
 from grpo_core.data.sources import Table, open_source
-from grpo_core.data.templates import apply_template_settings, template_warnings
+from grpo_core.data.templates import apply_template_settings, read_system_prompt, template_warnings
 from grpo_core.data.tokenising import write_source
 from grpo_core.errors import InputError
 
@@ -41,11 +40,12 @@ def load_prompts(
     tokenizer: "PreTrainedTokenizerBase",
     split: Literal["train", "eval"],
     check: Callable[[str, str], None] | None = None,
+    remap: Mapping[str, str] | None = None,
 ) -> PromptSet:
     """The training or held-out mixture, with the configured template put on `tokenizer`.
 
     `check(dataset, ground_truth)` raises `ValueError` for a ground truth that can never be scored.
-    It sees cached prompts too, since verifiers change while data does not.
+    It sees cached prompts too, since verifiers change while data does not. `remap` is `RewardConfig.remap`.
     """
     sources = config.sources(split)
     if not sources:
@@ -53,35 +53,49 @@ def load_prompts(
             return PromptSet()
         raise InputError("There is nothing to train on. Give, say, --dataset_mixer_list train.jsonl 1.0")
     apply_template_settings(tokenizer, config)
-    if split == "train" or not config.dataset_mixer_list:
+    is_first_load = split == "train" or not config.dataset_mixer_list
+    if is_first_load:
         for warning in template_warnings(tokenizer, config):
             logger.warning(warning)
-    system_file = config.system_prompt_override_file
-    system_prompt = read_text(system_file, "system_prompt_override_file").strip() if system_file else None
-    settings = [tokenizer_digest(tokenizer), system_prompt, config.model_dump(exclude=_KEYED_BY_CONTENT)]
+    system_prompt, remap = read_system_prompt(config), dict(remap or {})
+    settings = [
+        tokenizer_digest(tokenizer),
+        system_prompt,
+        remap,
+        config.model_dump(exclude=_KEYED_BY_CONTENT),
+    ]
 
     def write(source: Source, table: Table, folder: Path) -> None:
         num_rows = table.num_rows or sum(1 for _ in table.rows())
         if not num_rows:
             raise InputError(f"{table.label} has no rows.")
         logger.info(f"Tokenising {table.label}, which has {num_rows:,} row(s).")
-        write_source(folder, table.rows(), source.choose_rows(num_rows), tokenizer, config, system_prompt)
+        chosen = source.choose_rows(num_rows)
+        write_source(folder, table.rows(), chosen, tokenizer, config, system_prompt, remap)
 
     parts, reports = [], []
     # All are opened first, so that a wrong name is reported before minutes of tokenising.
     for source, table in [(source, open_source(source)) for source in sources]:
         part = cached([table.digest, source.split, source.amount, settings], partial(write, source, table))
-        _check_ground_truths(part, table.label, check)
+        _check_ground_truths(part, table.label, check, remap)
         parts.append(part)
         reports.append(f"{table.label}: {_describe(part, source, config)}.")
         logger.log(logging.WARNING if part.dropped or not part else logging.INFO, reports[-1])
+    with_tools = [source.name for source, part in zip(sources, parts, strict=True) if part.names_tools]
+    if with_tools and is_first_load:
+        logger.warning(
+            f"Rows of {', '.join(dict.fromkeys(with_tools))} have `tools`, which are not supported yet: "
+            "the model is not told of them and cannot call them, as it could under open-instruct."
+        )
     prompts = PromptSet(parts)
     if split == "train" and not prompts:
         raise InputError("\n".join(["No training prompts are left.", *reports]))
     return prompts
 
 
-def _check_ground_truths(part: CachedSource, label: str, check: Callable[[str, str], None] | None) -> None:
+def _check_ground_truths(
+    part: CachedSource, label: str, check: Callable[[str, str], None] | None, remap: Mapping[str, str]
+) -> None:
     num_odd, first_odd = 0, ""
     for dataset, truth, place in part.ground_truths():
         try:
@@ -90,7 +104,8 @@ def _check_ground_truths(part: CachedSource, label: str, check: Callable[[str, s
         except ValueError as error:
             raise InputError(f"{label}, {place}: {error}") from error
         # Only a warning, as data sets that train under open-instruct have a few of these.
-        if dataset == "gsm8k" and re.search(r"\d", truth) and not _PLAIN_NUMBER.fullmatch(truth):
+        is_gsm8k = remap.get(dataset, dataset) == "gsm8k"
+        if is_gsm8k and re.search(r"\d", truth) and not _PLAIN_NUMBER.fullmatch(truth):
             num_odd, first_odd = num_odd + 1, first_odd or f"{truth[:40]!r} on {place}"
     if num_odd:
         logger.warning(

@@ -10,10 +10,10 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import IO, Any, TextIO
 
 from grpo_core.data.files import as_text, open_bytes, require_unicode
+from grpo_core.data.names import fold_name
 from grpo_core.errors import InputError
 
 MAX_ROW_CHARS = 2**26
@@ -53,11 +53,6 @@ class Row:
         """The value of a column however it is spelt, or None."""
         column = self.find(name)
         return None if column is None else self.values[column]
-
-
-@lru_cache(maxsize=4096)
-def fold_name(column: str) -> str:
-    return re.sub(r"[\s_-]", "", column).casefold()
 
 
 def read_rows(path_or_url: str) -> Iterator[Row]:

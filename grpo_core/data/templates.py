@@ -48,6 +48,11 @@ def apply_template_settings(tokenizer: "PreTrainedTokenizerBase", config: DataCo
             tokenizer.chat_template = "{{ bos_token }}{# add_bos #}\n" + tokenizer.get_chat_template()
 
 
+def read_system_prompt(config: DataConfig) -> str | None:
+    file = config.system_prompt_override_file
+    return read_text(file, "system_prompt_override_file").strip() if file else None
+
+
 def render(tokenizer: "PreTrainedTokenizerBase", messages: list[Message], config: DataConfig) -> str:
     """The prompt's whole text, special tokens and the cue to answer included."""
     try:

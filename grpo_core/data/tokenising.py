@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -41,6 +41,7 @@ def write_source(
     tokenizer: "PreTrainedTokenizerBase",
     config: DataConfig,
     system_prompt: str | None,
+    remap: Mapping[str, str],
 ) -> None:
     """Writes what `CachedSource` reads. `chosen` indexes `rows`, in mixture order and with repeats."""
     wanted = np.zeros(chosen.max(initial=-1) + 1, dtype=bool)
@@ -50,9 +51,10 @@ def write_source(
     wanted_rows = ((i, row) for i, row in zip(range(len(wanted)), rows, strict=False) if wanted[i])
     limit = config.max_prompt_token_length
     digest, datasets, num_stored, shortest_too_long = hashlib.sha256(), set[str](), 0, None
+    names_tools = False
 
     with pa.ipc.new_file(str(folder / ROWS_FILE), SCHEMA) as writer:
-        for batch in _batches(_render_rows(wanted_rows, tokenizer, config, system_prompt)):
+        for batch in _batches(_render_rows(wanted_rows, tokenizer, config, system_prompt, remap)):
             texts = [item.text[: (limit + 1) * _MAX_CHARS_PER_TOKEN] for item in batch]
             # The template writes every special token, so a BOS added here would be a second one.
             encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
@@ -68,6 +70,7 @@ def write_source(
                     content = (tokens, example.datasets, example.ground_truths, example.columns)
                     digest.update(to_json(content))
                     datasets.update(example.datasets or [""])
+                    names_tools |= example.names_tools
                     records.append(dict(zip(SCHEMA.names, (example.prompt_id, *content, place), strict=True)))
             writer.write_batch(pa.RecordBatch.from_pylist(records, SCHEMA))
 
@@ -82,6 +85,7 @@ def write_source(
             reason: count for reason, code in _DROPPED.items() if (count := int((fates == code).sum()))
         },
         "shortest_too_long": shortest_too_long,
+        "names_tools": names_tools,
     }
     (folder / SUMMARY_FILE).write_text(json.dumps(summary))
 
@@ -91,10 +95,11 @@ def _render_rows(
     tokenizer: "PreTrainedTokenizerBase",
     config: DataConfig,
     system_prompt: str | None,
+    remap: Mapping[str, str],
 ) -> Iterator[_Rendered]:
     for index, row in rows:
         try:
-            if example := map_row(row, config, system_prompt):
+            if example := map_row(row, config, system_prompt, remap):
                 yield _Rendered(index, row.place, example, render(tokenizer, example.messages, config))
         except ValueError as error:
             raise InputError(f"{row.where}: {error}") from error

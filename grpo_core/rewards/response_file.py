@@ -10,8 +10,10 @@ from typing import Any
 
 from grpo_core.config import RunConfig
 from grpo_core.config.run_config import ModelConfig
-from grpo_core.data.columns import map_row
-from grpo_core.data.readers import Row, fold_name, read_rows
+from grpo_core.data.columns import map_row_with_optional_prompt
+from grpo_core.data.names import fold_name
+from grpo_core.data.readers import Row, read_rows
+from grpo_core.data.templates import read_system_prompt
 from grpo_core.errors import InputError
 from grpo_core.rewards.sample import TextSample
 from grpo_core.rewards.scorer import check_ground_truth
@@ -24,41 +26,34 @@ _COUNT = re.compile(r"\d+(\.0|(\.\d+)?[eE]\+?\d+)?")
 
 def read_groups(file: str, config: RunConfig) -> list[list[TextSample]]:
     """Adjacent rows that differ only in their response form a group."""
-    samples = []
+    samples, system_prompt = [], read_system_prompt(config.data)
     for row in read_rows(file):
         try:
-            samples.append(_with_length(_sample(row, config), row, config))
+            samples.append(_with_length(_sample(row, config, system_prompt), row, config))
         except ValueError as error:
             raise InputError(f"{row.where}: {error}") from error
     groups = itertools.groupby(samples, lambda sample: (sample.datasets, sample.ground_truths, sample.row))
     return [list(group) for _, group in groups]
 
 
-def _sample(row: Row, config: RunConfig) -> TextSample:
+def _sample(row: Row, config: RunConfig, system_prompt: str | None) -> TextSample:
     if row.find("response") is None:
         raise ValueError(f"it has no 'response' among the columns {', '.join(map(repr, row.values))[:300]}")
     if isinstance(response := row.get("response"), list | dict):
         raise ValueError(f"'response' must be text, not {response!r:.60}")
     finish_reason = str(row.get("finish_reason") or "").strip().lower() or "stop"
 
-    # Columns are mapped as in training, except that verifiers need no prompt: a stand-in takes its place.
-    data = config.data
     values = {name: value for name, value in row.values.items() if fold_name(name) not in _RESPONSE_COLUMNS}
-    has_prompt = data.prompt_key or row.find(data.sft_messages_key, "prompt", "question", "problem")
-    example = map_row(replace(row, values=values), data) if has_prompt else None
-    if example is not None:
-        values = json.loads(example.columns)
-    else:
-        stand_in = replace(row, values=values | {"prompt": "?"})
-        example = map_row(stand_in, data.model_copy(update={"prompt_key": "prompt"}))
-        assert example is not None
-
+    example = map_row_with_optional_prompt(
+        replace(row, values=values), config.data, system_prompt, config.rewards.remap
+    )
     if example.lacks_answer:
         raise ValueError("its ground truth is blank")
     for dataset, truth in zip(example.datasets, example.ground_truths, strict=True):
         check_ground_truth(config.rewards, dataset, truth)
     text = "" if response is None else str(response)
-    return TextSample(text, example.datasets, example.ground_truths, values, finish_reason=finish_reason)
+    columns = json.loads(example.columns)
+    return TextSample(text, example.datasets, example.ground_truths, columns, finish_reason=finish_reason)
 
 
 def _with_length(sample: TextSample, row: Row, config: RunConfig) -> TextSample:

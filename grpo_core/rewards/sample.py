@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from grpo_core.data.names import Columns
+
 
 @dataclass(frozen=True)
 class TextSample:
@@ -16,10 +18,13 @@ class TextSample:
     ground_truths: tuple[str, ...] = ()
     """One per verifier."""
     row: Mapping[str, Any] = field(default_factory=dict)
-    """The columns of the row."""
+    """The columns of the row, by their names in any case."""
     num_response_tokens: int | None = None
     """With the stop token. Unknown only in `grpo score`, given neither that column nor a model."""
     finish_reason: str = "stop"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "row", Columns(self.row))
 
     @property
     def messages(self) -> list[dict[str, Any]]:

@@ -40,9 +40,9 @@ def check_inputs(config: RunConfig) -> Inputs:
     hf_config, tokenizer = source.hf_config().get_text_config(), source.tokenizer()
     _check_sizes(config, hf_config, tokenizer)
 
-    check = partial(check_ground_truth, config.rewards)
-    prompts = load_prompts(config.data, tokenizer, "train", check) if trains else PromptSet()
-    eval_prompts = load_prompts(config.data, tokenizer, "eval", check)
+    check, remap = partial(check_ground_truth, config.rewards), config.rewards.remap
+    prompts = load_prompts(config.data, tokenizer, "train", check, remap) if trains else PromptSet()
+    eval_prompts = load_prompts(config.data, tokenizer, "eval", check, remap)
     if config.data.dataset_mixer_eval_list and not eval_prompts:
         raise InputError("No prompts of dataset_mixer_eval_list are left to evaluate on.")
     datasets = prompts.datasets | eval_prompts.datasets
