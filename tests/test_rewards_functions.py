@@ -14,6 +14,7 @@ import psutil
 import pytest
 from test_rewards import completion, open_scorer, prepare, prompt, rewards, score
 
+from grpo_core.config.rewards import RewardConfig
 from grpo_core.errors import InputError
 from grpo_core.rewards import scorer as scorer_module
 from grpo_core.rewards.metrics import reward_metrics
@@ -263,3 +264,58 @@ def test_idle_and_hung_workers_exit_when_their_parent_is_killed(write, tmp_path)
         parent.send_signal(signal.SIGKILL)
     assert len(children) >= 2
     wait_until(lambda: all(map(has_ended, children)))
+
+
+def test_absolute_references_work_from_elsewhere_with_the_same_names_and_hashes(write, tmp_path, monkeypatch):
+    write("ONE = 1", "team/__init__.py")
+    write("from . import ONE\ndef packaged(sample): return ONE", "team/scores.py")
+    write("def reward(sample): return 2\ndef named(sample): return 3\ndef flat(sample): return 4", "mine.py")
+    monkeypatch.chdir(tmp_path)
+    before = prepare(reward_functions=["team.scores:packaged", "mine.py", "./mine.py:named", "mine:flat"])
+    pinned = before.config.with_absolute_paths()
+    monkeypatch.chdir(tmp_path.parent)
+
+    after = prepare(reward_functions=pinned.reward_functions)
+
+    assert after.hashes == before.hashes
+    assert pinned.with_absolute_paths() == pinned
+    with open_scorer(after) as scorer:
+        assert rewards(score(scorer, prompt(), "")) == [100]
+    others = RewardConfig(reward_functions=["operator:truth", "memory://a.py:f", "absent.py", "nonsense"])
+    assert others.with_absolute_paths() == others
+
+
+def test_the_first_timeout_and_the_first_error_of_each_reward_are_given_once(write):
+    file = write("""
+        import asyncio
+
+        async def moody(sample):
+            if sample.response == "hang":
+                await asyncio.Event().wait()
+            return 1 / int(sample.response)
+    """)
+    spec = prepare(
+        reward_functions=[f"{file}:moody"],
+        datasets=["gsm8k"],
+        reward_weights=[0],
+        reward_function_timeout=0.5,
+    )
+    row = prompt({"gsm8k": "1"})
+    with open_scorer(spec) as scorer:
+        score(scorer, row, "1")
+        assert scorer.take_warnings() == []
+        score(scorer, row, "hang", "0", "x")
+        timeout, error = scorer.take_warnings()
+        score(scorer, row, "hang", "0")
+        assert scorer.take_warnings() == []
+    assert "moody ran past --reward_function_timeout (0.5 s)" in timeout
+    assert "moody failed, and at weight 0 that changes no reward: ZeroDivisionError" in error
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["def reward(group): return [1 for _ in group]", "async def reward(group): return [1] * len(group)"],
+)
+def test_a_group_function_with_another_name_for_its_argument_gets_a_hint(write, code):
+    with open_scorer(prepare(reward_functions=[write(code)])) as scorer:
+        assert "name the argument `samples`" in score(scorer, prompt(), "")[0].error

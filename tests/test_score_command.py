@@ -1,6 +1,9 @@
 """`grpo score`."""
 
 import json
+import os
+import subprocess
+import sys
 from importlib import resources
 
 import pytest
@@ -114,3 +117,20 @@ def test_a_reward_sees_the_system_prompt_as_in_training(run, tmp_path):
     (tmp_path / "sees.py").write_text("def reward(s): return s.messages[0]['content'] == 'Be brief.'")
     settings = {"system_prompt_override_file": f"{tmp_path}/system.txt"}
     assert run("prompt,response\nq,4", reward_functions=[f"{tmp_path}/sees.py"], **settings)[0]["score"] == 1
+
+
+def test_a_failure_at_weight_0_is_warned_of_once(run, tmp_path, caplog):
+    (tmp_path / "broken.py").write_text("def reward(sample): return 1 / 0")
+    settings = {"verifier": "gsm8k", "reward_functions": [f"{tmp_path}/broken.py"], "reward_weights": [0]}
+    assert [line["score"] for line in run("answer,response\n4,4\n5,4", **settings)] == [1, 0]
+    assert sum("broken failed" in message for message in caplog.messages) == 1
+
+
+def test_a_reader_that_stops_early_ends_the_command_quietly(tmp_path):
+    (tmp_path / "rows.csv").write_text("dataset,answer,response\ngsm8k,4,4")
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "grpo_flows.cli", "score", tmp_path / "rows.csv"]
+    with open(writer, "wb") as pipe:
+        result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True, check=False)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from grpo_core.config.section import Section
+from grpo_core.rewards.reference import absolute_reference
 
 
 class RewardConfig(Section):
@@ -56,6 +57,12 @@ class RewardConfig(Section):
         """The name of the verifier that scores rows of this `dataset`."""
         name = dataset.strip().lower()
         return self.remap.get(name, name)
+
+    def with_absolute_paths(self) -> Self:
+        """A copy that means the same from any directory. No reward's name or hash changes."""
+        return self.model_copy(
+            update={"reward_functions": list(map(absolute_reference, self.reward_functions))}
+        )
 
     @field_validator("remap_verifier", "reward_functions", "reward_weights", mode="before")
     @classmethod

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from grpo_core.errors import InputError
+from grpo_core.rewards.reference import RewardReference
 from grpo_core.rewards.sources import Sources
 
 
@@ -37,11 +38,12 @@ class RewardFunction:
 def find_function(reference: str, weight: float) -> RewardFunction:
     """Loads `file.py`, `file.py:function` or `module:function` once, to see that it will work."""
     where = f"reward_functions {reference}"
-    target, _, attribute = (f"{reference}:reward" if reference.endswith(".py") else reference).rpartition(":")
+    parsed = RewardReference.parse(reference)
+    target, attribute = parsed.target, parsed.attribute
     if not target or not all(name.isidentifier() for name in attribute.split(".")):
         raise InputError(f"{where}: expected file.py, file.py:function or module:function")
     try:
-        sources, target = _locate(target)
+        sources, target = _locate(parsed)
         with redirect_stdout(sys.stderr):  # What the file prints must not land in a command's output.
             module = sources.load(target)
     except (Exception, SystemExit) as error:
@@ -79,13 +81,12 @@ def find_function(reference: str, weight: float) -> RewardFunction:
     )
 
 
-def _locate(target: str) -> tuple[Sources, str]:
+def _locate(reference: RewardReference) -> tuple[Sources, str]:
     """Where a module or file is imported from, and its name there."""
-    if not target.endswith(".py"):
-        return Sources(Path.cwd()), target
+    target = reference.target
     if "://" not in target:
-        path = Path(target).expanduser().absolute()
-        return Sources(path.parent), path.name
+        folder, name = reference.place
+        return Sources(folder), name
     import fsspec  # Workers import this module too, and should start quickly.
 
     with fsspec.open(target, "rb") as file:

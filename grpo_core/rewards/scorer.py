@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import json
 import os
 from collections.abc import Awaitable, Callable, Collection, Sequence
@@ -83,6 +84,8 @@ class Scorer:
         self._config = spec.config
         size = spec.config.num_reward_workers or min(max((os.cpu_count() or 1) // 2, 2), 8)
         self._pool = WorkerPool(size, functools.partial(worker.warm_up, spec.verifiers, spec.functions))
+        self._warned: set[tuple[str, str]] = set()
+        self._warnings: list[str] = []
 
     async def score(self, prompt: Prompt, completions: Sequence[Completion]) -> list[Score]:
         """The scores of one group."""
@@ -96,10 +99,32 @@ class Scorer:
             asyncio.gather(*map(self._verify, samples)),
             asyncio.gather(*(self._apply(function, list(samples)) for function in self._spec.functions)),
         )
-        return [[*verified, *applied] for verified, *applied in zip(by_sample, *by_function, strict=True)]
+        checks = [[*verified, *applied] for verified, *applied in zip(by_sample, *by_function, strict=True)]
+        for check in itertools.chain(*checks):
+            self._note_trouble(check)
+        return checks
+
+    def take_warnings(self) -> list[str]:
+        """The first timeout and the first error of each reward. Each is returned only once."""
+        warnings, self._warnings = self._warnings, []
+        return warnings
 
     def close(self) -> None:
         self._pool.close()
+
+    def _note_trouble(self, check: Check) -> None:
+        if check.verdict.timed_out:
+            setting = "verifier_timeout" if check.built_in else "reward_function_timeout"
+            limit = f"--{setting} ({getattr(self._config, setting):g} s)"
+            kind, text = "timeout", f"ran past {limit}, so a sample scored 0"
+        elif check.verdict.error:
+            effect = "a sample has no reward" if check.weight else "at weight 0 that changes no reward"
+            kind, text = "error", f"failed, and {effect}: {check.verdict.error}"
+        else:
+            return
+        if (check.name, kind) not in self._warned:
+            self._warned.add((check.name, kind))
+            self._warnings.append(f"The reward {check.name} {text}. Only its first {kind} is shown.")
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -13,6 +13,8 @@ from grpo_core.rewards.functions import RewardFunction, describe
 from grpo_core.rewards.sample import TextSample, Verdict
 from grpo_core.rewards.verifiers.catalogue import VERIFIERS, verify
 
+_GROUP_HINT = ". To score a whole group, name the argument `samples` and return one result for each"
+
 _loaded: dict[str, Callable] = {}
 
 
@@ -44,7 +46,7 @@ def run_function(function: RewardFunction, samples: list[TextSample], seconds: f
             return [_verdict(result) for result in results]
         return _group_verdicts(results[0], len(samples))
     except (Exception, SystemExit) as error:
-        return [Verdict(error=describe(error))] * len(samples)
+        return [_failure(error)] * len(samples)
 
 
 async def _await_all(calls: list[Awaitable], seconds: float) -> list[Any]:
@@ -57,7 +59,7 @@ async def _await_all(calls: list[Awaitable], seconds: float) -> list[Any]:
                 return await call
         except Exception as error:
             # A TimeoutError of the function's own, as from a service that is down, is a failure.
-            return Verdict(timed_out=True) if limit.expired() else Verdict(error=describe(error))
+            return Verdict(timed_out=True) if limit.expired() else _failure(error)
 
     return await asyncio.gather(*map(finish, calls))
 
@@ -73,6 +75,12 @@ def _load(function: RewardFunction) -> Callable:
         _loaded[function.reference] = function.load()
         sys.meta_path.append(function.sources)  # For imports inside the function's body.
     return _loaded[function.reference]
+
+
+def _failure(error: BaseException) -> Verdict:
+    # What Python says when one sample is looped over, indexed or measured as if it were a list.
+    wanted_a_list = isinstance(error, TypeError) and f"'{TextSample.__name__}'" in str(error)
+    return Verdict(error=describe(error) + (_GROUP_HINT if wanted_a_list else ""))
 
 
 def _group_verdicts(results: Any, count: int) -> list[Verdict]:
