@@ -132,3 +132,25 @@ def test_an_empty_slice_and_an_absurd_amount_are_refused():
         Source("a", "1.0", "train[20:]").choose_rows(20)
     with pytest.raises(InputError, match="the limit is 100,000,000"):
         Source("a", "20000.0", "train").choose_rows(20_000)
+
+
+@pytest.mark.parametrize(
+    ("name", "train", "held_out", "warns"),
+    [
+        ("a.csv", "train[:-8]", "test", True),
+        ("a.csv", "train", "train[-8:]", True),
+        ("a.csv", "train[:-8]", "train[:8]", True),
+        ("a.csv", "train[8:]", "train[-8:]", True),
+        ("a.csv", "train[:-100]", "train[441:]", False),
+        ("owner/name", "train[:-8]", "train", True),
+        ("owner/name", "train[:-8]", "test", False),
+    ],
+)
+def test_held_out_rows_that_are_also_trained_on_get_a_warning(name, train, held_out, warns):
+    config = DataConfig(
+        dataset_mixer_list=[name, 1.0],
+        dataset_mixer_list_splits=train,
+        dataset_mixer_eval_list=[f"./{name}", 1.0],
+        dataset_mixer_eval_list_splits=held_out,
+    )
+    assert ["both trained and evaluated on" in warning for warning in config.warnings()] == [True] * warns

@@ -1,8 +1,10 @@
 """The command line: spellings, layers, and how mistakes are reported."""
 
 import shlex
+import shutil
 import subprocess
 import sys
+from importlib import resources
 
 import pytest
 
@@ -63,6 +65,11 @@ def test_spelling(line, name, value):
     ("line", "message"),
     [
         ("--lerning_rate 1", "--lerning_rate: unknown flag; did you mean --learning_rate?"),
+        ("--lr 1e-6 --lr_scheduler_type constant", "--lr: unknown flag; did you mean --learning_rate?"),
+        (
+            "--tokenizer_name_or_path a/b",
+            "--tokenizer_name_or_path: the model's own tokenizer is always used",
+        ),
         ("--zzz", "--zzz: unknown flag; see --help"),
         ("--clip 1", "--clip: is ambiguous: it starts clip_higher, clip_lower"),
         ("--seed", "--seed: needs a value"),
@@ -190,7 +197,7 @@ def test_each_name_has_one_meaning():
 def test_our_own_settings_break_no_prefix_of_open_instruct():
     theirs = SHARED_NAMES | FOREIGN_NAMES
     for name in theirs:
-        prefixes = [name[:end] for end in range(1, len(name)) if name[:end] not in all_leaves()]
+        prefixes = [name[:end] for end in range(1, len(name)) if name[:end] not in {*all_leaves(), "lr"}]
         for prefix in prefixes:
             if sum(other.startswith(prefix) for other in theirs) == 1:
                 assert full_name(prefix) == name
@@ -205,3 +212,42 @@ def test_planning_imports_nothing_heavy():
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     heavy = {"torch", "ray", "prefect", "pyarrow", "fsspec", "transformers", "wandb", "huggingface_hub"}
     assert heavy.isdisjoint(modules.split())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--mask_tool_use true",
+        "--mask_tool_use false",
+        "--reward_aggregator sum",
+        "--tokenizer_name_or_path a/b",
+    ],
+)
+def test_a_flag_that_asks_for_what_happens_anyway_only_gets_a_notice(line, caplog):
+    assert load(f"--model_name_or_path a/b {line}") == load("--model_name_or_path a/b")
+    assert line.split()[0] in caplog.text
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--record_entropy --trust_remote_code",
+        "--verifier_timeout 9 --reward_function_timeout 99",
+        "--max_error_share 1 --max_resample_factor 99",
+        "--dataset_mixer_eval_list b.csv 1.0 --dataset_mixer_eval_list_splits train",
+        "--dataset_mixer_list ./a.csv 1.0 --model_name_or_path ./m/ --reward_functions ./r.py:f",
+    ],
+)
+def test_a_run_keeps_its_name_when_nothing_that_it_learns_changes(line):
+    base = "--dataset_mixer_list a.csv 1.0 --model_name_or_path m --reward_functions r.py:f "
+    assert load(base + line).name == load(base).name != load(base + "--dataset_mixer_list b/a.csv 1.0").name
+
+
+def test_a_shipped_recipe_has_one_name_wherever_it_is_installed(tmp_path, monkeypatch):
+    here = load_config("my_reward")
+    name = here.name
+    elsewhere = shutil.copytree(str(resources.files("grpo_recipes")), tmp_path / "grpo_recipes")
+    monkeypatch.setattr(resources, "files", lambda package: elsewhere)
+    moved = load_config("my_reward")
+    assert moved.data != here.data
+    assert moved.name == name

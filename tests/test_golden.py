@@ -132,7 +132,9 @@ def test_verifier(case, scorer_for):
 @cases("verifiers", "reward_cases")
 def test_reward(case):
     names, truths = verifiers_and_truths(case)
-    spec = prepare(names, **GOLDEN["verifiers"]["reward_defaults"] | case["options"])
+    options = GOLDEN["verifiers"]["reward_defaults"] | case["options"]
+    aggregator = options.pop("reward_aggregator", "last")
+    spec = prepare(names, **options)
     samples = [
         TextSample(response, names, truths, finish_reason=reason)
         for response, reason in zip(case["responses"], case["finish_reasons"], strict=True)
@@ -140,7 +142,8 @@ def test_reward(case):
 
     with open_scorer(spec) as scorer:
         checks = asyncio.run(scorer.check(samples))
-    scores = [compose(spec.config, *one) for one in zip(samples, checks, case["turn_rewards"], strict=True)]
+    episodes = zip(samples, checks, case["turn_rewards"], strict=True)
+    scores = [compose(spec.config, *episode, aggregator) for episode in episodes]
 
     assert_close("verifiers", rewards(scores), case["expected"]["scores"])
     metrics = reward_metrics(scores)

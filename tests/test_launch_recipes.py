@@ -9,6 +9,7 @@ import pytest
 
 from grpo_core.config.loading import load_config
 from grpo_core.errors import InputError
+from grpo_core.run.inputs import check_inputs
 from grpo_flows import plan
 
 LAUNCH_FLAGS = Path(__file__).parents[2] / "shared/reference/launch_flags.json"
@@ -96,7 +97,7 @@ def test_a_plan_needs_a_model_and_data(planned):
 
 def test_the_text_shows_the_folder_what_is_unsupported_and_settings_that_can_be_typed_again(capsys, caplog):
     supported = (
-        MINIMAL + "--output_dir s3://b/runs --run_name a --stop_strings 'Q: ' --dataset_mixer_list d 1 "
+        MINIMAL + "--output_dir s3://b/runs --run_name a --stop_strings 'Q: ' --dataset_mixer_list o/d 1 "
     )
     plan.run(None, shlex.split(supported + "--tools python"), as_json=False)
     summary, settings, unsupported = capsys.readouterr().out.split("\n\n")
@@ -107,3 +108,37 @@ def test_the_text_shows_the_folder_what_is_unsupported_and_settings_that_can_be_
     assert load_config(flags=shlex.split(settings.partition("\n")[2])) == config
     assert config.data.warnings()
     assert caplog.messages == config.data.warnings()
+
+
+ABSENT_FILES = shlex.split(
+    "--model_name_or_path ./model --chat_template_name t.jinja --system_prompt_override_file system.txt "
+    "--dataset_mixer_list data/a.csv 1.0 org/data 1.0 s3://b/a.csv 1.0 builtin:addition 1.0 here.csv 1.0 "
+    "--dataset_mixer_eval_list gsm8k 1.0 --reward_functions a.py:f absent:f here:f here.py operator:truth"
+)
+
+
+def test_missing_files_are_warnings_in_a_plan_and_all_stop_a_run_at_once(planned, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("here.csv").touch()
+    Path("here.py").write_text("raise SystemExit('a plan runs no reward code')")
+    warnings = planned(ABSENT_FILES)["warnings"]
+    named = [warning.split()[1].removesuffix(":") for warning in warnings]
+    assert named == ["./model", "t.jinja", "system.txt", "data/a.csv", "gsm8k", "a.py", "absent"]
+    with pytest.raises(InputError) as caught:
+        check_inputs(load_config(flags=ABSENT_FILES))
+    assert str(caught.value).splitlines() == warnings
+
+
+def test_unknown_verifiers_are_reported_with_other_mistakes_and_missing_files(planned, caplog):
+    flags = MINIMAL + "--seed x --verifier gsm9k --remap_verifier a=nope --reward_functions absent.py"
+    with pytest.raises(
+        InputError, match=r"(?s)3 mistakes.*--seed.*--verifier.*'gsm8k'.*--remap_verifier.*'nope'"
+    ):
+        planned(flags.split())
+    assert caplog.messages == ["--reward_functions absent.py: no such file."]
+
+
+def test_a_remapped_verifier_is_known_and_a_judge_is_unsupported(planned):
+    result = planned((MINIMAL + "--verifier Mine --remap_verifier mine=GSM8K other=rubric").split())
+    (line,) = result["unsupported"]
+    assert "'rubric' is not supported" in line

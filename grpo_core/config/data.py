@@ -121,11 +121,13 @@ class DataConfig(Section):
             for source in train + held_out
             if source.amount.strip() == "1"
         ]
-        whole_files = {source.name for source in train if source.is_file and "[" not in source.split}
         found += [
-            f"{name} is both trained and evaluated on: a file has no named splits. "
-            "To hold part of it out, use splits such as train[:-100] and train[-100:]."
-            for name in sorted(whole_files & {source.name for source in held_out})
+            f"{source.name} is both trained and evaluated on: the splits {source.split} and {other.split} share rows"
+            f"{', as a file has no named splits' if source.is_file else ''}. To hold part of it out, give "
+            "--dataset_mixer_list_splits 'train[:-100]' and --dataset_mixer_eval_list_splits 'train[-100:]'."
+            for source in train
+            for other in held_out
+            if source.overlaps(other)
         ]
         name = self.chat_template_name
         if name in REWORDED_TEMPLATES:

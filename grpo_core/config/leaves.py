@@ -124,6 +124,8 @@ def full_name(spelling: str) -> str:
     known = all_leaves().keys() | FOREIGN_NAMES
     if name in known:
         return name
+    if name == "lr":  # As a prefix it is lr_scheduler_type, which nobody who types it means.
+        raise ValueError("unknown flag; did you mean --learning_rate?")
     longer = sorted(candidate for candidate in known if name and candidate.startswith(name))
     theirs = [candidate for candidate in longer if candidate in SHARED_NAMES | FOREIGN_NAMES]
     if len(theirs or longer) == 1:

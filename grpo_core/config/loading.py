@@ -8,6 +8,7 @@ from typing import Any
 
 from grpo_core.config.flags import read_flags
 from grpo_core.config.leaves import Given, all_leaves, full_name, plain_name
+from grpo_core.config.lookups import missing_files, verifier_problems
 from grpo_core.config.open_instruct import foreign_row
 from grpo_core.config.recipes import locate_files, read_recipe, shipped_recipes
 from grpo_core.config.run_config import RunConfig
@@ -34,6 +35,9 @@ class Resolved:
         """Raise every mistake in one InputError, or log the notices and return the config."""
         mistakes = self.mistakes if allow_unsupported else self.mistakes + self.unsupported
         if mistakes:
+            # Not mistakes, as the run may start on another machine, but better learnt of in the same go.
+            for line in missing_files(self.config):
+                log.warning(line)
             count = "a mistake" if len(mistakes) == 1 else f"{len(mistakes)} mistakes"
             raise InputError("\n  ".join([f"The settings have {count}:", *mistakes]))
         if self.notices:
@@ -87,7 +91,9 @@ def resolve(
     config, conflicts = validate(values, faults)
     mistakes += [_mistake(given.get(name, Given(name, None)), fault) for name, fault in faults.items()]
     foreign = [setting for name, setting in given.items() if name not in all_leaves()]
-    return Resolved(config, mistakes + conflicts, _explain(foreign, False), _explain(foreign, True))
+    unknown, unsupported = verifier_problems(config)
+    notices, refusals = _explain(foreign, values, False), _explain(foreign, values, True)
+    return Resolved(config, mistakes + conflicts + unknown, notices, refusals + unsupported)
 
 
 def _flatten(settings: Mapping[str, Any]) -> Iterator[Given]:
@@ -128,11 +134,11 @@ def _mistake(setting: Given, problem: str) -> str:
     return f"{where}--{setting.name.lstrip('-')[:100]}: {problem}"
 
 
-def _explain(foreign: list[Given], blocking: bool) -> list[str]:
+def _explain(foreign: list[Given], settings: Mapping[str, Any], blocking: bool) -> list[str]:
     """One line for each thing that happens instead, with the flags that it answers."""
     names: dict[str, list[str]] = {}
     for setting in foreign:
         row = foreign_row(setting.name)
-        if row and row.blocks_training(setting.value) == blocking:
+        if row and row.blocks_training(setting.value, settings) == blocking:
             names.setdefault(row.instead, []).append(f"--{setting.name}")
     return [f"{', '.join(flags)}: {instead}" for instead, flags in names.items()]

@@ -1,5 +1,6 @@
 """open-instruct's flags, and what becomes of those that are not settings here."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -16,11 +17,14 @@ class ForeignFlags:
     """Training without the feature would learn something else, so `grpo train` refuses the flags."""
     off: tuple[str, ...] = ("false", "f", "no", "n", "off", "none")
     """Values that do not ask for the feature."""
+    may_repeat: str = ""
+    """A setting whose value the flag may repeat, which asks for nothing either."""
 
-    def blocks_training(self, value: Any) -> bool:
+    def blocks_training(self, value: Any, settings: Mapping[str, Any]) -> bool:
         words = value if isinstance(value, list) else [value]
         is_off = len(words) == 1 and str(words[0]).lower() in self.off
-        return self.changes_learning and not is_off
+        repeats = self.may_repeat in settings and words == [settings[self.may_repeat]]
+        return self.changes_learning and not (is_off or repeats)
 
 
 FOREIGN_FLAGS = (
@@ -44,8 +48,18 @@ FOREIGN_FLAGS = (
     ForeignFlags("verbose", "there is one level of logging, and every sample is in the run folder"),
     ForeignFlags("send_slack_alerts", "no Slack alert is sent; a Prefect automation can send one"),
     ForeignFlags(
+        "reward_aggregator mask_tool_use pass_tools_to_chat_template",
+        "a sample is one turn, with no tools or environment, so every value trains the same",
+    ),
+    ForeignFlags(
+        "tokenizer_name*",
+        "the model's own tokenizer is always used, so this can only repeat model_name_or_path",
+        changes_learning=True,
+        may_repeat="model_name_or_path",
+    ),
+    ForeignFlags(
         "tools tool_call_names tool_configs tool_parser_type max_steps per_turn_max_tokens pool_size "
-        "mask_tool_use only_reward_good_outputs pass_tools_to_chat_template",
+        "only_reward_good_outputs",
         "tools and environments are not supported yet",
         changes_learning=True,
     ),
@@ -80,7 +94,7 @@ _SHARED = """
     non_stop_penalty non_stop_penalty_value num_epochs num_learners_per_node num_mini_batches
     num_samples_per_prompt_rollout num_unique_prompts_rollout output_dir pack_length
     per_device_train_batch_size push_to_hub r1_style_format_reward record_entropy ref_policy_update_freq
-    remap_verifier response_length reward_aggregator rho_clamp_lower_bound rho_clamp_upper_bound
+    remap_verifier response_length rho_clamp_lower_bound rho_clamp_upper_bound
     rho_mask_lower_bound rho_mask_sequence_level rho_mask_tv_divergence rho_mask_upper_bound run_name
     save_freq seed sft_messages_key single_gpu_mode stop_strings system_prompt_override_file temperature
     total_episodes trust_remote_code use_rho_correction use_vllm_logprobs verification_reward

@@ -10,10 +10,11 @@ from typing import Any, Literal, get_args, get_origin
 from grpo_core.config.leaves import Leaf, all_leaves
 from grpo_core.config.open_instruct import FOREIGN_FLAGS
 from grpo_core.config.recipe_yaml import MAX_BYTES, MAX_DEPTH
-from grpo_core.config.run_config import RunConfig
+from grpo_core.config.run_config import NOT_LEARNING, RunConfig
 
 _TYPE_NAMES = {bool: "true|false", int: "INT", float: "NUMBER", str: "TEXT", dict: "KEY=VALUE ..."}
 _BOUNDS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
+_NOT_IN_NAME = ", ".join(f"`{name}`" for name in sorted(NOT_LEARNING))
 
 _INTRODUCTION = f"""\
 # Settings
@@ -21,7 +22,8 @@ _INTRODUCTION = f"""\
 <!-- Generated: python -m grpo_core.config.reference > docs/settings.md -->
 
 Every setting is a flag and a key in a recipe. Flags override the recipe. `grpo plan` takes the same
-arguments as `grpo train`, reports every mistake at once, and needs no GPU or network.
+arguments as `grpo train`, reports every mistake at once, and needs no GPU or network. A local file that is
+missing is a warning there, as the run may start on another machine, and an error in `grpo train`.
 
 ```sh
 grpo plan my.yaml --learning_rate 1e-6 --num_learners_per_node 8 8
@@ -38,7 +40,10 @@ grpo plan my.yaml --learning_rate 1e-6 --num_learners_per_node 8 8
 | Give a mapping | `KEY=VALUE` words, or one JSON object |
 | Unset a value, or empty a list | `--pack_length none` |
 
-The last of a repeated flag wins.
+The last of a repeated flag wins. `--lr` is refused, as its prefix match would be `lr_scheduler_type`.
+
+The default `run_name` hashes `total_episodes` and the settings from `model` to `optimizer`, with `./a.csv` read as
+`a.csv`. These are left out, so changing one resumes the same run: {_NOT_IN_NAME}.
 
 ## Recipes
 

@@ -1,6 +1,6 @@
 """Settings for rewards. docs/rewards.md shows how they combine."""
 
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -33,8 +33,6 @@ class RewardConfig(Section):
     """Replace the reward of a response that hit the length limit with `non_stop_penalty_value`."""
     non_stop_penalty_value: float = 0.0
     """The reward of a response that hit the length limit, with `non_stop_penalty`."""
-    reward_aggregator: Literal["last", "sum"] = "last"
-    """Whether an episode earns its last turn's reward or the sum over its turns."""
     verifier_timeout: float = Field(5.0, gt=0, le=86400)
     """Seconds that a built-in verifier may spend on one response, which then scores 0."""
     reward_function_timeout: float = Field(60.0, gt=0, le=86400)

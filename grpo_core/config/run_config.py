@@ -18,11 +18,25 @@ from grpo_core.config.algorithm import (
 )
 from grpo_core.config.data import DataConfig
 from grpo_core.config.hardware import CheckpointConfig, ClusterConfig, EngineConfig, LearnerConfig
+from grpo_core.config.paths import portable_paths
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.config.section import Section
 from grpo_core.config.tracking import TrackingConfig
 
 _SECTIONS_THAT_AFFECT_LEARNING = ("model", "data", "rewards", "sampling", "filters", "loss", "optimizer")
+# Someone who changes one of these after a crash means to resume the run, not to start another.
+NOT_LEARNING = frozenset(
+    {"dataset_mixer_eval_list", "dataset_mixer_eval_list_splits", "record_entropy", "trust_remote_code"}
+    | {"num_reward_workers", "reward_function_timeout", "verifier_timeout"}
+    | {"max_error_share", "max_resample_factor"}
+)
+_PATHS = (
+    "model_name_or_path",
+    "dataset_mixer_list",
+    "chat_template_name",
+    "system_prompt_override_file",
+    "reward_functions",
+)
 
 
 class RunSection(Section):
@@ -133,7 +147,9 @@ class RunConfig(Section):
         """The settings that affect learning, less defaults: one added by a later release renames no run."""
         learning = [getattr(self, section) for section in _SECTIONS_THAT_AFFECT_LEARNING]
         chosen = {k: v for s in learning for k, v in s.model_dump(mode="json", exclude_defaults=True).items()}
-        chosen.pop("num_reward_workers", None)  # only a matter of speed
+        chosen = {
+            k: portable_paths(v) if k in _PATHS else v for k, v in chosen.items() if k not in NOT_LEARNING
+        }
         return {**chosen, "total_episodes": self.run.total_episodes}
 
     @property

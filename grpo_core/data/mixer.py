@@ -1,6 +1,7 @@
 """Which rows of a source a run takes: first the split's slice, then the amount."""
 
 import math
+import os
 import re
 from dataclasses import dataclass
 from fractions import Fraction
@@ -15,6 +16,7 @@ MAX_PROMPTS_PER_SOURCE = 100_000_000
 _SAMPLING_SEED = 42
 _AMOUNT = re.compile(r"\d{1,18}|(\d{1,18}\.\d{0,30}|\.\d{1,30})([eE][-+]?\d{1,2})?")
 _SPLIT = re.compile(r"([\w.-]+)(?:\[(-?\d{1,18}%?)?:(-?\d{1,18}%?)?\])?")
+HUB_ID = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?(:(?P<name>.+))?")
 _FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
 
 
@@ -35,6 +37,22 @@ class Source:
     def split_name(self) -> str:
         return parse_split(self.split)[0]
 
+    @property
+    def is_missing(self) -> bool:
+        """Whether this can only be a local path, and nothing is there."""
+        if "://" in self.name or self.name.startswith("builtin:"):
+            return False
+        is_path = self.is_file or not HUB_ID.fullmatch(self.name)
+        return is_path and not os.path.exists(os.path.expanduser(self.name))
+
+    def overlaps(self, other: "Source") -> bool:
+        """Whether the two slices share rows, however many rows there are."""
+        (split, *bounds), (other_split, *other_bounds) = parse_split(self.split), parse_split(other.split)
+        if plain_path(self.name) != plain_path(other.name) or (split != other_split and not self.is_file):
+            return False
+        either_is_whole = not any(bounds) or not any(other_bounds)
+        return either_is_whole or bounds[0] == other_bounds[0] or bounds[1] == other_bounds[1]
+
     def choose_rows(self, num_rows: int) -> NDArray[np.int64]:
         """Indices into the whole split, in mixture order: whole copies, then a sample of the remainder."""
         _, start, stop = parse_split(self.split)
@@ -51,6 +69,11 @@ class Source:
         copies, remainder = divmod(count, len(rows))
         sample = np.random.RandomState(_SAMPLING_SEED).choice(len(rows), remainder, replace=False)
         return np.concatenate([np.tile(rows, copies), rows[sample]])
+
+
+def plain_path(name: str) -> str:
+    """One spelling for `./a.csv` and `a.csv`. It reads no disk, so it is the same from any directory."""
+    return name if "://" in name else os.path.normpath(os.path.expanduser(name))
 
 
 def parse_amount(text: str) -> int | Fraction:

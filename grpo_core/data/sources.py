@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +10,9 @@ from typing import Any
 
 from grpo_core.data.addition import addition_rows
 from grpo_core.data.files import open_bytes
-from grpo_core.data.mixer import Source
+from grpo_core.data.mixer import HUB_ID, Source
 from grpo_core.data.readers import Row, read_rows
 from grpo_core.errors import InputError
-
-_HUB_ID = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?(:(?P<name>.+))?")
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ def open_source(source: Source) -> Table:
         raise InputError(f"{name} is a pipe, but a source is read more than once. Save it to a file.")
     if source.is_file or os.path.exists(local):
         return Table(name, _digest([name]), lambda: read_rows(name))
-    if hub_id := _HUB_ID.fullmatch(name):
+    if hub_id := HUB_ID.fullmatch(name):
         return _library_table(label, source.split_name, **hub_id.groupdict())
     raise InputError(f"{name}: no such file or folder. A Hub id has the form owner/name.")
 

@@ -14,6 +14,7 @@ The keys of `Score.parts` are stored with every rollout:
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Literal
 
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.rewards.sample import Check, TextSample
@@ -23,9 +24,13 @@ _ANSWER_AFTER_THOUGHT = re.compile(r"</think>\s*<answer>")
 
 
 def compose(
-    config: RewardConfig, sample: TextSample, checks: Sequence[Check], turn_rewards: Sequence[float] = ()
+    config: RewardConfig,
+    sample: TextSample,
+    checks: Sequence[Check],
+    turn_rewards: Sequence[float] = (),
+    aggregator: Literal["last", "sum"] = "last",
 ) -> Score:
-    """The reward of one sample. `turn_rewards` are the environment's, one per turn."""
+    """The reward of one sample. `turn_rewards` are the environment's, one per turn: all or the last count."""
     # A reward that is only recorded must not change training, even by failing.
     if errors := describe_errors([check for check in checks if check.weight]):
         return Score(None, error=errors)
@@ -33,7 +38,7 @@ def compose(
     reward, parts = 0.0, {}
     if config.apply_verifiable_reward:
         parts = _parts(checks, config.verification_reward)
-        counted_turns = turn_rewards if config.reward_aggregator == "sum" else turn_rewards[-1:]
+        counted_turns = turn_rewards if aggregator == "sum" else turn_rewards[-1:]
         reward = parts["verifiable"] + sum(counted_turns)
 
     if config.apply_r1_style_format_reward:

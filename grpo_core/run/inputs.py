@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from grpo_core.config import RunConfig
+from grpo_core.config.lookups import missing_files, verifier_problems
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.data.prompts import load_prompts
 from grpo_core.errors import InputError
@@ -33,6 +34,9 @@ def check_inputs(config: RunConfig) -> Inputs:
 
     With no training prompts the model is only evaluated, and may be any that the engines can serve.
     """
+    unknown, unsupported = verifier_problems(config)
+    if problems := [*unknown, *unsupported, *missing_files(config)]:
+        raise InputError("\n".join(problems))
     trains = bool(config.data.dataset_mixer_list)
     source = resolve_model(config.model)
     if trains:

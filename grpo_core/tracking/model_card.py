@@ -17,7 +17,8 @@ def model_card(config: RunConfig, metrics: Mapping[str, float]) -> str:
     header = ["library_name: transformers", "pipeline_tag: text-generation", "tags: [grpo, grpo-flow]"]
     if _HUB_ID.fullmatch(base) and not Path(base).exists():
         header.append(f"base_model: {json.dumps(base)}")
-    settings = {name: _public(name, value) for name, value in config.learning_settings().items()}
+    leaves = config.leaves()  # As written, since a leading ./ is what tells a path from a Hub id.
+    settings = {name: _public(name, leaves[name]) for name in config.learning_settings()}
     parts = [
         "\n".join(["---", *header, "---"]),
         f"# `{config.name}`",

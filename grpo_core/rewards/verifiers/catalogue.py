@@ -47,9 +47,14 @@ def verify(name: str, response: str, ground_truth: str, num_tokens: int, length_
     return verifier.score(response, truth)
 
 
+def is_unsupported(name: str) -> bool:
+    """Whether this is one of open-instruct's verifiers that is not in `VERIFIERS`."""
+    return name in ("code", "code_stdio", "rubric") or name.startswith("general-")
+
+
 def why_unknown(name: str) -> str:
     """What to tell a user who named a verifier that is not in `VERIFIERS`."""
-    if name in ("code", "code_stdio", "rubric") or name.startswith("general-"):
+    if is_unsupported(name):
         return f"the verifier {name!r} is not supported: there are no code, judge or rubric verifiers"
     if close := difflib.get_close_matches(name, VERIFIERS, n=1):
         return f"unknown verifier {name!r}: did you mean {close[0]!r}?"

@@ -1,0 +1,57 @@
+"""Whether the verifiers and files that settings name exist. Needs no network, and runs no user's code."""
+
+import os
+
+from grpo_core.config.run_config import RunConfig
+from grpo_core.rewards.reference import RewardReference
+
+
+def verifier_problems(config: RunConfig) -> tuple[list[str], list[str]]:
+    """Names that are wrong, and names of open-instruct's verifiers that are not supported."""
+    rewards, verifier = config.rewards, config.data.verifier
+    named = [("remap_verifier", name) for name in rewards.remap.values()]
+    if verifier and (name := verifier.strip().lower()) not in rewards.remap:
+        named.insert(0, ("verifier", name))
+    if not named or not rewards.apply_verifiable_reward:
+        return [], []
+    # Imported here, so that `grpo --help` does not wait for it.
+    from grpo_core.rewards.verifiers.catalogue import VERIFIERS, is_unsupported, why_unknown
+
+    lines = {
+        f"--{flag}: {why_unknown(name)}": is_unsupported(name)
+        for flag, name in named
+        if name not in VERIFIERS
+    }
+    return [line for line in lines if not lines[line]], [line for line in lines if lines[line]]
+
+
+def missing_files(config: RunConfig) -> list[str]:
+    """A line for each local file that is not on this machine. URLs and Hub ids are not judged."""
+    data, model = config.data, config.model.model_name_or_path
+    paths = {
+        "model_name_or_path": model if model.startswith((".", "/", "~")) else None,
+        "chat_template_name": data.template_file,
+        "system_prompt_override_file": data.system_prompt_override_file,
+    }
+    missing = [
+        (flag, path, "file or folder")
+        for flag, path in paths.items()
+        if path and "://" not in path and not os.path.exists(os.path.expanduser(path))
+    ]
+    mixers = {"dataset_mixer_list": data.sources("train"), "dataset_mixer_eval_list": data.sources("eval")}
+    for flag, sources in mixers.items():
+        missing += [
+            (
+                flag,
+                source.name,
+                "file" if source.is_file else "file or folder. A Hub id has the form owner/name",
+            )
+            for source in sources
+            if source.is_missing
+        ]
+    missing += [
+        ("reward_functions", reference.target, "file" if reference.is_file else "module")
+        for reference in map(RewardReference.parse, config.rewards.reward_functions)
+        if reference.is_missing
+    ]
+    return [f"--{flag} {path}: no such {what}." for flag, path, what in dict.fromkeys(missing)]
