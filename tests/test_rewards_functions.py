@@ -319,3 +319,11 @@ def test_the_first_timeout_and_the_first_error_of_each_reward_are_given_once(wri
 def test_a_group_function_with_another_name_for_its_argument_gets_a_hint(write, code):
     with open_scorer(prepare(reward_functions=[write(code)])) as scorer:
         assert "name the argument `samples`" in score(scorer, prompt(), "")[0].error
+
+
+def test_a_folder_with_no_init_does_not_hide_another_rewards_package_of_that_name(write, tmp_path):
+    write("def bare(sample): return 1", "a/crew/scores.py")
+    write("ONE = 1", "b/crew/__init__.py")
+    write("from . import ONE\ndef packaged(sample): return ONE", "b/crew/scores.py")
+    references = [f"{tmp_path}/a/crew.scores:bare", f"{tmp_path}/b/crew.scores:packaged"]
+    assert list(prepare(reward_functions=references).hashes) == ["bare", "packaged"]

@@ -43,7 +43,7 @@ class Sources:
         is_folder = (self.folder / stem).is_dir() or any(file.startswith(f"{stem}/") for file in self.files)
         others = [finder for finder in sys.meta_path if not isinstance(finder, Sources)]
         if is_folder and not any(finder.find_spec(name.partition(".")[0], None) for finder in others):
-            return ModuleSpec(name, None, is_package=True)
+            return ModuleSpec(name, None, loader_state=self, is_package=True)
         return None
 
     def _spec(self, name: str, file: str) -> ModuleSpec | None:
@@ -64,7 +64,8 @@ class Sources:
         finally:
             sys.meta_path.remove(self)
             for name in set(sys.modules) - before:
-                if isinstance(getattr(sys.modules[name], "__loader__", None), _Loader):
+                spec = getattr(sys.modules[name], "__spec__", None)
+                if spec and (isinstance(spec.loader, _Loader) or spec.loader_state is self):
                     del sys.modules[name]
 
 
