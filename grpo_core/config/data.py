@@ -122,7 +122,8 @@ class DataConfig(Section):
             if source.amount.strip() == "1"
         ]
         found += [
-            f"{source.name} is both trained and evaluated on: the splits {source.split} and {other.split} share rows"
+            f"{source.name} is both trained and evaluated on: "
+            f"the splits {source.split} and {other.split} share rows"
             f"{', as a file has no named splits' if source.is_file else ''}. To hold part of it out, give "
             "--dataset_mixer_list_splits 'train[:-100]' and --dataset_mixer_eval_list_splits 'train[-100:]'."
             for source in train

@@ -42,8 +42,9 @@ grpo plan my.yaml --learning_rate 1e-6 --num_learners_per_node 8 8
 
 The last of a repeated flag wins. `--lr` is refused, as its prefix match would be `lr_scheduler_type`.
 
-The default `run_name` hashes `total_episodes` and the settings from `model` to `optimizer`, with `./a.csv` read as
-`a.csv`. These are left out, so changing one resumes the same run: {_NOT_IN_NAME}.
+The default `run_name` hashes `total_episodes` and the settings from `model` to `optimizer`, with `./a.csv`
+read as `a.csv`. These are left out, so changing one resumes the same run:
+{_NOT_IN_NAME}.
 
 ## Recipes
 
