@@ -1,6 +1,9 @@
 """`grpo score`."""
 
 import json
+import os
+import subprocess
+import sys
 from importlib import resources
 
 import pytest
@@ -96,3 +99,38 @@ def test_the_shipped_recipes_reward_scores_its_example_responses(capfd):
     lines = [json.loads(line) for line in capfd.readouterr().out.splitlines()]
     assert [line["score"] for line in lines] == [1, 0.5, 0]
     assert [line["parts"]["function/variety"] for line in lines] == [1, 1, 1]
+
+
+def test_a_remapped_row_is_scored_as_its_verifiers_own(run):
+    rows = [{"dataset": "my_gsm", "question": "?", "answer": "2+2 is 4\n#### 4", "response": "4"}]
+    assert run(rows, remap_verifier=["my_gsm=gsm8k"])[0]["score"] == 1
+
+
+@pytest.mark.parametrize("table", ["Answer,response\n4,4", "prompt,Answer,response\nq,4,4"])
+def test_a_reward_sees_the_same_columns_with_or_without_a_prompt(run, tmp_path, table):
+    (tmp_path / "same.py").write_text("def reward(s): return s.ground_truth == s.row['answer'] == s.response")
+    assert run(table, reward_functions=[f"{tmp_path}/same.py"])[0]["score"] == 1
+
+
+def test_a_reward_sees_the_system_prompt_as_in_training(run, tmp_path):
+    (tmp_path / "system.txt").write_text("Be brief.\n")
+    (tmp_path / "sees.py").write_text("def reward(s): return s.messages[0]['content'] == 'Be brief.'")
+    settings = {"system_prompt_override_file": f"{tmp_path}/system.txt"}
+    assert run("prompt,response\nq,4", reward_functions=[f"{tmp_path}/sees.py"], **settings)[0]["score"] == 1
+
+
+def test_a_failure_at_weight_0_is_warned_of_once(run, tmp_path, caplog):
+    (tmp_path / "broken.py").write_text("def reward(sample): return 1 / 0")
+    settings = {"verifier": "gsm8k", "reward_functions": [f"{tmp_path}/broken.py"], "reward_weights": [0]}
+    assert [line["score"] for line in run("answer,response\n4,4\n5,4", **settings)] == [1, 0]
+    assert sum("broken failed" in message for message in caplog.messages) == 1
+
+
+def test_a_reader_that_stops_early_ends_the_command_quietly(tmp_path):
+    (tmp_path / "rows.csv").write_text("dataset,answer,response\ngsm8k,4,4")
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "grpo_flows.cli", "score", tmp_path / "rows.csv"]
+    with open(writer, "wb") as pipe:
+        result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True, check=False)
+    assert (result.returncode, result.stderr) == (0, "")

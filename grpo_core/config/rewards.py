@@ -1,10 +1,11 @@
 """Settings for rewards. docs/rewards.md shows how they combine."""
 
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from grpo_core.config.section import Section
+from grpo_core.rewards.reference import absolute_reference
 
 
 class RewardConfig(Section):
@@ -32,8 +33,6 @@ class RewardConfig(Section):
     """Replace the reward of a response that hit the length limit with `non_stop_penalty_value`."""
     non_stop_penalty_value: float = 0.0
     """The reward of a response that hit the length limit, with `non_stop_penalty`."""
-    reward_aggregator: Literal["last", "sum"] = "last"
-    """Whether an episode earns its last turn's reward or the sum over its turns."""
     verifier_timeout: float = Field(5.0, gt=0, le=86400)
     """Seconds that a built-in verifier may spend on one response, which then scores 0."""
     reward_function_timeout: float = Field(60.0, gt=0, le=86400)
@@ -47,10 +46,21 @@ class RewardConfig(Section):
         additive = self.apply_r1_style_format_reward and self.additive_format_reward
         return self.verification_reward + (self.r1_style_format_reward if additive else 0.0)
 
+    @property
+    def remap(self) -> dict[str, str]:
+        """`remap_verifier`, in lower case: the new name by the old."""
+        return dict(map(_split_remap, self.remap_verifier))
+
     def verifier_for(self, dataset: str) -> str:
         """The name of the verifier that scores rows of this `dataset`."""
         name = dataset.strip().lower()
-        return dict(map(_split_remap, self.remap_verifier)).get(name, name)
+        return self.remap.get(name, name)
+
+    def with_absolute_paths(self) -> Self:
+        """A copy that means the same from any directory. No reward's name or hash changes."""
+        return self.model_copy(
+            update={"reward_functions": list(map(absolute_reference, self.reward_functions))}
+        )
 
     @field_validator("remap_verifier", "reward_functions", "reward_weights", mode="before")
     @classmethod
