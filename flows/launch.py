@@ -13,7 +13,7 @@ from pathlib import Path
 from grpo_core.config import RunConfig
 from grpo_core.errors import GrpoError, InputError, RunError
 from grpo_core.run.evaluation import for_evaluation
-from grpo_core.run.setup import check_run
+from grpo_core.run.setup import check_is_run_or_unused, check_run
 from grpo_core.store.folder import LOG_FILE, RunFolder
 from grpo_flows.server import prefect_server
 from grpo_flows.terminal import quiet_terminal
@@ -53,8 +53,8 @@ def _launched(config: RunConfig) -> Iterator[RunFolder]:
 @contextmanager
 def _logged(folder: RunFolder) -> Iterator[None]:
     """Whatever goes wrong in the block comes out as a `GrpoError`, with its traceback in the log."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped. The same command resumes the run."))
     with _log_file(folder) as path:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped. The same command resumes the run."))
         try:
             with quiet_terminal(path):
                 try:
@@ -76,17 +76,21 @@ def _log_file(folder: RunFolder) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="grpo-log-") as scratch:
         path = Path(folder.url if storage.is_local else scratch, LOG_FILE)
         try:
+            check_is_run_or_unused(folder)
+            is_new = not storage.exists(LOG_FILE)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
-            if not storage.is_local and storage.exists(LOG_FILE):
+            if not storage.is_local and not is_new:
                 path.write_bytes(storage.read(LOG_FILE))
+        except InputError:
+            raise
         except Exception as error:  # each file system has errors of its own
             raise InputError(f"--output_dir: cannot use {folder.url}: {error}") from error
         refused = False
         try:
             yield path
         except InputError:
-            refused = not storage.exists("run.json")
+            refused = is_new and not storage.exists("run.json")
             raise
         finally:
             with suppress(OSError):

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import json
 import logging
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import closing
@@ -30,12 +29,7 @@ def run(file: str, config: RunConfig) -> None:
         raise InputError(f"{file} has no rows to score.")
     datasets = {name for group in groups for name in group[0].datasets or [""]}
     with closing(Scorer(prepare_scoring(config.rewards, datasets, tokenizer_json=""))) as scorer:
-        try:
-            scores = asyncio.run(_print_scores(scorer, groups, config))
-        except BrokenPipeError:
-            # The reader, such as `head`, has all it wants. Python would fail again when it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return
+        scores = asyncio.run(_print_scores(scorer, groups, config))
     if failed := scores.count(None):
         raise RunError(f"{failed} of {len(scores)} rows could not be scored: see `error` in their lines.")
     log.info(f"Mean score {fmean(scores):.4f}; {scores.count(1)} of {len(scores)} rows scored 1.")

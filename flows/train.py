@@ -84,7 +84,8 @@ def collect(run: Run, step: int) -> Batch:
 def serve(run: Run, weights: Weights) -> Weights:
     """Hand the weights to the engines. While catching up, they need them only to evaluate."""
     evaluating = run.needs_evaluation(weights)
-    if evaluating or run.setup.stored_steps <= weights.version < run.config.num_training_steps:
+    caught_up = weights.version >= run.setup.stored_steps
+    if evaluating or (caught_up and not run.is_final(weights)):
         weights = sync_weights(run, weights)
     if evaluating:
         evaluate(run, weights)

@@ -21,6 +21,7 @@ learning_rate: 1.0e-5
 lr_scheduler_type: constant
 beta: 0.0
 load_ref_policy: false
+pack_length: 512
 
 eval_on_step_0: true
 eval_pass_at_k: 2

@@ -9,6 +9,8 @@ logger = logging.getLogger("grpo")
 @run_task("evaluate", "{weights.version}", retry_storage=True)
 def evaluate(run: Run, weights: Weights) -> dict[str, float]:
     """Sample and score the held-out prompts under the weights that the engines hold."""
+    if not weights.version:
+        logger.info("Evaluating on %d held-out prompts.", len(run.setup.inputs.eval_prompts))
     with run.journal.timed("evaluate"):
         metrics = run.team.evaluate(weights.version)
     run.journal.record(weights.version, metrics)

@@ -51,7 +51,12 @@ class Journal:
         self._sampled_tokens = sampled_tokens
 
     def has_evaluation(self, version: int) -> bool:
-        return "eval/stop_rate" in self._table.row(version)
+        return version in self._setup.folder.evaluations and "eval/stop_rate" in self._table.row(version)
+
+    def flush(self) -> None:
+        """Store what is known of the step so far."""
+        if "time/total" not in self._table.row(self._step):
+            self._table.record(self._step, self._pending[self._step])
 
     def record(self, step: int, metrics: dict[str, float]) -> None:
         self._table.record(step, metrics)
@@ -63,7 +68,8 @@ class Journal:
         seconds = now - self._step_started
         self._step, self._step_started = step + 1, now
         self._trained_tokens += metrics["learner_loss_tokens"]
-        speed = metrics["batch/generated_tokens"] / seconds
+        pauses = sum(metrics[f"time/{task}"] for task in ("evaluate", "checkpoint", "export"))
+        speed = metrics["batch/generated_tokens"] / (seconds - pauses)
         metrics["time/total"] = seconds
         metrics["val/actor_tokens_per_second"] = speed
         metrics["learner_tokens_per_second_overall"] = self._trained_tokens / (now - self._started)

@@ -80,8 +80,8 @@ class Rig:
     scope="module",
     params=[
         ("builtin", "llama-tied"),
-        ("builtin", "olmo3-sliding"),
-        pytest.param(("vllm", "llama-tied"), marks=pytest.mark.slow),
+        pytest.param(("builtin", "olmo3-sliding"), marks=pytest.mark.slow),
+        pytest.param(("vllm", "qwen2-tied"), marks=pytest.mark.slow),
         pytest.param(("vllm", "olmo3-sliding"), marks=pytest.mark.slow),
         pytest.param(("grouped", "olmo3-sliding"), marks=[pytest.mark.slow, pytest.mark.gpu]),
     ],

@@ -92,6 +92,21 @@ def test_catching_up_gives_the_same_bits_even_if_the_settings_have_since_changed
     torch.testing.assert_close(weights(resumed), weights(learner), rtol=0, atol=0)
 
 
+def test_a_checkpoint_can_be_tried_again_and_a_damaged_one_is_named(new_learner, folder):
+    learner = new_learner()
+    learner.train(0)
+    folder.storage.write("checkpoints", b"a file in the folder's way")
+    with pytest.raises(OSError, match="checkpoints"):
+        learner.checkpoint(1)
+    folder.storage.remove("checkpoints")
+    learner.checkpoint(1)
+
+    shard = "checkpoints/000001/__0_0.distcp"
+    folder.storage.write(shard, bytes(folder.storage.size(shard)))
+    with pytest.raises(RunError, match=r"Could not read .*000001.*delete it"):
+        new_learner(version=1)
+
+
 def test_half_updated_weights_are_never_saved_or_served(new_learner):
     def out_of_memory(*_):
         raise torch.OutOfMemoryError("CUDA out of memory.")

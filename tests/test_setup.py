@@ -126,6 +126,48 @@ def test_a_resume_shows_other_changes_and_works_after_the_folder_has_moved(confi
     assert "learning_rate: 0.001 -> 0.5" in caplog.text
 
 
+def test_the_starting_model_may_move_but_not_change(config, model, tmp_path):
+    store_steps(config, 1)
+    config = config.with_leaves({"model_name_or_path": shutil.move(model, str(tmp_path / "elsewhere"))})
+    assert check_run(config).stored_steps == 1
+    tiny.save(tiny.model("llama", seed=1), tmp_path / "elsewhere")
+    with pytest.raises(InputError, match="not the one that the run began with"):
+        check_run(config)
+
+
+def test_a_hub_model_keeps_its_commit_and_the_run_its_name(config, model, tmp_path, monkeypatch, caplog):
+    repository = tmp_path / "hub/models--team--tiny"
+    shutil.copytree(model, repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    config = config.with_leaves({"model_name_or_path": "team/tiny", "run_name": None})
+    store_steps(config, 1)
+    (repository / "refs/main").write_text("b" * 40)
+
+    setup = check_run(config)
+
+    assert (setup.config.name, setup.config.model.model_revision) == (config.name, "a" * 40)
+    assert "Changed" not in caplog.text
+
+
+def test_a_run_whose_rollouts_were_deleted_is_not_overwritten(config):
+    storage = store_steps(config, 2).storage
+    storage.write("model/config.json", b"{}")
+    storage.remove("rollouts")
+    with pytest.raises(InputError, match="has model/ but no rollouts"):
+        check_run(config)
+
+
+def test_a_refused_command_leaves_the_users_log_alone(config, tmp_path):
+    (tmp_path / "run").mkdir()
+    for name in ("train.log", "notes.txt"):
+        (tmp_path / "run" / name).write_text("mine")
+    assert main(["train", str(tmp_path / "recipe.yaml")]) == 2
+    assert (tmp_path / "run/train.log").read_text() == "mine"
+
+
 def test_changes_to_a_finished_run_are_reported_and_leave_its_settings_alone(config, caplog):
     store_steps(config, 4).storage.write("model/config.json", b"{}")
     check_run(config).mark_finished()
@@ -168,7 +210,9 @@ def test_hardware_is_detected(gpus, settings, expected):
 def test_a_shared_gpu_is_split_so_that_both_sides_fit():
     shape = ModelShape.of(tiny.model("qwen3").config)
     assert shape.parameters == pytest.approx(tiny.model("qwen3").num_parameters(), rel=0.01)
-    large = ModelShape(1_500_000_000, 400_000_000, activations_per_token=700_000, cache_per_token=65_536)
+    large = ModelShape(
+        100_000, 1_500_000_000, 400_000_000, activations_per_token=700_000, cache_per_token=65_536
+    )
 
     def cache(gib=80, **settings):
         config = RunConfig().with_leaves({"response_length": 3000, **settings})
@@ -180,6 +224,8 @@ def test_a_shared_gpu_is_split_so_that_both_sides_fit():
     assert cache(vllm_gpu_memory_utilization=0.2) < cache(vllm_gpu_memory_utilization=0.3)
     with pytest.raises(InputError, match="--pack_length"):
         cache(gib=40)
+    with pytest.raises(InputError, match="weights and optimiser alone"):
+        cache(gib=24)
 
 
 @pytest.mark.parametrize("recipe", shipped_recipes())

@@ -4,6 +4,7 @@ Building happens in `start`, not `__init__`, so that a failure reaches the drive
 imported there too: the number of threads must be set first, and the sampler never needs it.
 """
 
+import asyncio
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -20,7 +21,7 @@ from grpo_core.data.prompt_set import PromptSet
 from grpo_core.errors import InputError
 from grpo_core.generation.engine import Engine, EngineSpec, Request
 from grpo_core.generation.evaluation import evaluate
-from grpo_core.generation.memory import ModelShape, engine_memory
+from grpo_core.generation.memory import MAX_SAMPLES, ModelShape, engine_memory
 from grpo_core.generation.producer import GroupProducer
 from grpo_core.generation.sampler import Draw, Sampler
 from grpo_core.models.source import ModelSource
@@ -28,11 +29,16 @@ from grpo_core.rewards.scorer import Scorer, ScorerSpec
 from grpo_core.rollouts import Completion, Prompt, Score
 from grpo_core.store.folder import RunFolder
 
-MAX_SAMPLES_PER_ENGINE = 512
-
 
 class EngineActor:
     _engine: Engine
+
+    def __init__(self) -> None:
+        self._failures: asyncio.Queue[Exception] = asyncio.Queue()
+
+    async def watch(self) -> None:
+        """Never returns, but fails as soon as this process dies or cannot take its weights."""
+        raise await self._failures.get()
 
     async def start(
         self, config: RunConfig, source: ModelSource, shape: ModelShape, hardware: Hardware, seed: int
@@ -45,7 +51,7 @@ class EngineActor:
             str(source.folder()),
             config.dtype_name(hardware.on_gpu),
             config.max_request_length,
-            MAX_SAMPLES_PER_ENGINE,
+            MAX_SAMPLES,
             seed,
             source.trust_remote_code,
         )
@@ -68,7 +74,11 @@ class EngineActor:
         await self._engine.begin_update(drain)
 
     async def receive(self, message: bytes) -> None:
-        await self._engine.receive(message)
+        try:
+            await self._engine.receive(message)
+        except Exception as error:
+            self._failures.put_nowait(error)  # the sender may be stuck in a collective, and never see it
+            raise
 
     async def finish_update(self, version: int) -> int:
         return await self._engine.finish_update(version)
@@ -83,6 +93,9 @@ class ScorerActor:
 
     async def score(self, prompt: Prompt, completions: Sequence[Completion]) -> list[Score]:
         return await self._scorer.score(prompt, completions)
+
+    async def take_warnings(self) -> list[str]:
+        return self._scorer.take_warnings()
 
     async def close(self) -> None:
         self._scorer.close()

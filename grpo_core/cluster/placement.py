@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any, Self
 
 import ray
@@ -13,6 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError, RunError
+from grpo_core.generation.engine import check_vllm_installed
 
 ActorOptions = dict[str, Any]
 
@@ -37,8 +37,8 @@ class Hardware:
         if transport == "auto":
             transport = "ipc" if shared else "broadcast" if gpus else "cpu"
 
-        if engine == "vllm" and find_spec("vllm") is None:
-            raise InputError("vLLM is not installed. Install grpo-flow[vllm], or pass --engine builtin.")
+        if engine == "vllm":
+            check_vllm_installed()
         if engine != "vllm" and engines.vllm_tensor_parallel_size > 1:
             raise InputError("vllm_tensor_parallel_size needs vLLM, but the engine is the built-in one.")
         if engines.vllm_grouped_decode and not (

@@ -25,6 +25,7 @@ _PRIVATE_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this binds Ray to 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",  # or any user of this machine could run code in the cluster
+    "RAY_worker_niceness": "0",  # by default any other program would starve the engines of CPU
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
     "VLLM_HOST_IP": "127.0.0.1",

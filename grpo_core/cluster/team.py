@@ -31,6 +31,7 @@ class Team:
             _spawn(LearnerActor, options, self._config, self._hardware, rank)
             for rank, options in enumerate(placement.learners)
         ]
+        self._alarms = [call.future() for call in _each(self._engines, "watch")]
         self._scorer = _spawn(ScorerActor, placement.beside_driver | UNLIMITED_CALLS)
         self._sampler = _spawn(SamplerActor, placement.beside_driver)
 
@@ -54,8 +55,8 @@ class Team:
                 self._scorer,
             )
         )
-        for learner in self._learners[:1]:
-            address = learner.host_rendezvous.remote()
+        if self._learners:
+            address = self._learners[0].host_rendezvous.remote()
             starting += _each(
                 self._learners, "start", address, inputs.source, setup.folder, setup.checkpointed_steps
             )
@@ -67,6 +68,7 @@ class Team:
 
     def score(self, draw: Draw) -> None:
         self._wait(f"scoring for step {draw.step}", [self._sampler.score.remote(draw)])
+        self._show_reward_warnings()
 
     def filter(self, draw: Draw) -> int:
         return self._wait(f"the commit of step {draw.step}", [self._sampler.filter.remote(draw)])[0]
@@ -85,7 +87,9 @@ class Team:
 
     def evaluate(self, version: int) -> dict[str, float]:
         call = self._sampler.evaluate.remote(self._setup.inputs.eval_prompts, version)
-        return self._wait(f"the evaluation of policy version {version}", [call])[0]
+        (metrics,) = self._wait(f"the evaluation of policy version {version}", [call])
+        self._show_reward_warnings()
+        return metrics
 
     def checkpoint(self, version: int) -> None:
         self._wait(f"checkpoint {version}", _each(self._learners, "checkpoint", version))
@@ -109,8 +113,12 @@ class Team:
         for actor in parents:
             ray.kill(actor)
 
+    def _show_reward_warnings(self) -> None:
+        for warning in self._wait("the scorer's warnings", [self._scorer.take_warnings.remote()])[0]:
+            logger.warning(warning)
+
     def _wait(self, what: str, refs: Sequence[ray.ObjectRef]) -> list[Any]:
-        return wait_for(what, refs, self._config.cluster.task_timeout)
+        return wait_for(what, refs, self._config.cluster.task_timeout, self._alarms)
 
 
 @contextmanager

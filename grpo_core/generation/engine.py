@@ -3,10 +3,12 @@
 import asyncio
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import numpy as np
 from numpy.typing import NDArray
 
+from grpo_core.errors import InputError
 from grpo_core.generation.gate import Gate
 from grpo_core.rollouts import Completion
 
@@ -111,3 +113,8 @@ class Engine(ABC):
 
     @abstractmethod
     async def _resume(self) -> None: ...
+
+
+def check_vllm_installed() -> None:
+    if find_spec("vllm") is None:
+        raise InputError("vLLM is not installed. Install grpo-flow[vllm], or pass --engine builtin.")

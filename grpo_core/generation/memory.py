@@ -7,10 +7,8 @@ from grpo_core.config import RunConfig
 from grpo_core.errors import InputError
 
 GIB = 2**30
-ENGINE_OVERHEAD = 4 * GIB  # CUDA context and graphs, activations, and sampling over the vocabulary
-LEARNER_OVERHEAD = (
-    9 * GIB // 2
-)  # CUDA context, the logprob head's chunks, the weight bucket and fragmentation
+MAX_SAMPLES = 512  # decoded at once by one engine
+CONTEXT_BYTES = GIB  # what a process costs before it allocates anything
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,7 @@ class EngineMemory:
 
 @dataclass(frozen=True)
 class ModelShape:
+    vocabulary: int
     parameters: int
     embedding_parameters: int
     """Of the embedding and the head."""
@@ -41,7 +40,9 @@ class ModelShape:
         block = width * (2 * queries + 2 * keys + 3 * mlp)
         embeddings = width * hf.vocab_size * (1 if getattr(hf, "tie_word_embeddings", False) else 2)
         activations = 4 * width + 3 * queries + 3 * keys + 3 * mlp
-        return cls(layers * block + embeddings, embeddings, layers * activations, layers * 2 * keys)
+        return cls(
+            hf.vocab_size, layers * block + embeddings, embeddings, layers * activations, layers * 2 * keys
+        )
 
 
 def learner_bytes(shape: ModelShape, config: RunConfig) -> int:
@@ -52,9 +53,15 @@ def learner_bytes(shape: ModelShape, config: RunConfig) -> int:
         per_parameter += 4 if config.loss.ref_policy_update_freq else value
     # Uncompiled norms and rotations keep their float32 intermediates as well.
     kept = max(config.learners.activation_memory_budget, 0.2) if config.learners.compile_model else 2.0
-    activations = shape.activations_per_token * config.micro_batch_tokens(on_gpu=True) * value * kept
-    reduction = 8 * shape.embedding_parameters  # FSDP's two float32 buffers for its largest unit
-    return int(shape.parameters * per_parameter + activations) + reduction + LEARNER_OVERHEAD
+    tokens = config.micro_batch_tokens(on_gpu=True)
+    parts = (
+        shape.parameters * per_parameter,
+        shape.activations_per_token * tokens * value * kept,
+        8 * shape.embedding_parameters,  # FSDP's two float32 buffers for its largest unit
+        2 * min(tokens * shape.vocabulary, 2**28) * value,  # a chunk of logits, and its gradient
+        min(shape.parameters * value, GIB),  # the bucket that carries weights
+    )
+    return int(1.03 * sum(parts)) + CONTEXT_BYTES  # the allocator wastes a little
 
 
 def engine_memory(shape: ModelShape, config: RunConfig, gpu_bytes: int | None, shared: bool) -> EngineMemory:
@@ -72,19 +79,22 @@ def engine_memory(shape: ModelShape, config: RunConfig, gpu_bytes: int | None, s
         return EngineMemory(asked or 0.9)
 
     learner = learner_bytes(shape, config)
-    fixed = shape.parameters * value + ENGINE_OVERHEAD
-    cache = min(int(asked * gpu_bytes if asked else gpu_bytes - learner) - fixed, most)
-    if cache < least:
-        advice = (
-            "Raise --vllm_gpu_memory_utilization"
-            if asked
-            else "Lower --pack_length or --activation_memory_budget"
-        )
-        raise InputError(
-            f"The learner needs about {learner / GIB:.0f} GiB and the engine at least "
-            f"{(fixed + least) / GIB:.0f}, of a GPU with {gpu_bytes / GIB:.0f}. {advice}, or use more GPUs."
-        )
-    return EngineMemory((fixed + cache) / gpu_bytes, cache)
+    sampling = 8 * MAX_SAMPLES * shape.vocabulary * 4  # several float32 copies of the logits
+    fixed = shape.parameters * value + sampling + CONTEXT_BYTES * 3 // 2  # CUDA graphs and activations too
+    cache = int(asked * gpu_bytes) - fixed if asked else min(gpu_bytes - learner - fixed, most)
+    if cache >= least:
+        return EngineMemory((fixed + cache) / gpu_bytes, cache)
+    if asked:
+        advice = "Raise --vllm_gpu_memory_utilization."
+    elif 18 * shape.parameters + fixed + least > gpu_bytes:
+        advice = "The weights and optimiser alone are too large: use more GPUs or a smaller model."
+    else:
+        advice = "Lower --pack_length or --activation_memory_budget, or set --vllm_gpu_memory_utilization."
+    raise InputError(
+        f"The learner needs about {learner / GIB:.0f} GiB and the engine at least "
+        f"{(fixed + least) / GIB:.0f}, of a GPU with {gpu_bytes / GIB:.0f}. {advice} "
+        "To use the CPU, set CUDA_VISIBLE_DEVICES to nothing."
+    )
 
 
 def _value_bytes(config: RunConfig, on_gpu: bool) -> int:

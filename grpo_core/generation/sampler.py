@@ -57,6 +57,7 @@ class Sampler:
         self._admitted_until = self._step  # steps before this have had their prompts admitted
         self._queue: deque[_Admitted] = deque()
         self._rounds: list[list[_Admitted]] = []
+        self._idle_seconds = 0.0
         self._committing = asyncio.Lock()
 
     async def advance(self, version: int) -> None:
@@ -113,7 +114,11 @@ class Sampler:
         if draw.step > self._step or draw.round > len(self._rounds) or draw.step >= self._admitted_until:
             raise RunError(f"Step {draw.step}, round {draw.round} was drawn out of turn.")
         if draw.round == len(self._rounds):
-            if draw.round > 0:
+            if draw.round == 0:
+                self._idle_seconds = (
+                    self._producer.take_idle_seconds()
+                )  # now, so a retried commit is the same
+            else:
                 self._admit(draw.groups)  # to make up for what this round takes from later steps
             if len(self._queue) < draw.groups:
                 raise RunError(
@@ -138,7 +143,7 @@ class Sampler:
         retired = [group.slot.position for group in mastered]
         metrics = batch_metrics(groups, step, config) | {
             "batch/no_resampled_prompts": len(retired),
-            "time/generation_waiting_for_trainer": self._producer.take_idle_seconds(),
+            "time/generation_waiting_for_trainer": self._idle_seconds,
         }
         footer = Footer(config.model_dump(mode="json"), metrics, cursor, retired, self._reward_hashes)
         await asyncio.to_thread(

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import groupby
 
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -12,6 +11,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from grpo_core.errors import InputError
 from grpo_core.learner.policy import Policy
+from grpo_core.learner.shards import load_shards
 from grpo_core.models.source import ModelSource
 
 _ROOT_MODULES = {"embeddings": "model.embed_tokens", "lm_head.norm": "model.norm", "lm_head.w_out": "lm_head"}
@@ -76,7 +76,7 @@ def checkpoint_weights(
     names = dict(zip(dict(policy.named_parameters()), hf_parameters(policy), strict=True))
     for _, block in groupby(names, key=lambda name: name.split(".")[:2]):
         tensors = {name: torch.empty(policy.get_parameter(name).shape) for name in block}
-        dcp.load({"model": tensors}, checkpoint_id=url, no_dist=True)
+        load_shards({"model": tensors}, url, alone=True)
         yield from ((names[name], tensor.to(dtype)) for name, tensor in tensors.items())
 
 

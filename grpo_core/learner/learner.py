@@ -20,7 +20,7 @@ from grpo_core.store.schema import SAMPLE_COLUMNS, trained_samples
 from grpo_core.weights.buckets import BUCKET_BYTES
 from grpo_core.weights.rendezvous import Address, join_store
 
-Weights = Iterator[tuple[str, Tensor]]
+NamedTensors = Iterator[tuple[str, Tensor]]
 
 
 def join_ranks(
@@ -90,7 +90,7 @@ class Learner:
         dtype, storage = str(self.state.dtype).removeprefix("torch."), self._folder.storage
         self.gather(version, lambda weights: export_model(weights, dtype, stop_token_ids, storage, name))
 
-    def gather(self, version: int, consume: Callable[[Weights], None]) -> None:
+    def gather(self, version: int, consume: Callable[[NamedTensors], None]) -> None:
         """Streams the whole weights through `consume`, on the first rank."""
         self._expect(version)
         weights = gather_weights(self.state.policy, self.state.dtype)
@@ -116,8 +116,13 @@ class Learner:
             )
 
     def _on_first_rank(self, action: Callable[[], None]) -> None:
-        try:
-            if dist.get_rank() == 0:
+        """A storage error is raised on every rank, so that they stay in step for another try."""
+        failure: list[str | None] = [None]
+        if dist.get_rank() == 0:
+            try:
                 action()
-        finally:
-            dist.barrier()
+            except OSError as error:
+                failure = [str(error)]
+        dist.broadcast_object_list(failure)
+        if failure[0] is not None:
+            raise OSError(failure[0])

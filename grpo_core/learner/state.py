@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from olmo_core.config import DType
 from olmo_core.distributed.parallel import DataParallelType
 from olmo_core.optim import AdamWConfig
@@ -24,6 +23,7 @@ from grpo_core.config import RunConfig
 from grpo_core.config.algorithm import OptimizerConfig
 from grpo_core.learner.conversion import load_pretrained
 from grpo_core.learner.policy import Policy
+from grpo_core.learner.shards import load_shards, save_shards
 from grpo_core.models.source import ModelSource
 
 
@@ -85,12 +85,12 @@ class TrainState:
         return 6.0 * (in_blocks * row_tokens + self.policy.lm_head.w_out.weight.numel() * loss_tokens)
 
     def save(self, url: str) -> None:
-        dcp.save(self._module.state_dict_to_save() | self._reference_state(), checkpoint_id=url)
+        save_shards(self._module.state_dict_to_save() | self._reference_state(), url)
 
     def load(self, url: str) -> None:
         """From any number of ranks."""
         state = self._module._get_state_dict(self._module.state_dict_load_opts)
-        dcp.load(state | self._reference_state(), checkpoint_id=url)
+        load_shards(state | self._reference_state(), url)
         self._module.load_state_dict(state)
 
     def _reference_state(self) -> dict[str, Any]:

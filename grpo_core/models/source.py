@@ -1,8 +1,10 @@
 """The model that a run starts from: a folder, or one commit on the Hugging Face Hub."""
 
+import hashlib
 import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -89,6 +91,17 @@ class ModelSource:
                 ) from error
         return files
 
+    def fingerprint(self) -> str:
+        """Tells models apart wherever they lie, from the config and evenly spaced samples of the weights."""
+        digest = hashlib.sha256(json.dumps(self.read_json("config.json"), sort_keys=True).encode())
+        for path in sorted(set(self.weight_files().values())):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, size // 256 + 1):
+                    file.seek(offset)
+                    digest.update(file.read(4096))
+        return digest.hexdigest()
+
     def read_json(self, name: str) -> dict[str, Any]:
         """One of the model's files, or nothing if it has no such file."""
         path = self.folder(weights=False) / name
@@ -101,11 +114,15 @@ class ModelSource:
 @cache
 def _download(name: str, revision: str | None, weights: bool) -> Path:
     patterns = [*_SMALL_FILES, _WEIGHTS] if weights else _SMALL_FILES
+    fetch = partial(
+        snapshot_download, name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+    )
     try:
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
-        )
+        return Path(fetch())
     except (OSError, ValueError, httpx.HTTPError) as error:
+        # For a pinned commit, the Hub's client does not turn to its cache unasked.
+        with suppress(OSError, ValueError):
+            return Path(fetch(local_files_only=True))
         raise InputError(
             f"--model_name_or_path {name} is not a folder, and could not be fetched from the "
             f"Hugging Face Hub: {' '.join(str(error).split())}"

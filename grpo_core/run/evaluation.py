@@ -4,6 +4,7 @@ import hashlib
 import json
 
 from grpo_core.config import RunConfig
+from grpo_core.config.paths import portable_paths
 from grpo_core.errors import InputError
 
 
@@ -30,7 +31,7 @@ def for_evaluation(config: RunConfig) -> RunConfig:
     chosen = [
         config.learning_settings(),
         config.evaluation.model_dump(exclude_defaults=True),
-        sources,
+        portable_paths(sources),
         splits,
     ]
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]

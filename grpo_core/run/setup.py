@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError
+from grpo_core.generation.engine import check_vllm_installed
 from grpo_core.run.inputs import Inputs, check_inputs
 from grpo_core.store.folder import LOG_FILE, MODEL_CONFIGS, RunFolder
 from grpo_core.tracking.trackers import check_tracking
@@ -19,7 +19,7 @@ from grpo_core.tracking.trackers import check_tracking
 logger = logging.getLogger("grpo")
 
 # Changing one of these would change the order of prompts, or what the stored steps do to the model.
-_FIXED = ("model_name_or_path", "model_revision", "seed", "load_ref_policy", "ref_policy_update_freq")
+_FIXED = ("seed", "load_ref_policy", "ref_policy_update_freq")
 _PACKAGES = ("grpo-flow", "torch", "transformers", "ai2-olmo-core", "vllm", "ray", "prefect", "pyarrow")
 
 
@@ -41,16 +41,21 @@ class RunSetup:
 def check_run(config: RunConfig) -> RunSetup:
     """Raises InputError if the run cannot start or resume with these settings. Writes nothing."""
     check_tracking(config)
+    if config.engines.engine == "vllm":
+        check_vllm_installed()
+    config = config.with_leaves({"run_name": config.name})  # before anything that it hashes is pinned
     folder = RunFolder.of(config)
     record = folder.read_record()
     stored_steps = len(folder.rollouts.steps())
     if record is None:
-        _check_unused(folder)
+        check_is_run_or_unused(folder)
     elif bool(record["settings"]["data"]["dataset_mixer_list"]) != bool(config.data.dataset_mixer_list):
         raise InputError(
             f"{folder.url} cannot hold both training and `grpo eval`. Choose another --run_name."
         )
-    elif stored_steps and not config.model.model_revision:
+    elif not stored_steps:
+        _check_untrained(folder)
+    elif not config.model.model_revision:
         # The branch may have moved on since the run began.
         config = config.with_leaves({"model_revision": record["model"]["revision"]})
     inputs = check_inputs(config)
@@ -82,22 +87,22 @@ def check_run(config: RunConfig) -> RunSetup:
 def record_run(setup: RunSetup) -> None:
     """Write run.json, and all that it takes to read the samples and export the model."""
     folder, inputs = setup.folder, setup.inputs
-    record = folder.read_record() if setup.stored_steps else None
-    folder.write_record(
-        (
-            record
-            or {"start_time": datetime.now(UTC).isoformat(timespec="seconds"), "git_commit": _git_commit()}
-        )
-        | {
-            "settings": setup.config.model_dump(mode="json"),
-            "model": {"name": inputs.source.name, "revision": inputs.source.revision},
-            "stop_token_ids": inputs.stop_token_ids,
-            "data_fingerprint": inputs.prompts.fingerprint,
-            "eval_fingerprint": inputs.eval_prompts.fingerprint,
-            "reward_hashes": inputs.scoring.hashes,
-            "versions": _versions(),
-        }
-    )
+    earlier = folder.read_record() if setup.stored_steps else None
+    record = earlier or {
+        "start_time": datetime.now(UTC).isoformat("T", "seconds"),
+        "git_commit": _git_commit(),
+    }
+    record |= {
+        "settings": setup.config.model_dump(mode="json"),
+        "model": {"name": inputs.source.name, "revision": inputs.source.revision},
+        "model_fingerprint": inputs.source.fingerprint(),
+        "stop_token_ids": inputs.stop_token_ids,
+        "data_fingerprint": inputs.prompts.fingerprint,
+        "eval_fingerprint": inputs.eval_prompts.fingerprint,
+        "reward_hashes": inputs.scoring.hashes,
+        "versions": _versions(),
+    }
+    folder.write_record(record)
     if not setup.stored_steps:
         # An earlier start that never stored a step may have evaluated another model or other prompts.
         for name in ("eval", "metrics", "tokenizer"):
@@ -110,10 +115,20 @@ def record_run(setup: RunSetup) -> None:
         )
 
 
-def _check_unused(folder: RunFolder) -> None:
-    if others := [name for name in folder.storage.names("") if name != LOG_FILE and not name.startswith(".")]:
+def check_is_run_or_unused(folder: RunFolder) -> None:
+    """A log alone is what a start that failed early leaves behind."""
+    names = [name for name in folder.storage.names("") if name != LOG_FILE and not name.startswith(".")]
+    if names and "run.json" not in names:
         raise InputError(
-            f"{folder.url} is not a run, and already holds {others[0]}. Choose another --run_name."
+            f"{folder.url} is not a run, and already holds {names[0]}. Choose another --run_name."
+        )
+
+
+def _check_untrained(folder: RunFolder) -> None:
+    if found := {"checkpoints", "exports", "model"} & set(folder.storage.names("")):
+        raise InputError(
+            f"{folder.url} has {min(found)}/ but no rollouts, so it cannot be resumed, and starting again "
+            "would overwrite it. Restore rollouts/, or choose another --run_name."
         )
 
 
@@ -122,21 +137,12 @@ def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder) -> RunConfig:
     return config.with_leaves(
         {
             **config.data.with_absolute_paths().model_dump(),
-            "reward_functions": list(map(_absolute_reference, config.rewards.reward_functions)),
-            "run_name": config.name,
+            "reward_functions": config.rewards.with_absolute_paths().reward_functions,
             "output_dir": folder.url.rpartition("/")[0] or "/",
             "model_name_or_path": inputs.source.name,
             "model_revision": inputs.source.revision,
         }
     )
-
-
-def _absolute_reference(reference: str) -> str:
-    file, suffix, function = reference.rpartition(".py")
-    is_local_file = (
-        suffix and "://" not in file and function[:1] in ("", ":") and os.path.isfile(file + suffix)
-    )
-    return os.path.abspath(file + suffix) + function if is_local_file else reference
 
 
 def _allowed_changes(
@@ -150,6 +156,8 @@ def _allowed_changes(
     if record["eval_fingerprint"] != inputs.eval_prompts.fingerprint:
         changes["eval_fingerprint"] = "the held-out prompts"
     refused = [changes[name] for name in _FIXED if name in changes]
+    if record["model_fingerprint"] != inputs.source.fingerprint():
+        refused.append(f"the starting model: {inputs.source.name} is not the one that the run began with")
     if record["data_fingerprint"] != inputs.prompts.fingerprint:
         refused.append("the training prompts (their files, mixture, template or length limit)")
     if config.num_training_steps < steps:
