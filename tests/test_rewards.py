@@ -20,6 +20,8 @@ from grpo_core.rewards.sample import Check, TextSample, Verdict
 from grpo_core.rewards.scorer import Scorer, check_ground_truth, prepare_scoring
 from grpo_core.rollouts import Completion, Prompt, Score
 
+pytestmark = pytest.mark.slow
+
 # One token for each byte.
 TOKENIZER = Tokenizer(
     models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
@@ -89,9 +91,11 @@ def test_a_verifier_that_raises_is_an_error_and_not_a_zero():
 @pytest.mark.slow
 def test_a_tower_of_powers_scores_0_and_symbolic_answers_behind_it_still_score():
     with open_scorer(prepare(["math"], verifier_timeout=2)) as scorer:
-        tower, equal = score(scorer, prompt({"math": "4"}), r"\boxed{5^{5^{5^{5^5}}}}", r"\boxed{\sqrt{16}}")
-    assert (tower.reward, equal.reward) == (0, 10)
-    assert reward_metrics([tower, equal])["objective/math_timeout_rate"] == 0.5
+        # Under some hash seeds SymPy gives up on the first tower at once. It always tries the second.
+        answers = (r"\boxed{5^{5^{5^{5^5}}}}", r"\boxed{9^{9^9}}", r"\boxed{\sqrt{16}}")
+        tower, endless, equal = score(scorer, prompt({"math": "4"}), *answers)
+    assert (tower.reward, endless.reward, equal.reward) == (0, 0, 10)
+    assert reward_metrics([endless, equal])["objective/math_timeout_rate"] == 0.5
 
 
 def test_every_problem_is_reported_before_scoring_starts():

@@ -19,6 +19,8 @@ from grpo_core.errors import InputError
 from grpo_core.rewards import scorer as scorer_module
 from grpo_core.rewards.metrics import reward_metrics
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def no_pauses_between_retries(monkeypatch):

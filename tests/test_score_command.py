@@ -14,6 +14,8 @@ from grpo_core.config.loading import load_config
 from grpo_core.errors import InputError, RunError
 from grpo_flows import score
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(tmp_path, capfd):
