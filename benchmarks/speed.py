@@ -24,7 +24,6 @@ HERE = Path(__file__).parent
 PROMPT_STEPS = 64  # the run is stopped long before this, so the engines never run out of work
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
-    "grouped-decode": {"vllm_grouped_decode": True},
     "synchronous": {"async_steps": 0},
     "drain": {"inflight_updates": False},
     "no-shared-prompts": {"share_prompts": False},

@@ -83,7 +83,6 @@ class Rig:
         pytest.param(("builtin", "olmo3-sliding"), marks=pytest.mark.slow),
         pytest.param(("vllm", "qwen2-tied"), marks=pytest.mark.slow),
         pytest.param(("vllm", "olmo3-sliding"), marks=pytest.mark.slow),
-        pytest.param(("grouped", "olmo3-sliding"), marks=[pytest.mark.slow, pytest.mark.gpu]),
     ],
     ids="-".join,
 )
@@ -108,8 +107,7 @@ def started(request, tmp_path_factory, vllm_environment):
             return BuiltinEngine(spec, DEVICE)
         from grpo_core.generation.vllm_engine import VllmEngine
 
-        config = EngineConfig(vllm_enforce_eager=kind != "grouped", vllm_grouped_decode=kind == "grouped")
-        return VllmEngine(spec, config, EngineMemory(0.02, 2**26))
+        return VllmEngine(spec, EngineConfig(vllm_enforce_eager=True), EngineMemory(0.02, 2**26))
 
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()

@@ -62,8 +62,6 @@ class EngineConfig(Section):
     """Skip vLLM's compiling and CUDA graphs: it starts sooner and generates more slowly."""
     vllm_enable_prefix_caching: bool = True
     """Let vLLM prefill a prompt once for its whole group."""
-    vllm_grouped_decode: bool = False
-    """Read a group's prompt once per decode step: faster on long prompts. Needs prefix caching and Hopper."""
     single_gpu_mode: bool = False
     """Put the learner and the engine on one GPU. Turns itself on when there is only one."""
     weight_transport: Literal["auto", "ipc", "broadcast", "cpu"] = "auto"

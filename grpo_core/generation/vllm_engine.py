@@ -14,9 +14,6 @@ from grpo_core.generation.engine import Engine, EngineSpec, Request
 from grpo_core.generation.memory import EngineMemory
 from grpo_core.rollouts import Completion
 
-_WORKER = "grpo_core.generation.vllm_worker.WorkerExtension"
-_GROUPED_WORKER = "grpo_core.generation.vllm_grouped.GroupedWorkerExtension"
-
 
 class VllmEngine(Engine):
     """Construct it inside the event loop that will call it."""
@@ -39,7 +36,7 @@ class VllmEngine(Engine):
                 enable_prefix_caching=config.vllm_enable_prefix_caching,
                 logprobs_mode="processed_logprobs",
                 generation_config="vllm",  # not the model's
-                worker_extension_cls=_GROUPED_WORKER if config.vllm_grouped_decode else _WORKER,
+                worker_extension_cls="grpo_core.generation.vllm_worker.WorkerExtension",
                 disable_log_stats=True,
             )
         )
