@@ -17,7 +17,7 @@ total_episodes: 640  # 20 steps
 async_steps: 0
 
 advantage_normalization_type: standard
-learning_rate: 1.0e-5
+learning_rate: 3.0e-5  # in so few steps, smaller updates would be lost to bfloat16 on a GPU
 lr_scheduler_type: constant
 beta: 0.0
 load_ref_policy: false

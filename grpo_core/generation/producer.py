@@ -24,7 +24,7 @@ class GroupProducer:
     def __init__(self, engines: Sequence[Generate], score: ScoreGroup) -> None:
         self._engines, self._score = engines, score
         self._loads = [0] * len(engines)  # groups, by engine
-        self._idle_since = time.monotonic()
+        self._idle_since: float | None = None  # until the first group, the engines are still loading
         self._idle_seconds = 0.0
 
     def start(self, slot: Slot, prompt: Prompt, request: Request) -> PendingGroup:
@@ -58,6 +58,6 @@ class GroupProducer:
 
     def _count_idle_time(self) -> None:
         now = time.monotonic()
-        if not any(self._loads):
+        if self._idle_since is not None and not any(self._loads):
             self._idle_seconds += now - self._idle_since
         self._idle_since = now

@@ -1,0 +1,53 @@
+"""Who gets which GPU, on a real Ray cluster that is told it has five."""
+
+import os
+
+import pytest
+import ray
+
+from grpo_core import InputError, RunConfig, RunError
+from grpo_core.cluster.placement import reserve
+from grpo_core.cluster.startup import connect
+from grpo_core.cluster.team import _spawn
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", autouse=True)
+def five_gpus():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 5}')
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        with connect(None):
+            yield
+
+
+def visible_gpus(**settings):
+    """Of each learner, and then each engine."""
+
+    class Probe:
+        def devices(self):
+            return os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+
+    with reserve(RunConfig().with_leaves(settings), is_private=True, with_learners=True) as placement:
+        probes = [_spawn(Probe, options) for options in placement.learners + placement.engines]
+        return ray.get([probe.devices.remote() for probe in probes], timeout=120)
+
+
+def test_learners_and_tensor_parallel_engines_get_gpus_of_their_own():
+    devices = visible_gpus(num_learners_per_node=[2, 1], vllm_tensor_parallel_size=2)
+    assert list(map(len, devices)) == [1, 1, 1, 2]
+    assert len({gpu for own in devices for gpu in own}) == 5
+
+
+def test_single_gpu_mode_puts_both_on_the_same_one():
+    learner, engine = visible_gpus(single_gpu_mode=True)
+    assert learner == engine
+
+
+def test_too_few_gpus_are_reported_at_once_here_and_after_a_wait_on_a_shared_cluster():
+    config = RunConfig().with_leaves({"vllm_num_engines": 5, "resource_timeout": 0.5})
+    with pytest.raises(InputError, match=r"needs 6 GPUs.*has 5"), reserve(config, True, True):
+        pass
+    with pytest.raises(RunError, match=r"needs 6 GPUs.*after 0.5 s.*of 5"), reserve(config, False, True):
+        pass
