@@ -238,6 +238,7 @@ def test_running_requests_go_on_under_new_weights_and_each_token_knows_which(rig
         assert not is_flat[versions == old].any()
 
 
+@pytest.mark.slow
 def test_with_drain_running_requests_finish_under_the_old_weights(rig):
     old = rig.engine.version
     long = start_a_long_request(rig)

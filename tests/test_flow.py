@@ -159,7 +159,7 @@ def test_a_killed_run_on_s3_resumes_and_loses_or_repeats_no_prompt(tmp_path, mod
     stored = {step: folder.rollouts.read(step)[0] for step in folder.rollouts.steps()}
 
     second = grpo("resume", folder.url)
-    second.wait_until(lambda: 10 in folder.rollouts)
+    second.wait_until(lambda: len(stored) + 3 in folder.rollouts)
     second.process.send_signal(signal.SIGTERM)
     assert "Resuming from a checkpoint" in second.finish(status=1).stderr
     assert second.processes() == []

@@ -129,6 +129,7 @@ def test_verifier(case, scorer_for):
     assert_close("verifiers", result.reward, case["score"])
 
 
+@pytest.mark.slow
 @cases("verifiers", "reward_cases")
 def test_reward(case):
     names, truths = verifiers_and_truths(case)

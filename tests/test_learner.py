@@ -120,6 +120,7 @@ def test_half_updated_weights_are_never_saved_or_served(new_learner):
             call()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_every_family_exports_in_shards_and_loads_in_transformers(
     new_learner, folder, model_folder, monkeypatch, variant
