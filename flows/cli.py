@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from importlib.metadata import version
 
-from grpo_core.config.loading import load_config, shipped_recipes
+from grpo_core.config.loading import REQUIRED_TO_TRAIN, load_config, shipped_recipes
 from grpo_core.config.reference import flags_help
 from grpo_core.errors import GrpoError, InputError
 
@@ -24,7 +24,7 @@ class Command:
 
 
 def _train(recipe: str | None, flags: list[str]) -> None:
-    config = load_config(recipe, flags, required=("model_name_or_path", "dataset_mixer_list"))
+    config = load_config(recipe, flags, required=REQUIRED_TO_TRAIN)
     from grpo_flows.launch import launch_training
 
     launch_training(config)

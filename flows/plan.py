@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from grpo_core.config import RunConfig
-from grpo_core.config.loading import resolve
+from grpo_core.config.loading import REQUIRED_TO_TRAIN, resolve
 from grpo_core.config.lookups import missing_files
 from grpo_core.config.reference import as_words
 from grpo_core.tracking.trackers import tracking_problems
@@ -19,7 +19,7 @@ log = logging.getLogger("grpo")
 
 def run(recipe: str | None, flags: Sequence[str], as_json: bool) -> None:
     """The plan goes to stdout; notices and warnings are logged. Raises InputError for mistakes."""
-    resolved = resolve(recipe, flags, required=("model_name_or_path", "dataset_mixer_list"))
+    resolved = resolve(recipe, flags, required=REQUIRED_TO_TRAIN)
     config = resolved.check(allow_unsupported=True)
     # The run may start on another machine, so what this one lacks is only a warning.
     warnings = [*config.data.warnings(), *missing_files(config), *tracking_problems(config)]

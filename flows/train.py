@@ -12,7 +12,7 @@ from typing import Any
 from prefect import flow
 
 from grpo_core.config import RunConfig
-from grpo_core.config.loading import load_config
+from grpo_core.config.loading import REQUIRED_TO_TRAIN, load_config
 from grpo_flows.logs import logs_to_prefect
 from grpo_tasks.checkpoint import checkpoint
 from grpo_tasks.evaluate import evaluate
@@ -39,8 +39,7 @@ def train(
         config: Settings in full, for use without a recipe. The recipe and overrides are laid over it.
     """
     with logs_to_prefect():
-        required = ("model_name_or_path", "dataset_mixer_list")
-        setup = prepare(load_config(recipe, overrides=overrides, base=config, required=required))
+        setup = prepare(load_config(recipe, overrides=overrides, base=config, required=REQUIRED_TO_TRAIN))
         if not setup.is_finished:
             with start_run(setup) as run:
                 train_steps(run)

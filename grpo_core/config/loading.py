@@ -15,9 +15,11 @@ from grpo_core.config.run_config import RunConfig
 from grpo_core.config.validation import validate
 from grpo_core.errors import InputError
 
-__all__ = ["Resolved", "load_config", "resolve", "shipped_recipes"]
+__all__ = ["REQUIRED_TO_TRAIN", "Resolved", "load_config", "resolve", "shipped_recipes"]
 
 log = logging.getLogger("grpo")
+
+REQUIRED_TO_TRAIN = ("model_name_or_path", "dataset_mixer_list")
 
 
 @dataclass(frozen=True)
