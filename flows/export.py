@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from grpo_core.errors import InputError
-from grpo_core.store.folder import RunFolder
+from grpo_core.store.folder import RunFolder, export_name
 from grpo_flows.terminal import quiet_terminal
 
 
@@ -18,15 +18,14 @@ def run(url: str, flags: Sequence[str]) -> None:
     options = parser.parse_args(flags)
 
     folder = RunFolder(url)
-    if (record := folder.read_record()) is None:
-        raise InputError(f"{folder.url} is not a run: it has no run.json.")
+    record = folder.require_record()
     versions = folder.checkpoints.versions()
     version = folder.checkpoints.latest() if options.step is None else options.step
     if version not in versions:
         found = f"Its checkpoints: {', '.join(map(str, versions))}." if versions else "It has none."
         raise InputError(f"{folder.url} has no such checkpoint. {found}")
 
-    name = f"exports/{version:06d}"
+    name = export_name(version)
     with quiet_terminal(Path(os.devnull)):
         import torch
         from transformers import AutoConfig

@@ -115,9 +115,8 @@ class Sampler:
             raise RunError(f"Step {draw.step}, round {draw.round} was drawn out of turn.")
         if draw.round == len(self._rounds):
             if draw.round == 0:
-                self._idle_seconds = (
-                    self._producer.take_idle_seconds()
-                )  # now, so a retried commit is the same
+                # Read now and not at the commit, so that a retried commit has the same bytes.
+                self._idle_seconds = self._producer.take_idle_seconds()
             else:
                 self._admit(draw.groups)  # to make up for what this round takes from later steps
             if len(self._queue) < draw.groups:

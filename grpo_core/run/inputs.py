@@ -56,12 +56,13 @@ def check_inputs(config: RunConfig) -> Inputs:
         tokenizer.save_pretrained(scratch)
         files = {path.name: path.read_bytes() for path in Path(scratch).iterdir() if path.is_file()}
 
-    source.weight_files()
     if trains:
-        # Imported here because actors unpickle `Inputs`, and most have no use for OLMo-core.
+        # OLMo-core takes seconds to import, which an evaluation or an earlier mistake need not wait for.
         from grpo_core.learner.conversion import check_round_trip
 
         check_round_trip(source)
+    else:
+        source.weight_files()  # fetches them, and refuses any that cannot be read
     stop_token_ids = source.stop_token_ids(tokenizer)
     return Inputs(source, ModelShape.of(hf_config), stop_token_ids, prompts, eval_prompts, scoring, files)
 

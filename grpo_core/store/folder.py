@@ -14,6 +14,10 @@ LOG_FILE = "train.log"
 MODEL_CONFIGS = ("generation_config.json", "config.json")  # of the starting model; kept in tokenizer/
 
 
+def export_name(version: int) -> str:
+    return f"exports/{version:06d}"
+
+
 class RunFolder:
     def __init__(self, url: str) -> None:
         self.storage = Storage(url)
@@ -40,15 +44,18 @@ class RunFolder:
             raise InputError(f"{path} has format {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
         return record
 
+    def require_record(self) -> dict[str, Any]:
+        if (record := self.read_record()) is None:
+            raise InputError(f"{self.url} is not a run: it has no run.json.")
+        return record
+
     def write_record(self, record: dict[str, Any]) -> None:
         text = json.dumps({**record, "format_version": FORMAT_VERSION}, indent=2, ensure_ascii=False)
         self.storage.write("run.json", f"{text}\n".encode())
 
     def stored_config(self) -> RunConfig:
         """The run's settings, pointed at where the folder is now, since it may have been moved."""
-        if (record := self.read_record()) is None:
-            raise InputError(f"{self.url} is not a run: it has no run.json.")
         output_dir, _, run_name = self.url.rpartition("/")
-        settings = record["settings"]
+        settings = self.require_record()["settings"]
         settings["run"] |= {"output_dir": output_dir or "/", "run_name": run_name}
         return RunConfig.model_validate(settings)
