@@ -39,6 +39,18 @@ class Completion:
     policy_versions_T: NDArray[np.int32]
     """How many steps had been trained when each token was sampled."""
     finish_reason: FinishReason
+    loss_mask_T: NDArray[np.bool_] | None = None
+    """False for tokens that a tool or the template wrote. None if the policy sampled them all."""
+    turn_rewards: tuple[float, ...] = ()
+    """From an environment."""
+    tool_info: str | None = None
+    """JSON: an episode's turns, calls, errors and timings."""
+    error: str | None = None
+    """Why the episode cannot be scored, such as a tool's service being down."""
+
+    @property
+    def sampled_T(self) -> NDArray[np.bool_]:
+        return np.ones(len(self.tokens_T), dtype=bool) if self.loss_mask_T is None else self.loss_mask_T
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,8 @@ class Score:
     reward: float | None
     parts: Mapping[str, float] = field(default_factory=dict)
     error: str | None = None
+    memory: str | None = None
+    """JSON for the next scoring of the same prompt, such as its rubrics. The group's first score has it."""
 
 
 @dataclass(frozen=True)

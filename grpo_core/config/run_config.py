@@ -17,8 +17,9 @@ from grpo_core.config.algorithm import (
     SamplingConfig,
 )
 from grpo_core.config.data import DataConfig
-from grpo_core.config.hardware import CheckpointConfig, ClusterConfig, EngineConfig, LearnerConfig
+from grpo_core.config.hardware import EngineConfig, LearnerConfig
 from grpo_core.config.paths import portable_paths
+from grpo_core.config.recovery import CheckpointConfig, ClusterConfig
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.config.section import Section
 from grpo_core.config.tracking import TrackingConfig

@@ -30,6 +30,10 @@ class RunFolder:
     def of(cls, config: RunConfig) -> Self:
         return cls(config.run_url)
 
+    def rescored(self, name: str) -> StepLog:
+        """The rollouts again, under other rewards."""
+        return StepLog(self.storage, f"rescored/{name}")
+
     def read_record(self) -> dict[str, Any] | None:
         """The content of run.json, or None for a run that has not started."""
         path = self.storage.url_of("run.json")

@@ -28,6 +28,8 @@ class Footer:
     """Positions in the mixture that this step took out of later epochs."""
     reward_hashes: dict[str, str] = field(default_factory=dict)
     """Of the code of the user's reward functions that scored this step."""
+    memories: dict[str, str] = field(default_factory=dict)
+    """By `prompt_id`: each `Score.memory` that this step changed."""
 
 
 class StepLog:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -68,7 +67,7 @@ def to_table(step: int, groups: Sequence[FilteredGroup], epoch_size: int) -> pa.
                     "prompt_tokens": prompt.tokens_P,
                     "response_tokens": completion.tokens_T,
                     "logprobs": completion.logprobs_T,
-                    "loss_mask": np.ones(len(completion.tokens_T), dtype=bool),
+                    "loss_mask": completion.sampled_T,
                     "policy_versions": completion.policy_versions_T,
                     "finish_reason": completion.finish_reason,
                     "reward": score.reward,
@@ -76,6 +75,7 @@ def to_table(step: int, groups: Sequence[FilteredGroup], epoch_size: int) -> pa.
                     "advantage": filtered.advantages_G[sample_idx],
                     "status": filtered.statuses[sample_idx].value,
                     "error": score.error,
+                    "tool_info": completion.tool_info,
                     "columns": prompt.columns,
                     "generation_seconds": group.generation_seconds,
                     "scoring_seconds": group.scoring_seconds,

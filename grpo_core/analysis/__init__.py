@@ -1,0 +1,1 @@
+"""Readers of stored runs: queries, the report, re-scoring and other formats."""

@@ -1,0 +1,27 @@
+"""Settings for waiting, saving and recovering."""
+
+from pydantic import Field
+
+from grpo_core.config.section import Section
+
+
+class ClusterConfig(Section):
+    """Ray, and how long to wait for it."""
+
+    ray_address: str | None = None
+    """A Ray cluster to join. Unset, `RAY_ADDRESS` is used, or else a private one is started."""
+    resource_timeout: float = Field(1200.0, gt=0)
+    """Seconds to wait for a cluster to free the GPUs that the run needs."""
+    task_timeout: float = Field(7200.0, gt=0)
+    """Seconds that any one task, or the start of the actors, may take."""
+
+
+class CheckpointConfig(Section):
+    """What is saved besides the rollouts."""
+
+    checkpoint_state_freq: int = Field(200, ge=-1)
+    """Save the learner's state every this many steps, and after the last. -1 is never."""
+    keep_last_n_checkpoints: int = Field(3, ge=-1)
+    """Older checkpoints are deleted; the newest always stays. -1 keeps all."""
+    save_freq: int = Field(-1, ge=-1)
+    """Also export a Hugging Face model to `exports/` every this many steps. -1 is never."""

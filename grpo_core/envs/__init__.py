@@ -1,0 +1,1 @@
+"""Tools and environments, and the parsers that find calls to them."""

@@ -1,0 +1,1 @@
+"""Rewards given by another language model."""
