@@ -134,7 +134,6 @@ def test_verifier(case, scorer_for):
 def test_reward(case):
     names, truths = verifiers_and_truths(case)
     options = GOLDEN["verifiers"]["reward_defaults"] | case["options"]
-    aggregator = options.pop("reward_aggregator", "last")
     spec = prepare(names, **options)
     samples = [
         TextSample(response, names, truths, finish_reason=reason)
@@ -144,7 +143,7 @@ def test_reward(case):
     with open_scorer(spec) as scorer:
         checks = asyncio.run(scorer.check(samples))
     episodes = zip(samples, checks, case["turn_rewards"], strict=True)
-    scores = [compose(spec.config, *episode, aggregator) for episode in episodes]
+    scores = [compose(spec.config, *episode) for episode in episodes]
 
     assert_close("verifiers", rewards(scores), case["expected"]["scores"])
     metrics = reward_metrics(scores)

@@ -1,6 +1,6 @@
 """Settings for rewards. docs/rewards.md shows how they combine."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -33,6 +33,12 @@ class RewardConfig(Section):
     """Replace the reward of a response that hit the length limit with `non_stop_penalty_value`."""
     non_stop_penalty_value: float = 0.0
     """The reward of a response that hit the length limit, with `non_stop_penalty`."""
+    reward_aggregator: Literal["last", "sum"] = "last"
+    """Which of an environment's rewards count: that of the last turn, or the sum over all turns."""
+    only_reward_good_outputs: bool = False
+    """Give only the format reward to a sample with no tool output, or with a tool's error or timeout."""
+    allow_unsandboxed_code: bool = False
+    """Where there is no sandbox, run the model's code anyway, with full access to your files and network."""
     verifier_timeout: float = Field(5.0, gt=0, le=86400)
     """Seconds that a built-in verifier may spend on one response, which then scores 0."""
     reward_function_timeout: float = Field(60.0, gt=0, le=86400)

@@ -11,10 +11,10 @@ The keys of `Score.parts` are stored with every rollout:
     error/NAME            1, where a reward function of weight 0 failed
 """
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Literal
 
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.rewards.sample import Check, TextSample
@@ -28,7 +28,7 @@ def compose(
     sample: TextSample,
     checks: Sequence[Check],
     turn_rewards: Sequence[float] = (),
-    aggregator: Literal["last", "sum"] = "last",
+    tool_info: str | None = None,
 ) -> Score:
     """The reward of one sample. `turn_rewards` are the environment's, one per turn: all or the last count."""
     # A reward that is only recorded must not change training, even by failing.
@@ -36,15 +36,18 @@ def compose(
         return Score(None, error=errors)
 
     reward, parts = 0.0, {}
-    if config.apply_verifiable_reward:
+    earns = is_rewarded(config, tool_info)
+    if earns:
         parts = _parts(checks, config.verification_reward)
-        counted_turns = turn_rewards if aggregator == "sum" else turn_rewards[-1:]
+        counted_turns = turn_rewards if config.reward_aggregator == "sum" else turn_rewards[-1:]
         reward = parts["verifiable"] + sum(counted_turns)
+    elif config.apply_verifiable_reward:
+        parts = {"verifiable": 0.0}
 
     if config.apply_r1_style_format_reward:
         well_formed = _has_r1_format(sample.response)
         parts["format"] = config.r1_style_format_reward if well_formed else 0.0
-        if config.additive_format_reward or not config.apply_verifiable_reward:
+        if config.additive_format_reward or not earns:
             reward += parts["format"]
         elif not well_formed:
             reward = 0.0
@@ -52,6 +55,15 @@ def compose(
     if config.non_stop_penalty and sample.finish_reason != "stop":
         reward = config.non_stop_penalty_value
     return Score(reward, parts)
+
+
+def is_rewarded(config: RewardConfig, tool_info: str | None) -> bool:
+    """Whether a sample can earn more than the format reward."""
+    if not config.only_reward_good_outputs:
+        return config.apply_verifiable_reward
+    info = json.loads(tool_info or "{}")
+    is_good = bool(info.get("tool_outputs")) and not (info.get("tool_errors") or info.get("timeouts"))
+    return config.apply_verifiable_reward and is_good
 
 
 def total_score(checks: Sequence[Check]) -> float:

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.errors import InputError
 from grpo_core.rewards import worker
-from grpo_core.rewards.composition import compose
+from grpo_core.rewards.composition import compose, is_rewarded
 from grpo_core.rewards.functions import RewardFunction, find_function
 from grpo_core.rewards.pool import WorkerPool
 from grpo_core.rewards.sample import Check, TextSample, Verdict
@@ -39,8 +39,13 @@ class ScorerSpec:
         return {function.name: function.sha256 for function in self.functions}
 
 
-def prepare_scoring(config: RewardConfig, datasets: Collection[str], tokenizer_json: str) -> ScorerSpec:
-    """Checks that rows of these `datasets` can be scored. The name "" stands for rows with no verifier."""
+def prepare_scoring(
+    config: RewardConfig, datasets: Collection[str], tokenizer_json: str, environment_rewards: bool = False
+) -> ScorerSpec:
+    """Checks that rows of these `datasets` can be scored.
+
+    The name "" stands for rows with no verifier, which need a reward function or `environment_rewards`.
+    """
     problems = []
     verifiers = {config.verifier_for(name) for name in datasets} if config.apply_verifiable_reward else set()
     if unknown := sorted(verifiers - {"", *VERIFIERS}):
@@ -60,7 +65,7 @@ def prepare_scoring(config: RewardConfig, datasets: Collection[str], tokenizer_j
                 f"reward_functions {reference}: another reward is already named {function.name!r}"
             )
         functions[function.name] = function
-    if "" in verifiers and not any(weights):
+    if "" in verifiers and not any(weights) and not environment_rewards:
         problems.append(
             "Some rows have no reward: give them a `dataset` column, or pass --verifier NAME, "
             "or --reward_functions with a weight other than 0"
@@ -87,11 +92,24 @@ class Scorer:
         self._warned: set[tuple[str, str]] = set()
         self._warnings: list[str] = []
 
-    async def score(self, prompt: Prompt, completions: Sequence[Completion]) -> list[Score]:
-        """The scores of one group."""
+    async def score(
+        self, prompt: Prompt, completions: Sequence[Completion], memory: str | None = None
+    ) -> list[Score]:
+        """The scores of one group. `memory` is what the last scoring of this prompt left."""
         samples = await asyncio.to_thread(self._decode, prompt, completions)
-        checks = await self.check(samples)
-        return [compose(self._config, sample, own) for sample, own in zip(samples, checks, strict=True)]
+        wanted = [
+            index
+            for index, completion in enumerate(completions)
+            if not completion.error and is_rewarded(self._config, completion.tool_info)
+        ]
+        found = await self.check([samples[index] for index in wanted]) if wanted else []
+        checks = dict(zip(wanted, found, strict=True))
+        return [
+            Score(None, error=one.error)
+            if one.error
+            else compose(self._config, sample, checks.get(index, []), one.turn_rewards, one.tool_info)
+            for index, (sample, one) in enumerate(zip(samples, completions, strict=True))
+        ]
 
     async def check(self, samples: Sequence[TextSample]) -> list[list[Check]]:
         """What every verifier and reward function makes of each sample of one group."""
