@@ -13,6 +13,7 @@ from typing import Any
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError, RunError
 from grpo_core.rewards.composition import compose, describe_errors, total_score
+from grpo_core.rewards.costs import check_budget, cost_of
 from grpo_core.rewards.response_file import read_groups
 from grpo_core.rewards.sample import TextSample
 from grpo_core.rewards.scorer import Scorer, prepare_scoring
@@ -36,12 +37,16 @@ def run(file: str, config: RunConfig) -> None:
 
 
 async def _print_scores(scorer: Scorer, groups: Sequence[list[TextSample]], config: RunConfig) -> list[Any]:
-    scores = []
+    scores, spent = [], 0.0
+    # A file holds no record of tool calls.
+    rewards = config.rewards.model_copy(update={"only_reward_good_outputs": False})
     for start in range(0, len(groups), _GROUPS_IN_FLIGHT):
+        check_budget(spent, config.rewards)
         batch = groups[start : start + _GROUPS_IN_FLIGHT]
         verdicts = await asyncio.gather(*map(scorer.check, batch))
         for sample, checks in zip(itertools.chain(*batch), itertools.chain(*verdicts), strict=True):
-            result = compose(config.rewards, sample, checks)
+            result = compose(rewards, sample, checks)
+            spent += cost_of([result])
             line = {
                 "dataset": sample.datasets[0] if len(sample.datasets) == 1 else sample.datasets,
                 "score": None if result.error else total_score(checks),
@@ -55,4 +60,6 @@ async def _print_scores(scorer: Scorer, groups: Sequence[list[TextSample]], conf
         sys.stdout.flush()
         for warning in scorer.take_warnings():
             log.warning(warning)
+    if spent:
+        log.info(f"The judges cost ${spent:,.4f}.")
     return scores

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -100,8 +101,8 @@ def test_a_tower_of_powers_scores_0_and_symbolic_answers_behind_it_still_score()
 
 def test_every_problem_is_reported_before_scoring_starts():
     with pytest.raises(InputError) as caught:
-        prepare(["gsm8", "code", "general-quality", "math", "zzz"], reward_functions=["absent.py"])
-    for words in ("did you mean 'gsm8k'", "'code' is not supported", "'general-quality' is not", "absent.py"):
+        prepare(["gsm8", "general-qualty", "math", "zzz"], reward_functions=["absent.py"])
+    for words in ("did you mean 'gsm8k'", "did you mean 'general-quality'", "absent.py"):
         assert words in str(caught.value)
     assert "'zzz': choose from gsm8k" in str(caught.value)
 
@@ -175,3 +176,27 @@ def test_a_samples_columns_match_in_any_spelling_and_an_exact_one_wins():
     assert ("order_no" in row, "b" in row, list(row)) == (True, False, ["Order No", "A", "a"])
     with pytest.raises(KeyError, match="b"):
         row["b"]
+
+
+def test_an_episodes_rewards_and_errors_reach_its_score():
+    episodes = [
+        replace(completion("4"), turn_rewards=(0.25, 0.5)),
+        replace(completion("4"), error="tool down"),
+    ]
+    for aggregator, reward in (("last", 0.5), ("sum", 0.75)):
+        config = RewardConfig(reward_aggregator=aggregator)
+        with open_scorer(
+            prepare_scoring(config, [""], TOKENIZER.to_str(), environment_rewards=True)
+        ) as scorer:
+            played, failed = asyncio.run(scorer.score(prompt(), episodes))
+        assert played.reward == reward and failed == Score(None, error="tool down")
+
+
+def test_only_good_tool_outputs_can_be_rewarded():
+    good = {"tool_outputs": "4", "tool_errors": "", "timeouts": 0}
+    infos = [good, good | {"tool_outputs": ""}, good | {"tool_errors": "NameError"}, good | {"timeouts": 1}]
+    plain = completion("</think><answer>4</answer>")
+    episodes = [*(replace(plain, tool_info=json.dumps(info)) for info in infos), plain]
+    spec = prepare(["gsm8k"], only_reward_good_outputs=True, apply_r1_style_format_reward=True)
+    with open_scorer(spec) as scorer:
+        assert rewards(asyncio.run(scorer.score(prompt({"gsm8k": "4"}), episodes))) == [10, 1, 1, 1, 1]

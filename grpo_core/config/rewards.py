@@ -4,11 +4,11 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from grpo_core.config.section import Section
+from grpo_core.config.graders import CodeConfig, JudgeConfig
 from grpo_core.rewards.reference import absolute_reference
 
 
-class RewardConfig(Section):
+class RewardConfig(JudgeConfig, CodeConfig):
     """How a response becomes a number."""
 
     apply_verifiable_reward: bool = True
@@ -37,14 +37,12 @@ class RewardConfig(Section):
     """Which of an environment's rewards count: that of the last turn, or the sum over all turns."""
     only_reward_good_outputs: bool = False
     """Give only the format reward to a sample with no tool output, or with a tool's error or timeout."""
-    allow_unsandboxed_code: bool = False
-    """Where there is no sandbox, run the model's code anyway, with full access to your files and network."""
     verifier_timeout: float = Field(5.0, gt=0, le=86400)
     """Seconds that a built-in verifier may spend on one response, which then scores 0."""
     reward_function_timeout: float = Field(60.0, gt=0, le=86400)
     """Seconds that one call of a reward function may take, which then scores 0."""
     num_reward_workers: int | None = Field(None, ge=1)
-    """Processes that run verifiers and reward functions. Unset: half the cores, from 2 to 8."""
+    """Processes that run rewards. Unset: half the cores, at least 2, and at most 8 but for sandboxes."""
 
     @property
     def full_score(self) -> float:

@@ -9,6 +9,7 @@ The keys of `Score.parts` are stored with every rollout:
     format                F, the format reward
     timeout/NAME          1, where NAME ran out of time and so scored 0
     error/NAME            1, where a reward function of weight 0 failed
+    cost/NAME             dollars spent on the judge NAME, even if the sample has no reward
 """
 
 import json
@@ -31,9 +32,13 @@ def compose(
     tool_info: str | None = None,
 ) -> Score:
     """The reward of one sample. `turn_rewards` are the environment's, one per turn: all or the last count."""
+    costs: dict[str, float] = defaultdict(float)
+    for check in checks:
+        if check.verdict.cost is not None:
+            costs[f"cost/{check.name}"] += check.verdict.cost
     # A reward that is only recorded must not change training, even by failing.
     if errors := describe_errors([check for check in checks if check.weight]):
-        return Score(None, error=errors)
+        return Score(None, dict(costs), errors)
 
     reward, parts = 0.0, {}
     earns = is_rewarded(config, tool_info)
@@ -54,7 +59,7 @@ def compose(
 
     if config.non_stop_penalty and sample.finish_reason != "stop":
         reward = config.non_stop_penalty_value
-    return Score(reward, parts)
+    return Score(reward, {**parts, **costs})
 
 
 def is_rewarded(config: RewardConfig, tool_info: str | None) -> bool:

@@ -50,6 +50,8 @@ class Verdict:
     parts: Mapping[str, float] = field(default_factory=dict)
     timed_out: bool = False
     error: str | None = None
+    cost: float | None = None
+    """Dollars, if a model with a known price was asked."""
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -14,11 +14,14 @@ from tokenizers import Tokenizer
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.errors import InputError
 from grpo_core.rewards import worker
+from grpo_core.rewards.code import CodeRewards, with_code_ready
 from grpo_core.rewards.composition import compose, is_rewarded
 from grpo_core.rewards.functions import RewardFunction, find_function
+from grpo_core.rewards.judges.library import JudgeModel
+from grpo_core.rewards.judges.panel import Panel, find_judges
 from grpo_core.rewards.pool import WorkerPool
 from grpo_core.rewards.sample import Check, TextSample, Verdict
-from grpo_core.rewards.verifiers.catalogue import VERIFIERS, why_unknown
+from grpo_core.rewards.verifiers.catalogue import CODE_VERIFIERS, VERIFIERS, why_unknown
 from grpo_core.rollouts import Completion, Prompt, Score
 
 RETRY_PAUSES_SECONDS = (0.1, 1.0)
@@ -28,10 +31,11 @@ RETRY_PAUSES_SECONDS = (0.1, 1.0)
 class ScorerSpec:
     """All that a scorer on another machine needs."""
 
-    config: RewardConfig
+    config: RewardConfig = field(repr=False)
     verifiers: frozenset[str]
     functions: tuple[RewardFunction, ...]
     tokenizer_json: str = field(repr=False)
+    judges: Mapping[str, JudgeModel] = field(default_factory=dict)
 
     @property
     def hashes(self) -> dict[str, str]:
@@ -70,9 +74,14 @@ def prepare_scoring(
             "Some rows have no reward: give them a `dataset` column, or pass --verifier NAME, "
             "or --reward_functions with a weight other than 0"
         )
+    try:
+        config = with_code_ready(config) if verifiers.intersection(CODE_VERIFIERS) else config
+        judges = find_judges(config, verifiers)
+    except InputError as error:
+        problems.append(str(error))
     if problems:
         raise InputError("\n".join(problems))
-    return ScorerSpec(config, frozenset(verifiers - {""}), tuple(functions.values()), tokenizer_json)
+    return ScorerSpec(config, frozenset(verifiers - {""}), tuple(functions.values()), tokenizer_json, judges)
 
 
 def check_ground_truth(config: RewardConfig, dataset: str, ground_truth: str) -> None:
@@ -89,32 +98,56 @@ class Scorer:
         self._config = spec.config
         size = spec.config.num_reward_workers or min(max((os.cpu_count() or 1) // 2, 2), 8)
         self._pool = WorkerPool(size, functools.partial(worker.warm_up, spec.verifiers, spec.functions))
+        self._code = CodeRewards(spec.config)
+        self._panel = Panel(spec.config, spec.judges)
         self._warned: set[tuple[str, str]] = set()
-        self._warnings: list[str] = []
+        self._warnings = [
+            f"No price is known for the judge {name}, so its cost is not recorded. See --llm_judge_prices."
+            for name in sorted({model.name for model in spec.judges.values() if not model.prices})
+        ]
 
     async def score(
-        self, prompt: Prompt, completions: Sequence[Completion], memory: str | None = None
+        self,
+        prompt: Prompt,
+        completions: Sequence[Completion],
+        memory: str | None = None,
+        evolve: bool = True,
     ) -> list[Score]:
-        """The scores of one group. `memory` is what the last scoring of this prompt left."""
+        """The scores of one group. `memory` is what the last scoring of this prompt left.
+
+        Without `evolve`, no model is paid to write rubrics for a memory that will be dropped.
+        """
         samples = await asyncio.to_thread(self._decode, prompt, completions)
-        wanted = [
-            index
-            for index, completion in enumerate(completions)
-            if not completion.error and is_rewarded(self._config, completion.tool_info)
-        ]
-        found = await self.check([samples[index] for index in wanted]) if wanted else []
+        wanted = {
+            index: samples[index]
+            for index, one in enumerate(completions)
+            if not one.error and is_rewarded(self._config, one.tool_info)
+        }
+        found, evolved = await asyncio.gather(
+            self.check([*wanted.values()], memory),
+            self._panel.evolve([*wanted.values()] if evolve else [], memory),
+        )
         checks = dict(zip(wanted, found, strict=True))
-        return [
+        scores = [
             Score(None, error=one.error)
             if one.error
             else compose(self._config, sample, checks.get(index, []), one.turn_rewards, one.tool_info)
             for index, (sample, one) in enumerate(zip(samples, completions, strict=True))
         ]
+        if evolved:
+            if evolved.error:
+                text = f"No new rubrics were written for a prompt, so it keeps its old ones: {evolved.error}"
+                self._warn_once("rubric_generation", "error", text)
+            cost = {} if evolved.cost is None else {"cost/rubric_generation": evolved.cost}
+            scores[0] = replace(scores[0], parts={**scores[0].parts, **cost}, memory=evolved.value)
+        return scores
 
-    async def check(self, samples: Sequence[TextSample]) -> list[list[Check]]:
+    async def check(self, samples: Sequence[TextSample], memory: str | None = None) -> list[list[Check]]:
         """What every verifier and reward function makes of each sample of one group."""
+        if not samples:
+            return []
         by_sample, by_function = await asyncio.gather(
-            asyncio.gather(*map(self._verify, samples)),
+            asyncio.gather(*(self._verify(sample, memory) for sample in samples)),
             asyncio.gather(*(self._apply(function, list(samples)) for function in self._spec.functions)),
         )
         checks = [[*verified, *applied] for verified, *applied in zip(by_sample, *by_function, strict=True)]
@@ -140,9 +173,12 @@ class Scorer:
             kind, text = "error", f"failed, and {effect}: {check.verdict.error}"
         else:
             return
-        if (check.name, kind) not in self._warned:
-            self._warned.add((check.name, kind))
-            self._warnings.append(f"The reward {check.name} {text}. Only its first {kind} is shown.")
+        self._warn_once(check.name, kind, f"The reward {check.name} {text}")
+
+    def _warn_once(self, name: str, kind: str, text: str) -> None:
+        if (name, kind) not in self._warned:
+            self._warned.add((name, kind))
+            self._warnings.append(f"{text}. Only its first {kind} is shown.")
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -162,19 +198,23 @@ class Scorer:
             for completion in completions
         ]
 
-    async def _verify(self, sample: TextSample) -> list[Check]:
+    async def _verify(self, sample: TextSample, memory: str | None) -> list[Check]:
         if not self._config.apply_verifiable_reward or not sample.datasets:
             return []
-        checks = []
-        for dataset, truth in zip(sample.datasets, sample.ground_truths, strict=True):
-            name = self._config.verifier_for(dataset)
-            scale = self._config.max_length_verifier_max_length
-            job = (worker.run_verifier, name, sample.response, truth, sample.num_response_tokens, scale)
-            (verdict,) = await _with_retries(
-                functools.partial(self._run, 1, self._config.verifier_timeout, *job)
-            )
-            checks.append(Check(name, verdict))
-        return checks
+        pairs = zip(map(self._config.verifier_for, sample.datasets), sample.ground_truths, strict=True)
+        return [Check(name, await self._verdict(name, sample, truth, memory)) for name, truth in pairs]
+
+    async def _verdict(self, name: str, sample: TextSample, truth: str, memory: str | None) -> Verdict:
+        try:
+            if name in CODE_VERIFIERS:
+                return await self._code.verdict(name, sample, truth)
+            if name in VERIFIERS and not VERIFIERS[name].score:
+                return await self._panel.verdict(name, sample, truth, memory)
+        except ValueError as error:  # A ground truth that was not checked at the start.
+            return Verdict(error=str(error))
+        scale = self._config.max_length_verifier_max_length
+        job = (worker.run_verifier, name, sample.response, truth, sample.num_response_tokens, scale)
+        return (await _with_retries(functools.partial(self._run, 1, self._config.verifier_timeout, *job)))[0]
 
     async def _apply(self, function: RewardFunction, samples: list[TextSample]) -> list[Check]:
         seconds = self._config.reward_function_timeout

@@ -6,7 +6,6 @@ import functools
 import json
 import os
 import shutil
-import signal
 import sys
 import tempfile
 from asyncio.subprocess import PIPE, Process
@@ -19,7 +18,7 @@ from typing import Any
 
 from grpo_core.errors import InputError, RunError
 from grpo_core.sandbox import bubblewrap
-from grpo_core.sandbox.supervisor import STARTED, STRETCH
+from grpo_core.sandbox.supervisor import STRETCH
 
 _SUPERVISOR = (sys.executable, "-I", "-S", str(bubblewrap.PACKAGE / "supervisor.py"))
 _START_SECONDS = 60.0
@@ -27,7 +26,7 @@ _NO_FILES: Mapping[str, str] = MappingProxyType({})
 
 
 class SandboxError(RunError):
-    """The sandbox failed before the program began, so nothing is known about the program."""
+    """The sandbox itself failed, so nothing is known about the program."""
 
 
 @dataclass(frozen=True)
@@ -166,9 +165,8 @@ async def _finish(process: Process, job: dict[str, Any]) -> Outcome:
         if process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 process.terminate()
-    if not report.startswith(STARTED):
-        raise SandboxError(f"the sandbox did not start: {complaint.decode(errors='replace').strip()[-300:]}")
     try:
-        return Outcome(**json.loads(report.removeprefix(STARTED)))
+        return Outcome(**json.loads(report))
     except ValueError:
-        return Outcome("", "The program was stopped: its sandbox ended.", -signal.SIGKILL, False, 0.0)
+        reason = complaint.decode(errors="replace").strip()[-300:] or f"status {process.returncode}"
+        raise SandboxError(f"the sandbox failed: {reason}") from None

@@ -16,7 +16,6 @@ import time
 
 STRETCH = 10
 """However busy the machine, a program ends after this many times its time limit."""
-STARTED = b"started\n"
 
 _WATCH_SECONDS = 0.02
 _PR_SET_DUMPABLE = 4
@@ -151,7 +150,6 @@ def main() -> None:
     for _, end in pipes:
         with contextlib.suppress(OSError):
             os.fchmod(end, 0o666)  # For /dev/stdout and /dev/stderr.
-    os.write(1, STARTED)
     if (pid := os.fork()) == 0:
         try:
             _become_program(job, [stdin, *(end for _, end in pipes)])

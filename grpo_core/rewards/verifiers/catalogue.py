@@ -3,15 +3,19 @@
 import difflib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from grpo_core.rewards.judges.kinds import KINDS
+from grpo_core.rewards.judges.rubrics import read_rubrics
 from grpo_core.rewards.verifiers import ifeval, length, maths, prose, text
+from grpo_core.sandbox.cases import read_tests
 
 
 @dataclass(frozen=True)
 class Verifier:
-    score: Callable[..., float]
-    """Takes the response and the parsed ground truth."""
+    score: Callable[..., float] | None
+    """Takes the response and the parsed ground truth. None if the scorer runs code or asks a judge."""
     read_truth: Callable[[str], Any] = str
     """Raises ValueError for a ground truth that can never be scored. Cheap: it runs on every row at load."""
     warm_up: Callable[[], object] | None = None
@@ -20,6 +24,7 @@ class Verifier:
     """`score` takes the token count in place of the response, and the length scale last."""
 
 
+CODE_VERIFIERS = ("code", "code_stdio")
 VERIFIERS = {
     "gsm8k": Verifier(text.gsm8k),
     "math": Verifier(maths.math, warm_up=maths.warm_up),
@@ -35,12 +40,16 @@ VERIFIERS = {
     "max_length": Verifier(length.max_length, length.read_target, counts_tokens=True),
     "up_to_max_length": Verifier(length.up_to_max_length, length.read_target, counts_tokens=True),
     "passthrough": Verifier(lambda response, truth: 0.0),
+    **{name: Verifier(None, partial(read_tests, name)) for name in CODE_VERIFIERS},
+    **{name: Verifier(None, kind.read_truth) for name, kind in KINDS.items()},
+    "rubric": Verifier(None, read_rubrics),
 }
 
 
 def verify(name: str, response: str, ground_truth: str, num_tokens: int, length_scale: int) -> float:
     """One verifier's score, before scaling. It has no time limit: `Scorer` adds that."""
     verifier = VERIFIERS[name]
+    assert verifier.score, f"{name} does not run in a worker"
     truth = verifier.read_truth(ground_truth)
     if verifier.counts_tokens:
         return verifier.score(num_tokens, truth, length_scale)
@@ -48,14 +57,12 @@ def verify(name: str, response: str, ground_truth: str, num_tokens: int, length_
 
 
 def is_unsupported(name: str) -> bool:
-    """Whether this is one of open-instruct's verifiers that is not in `VERIFIERS`."""
-    return name in ("code", "code_stdio", "rubric") or name.startswith("general-")
+    """Whether this is one of open-instruct's verifiers that is not in `VERIFIERS`. There are none."""
+    return False
 
 
 def why_unknown(name: str) -> str:
     """What to tell a user who named a verifier that is not in `VERIFIERS`."""
-    if is_unsupported(name):
-        return f"the verifier {name!r} is not supported: there are no code, judge or rubric verifiers"
     if close := difflib.get_close_matches(name, VERIFIERS, n=1):
         return f"unknown verifier {name!r}: did you mean {close[0]!r}?"
     return f"unknown verifier {name!r}: choose from {', '.join(VERIFIERS)}"

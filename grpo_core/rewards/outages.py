@@ -1,0 +1,55 @@
+"""Calls to an outside service: when to try again, and what to say if it stays down."""
+
+import asyncio
+import contextlib
+import os
+import random
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+ATTEMPTS = 3
+RATE_LIMITED_ATTEMPTS = 10
+FIRST_PAUSE_SECONDS = 1.0
+MAX_PAUSE_SECONDS = 60.0
+
+_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD")
+
+
+class ServiceError(Exception):
+    """A service gave no usable answer. The message is stored with the rollouts, so secrets are taken out."""
+
+    def __init__(
+        self, message: str, status: int | None = None, headers: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(_without_secrets(message)[:300])
+        self.status = status
+        self.retry_after = 0.0
+        with contextlib.suppress(ValueError):
+            self.retry_after = float((headers or {}).get("retry-after", 0))
+
+
+async def with_back_off(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Pauses double, with jitter. A rate limit gets more patience, and a refused request none."""
+    failures = rate_limits = 0
+    while True:
+        try:
+            return await attempt()
+        except ServiceError as error:
+            rate_limits += error.status == 429
+            failures += error.status != 429
+            refused = error.status in (400, 401, 403, 404, 413, 422)
+            if refused or failures == ATTEMPTS or rate_limits == RATE_LIMITED_ATTEMPTS:
+                raise
+            pause = FIRST_PAUSE_SECONDS * 2 ** (failures + rate_limits - 1) * random.uniform(1, 1.5)
+            await asyncio.sleep(min(MAX_PAUSE_SECONDS, max(pause, error.retry_after)))
+
+
+def _without_secrets(text: str) -> str:
+    for name, value in os.environ.items():
+        if _SECRET_NAME.search(name) and len(value.strip()) >= 8:
+            text = text.replace(value.strip(), f"${name}")
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text[:10_000])
+    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", text)
