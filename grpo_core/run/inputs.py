@@ -11,6 +11,7 @@ from grpo_core.config.lookups import missing_files, verifier_problems
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.data.prompts import load_prompts
 from grpo_core.errors import InputError
+from grpo_core.generation.episode import EpisodeSpec
 from grpo_core.generation.memory import ModelShape
 from grpo_core.models.families import check_supported
 from grpo_core.models.source import ModelSource, resolve_model
@@ -27,6 +28,7 @@ class Inputs:
     scoring: ScorerSpec
     tokenizer_files: dict[str, bytes] = field(repr=False)
     """With the chat template in use."""
+    episodes: EpisodeSpec = field(default_factory=EpisodeSpec)
 
 
 def check_inputs(config: RunConfig) -> Inputs:
