@@ -6,11 +6,13 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from importlib import import_module
 from importlib.metadata import version
 
 from grpo_core.config.loading import REQUIRED_TO_TRAIN, load_config, shipped_recipes
 from grpo_core.config.reference import flags_help
 from grpo_core.errors import GrpoError, InputError
+from grpo_flows.options import Options
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,24 @@ class Command:
     run: Callable[..., None]
     sections: Sequence[str] | None = None
     """The settings that `--help` lists; None is all of them."""
+    options: Sequence[tuple[str, str]] = ()
+    """The command's own flags, each with its help."""
+
+
+def _in_module(name: str) -> Callable[..., None]:
+    return lambda subject, flags: import_module(f"grpo_flows.{name}").command(subject, flags)
 
 
 def _train(recipe: str | None, flags: list[str]) -> None:
+    options = Options("train")
+    options.add_argument("--from", dest="source")
+    options.add_argument("--step")
+    branch, flags = options.parse_known_args(flags)
+    if branch.source is not None:
+        import_module("grpo_flows.branch").command(branch.source, branch.step, recipe, flags)
+        return
+    if branch.step is not None:
+        raise InputError("--step needs --from RUN: it says where to branch from that run.")
     config = load_config(recipe, flags, required=REQUIRED_TO_TRAIN)
     from grpo_flows.launch import launch_training
 
@@ -34,7 +51,10 @@ def _resume(run: str, flags: list[str]) -> None:
     from grpo_core.store.folder import RunFolder
     from grpo_flows.launch import launch_training
 
-    stored = RunFolder(run).stored_config()
+    folder = RunFolder(run)
+    if "imported" in folder.require_record():
+        raise InputError(f"{run} holds imported traces. To train on them, run `grpo replay`.")
+    stored = folder.stored_config()
     if not stored.data.dataset_mixer_list:
         raise InputError(f"{run} holds an evaluation. To repeat it, run `grpo eval` again.")
     config = load_config(None, flags, base=stored)
@@ -51,12 +71,6 @@ def _eval(model: str, flags: list[str]) -> None:
     launch_evaluation(config)
 
 
-def _export(run: str, flags: list[str]) -> None:
-    from grpo_flows import export
-
-    export.run(run, flags)
-
-
 def _plan(recipe: str | None, flags: list[str]) -> None:
     from grpo_flows import plan
 
@@ -70,14 +84,70 @@ def _score(file: str, flags: list[str]) -> None:
 
 
 COMMANDS = {
-    "train": Command("[RECIPE]", "Train in output_dir/run_name, or resume the run that is there.", _train),
+    "train": Command(
+        "[RECIPE]",
+        "Train in output_dir/run_name, or resume the run that is there.",
+        _train,
+        options=[
+            ("--from RUN", "Branch from this run, with its settings under the recipe and flags."),
+            ("--step N", "With --from: how many of its steps to keep."),
+        ],
+    ),
     "resume": Command("RUN", "Resume the run at this path or URL, with its stored settings.", _resume),
+    "replay": Command("RUN", "Train a new run from stored rollouts, with no engine.", _in_module("replay")),
     "plan": Command("[RECIPE]", "Check the settings with no GPU or network. --json prints JSON.", _plan),
     "eval": Command("MODEL [RECIPE]", "Measure pass@k of a model on dataset_mixer_eval_list.", _eval),
-    "export": Command(
-        "RUN", "Write a checkpoint as a Hugging Face model: --step N, --model_dtype D.", _export, ()
-    ),
     "score": Command("FILE", "Score the responses in a file.", _score, ("rewards", "data", "model")),
+    "rescore": Command(
+        "RUN",
+        "Score a run's rollouts again under other rewards, and show what changed.",
+        _in_module("rescore"),
+        ("rewards", "filters", "cluster"),
+        [("--name NAME", "The result goes in RUN/rescored/NAME. Unset: a hash of the rewards.")],
+    ),
+    "report": Command(
+        "RUN...",
+        "Write an HTML page that explains a run, or compares several.",
+        _in_module("report"),
+        (),
+        [
+            ("--output FILE", "Unset: RUN/report.html for one run, and ./report.html for a comparison."),
+            ("--rescored NAME", "Compare with this result of `grpo rescore`."),
+        ],
+    ),
+    "query": Command(
+        "RUN... SQL",
+        "Run SQL over the tables rollouts, eval and metrics.",
+        _in_module("query"),
+        (),
+        [
+            ("--format table|csv|jsonl", "The default, a table, stops at 200 rows and shortens long cells."),
+            ("--rescored NAME", "Add this result of `grpo rescore` as the table rescored."),
+        ],
+    ),
+    "export": Command(
+        "RUN",
+        "Write a checkpoint as a Hugging Face model, or rollouts as traces, SFT or DPO rows.",
+        _in_module("export"),
+        (),
+        [
+            ("--format model|traces|sft|dpo", "The default is model. Traces are open-instruct's JSONL."),
+            ("--step N", "model: the checkpoint. Unset: the newest."),
+            ("--model_dtype float32|bfloat16", "model: the default is float32."),
+            ("--output PATH", "traces: a folder. sft, dpo: a JSONL file. Unset: in RUN."),
+            ("--rescored NAME", "traces, sft, dpo: take the rewards from this result of `grpo rescore`."),
+            (
+                "--min_reward NUMBER",
+                "sft, dpo: the least reward of a chosen sample. For sft, the full score.",
+            ),
+        ],
+    ),
+    "import": Command(
+        "TRACES",
+        "Make a run from open-instruct's traces: their folder, or any one of their files.",
+        _in_module("import_traces"),
+        ("run", "model", "sampling", "rewards"),
+    ),
 }
 
 
@@ -115,11 +185,13 @@ def _dispatch(words: list[str]) -> None:
         guess = "".join(f" Did you mean {close}?" for close in get_close_matches(name, COMMANDS, n=1))
         raise InputError(f"There is no command {name!r}.{guess} The commands are {', '.join(COMMANDS)}.")
     elif {"-h", "--help"} & set(rest):
-        print(f"{_usage(name)}\n\n{command.summary}\n\n{flags_help(command.sections)}")
+        options = "\n".join(f"  {flag}\n      {text}" for flag, text in command.options)
+        parts = [_usage(name), command.summary, options, flags_help(command.sections)]
+        print("\n\n".join(filter(None, parts)))
     else:
         subject = _take_subject(rest)
         if subject is None and not command.subject.startswith("["):
-            raise InputError(f"{command.subject.split()[0]} is missing. {_usage(name)}")
+            raise InputError(f"{command.subject.split()[0].rstrip('.')} is missing. {_usage(name)}")
         command.run(subject, rest)
 
 

@@ -11,7 +11,7 @@ from grpo_core.store.folder import RunFolder, export_name
 from grpo_flows.terminal import quiet_terminal
 
 
-def run(url: str, flags: Sequence[str]) -> None:
+def command(url: str, flags: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("grpo export RUN", add_help=False)
     parser.add_argument("--step", type=int)
     parser.add_argument("--model_dtype", choices=("float32", "bfloat16"), default="float32")
