@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from grpo_core.config import RunConfig
-from grpo_core.errors import GrpoError, InputError, RunError
+from grpo_core.errors import GrpoError, InputError, LeaseError, RunError, StorageError
 from grpo_core.run.evaluation import for_evaluation
 from grpo_core.run.setup import check_is_run_or_unused, check_run
 from grpo_core.store.folder import LOG_FILE, RunFolder
@@ -60,7 +60,8 @@ def _logged(folder: RunFolder) -> Iterator[None]:
                 try:
                     yield
                 except Exception:
-                    traceback.print_exc()
+                    with suppress(OSError):  # the disk may be full
+                        traceback.print_exc()
                     raise
         except InputError:
             raise
@@ -86,16 +87,19 @@ def _log_file(folder: RunFolder) -> Iterator[Path]:
             raise
         except Exception as error:  # each file system has errors of its own
             raise InputError(f"--output_dir: cannot use {folder.url}: {error}") from error
-        refused = False
+        refused = outsider = False
         try:
             yield path
         except InputError:
             refused = is_new and not storage.exists("run.json")
             raise
+        except RunError as error:
+            outsider = isinstance(error.__cause__, LeaseError)
+            raise
         finally:
-            with suppress(OSError):
+            with suppress(OSError, StorageError):
                 if refused:  # a run that never began leaves nothing behind
                     path.unlink()
                     path.parent.rmdir()
-                elif not storage.is_local:
+                elif not storage.is_local and not outsider:
                     storage.upload(path, LOG_FILE)

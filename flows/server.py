@@ -2,22 +2,22 @@
 
 import logging
 import os
-import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from grpo_core.errors import RunError
+from grpo_core.run.janitor import Janitor
 
 logger = logging.getLogger("grpo")
 
 START_SECONDS = 300
+MAX_FIRST_STARTS = 3
 
 _SERVER_ENVIRONMENT = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -44,13 +44,13 @@ def prefect_server() -> Iterator[Callable[[], None]]:
         yield _check_configured_server
         return
     with ExitStack() as stack:
-        process, url = stack.enter_context(_server_process())
+        server = stack.enter_context(closing(_Server()))
         os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", urllib.request.getproxies().get("no")]))
-        stack.enter_context(temporary_settings({PREFECT_API_URL: f"{url}/api"}))
+        stack.enter_context(temporary_settings({PREFECT_API_URL: f"{server.url}/api"}))
         # Left to the exit of the process, these would find the server gone and keep retrying.
-        stack.callback(EventsWorker.drain_all, timeout=5)
-        stack.callback(APILogWorker.drain_all, timeout=5)
-        yield lambda: _wait_until_up(process, url)
+        stack.callback(EventsWorker.drain_all, timeout=2)
+        stack.callback(APILogWorker.drain_all, timeout=2)
+        yield server.wait_until_up
 
 
 def _check_configured_server() -> None:
@@ -63,49 +63,62 @@ def _check_configured_server() -> None:
             )
 
 
-@contextmanager
-def _server_process() -> Iterator[tuple[subprocess.Popen[bytes], str]]:
-    """It gets its own database and a socket that is already bound, so runs side by side share nothing."""
-    with (
-        tempfile.TemporaryDirectory(prefix="grpo-prefect-", ignore_cleanup_errors=True) as home,
-        socket.create_server(("127.0.0.1", 0)) as listener,
-    ):
+class _Server:
+    """It gets its own database and a socket that is already bound, so runs side by side share nothing.
+
+    If it dies or freezes it is started again on that socket, where requests queue in the meantime.
+    """
+
+    def __init__(self) -> None:
+        self._janitor = Janitor("grpo-prefect-")
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self._lock, self._closed, self._starts = threading.Lock(), False, 0
+        threading.Thread(target=self._keep_running, name="prefect server", daemon=True).start()
+
+    def wait_until_up(self) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while self._starts <= MAX_FIRST_STARTS and time.monotonic() < deadline:
+            try:
+                urllib.request.urlopen(f"{self.url}/api/health", timeout=2).close()
+            except OSError:
+                time.sleep(0.2)
+            else:
+                logger.info("Watch the run at %s", self.url)
+                return
+        raise RunError("The private Prefect server did not start.")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._janitor.close()
+        self._listener.close()
+
+    def _keep_running(self) -> None:
+        home, socket_fd = self._janitor.folder, self._listener.fileno()
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
-        process = subprocess.Popen(
-            [sys.executable, "-m", __name__, str(listener.fileno())],
-            env=environment | _SERVER_ENVIRONMENT | {"PREFECT_HOME": home},
-            cwd=home,
-            stdin=subprocess.PIPE,
-            pass_fds=[listener.fileno()],
-            start_new_session=True,  # Ctrl-C is for the driver, which still has a last state to report
-        )
-        try:
-            yield process, f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
+        while True:
+            with self._lock:
+                if self._closed:
+                    return
+                self._starts += 1
+                process = subprocess.Popen(
+                    [sys.executable, "-m", __name__, str(socket_fd)],
+                    env=environment | _SERVER_ENVIRONMENT | {"PREFECT_HOME": home},
+                    cwd=home,
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[socket_fd],
+                    start_new_session=True,  # Ctrl-C is for the driver, which has a last state to report
+                )
+                self._janitor.adopt(process.pid)
+            with suppress(ChildProcessError):
+                os.waitid(os.P_PID, process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
             process.kill()
             process.wait()
-
-
-def _wait_until_up(process: subprocess.Popen[bytes], url: str) -> None:
-    deadline = time.monotonic() + START_SECONDS
-    while process.poll() is None and time.monotonic() < deadline:
-        try:
-            urllib.request.urlopen(f"{url}/api/health", timeout=2).close()
-        except OSError:
-            time.sleep(0.2)
-        else:
-            logger.info("Watch the run at %s", url)
-            return
-    raise RunError("The private Prefect server did not start.")
+            time.sleep(1)
 
 
 def _serve(listener_fd: int) -> None:
-    def exit_with_driver() -> None:
-        os.read(0, 1)  # returns when the driver's end of the pipe closes, however the driver died
-        shutil.rmtree(os.environ["PREFECT_HOME"], ignore_errors=True)
-        os._exit(0)
-
-    threading.Thread(target=exit_with_driver, daemon=True).start()
     import uvicorn
     from prefect.server.api.server import create_app
 

@@ -50,23 +50,20 @@ def train(
 
 def train_steps(run: Run) -> None:
     """From the last checkpoint to the end."""
-    saving = run.config.checkpoints
-    weights = serve(run, Weights(run.setup.checkpointed_steps))
+    weights = publish(run, Weights(run.team.learners.version))
     run.journal.begin_training()
-    for batch in batches(run):
-        weights = serve(run, train_on(run, batch))
-        if run.is_due(saving.save_freq, weights) and not run.is_final(weights):
-            export(run, weights)
-        if run.is_due(saving.checkpoint_state_freq, weights):
+    for batch in batches(run, weights.version):
+        weights = publish(run, train_on(run, batch))
+        if run.needs_checkpoint(weights):
             checkpoint(run, weights)
         run.journal.end_step()
     export(run, weights)
 
 
-def batches(run: Run) -> Iterator[Batch]:
+def batches(run: Run, first: int) -> Iterator[Batch]:
     """Steps that are already stored come first, and need no generating."""
-    yield from map(Batch, range(run.setup.checkpointed_steps, run.setup.stored_steps))
-    new_steps = range(run.setup.stored_steps, run.config.num_training_steps)
+    yield from map(Batch, range(first, run.setup.stored_steps))
+    new_steps = range(run.setup.stored_steps, run.setup.total_steps)
     # Unless training is synchronous, the next step is collected and committed while this one trains.
     each = run.map_one_ahead if run.config.sampling.async_steps else map
     yield from each(partial(collect, run), new_steps)
@@ -80,12 +77,14 @@ def collect(run: Run, step: int) -> Batch:
     return batch
 
 
-def serve(run: Run, weights: Weights) -> Weights:
-    """Hand the weights to the engines. While catching up, they need them only to evaluate."""
+def publish(run: Run, weights: Weights) -> Weights:
+    """Sync, evaluate and export, as due. While catching up, the engines need weights only to evaluate."""
     evaluating = run.needs_evaluation(weights)
     caught_up = weights.version >= run.setup.stored_steps
     if evaluating or (caught_up and not run.is_final(weights)):
         weights = sync_weights(run, weights)
     if evaluating:
         evaluate(run, weights)
+    if run.needs_export(weights):
+        export(run, weights)
     return weights

@@ -11,3 +11,15 @@ class InputError(GrpoError):
 
 class RunError(GrpoError):
     """A run with valid input cannot go on. The command exits with status 1."""
+
+
+class ProcessLost(RunError):
+    """A process that a call needed has died or hung. It is being replaced, so the call can be made again."""
+
+
+class StorageError(RunError):
+    """The run's storage is full, refuses us, or has stayed out of reach."""
+
+
+class LeaseError(RunError):
+    """The run belongs to another driver."""

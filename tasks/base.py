@@ -6,13 +6,16 @@ from typing import Any, ParamSpec, TypeVar
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 
+from grpo_core.errors import ProcessLost
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
-STORAGE_RETRY_SECONDS = [1.0, 10.0, 60.0]
+# Enough for a node of engines that die one by one. The same process lost twice stops the run sooner.
+RETRIES = 32
 
 
-def run_task(name: str, label: str, retry_storage: bool = False) -> Callable[[Callable[P, R]], Task[P, R]]:
+def run_task(name: str, label: str) -> Callable[[Callable[P, R]], Task[P, R]]:
     """Nothing is cached: a cached result would skip the actor, and the run folder is the only record.
 
     The time limit is `task_timeout`, applied to each wait for an actor.
@@ -24,14 +27,13 @@ def run_task(name: str, label: str, retry_storage: bool = False) -> Callable[[Ca
             task_run_name=f"{name} {label}".strip(),
             cache_policy=NO_CACHE,
             persist_result=False,
-            retries=len(STORAGE_RETRY_SECONDS) if retry_storage else 0,
-            retry_delay_seconds=STORAGE_RETRY_SECONDS,
-            retry_condition_fn=_storage_failed,
+            retries=RETRIES,
+            retry_condition_fn=_lost_a_process,
         )(function)
 
     return decorate
 
 
-def _storage_failed(task: Any, task_run: Any, state: Any) -> bool:
-    """Any other error would only happen again."""
-    return isinstance(state.data, OSError)
+def _lost_a_process(task: Any, task_run: Any, state: Any) -> bool:
+    """The next try waits for its replacement. Any other error would only happen again."""
+    return isinstance(state.data, ProcessLost)

@@ -6,7 +6,7 @@ from grpo_tasks.run import Batch, Run
 @run_task("generate", "{batch.step}.{batch.rounds}")
 def generate(run: Run, batch: Batch) -> Draw:
     """Wait for the engines to finish the groups that the step is missing."""
-    draw = Draw(batch.step, batch.rounds, batch.missing)
+    draw = Draw(batch.step, batch.rounds)
     with run.journal.timed("generate", draw.step):
-        run.team.generate(draw)
+        run.team.sampling.generate(draw)
     return draw

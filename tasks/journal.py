@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from grpo_core.run.setup import RunSetup
+from grpo_core.run.symptoms import Symptoms
 from grpo_core.store.metrics import MetricsTable
 from grpo_core.tracking.trackers import Trackers
 
@@ -16,10 +17,11 @@ _TASKS = ("generate", "score", "filter", "training", "weight_sync", "evaluate", 
 
 
 class Journal:
-    def __init__(self, setup: RunSetup, trackers: Trackers) -> None:
+    def __init__(self, setup: RunSetup, trackers: Trackers, first_step: int) -> None:
         self._setup, self._trackers = setup, trackers
         self._table = MetricsTable(setup.folder.storage)
-        self._step = setup.checkpointed_steps - 1  # what comes before the first step belongs to none
+        self._symptoms = Symptoms()
+        self._step = first_step - 1  # what comes before the first step belongs to none
         self._pending: defaultdict[int, dict[str, float]] = defaultdict(
             lambda: {f"time/{task}": 0.0 for task in _TASKS}
         )
@@ -27,7 +29,10 @@ class Journal:
         self._started = self._step_started = time.monotonic()
 
     def begin_training(self) -> None:
-        self._step = self._setup.checkpointed_steps
+        self._step += 1
+        if stored := self._setup.stored_steps:
+            line = "Resuming from a checkpoint of %d steps, with %d more stored to catch up on."
+            logger.info(line, self._step, stored - self._step)
         self._started = self._step_started = time.monotonic()
         self._progress(self._step, "Training.", status="")
 
@@ -55,7 +60,7 @@ class Journal:
 
     def flush(self) -> None:
         """Store what is known of the step so far."""
-        if "time/total" not in self._table.row(self._step):
+        if "lr" in self._pending[self._step] and "time/total" not in self._table.row(self._step):
             self._table.record(self._step, self._pending[self._step])
 
     def record(self, step: int, metrics: dict[str, float]) -> None:
@@ -79,10 +84,11 @@ class Journal:
         status = f"reward {metrics['unfiltered_scores']:.2f}, {speed:,.0f} tokens/s"
         if step < self._setup.stored_steps:
             status = "caught up from stored rollouts"
-        total = self._setup.config.num_training_steps
+        total = self._setup.total_steps
         self._progress(step + 1, f"Step {step} ({step + 1}/{total}): {status} ({seconds:.1f} s)", status)
-        if metrics["optim/skipped_updates"]:
-            logger.warning("Step %d skipped an update, because its gradient was not finite.", step)
+        if step >= self._setup.stored_steps:  # or the same step would stop every resume
+            for warning in self._symptoms.check(step, metrics):
+                logger.warning(warning)
 
     def _progress(self, done: int, line: str, status: str) -> None:
-        logger.info(line, extra={"progress": (done, self._setup.config.num_training_steps, status)})
+        logger.info(line, extra={"progress": (done, self._setup.total_steps, status)})

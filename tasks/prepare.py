@@ -5,7 +5,7 @@ from prefect.runtime import deployment
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError
-from grpo_core.run.setup import RunSetup, check_run, record_run
+from grpo_core.run.setup import RunSetup, check_run
 from grpo_tasks.base import run_task
 
 logger = logging.getLogger("grpo")
@@ -13,7 +13,7 @@ logger = logging.getLogger("grpo")
 
 @run_task("prepare", "")
 def prepare(config: RunConfig) -> RunSetup:
-    """Check the model, data and rewards, and find where the run stands. No GPU is taken yet."""
+    """Check the model, data and rewards, and find where the run stands. Nothing is written yet."""
     output_dir = config.run.output_dir
     if deployment.id and "://" not in output_dir and not os.path.isabs(os.path.expanduser(output_dir)):
         raise InputError(
@@ -25,13 +25,4 @@ def prepare(config: RunConfig) -> RunSetup:
     setup = check_run(config)
     if setup.is_finished:
         logger.info("%s has already finished its %d steps.", config.name, setup.stored_steps)
-        return setup
-    record_run(setup)
-    if setup.stored_steps:
-        behind = setup.stored_steps - setup.checkpointed_steps
-        logger.info(
-            "Resuming from a checkpoint of %d steps, with %d more stored to catch up on.",
-            setup.checkpointed_steps,
-            behind,
-        )
     return setup

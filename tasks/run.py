@@ -1,15 +1,24 @@
 """What tasks pass to each other: one handle on the run, and small references to its steps."""
 
+import logging
+import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from contextvars import copy_context
+from concurrent import futures
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from grpo_core.cluster.team import Team, start_team
-from grpo_core.run.setup import RunSetup
+from grpo_core.cluster.waiting import in_background
+from grpo_core.run.setup import RunSetup, claim_run
+from grpo_core.store.folder import export_name
 from grpo_core.tracking.trackers import open_trackers
 from grpo_tasks.journal import Journal
+from grpo_tasks.signals import before_stopping
+
+logger = logging.getLogger("grpo")
+
+LAST_CHECKPOINT_SECONDS = 15  # Prefect kills a cancelled run after 30, and the actors have yet to be ended
 
 
 @dataclass(frozen=True)
@@ -33,30 +42,56 @@ class Run:
 
     def __init__(self, setup: RunSetup, team: Team, journal: Journal) -> None:
         self.setup, self.config, self.team, self.journal = setup, setup.config, team, journal
-        self._collector = ThreadPoolExecutor(1, "collect")
+        self._last_checkpoint_time = time.monotonic()
 
     def map_one_ahead(self, collect: Callable[[int], Batch], steps: Iterable[int]) -> Iterator[Batch]:
         """Like `map`, but each call starts, on another thread, before the previous result is handed out."""
         previous = None
         for step in steps:
             ready = previous.result() if previous else None
-            previous = self._collector.submit(copy_context().run, collect, step)  # Prefect's run is in there
+            previous = in_background("collect", partial(collect, step))
             if ready:
                 yield ready
         if previous:
             yield previous.result()
 
-    def close(self) -> None:
-        """The other thread must be gone before Ray is: a call after `ray.shutdown` starts a new cluster."""
-        self.team.stop_sampling()
-        self._collector.shutdown()
+    def checkpoint(self, version: int, wait: bool) -> None:
+        self.journal.flush()  # a resume from this checkpoint will not come back to the step
+        self.team.learners.checkpoint(version, wait)
+        self._last_checkpoint_time = time.monotonic()
+
+    def checkpoint_if_it_fits(self) -> None:
+        """For a run that has been told to stop."""
+        learners = self.team.learners
+
+        def save() -> None:
+            if (step := learners.step_in_training) is not None:
+                self.journal.note_training(learners.train(step))  # joins the call that was interrupted
+            self.checkpoint(learners.version, wait=True)
+
+        if learners.post.ready and self.config.checkpoints.checkpoint_state_freq > 0:
+            logger.info("Stopping, after a checkpoint if that takes under %d s.", LAST_CHECKPOINT_SECONDS)
+            saving = in_background("last checkpoint", save)
+            if futures.wait([saving], LAST_CHECKPOINT_SECONDS).not_done or saving.exception():
+                logger.info("There is no new checkpoint. A resume catches up from the stored steps.")
 
     def is_final(self, weights: Weights) -> bool:
-        return weights.version == self.config.num_training_steps
+        return weights.version == self.setup.total_steps
 
     def is_due(self, every: int, weights: Weights) -> bool:
         """Every so many steps, and after the last."""
         return every > 0 and (weights.version % every == 0 or self.is_final(weights))
+
+    def needs_checkpoint(self, weights: Weights) -> bool:
+        options, minutes = self.config.checkpoints, (time.monotonic() - self._last_checkpoint_time) / 60
+        is_late = options.checkpoint_state_freq > 0 and 0 < options.checkpoint_state_minutes <= minutes
+        return is_late or self.is_due(options.checkpoint_state_freq, weights)
+
+    def needs_export(self, weights: Weights) -> bool:
+        """Short of the end. It may have been made already, before a crash."""
+        due = self.is_due(self.config.checkpoints.save_freq, weights) and not self.is_final(weights)
+        done = f"{export_name(weights.version)}/config.json"
+        return due and weights.version > 0 and not self.setup.folder.storage.exists(done)
 
     def needs_evaluation(self, weights: Weights) -> bool:
         options = self.config.evaluation
@@ -68,9 +103,12 @@ class Run:
 
 @contextmanager
 def start_run(setup: RunSetup) -> Iterator[Run]:
+    """Takes the run's lease, and starts its actors."""
     with (
+        claim_run(setup) as (setup, lease),
         open_trackers(setup.config, setup.folder.url) as trackers,
-        start_team(setup) as team,
-        closing(Run(setup, team, Journal(setup, trackers))) as run,
+        start_team(setup, lease.lost) as team,
     ):
-        yield run
+        run = Run(setup, team, Journal(setup, trackers, first_step=team.learners.version))
+        with before_stopping(run.checkpoint_if_it_fits):
+            yield run

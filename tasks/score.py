@@ -9,5 +9,5 @@ from grpo_tasks.run import Run
 def score(run: Run, draw: Draw) -> Draw:
     """Wait for the rewards. Scoring began as each group finished."""
     with run.journal.timed("score", draw.step):
-        run.team.score(draw)
+        run.team.sampling.score(draw)
     return replace(draw)  # Prefect draws its graph from the identity of results

@@ -50,7 +50,7 @@ class Rig:
         buffer = torch.empty(40_000, dtype=torch.bfloat16 if ON_GPU else torch.float32, device=DEVICE)
 
         def post(index, message):
-            return self.start(self.engine.receive(message)).result
+            return self.start(self.engine.receive(message))
 
         self.sender = WeightSender(transport, buffer, post, [1], "127.0.0.1")
 

@@ -39,7 +39,7 @@ def folder(tmp_path, model_folder):
     folder = RunFolder(str(tmp_path))
     prompts = [Prompt("id", sample.prompt_P, (), ()) for sample in tiny.samples((3, [1]), (5, [1]))]
 
-    async def score(prompt, completions):
+    async def score(prompt, completions, memory):
         return [Score(float(index)) for index in range(len(completions))]
 
     async def fill():
@@ -48,7 +48,7 @@ def folder(tmp_path, model_folder):
         sampler = Sampler(learning.config(**SETTINGS), prompts, (tiny.EOS,), producer, folder.rollouts)
         await sampler.advance(0)
         for step in range(3):
-            await sampler.filter(Draw(step, 0, 2))
+            await sampler.filter(Draw(step, 0))
 
     asyncio.run(fill())
     return folder
@@ -92,19 +92,42 @@ def test_catching_up_gives_the_same_bits_even_if_the_settings_have_since_changed
     torch.testing.assert_close(weights(resumed), weights(learner), rtol=0, atol=0)
 
 
-def test_a_checkpoint_can_be_tried_again_and_a_damaged_one_is_named(new_learner, folder):
+def test_a_damaged_checkpoint_is_passed_over_and_later_written_again(new_learner, folder):
     learner = new_learner()
-    learner.train(0)
-    folder.storage.write("checkpoints", b"a file in the folder's way")
-    with pytest.raises(OSError, match="checkpoints"):
-        learner.checkpoint(1)
-    folder.storage.remove("checkpoints")
-    learner.checkpoint(1)
+    for step in range(2):
+        learner.train(step)
+        learner.checkpoint(step + 1, wait=False)
+    learner.checkpoint(2)
+    shard = "checkpoints/000002/__0_0.distcp"
+    data = bytearray(folder.storage.read(shard))
+    data[len(data) // 2] ^= 1
+    folder.storage.write(shard, bytes(data))
 
-    shard = "checkpoints/000001/__0_0.distcp"
-    folder.storage.write(shard, bytes(folder.storage.size(shard)))
-    with pytest.raises(RunError, match=r"Could not read .*000001.*delete it"):
-        new_learner(version=1)
+    resumed = new_learner(version=3)
+
+    assert resumed.version == 1
+    assert resumed.damaged_checkpoints == [f"{folder.url}/{shard} is not as it was written"]
+    resumed.train(1)
+    resumed.checkpoint(2)
+    torch.testing.assert_close(weights(new_learner(version=3)), weights(learner), rtol=0, atol=0)
+    assert folder.storage.names("checkpoints") == ["000001", "000002"]
+
+
+def test_an_upload_that_fails_in_the_background_is_reported_and_prunes_nothing(new_learner, folder):
+    learner = new_learner(keep_last_n_checkpoints=1)
+    learner.train(0)
+    learner.checkpoint(1)
+    learner.train(1)
+
+    def refuse(*_):
+        raise PermissionError("read-only")
+
+    folder.checkpoints.seal = refuse
+    learner.checkpoint(2, wait=False)
+    for call in (lambda: learner.checkpoint(2), lambda: learner.train(2)):
+        with pytest.raises(PermissionError):
+            call()
+    assert folder.checkpoints.versions() == [1]
 
 
 def test_half_updated_weights_are_never_saved_or_served(new_learner):

@@ -42,7 +42,7 @@ class World:
 
         return generate
 
-    async def score(self, prompt, completions):
+    async def score(self, prompt, completions, memory):
         rewards = [self.reward(int(prompt.tokens_P[0]), index) for index in range(len(completions))]
         return [Score(reward, error="the judge is down" if reward is None else None) for reward in rewards]
 
@@ -50,12 +50,12 @@ class World:
         """As the flow does, with each call made `repeat` times at once. `early` draws before the sync."""
         for step in range(len(self.folder.rollouts.steps()), until):
             self.version = max(step - 1, 0) if early else step
-            draw = Draw(step, 0, self.config.sampling.num_unique_prompts_rollout)
+            draw, missing = Draw(step, 0), True
             await asyncio.gather(*(self.sampler.advance(self.version) for _ in range(repeat)))
-            while draw.groups:
+            while missing:
                 for call in (self.sampler.generate, self.sampler.score, self.sampler.filter):
                     (missing,) = set(await asyncio.gather(*(call(draw) for _ in range(repeat))))
-                draw = Draw(step, draw.round + 1, missing)
+                draw = Draw(step, draw.round + 1)
         return self
 
     def rows(self):
@@ -171,7 +171,7 @@ def test_the_driver_that_loses_the_race_for_a_step_stops(tmp_path):
         loser = World(tmp_path)
         await World(tmp_path).run(1)
         await loser.sampler.advance(0)
-        await loser.sampler.filter(Draw(0, 0, 3))
+        await loser.sampler.filter(Draw(0, 0))
 
     with pytest.raises(RunError, match="Another driver"):
         asyncio.run(go())

@@ -122,7 +122,7 @@ def test_a_resume_shows_other_changes_and_works_after_the_folder_has_moved(confi
 
     setup = check_run(moved.stored_config().with_leaves({"learning_rate": 0.5}))
 
-    assert (setup.folder.url, setup.stored_steps, setup.checkpointed_steps) == (moved.url, 2, 0)
+    assert (setup.folder.url, setup.stored_steps) == (moved.url, 2)
     assert "learning_rate: 0.001 -> 0.5" in caplog.text
 
 

@@ -56,15 +56,17 @@ def test_a_missing_or_damaged_step_is_named(folder):
         folder.rollouts.footers()
 
 
-def test_only_whole_checkpoints_count_and_pruning_keeps_the_newest(folder):
+def test_only_whole_checkpoints_count_and_pruning_keeps_the_newest(folder, tmp_path):
+    (staged := tmp_path / "staged").mkdir()
     checkpoints = folder.checkpoints
     assert checkpoints.latest() == 0
     for version in (1, 2, 3, 4, 5, 6):
-        folder.storage.write(f"checkpoints/{version:06d}/shard", b"weights")
+        (staged / "shard").write_bytes(b"weights")
+        files = checkpoints.take_shards(version, staged)
         if version not in (3, 6):
-            checkpoints.seal(version)
+            checkpoints.seal(version, files)
     assert checkpoints.latest() == 5
-    folder.storage.write("checkpoints/000005/shard", b"cut")
+    folder.storage.write("checkpoints/000005/shard", b"weighty")
     assert checkpoints.latest() == 4
 
     checkpoints.prune(4, keep=-1)

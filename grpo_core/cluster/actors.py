@@ -6,20 +6,24 @@ imported there too: the number of threads must be set first, and the sampler nev
 
 import asyncio
 import os
-from collections.abc import Callable, Sequence
+import threading
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
 import psutil
 import ray
 from ray.actor import ActorHandle
+from ray.exceptions import RayActorError
 
-from grpo_core.cluster.placement import Hardware
-from grpo_core.cluster.waiting import wait_for
+from grpo_core.cluster.placement import ActorOptions, Hardware
 from grpo_core.config import RunConfig
 from grpo_core.data.prompt_set import PromptSet
-from grpo_core.errors import InputError
+from grpo_core.errors import InputError, ProcessLost
 from grpo_core.generation.engine import Engine, EngineSpec, Request
+from grpo_core.generation.episode import EpisodeSpec, Player
 from grpo_core.generation.evaluation import evaluate
 from grpo_core.generation.memory import MAX_SAMPLES, ModelShape, engine_memory
 from grpo_core.generation.producer import GroupProducer
@@ -27,18 +31,45 @@ from grpo_core.generation.sampler import Draw, Sampler
 from grpo_core.models.source import ModelSource
 from grpo_core.rewards.scorer import Scorer, ScorerSpec
 from grpo_core.rollouts import Completion, Prompt, Score
+from grpo_core.run.recovery import Pulse
 from grpo_core.store.folder import RunFolder
 
+# Ray's default of 1,000 would let queued groups block the calls that update the weights.
+UNLIMITED_CALLS = 1_000_000
 
-class EngineActor:
+
+def spawn(shell: type, options: ActorOptions, *args: Any) -> ActorHandle:
+    """Pings get a thread of their own, so that a busy actor still answers."""
+    calls = {} if shell is LearnerActor else {"max_concurrency": UNLIMITED_CALLS}
+    actor = ray.remote(concurrency_groups={"pulse": 1})(shell)
+    # Ray's head would keep an event for every call.
+    return actor.options(num_cpus=0, enable_task_events=False, **calls, **options).remote(*args)
+
+
+class _Supervised:
+    """Exits when the pings stop, so that a frozen driver does not keep its GPUs."""
+
+    _pinged: threading.Event | None = None
+
+    def ping(self, timeout: float) -> None:
+        if self._pinged is None:
+            self._pinged = threading.Event()
+            threading.Thread(target=_exit_unless, args=(self._pinged, Pulse(timeout)), daemon=True).start()
+        self._pinged.set()
+        while _has_frozen_child():  # then this actor is as good as frozen
+            time.sleep(0.1)
+        self._check()
+
+    def _check(self) -> None:
+        """Raises, or blocks, if the actor cannot work."""
+
+
+class EngineActor(_Supervised):
     _engine: Engine
 
-    def __init__(self) -> None:
-        self._failures: asyncio.Queue[Exception] = asyncio.Queue()
-
-    async def watch(self) -> None:
-        """Never returns, but fails as soon as this process dies or cannot take its weights."""
-        raise await self._failures.get()
+    def _check(self) -> None:
+        if hasattr(self, "_engine"):
+            asyncio.run_coroutine_threadsafe(self._engine.check(), self._loop).result()
 
     async def start(
         self, config: RunConfig, source: ModelSource, shape: ModelShape, hardware: Hardware, seed: int
@@ -47,6 +78,7 @@ class EngineActor:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         import torch
 
+        self._loop = asyncio.get_running_loop()
         spec = EngineSpec(
             str(source.folder()),
             config.dtype_name(hardware.on_gpu),
@@ -54,6 +86,7 @@ class EngineActor:
             MAX_SAMPLES,
             seed,
             source.trust_remote_code,
+            config.cluster.deterministic,
         )
         if hardware.engine == "vllm":
             from grpo_core.generation.vllm_engine import VllmEngine
@@ -74,49 +107,53 @@ class EngineActor:
         await self._engine.begin_update(drain)
 
     async def receive(self, message: bytes) -> None:
-        try:
-            await self._engine.receive(message)
-        except Exception as error:
-            self._failures.put_nowait(error)  # the sender may be stuck in a collective, and never see it
-            raise
+        await self._engine.receive(message)
 
     async def finish_update(self, version: int) -> int:
         return await self._engine.finish_update(version)
 
-    async def close(self) -> None:
-        self._engine.close()
+    async def abandon(self) -> None:
+        await self._engine.abandon()
 
 
-class ScorerActor:
+class ScorerActor(_Supervised):
     async def start(self, spec: ScorerSpec) -> None:
         self._scorer = Scorer(spec)
 
-    async def score(self, prompt: Prompt, completions: Sequence[Completion]) -> list[Score]:
-        return await self._scorer.score(prompt, completions)
+    async def score(
+        self, prompt: Prompt, completions: Sequence[Completion], memory: str | None
+    ) -> list[Score]:
+        return await self._scorer.score(prompt, completions, memory)
 
     async def take_warnings(self) -> list[str]:
         return self._scorer.take_warnings()
 
-    async def close(self) -> None:
-        self._scorer.close()
 
-
-class SamplerActor:
+class SamplerActor(_Supervised):
     async def start(
         self,
         config: RunConfig,
+        folder: RunFolder,
         prompts: PromptSet,
         stop_token_ids: tuple[int, ...],
+        episodes: EpisodeSpec,
         reward_hashes: dict[str, str],
-        folder: RunFolder,
-        engines: Sequence[ActorHandle],
-        scorer: ActorHandle,
     ) -> None:
         self._config, self._stop_token_ids, self._folder = config, stop_token_ids, folder
-        self._producer = GroupProducer([engine.generate.remote for engine in engines], scorer.score.remote)
+        self._player = Player(episodes)
+        self._producer = GroupProducer(play=self._player.play)
         self._sampler = Sampler(
             config, prompts, stop_token_ids, self._producer, folder.rollouts, reward_hashes
         )
+
+    async def add_engine(self, engine: ActorHandle) -> None:
+        self._producer.engines.add(_while_alive(engine, "generate"))
+
+    async def add_scorer(self, scorer: ActorHandle) -> None:
+        self._producer.scorers.add(_while_alive(scorer, "score"))
+
+    async def close(self) -> None:
+        await self._player.close()
 
     async def advance(self, version: int) -> None:
         await self._sampler.advance(version)
@@ -135,7 +172,7 @@ class SamplerActor:
         return await evaluate(self._producer, prompts, version, self._stop_token_ids, self._config, log)
 
 
-class LearnerActor:
+class LearnerActor(_Supervised):
     """Not async, so a repeated call queues behind the first and then finds its work done."""
 
     def __init__(self, config: RunConfig, hardware: Hardware, rank: int) -> None:
@@ -149,7 +186,10 @@ class LearnerActor:
         self._store, address = host_store(ray.util.get_node_ip_address(), self._timeout)
         return address
 
-    def start(self, address: tuple[str, int], source: ModelSource, folder: RunFolder, version: int) -> None:
+    def start(
+        self, address: tuple[str, int], source: ModelSource, folder: RunFolder, at_most: int
+    ) -> tuple[int | None, list[str]]:
+        """Returns the version of the checkpoint that was loaded, and the faults of any passed over."""
         import torch
 
         from grpo_core.learner.learner import Learner, join_ranks
@@ -160,21 +200,23 @@ class LearnerActor:
             )
         device = torch.device("cuda:0" if self._hardware.on_gpu else "cpu")  # Ray shows each rank one GPU
         join_ranks(address, self._rank, self._config.learners.world_size, device, self._timeout)
-        self._learner = Learner(self._config, source, folder, device, version)
+        self._learner = Learner(self._config, source, folder, device, at_most)
+        return self._learner.version, self._learner.damaged_checkpoints
 
     def connect(self, engines: Sequence[ActorHandle]) -> None:
         """For the first rank, which sends the weights."""
         from grpo_core.weights.transports import WeightSender
 
-        def post(index: int, message: bytes) -> Callable[[], Any]:
-            ref = engines[index].receive.remote(message)
-            return lambda: wait_for(
-                f"the weight transfer to engine {index}", [ref], self._timeout.total_seconds()
-            )
+        def post(index: int, message: bytes) -> Future:
+            return engines[index].receive.remote(message).future()
 
+        if not hasattr(self, "_buffer"):  # an engine that shares the GPU keeps it mapped
+            self._buffer = self._learner.bucket_buffer()
         workers = [self._config.engines.vllm_tensor_parallel_size] * len(engines)
-        buffer, host = self._learner.bucket_buffer(), ray.util.get_node_ip_address()
-        self._sender = WeightSender(self._hardware.transport, buffer, post, workers, host)
+        # Longer than the driver's patience, so that a frozen engine is blamed and not the transfer.
+        limit = timedelta(seconds=2 * self._config.cluster.heartbeat_timeout)
+        host = ray.util.get_node_ip_address()
+        self._sender = WeightSender(self._hardware.transport, self._buffer, post, workers, host, limit)
 
     def send_weights(self, version: int) -> None:
         self._learner.gather(version, lambda weights: self._sender.send(weights))
@@ -182,11 +224,37 @@ class LearnerActor:
     def train(self, step: int) -> dict[str, float]:
         return self._learner.train(step)
 
-    def checkpoint(self, version: int) -> None:
-        self._learner.checkpoint(version)
+    def checkpoint(self, version: int, wait: bool) -> None:
+        self._learner.checkpoint(version, wait)
 
     def export(self, version: int, name: str, stop_token_ids: tuple[int, ...]) -> None:
         self._learner.export(version, name, stop_token_ids)
+
+
+def _while_alive(actor: ActorHandle, method: str) -> Callable[..., Awaitable[Any]]:
+    async def call(*args: Any) -> Any:
+        try:
+            return await getattr(actor, method).remote(*args)
+        except RayActorError as error:
+            # It may only be out of our reach. We will not use it again, so have the driver replace it.
+            await asyncio.to_thread(ray.kill, actor)
+            raise ProcessLost(str(error)) from error
+
+    return call
+
+
+def _exit_unless(pinged: threading.Event, pulse: Pulse) -> None:
+    while not pulse.is_gone(pinged.is_set()):
+        pinged.clear()
+        time.sleep(pulse.interval)
+    os._exit(1)
+
+
+def _has_frozen_child() -> bool:
+    try:
+        return os.waitid(os.P_ALL, 0, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:
+        return False
 
 
 def _use_share_of_cores(config: RunConfig, peers: int) -> None:

@@ -10,6 +10,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from grpo_core.cluster.waiting import in_background
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError, RunError
 from grpo_core.generation.engine import check_vllm_installed
@@ -24,11 +25,13 @@ class Hardware:
     on_gpu: bool
     shared: bool
     """The learner and the engine are on one GPU."""
-    engine: str
+    engine: str | None
     transport: str
 
     @classmethod
-    def detect(cls, config: RunConfig, gpus: int, with_learners: bool = True) -> Self:
+    def detect(cls, config: RunConfig, gpus: int, with_learners: bool = True, generates: bool = True) -> Self:
+        if not generates:
+            return cls(gpus > 0, False, None, "cpu")
         engines = config.engines
         needed = config.learners.world_size + engines.vllm_num_engines * engines.vllm_tensor_parallel_size
         shared = with_learners and gpus > 0 and needed == 2 and (engines.single_gpu_mode or gpus == 1)
@@ -49,7 +52,8 @@ class Hardware:
 
     def __str__(self) -> str:
         place = "one shared GPU" if self.shared else "GPUs" if self.on_gpu else "the CPU"
-        return f"{place}, with {'vLLM' if self.engine == 'vllm' else 'the built-in engine'}"
+        engine = {"vllm": "vLLM", "builtin": "the built-in engine", None: "no engine"}[self.engine]
+        return f"{place}, with {engine}"
 
 
 @dataclass(frozen=True)
@@ -63,12 +67,12 @@ class Placement:
 
 
 @contextmanager
-def reserve(config: RunConfig, is_private: bool, with_learners: bool) -> Iterator[Placement]:
+def reserve(config: RunConfig, is_private: bool, with_learners: bool, generates: bool) -> Iterator[Placement]:
     """All of a run's GPUs are reserved at once, so two runs cannot each hold half and wait."""
     gpus = _count_gpus(ray.cluster_resources())
-    hardware = Hardware.detect(config, gpus, with_learners)
+    hardware = Hardware.detect(config, gpus, with_learners, generates)
     per_node = config.learners.num_learners_per_node if with_learners else []
-    count, width = config.engines.vllm_num_engines, config.engines.vllm_tensor_parallel_size
+    count, width = config.engines.vllm_num_engines * generates, config.engines.vllm_tensor_parallel_size
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     beside_driver = {"scheduling_strategy": here}
     if not hardware.on_gpu:
@@ -101,7 +105,7 @@ def reserve(config: RunConfig, is_private: bool, with_learners: bool) -> Iterato
             engines = [within(len(per_node) + index, width) for index in range(count)]
             yield Placement(hardware, learners, engines, beside_driver)
     finally:
-        remove_placement_group(group)
+        futures.wait([in_background("release GPUs", lambda: remove_placement_group(group))], 2)
 
 
 def _count_gpus(resources: dict[str, float]) -> int:

@@ -1,22 +1,28 @@
 """Joining a Ray cluster, or starting a private one that talks to nothing but loopback."""
 
+import atexit
 import os
 import secrets
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from tempfile import TemporaryDirectory
+from concurrent import futures
+from contextlib import closing, contextmanager
+from typing import Any
 from unittest import mock
 
-import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import auto_init_hook, ray_constants, services
 from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
+from grpo_core.cluster.waiting import in_background
 from grpo_core.errors import InputError, RunError
+from grpo_core.run.janitor import Janitor
+
+SHUTDOWN_SECONDS = 5
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -61,49 +67,43 @@ def _joined(address: str) -> Iterator[None]:
     try:
         yield
     finally:
-        ray.shutdown()
+        _disconnect()
 
 
 @contextmanager
 def _private() -> Iterator[None]:
-    before = set(psutil.Process().children())
     environment = _PRIVATE_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+    def start_apart(*args: Any, **options: Any) -> subprocess.Popen:
+        """A signal to the driver's process group must leave the actors alive for a last checkpoint."""
+        process = subprocess.Popen(*args, **options, start_new_session=True)
+        janitor.adopt(process.pid)
+        return process
+
     with (
         _authenticated_environment(environment),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         # Even with the dashboard and usage statistics off, Ray starts a process that asks cloud metadata
         # addresses where it is running. It has no switch for that.
         mock.patch.object(Node, "start_api_server"),
+        mock.patch.object(services, "ConsolePopen", start_apart),
         # Not under TMPDIR, which may be too long a path for a Unix socket.
-        TemporaryDirectory(prefix="grpo-", dir="/tmp", ignore_cleanup_errors=True) as scratch,
+        closing(Janitor("grpo-", "/tmp")) as janitor,
     ):
         try:
             with _own_sigterm_handler():
                 # Ray starts an idle worker for each CPU, and our actors ask for none.
-                ray.init(address="local", include_dashboard=False, num_cpus=1, _temp_dir=scratch)
-            roots = set(psutil.Process().children()) - before
-        except BaseException:
-            _shut_down(set(psutil.Process().children()) - before)
-            raise
-        try:
+                ray.init(address="local", include_dashboard=False, num_cpus=1, _temp_dir=janitor.folder)
             yield
         finally:
-            _shut_down(roots)
+            _disconnect()
 
 
-def _shut_down(roots: set[psutil.Process]) -> None:
-    """Ray's agents and vLLM's workers can outlive `ray.shutdown`, so list the whole tree first."""
-    tree = list(roots)
-    for root in roots:
-        with suppress(psutil.NoSuchProcess):
-            tree += root.children(recursive=True)
-    try:
-        ray.shutdown()
-    finally:
-        for process in tree:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(tree, timeout=3)
+def _disconnect() -> None:
+    # Or a late call from another thread would start a default cluster, open to the network.
+    auto_init_hook.enable_auto_connect = False
+    if futures.wait([in_background("ray shutdown", ray.shutdown)], SHUTDOWN_SECONDS).not_done:
+        atexit.unregister(ray.shutdown)  # with Ray's head gone it never returns
 
 
 @contextmanager

@@ -1,14 +1,30 @@
 """Waiting for actors. Every wait has a limit, and its error says what it waited for."""
 
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
-from typing import Any
+from contextvars import copy_context
+from typing import Any, TypeVar
 
 from ray import ObjectRef
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 
-from grpo_core.errors import GrpoError, RunError
+from grpo_core.errors import GrpoError, ProcessLost, RunError
+
+T = TypeVar("T")
+
+
+class Died(ProcessLost):
+    """The very actor that was called, rather than one that it depends on."""
+
+
+class Overdue(RunError):
+    """The time limit passed."""
+
+
+class Faulted(RunError):
+    """What torch raises when a collective or a device fails. A new process may do better."""
 
 
 def wait_for(
@@ -16,7 +32,7 @@ def wait_for(
 ) -> list[Any]:
     """Ends at the first failure, since the ranks beside a failed one may never return.
 
-    `alarms` only ever fail. They stand for actors that the awaited ones depend on.
+    `alarms` only ever fail, and their error is raised as it is.
     """
     # Not `ray.get`, which turns the exception that Prefect raises on SIGTERM into a SystemError.
     results = [ref.future() for ref in refs]
@@ -24,19 +40,51 @@ def wait_for(
     while pending:
         done, _ = futures.wait([*alarms, *pending], deadline - time.monotonic(), futures.FIRST_COMPLETED)
         if not done:
-            raise RunError(f"Gave up waiting for {what} after {seconds:g} s. --task_timeout sets this limit.")
-        for future in (*alarms, *pending):
-            if future in done and (error := future.exception()):
-                raise _explained(error, what) from error
+            raise Overdue(f"Gave up waiting for {what} after {seconds:g} s. --task_timeout sets this limit.")
+        raise_any(alarms)
+        for future in done:
+            if error := future.exception():
+                raise explained(error, what) from error
         pending -= done
     return [future.result() for future in results]
 
 
-def _explained(error: BaseException, what: str) -> BaseException:
+def raise_any(alarms: Sequence[futures.Future]) -> None:
+    for alarm in alarms:
+        if alarm.done():
+            alarm.result()
+
+
+def explained(error: BaseException, what: str) -> GrpoError:
+    is_direct = not isinstance(error, RayTaskError)
     while isinstance(error, RayTaskError):
         error = error.cause
-    if isinstance(error, GrpoError | OSError):  # the first speaks for itself, and tasks retry the second
+    if isinstance(error, GrpoError):
         return error
     if isinstance(error, RayError):
-        return RunError(f"A process died during {what}. {' '.join(str(error).split())}")
-    return RunError(f"Failed during {what}: {type(error).__name__}: {error}")
+        kind = Died if is_direct and isinstance(error, RayActorError | OutOfMemoryError) else ProcessLost
+        return kind(f"A process died during {what}{_how(str(error))}.")
+    message = f"Failed during {what}: {type(error).__name__}: {error}"
+    return Faulted(message) if isinstance(error, RuntimeError) else RunError(message)
+
+
+def in_background(name: str, action: Callable[[], T]) -> futures.Future[T]:
+    """On a daemon thread: Ray's blocking calls have no time limit, and one may have to be left behind."""
+    result: futures.Future[T] = futures.Future()
+
+    def run() -> None:
+        try:
+            result.set_result(action())
+        except BaseException as error:
+            result.set_exception(error)
+
+    # The context says which flow run a message belongs to.
+    threading.Thread(target=copy_context().run, args=(run,), name=name, daemon=True).start()
+    return result
+
+
+def _how(report: str) -> str:
+    """Ray's report lists every possible cause, and so would mislead. The log has it in full."""
+    if "running low on memory" in report:
+        return ", because its node was low on memory"
+    return ", with its node" if "node has died" in report or "node was terminated" in report else ""

@@ -7,7 +7,7 @@ B counts samples, U distinct prompts, L cached tokens and V the vocabulary.
 import asyncio
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -51,7 +51,9 @@ class BuiltinEngine(Engine):
         self._tokenizer = AutoTokenizer.from_pretrained(spec.model_folder, **trust)
         shape = ModelShape.of(self._model.config.get_text_config())
         cache_tokens = CACHE_BYTES // (shape.cache_per_token * self._model.dtype.itemsize)
-        super().__init__(cache_tokens, min(spec.max_samples, MAX_BATCH), shares_prompts=False)
+        spec = replace(spec, max_samples=min(spec.max_samples, MAX_BATCH))
+        super().__init__(spec, cache_tokens, shares_prompts=False)
+        self._gather_seconds = 0 if spec.deterministic else GATHER_SECONDS
         self._receiver = WeightReceiver(self._load, device)
         self._thread = ThreadPoolExecutor(1)  # one thread, so that a load never overlaps a forward pass
         self._waiting: list[_Sequence] = []
@@ -62,6 +64,9 @@ class BuiltinEngine(Engine):
 
     async def receive(self, message: bytes) -> None:
         await asyncio.wrap_future(self._thread.submit(self._receiver.handle, message))
+
+    async def check(self) -> None:
+        """It is all in this process."""
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -85,11 +90,11 @@ class BuiltinEngine(Engine):
 
     async def _serve(self) -> None:
         while self._waiting:
-            await asyncio.sleep(GATHER_SECONDS)
+            await asyncio.sleep(self._gather_seconds)
             self._batch, self._waiting = self._waiting, []
             steps = self._decode(self._batch)
             try:
-                while self._batch:
+                while not all(sequence.result.done() for sequence in self._batch):
                     await self._unpaused.wait()
                     version = self.version
                     await asyncio.wrap_future(self._thread.submit(next, steps))
@@ -102,6 +107,7 @@ class BuiltinEngine(Engine):
                 for sequence in self._batch:
                     if not sequence.result.done():
                         sequence.result.set_exception(error)
+            self._batch = []
 
     def _decode(self, batch: list[_Sequence]) -> Iterator[None]:
         """Each `next` adds a token to every unfinished sequence."""

@@ -25,7 +25,8 @@ class Request:
     stop_token_ids: tuple[int, ...] = ()
     stop_strings: tuple[str, ...] = ()
     seed: tuple[int, ...] = (0,)
-    """With a sample's index, seeds that sample in the built-in engine. vLLM draws from one stream."""
+    """With a sample's index, seeds that sample in the built-in engine. vLLM draws from one stream,
+    unless it is `deterministic`."""
     urgent: bool = False
 
 
@@ -41,6 +42,8 @@ class EngineSpec:
     """The most that are decoded at once."""
     seed: int = 0
     trust_remote_code: bool = False
+    deterministic: bool = False
+    """Serve one request at a time, since what shares a batch changes how its sums are rounded."""
 
 
 class Engine(ABC):
@@ -49,14 +52,27 @@ class Engine(ABC):
     Nothing is sampled in between, and an update that failed can be begun again.
     """
 
-    def __init__(self, cache_tokens: int, max_samples: int, shares_prompts: bool) -> None:
+    def __init__(self, spec: EngineSpec, cache_tokens: int, shares_prompts: bool) -> None:
         self.version = 0
-        self._gate = Gate(cache_tokens, max_samples)
+        self._gate = Gate(0 if spec.deterministic else cache_tokens, spec.max_samples)
+        self._requests: set[asyncio.Task] = set()
         self._shares_prompts = shares_prompts
         self._usual_length: float | None = None
         self._finished_tokens = 0
 
     async def generate(self, request: Request) -> list[Completion]:
+        """Raises ProcessLost if the engine has died."""
+        task = asyncio.create_task(self._generate(request))
+        self._requests.add(task)
+        task.add_done_callback(self._requests.discard)
+        return await task
+
+    async def abandon(self) -> None:
+        """Drop every request, because whoever made them has died."""
+        for task in self._requests:
+            task.cancel()
+
+    async def _generate(self, request: Request) -> list[Completion]:
         # Room is set aside for a usual response; reserving `max_tokens` would leave most of the cache empty.
         each = int(min(self._usual_length or request.max_tokens, request.max_tokens))
         once = len(request.prompt_P)
@@ -65,17 +81,17 @@ class Engine(ABC):
         await self._gate.enter(once + each * request.samples, request.samples, request.urgent)
 
         async def sample(index: int) -> Completion:
-            try:
-                completion = await self._sample(request, index)
-            finally:
-                self._gate.leave(each, 1)
+            completion = await self._sample(request, index)
             self._finished_tokens += len(completion.tokens_T)
             usual = self._usual_length or request.max_tokens
             self._usual_length = usual + (len(completion.tokens_T) - usual) / 64
             return completion
 
+        samples = [asyncio.create_task(sample(index)) for index in range(request.samples)]
+        for task in samples:
+            task.add_done_callback(lambda _: self._gate.leave(each, 1))
         try:
-            return await asyncio.gather(*map(sample, range(request.samples)))
+            return await asyncio.gather(*samples)
         finally:
             self._gate.leave(once, 0)
 
@@ -97,6 +113,10 @@ class Engine(ABC):
     @abstractmethod
     async def receive(self, message: bytes) -> None:
         """Pass a `WeightSender`'s message to the `WeightReceiver` of each worker."""
+
+    @abstractmethod
+    async def check(self) -> None:
+        """Returns once every process of the engine has answered."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -20,7 +20,12 @@ class Gate:
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         heapq.heappush(self._waiting, (not urgent, next(self._arrivals), tokens, samples, turn))
         self._admit()
-        await turn
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():  # let in, but cancelled before it could start
+                self.leave(tokens, samples)
+            raise
 
     def leave(self, tokens: int, samples: int) -> None:
         self._tokens -= tokens

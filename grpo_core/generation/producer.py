@@ -3,13 +3,16 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 from grpo_core.generation.engine import Request
+from grpo_core.generation.roster import Roster, Seat
 from grpo_core.rollouts import Completion, Group, Prompt, Score, Slot
 
 Generate = Callable[[Request], Awaitable[list[Completion]]]
-ScoreGroup = Callable[[Prompt, Sequence[Completion]], Awaitable[list[Score]]]
+Play = Callable[[Generate, Prompt, Request], Awaitable[list[Completion]]]
+ScoreGroup = Callable[[Prompt, Sequence[Completion], str | None], Awaitable[list[Score]]]
 
 
 @dataclass(frozen=True)
@@ -21,15 +24,19 @@ class PendingGroup:
 class GroupProducer:
     """A group stays on one engine, so that its prompt is prefilled once, and is scored as soon as it ends."""
 
-    def __init__(self, engines: Sequence[Generate], score: ScoreGroup) -> None:
-        self._engines, self._score = engines, score
-        self._loads = [0] * len(engines)  # groups, by engine
+    def __init__(
+        self, engines: Sequence[Generate] = (), *scorers: ScoreGroup, play: Play | None = None
+    ) -> None:
+        self.engines, self.scorers = Roster(*engines), Roster(*scorers)
+        self._play = play or (lambda generate, prompt, request: generate(request))
+        self._running = 0  # groups
         self._idle_since: float | None = None  # until the first group, the engines are still loading
         self._idle_seconds = 0.0
 
-    def start(self, slot: Slot, prompt: Prompt, request: Request) -> PendingGroup:
-        generated = asyncio.create_task(self._generate(request))
-        return PendingGroup(generated, asyncio.create_task(self._score_when_done(slot, prompt, generated)))
+    def start(self, slot: Slot, prompt: Prompt, request: Request, memory: str | None = None) -> PendingGroup:
+        """`memory` is what the rewards last remembered of this prompt."""
+        generated = asyncio.create_task(self._generate(prompt, request))
+        return PendingGroup(generated, asyncio.create_task(self._score(slot, prompt, generated, memory)))
 
     def take_idle_seconds(self) -> float:
         """How long no engine had work, since this was last asked."""
@@ -37,27 +44,32 @@ class GroupProducer:
         seconds, self._idle_seconds = self._idle_seconds, 0.0
         return seconds
 
-    async def _generate(self, request: Request) -> tuple[list[Completion], float]:
-        index = self._loads.index(min(self._loads))
+    async def _generate(self, prompt: Prompt, request: Request) -> tuple[list[Completion], float]:
         self._count_idle_time()
-        self._loads[index] += 1
+        self._running += 1
         started = time.monotonic()
         try:
-            return await self._engines[index](request), time.monotonic() - started
+            with closing(Seat(self.engines)) as engine:
+                return await self._play(engine, prompt, request), time.monotonic() - started
         finally:
             self._count_idle_time()
-            self._loads[index] -= 1
+            self._running -= 1
 
-    async def _score_when_done(
-        self, slot: Slot, prompt: Prompt, generated: Awaitable[tuple[list[Completion], float]]
+    async def _score(
+        self,
+        slot: Slot,
+        prompt: Prompt,
+        generated: Awaitable[tuple[list[Completion], float]],
+        memory: str | None,
     ) -> Group:
         completions, seconds = await generated
         started = time.monotonic()
-        scores = await self._score(prompt, completions)
+        with closing(Seat(self.scorers)) as scorer:
+            scores = await scorer(prompt, completions, memory)
         return Group(slot, prompt, tuple(completions), tuple(scores), seconds, time.monotonic() - started)
 
     def _count_idle_time(self) -> None:
         now = time.monotonic()
-        if self._idle_since is not None and not any(self._loads):
+        if self._idle_since is not None and not self._running:
             self._idle_seconds += now - self._idle_since
         self._idle_since = now

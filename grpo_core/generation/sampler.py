@@ -24,7 +24,6 @@ class Draw:
 
     step: int
     round: int
-    groups: int
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,8 @@ class _Admitted:
 class Sampler:
     """Steps take groups in the order admitted, so none is thrown away or outlives `async_steps`.
 
-    Every call may be repeated: it joins the work that the first began, and takes no new groups.
+    Every call may be repeated: it joins the work that the first began, and takes no new groups. A sampler
+    that replaces a dead one starts the step afresh, at whatever round is asked of it.
     """
 
     def __init__(
@@ -56,7 +56,9 @@ class Sampler:
         self._step = len(commits)  # the one being drawn
         self._admitted_until = self._step  # steps before this have had their prompts admitted
         self._queue: deque[_Admitted] = deque()
-        self._rounds: list[list[_Admitted]] = []
+        self._rounds: dict[int, list[_Admitted]] = {}
+        self._missing = config.sampling.num_unique_prompts_rollout
+        self._memories = {key: text for commit in commits for key, text in commit.memories.items()}
         self._idle_seconds = 0.0
         self._committing = asyncio.Lock()
 
@@ -79,7 +81,7 @@ class Sampler:
             if draw.step < self._step:
                 return 0
             await self.score(draw)
-            drawn = [admitted for taken in self._rounds[: draw.round + 1] for admitted in taken]
+            drawn = [one for number, taken in self._rounds.items() if number <= draw.round for one in taken]
             groups = [
                 filter_group(admitted.group.scored.result(), self._config.filters) for admitted in drawn
             ]
@@ -87,7 +89,9 @@ class Sampler:
                 groups, self._config.sampling.num_unique_prompts_rollout, self._config.filters
             )
             self._check_progress(groups, missing)
-            if not missing:
+            if missing:
+                self._missing = missing
+            else:
                 await self._commit(groups, drawn[-1].cursor)
             return missing
 
@@ -106,25 +110,25 @@ class Sampler:
                 stop_strings=tuple(sampling.stop_strings),
                 seed=(self._config.run.seed, slot.epoch, slot.position, 0),
             )
-            self._queue.append(_Admitted(self._producer.start(slot, prompt, request), self._ledger.cursor))
+            group = self._producer.start(slot, prompt, request, self._memories.get(prompt.prompt_id))
+            self._queue.append(_Admitted(group, self._ledger.cursor))
 
     def _take(self, draw: Draw) -> list[_Admitted]:
         if draw.step < self._step:
             return []
-        if draw.step > self._step or draw.round > len(self._rounds) or draw.step >= self._admitted_until:
+        if draw.step > self._step or draw.step >= self._admitted_until:
             raise RunError(f"Step {draw.step}, round {draw.round} was drawn out of turn.")
-        if draw.round == len(self._rounds):
-            if draw.round == 0:
-                # Read now and not at the commit, so that a retried commit has the same bytes.
+        if draw.round not in self._rounds:
+            if not self._rounds:
                 self._idle_seconds = self._producer.take_idle_seconds()
             else:
-                self._admit(draw.groups)  # to make up for what this round takes from later steps
-            if len(self._queue) < draw.groups:
+                self._admit(self._missing)  # to make up for what this round takes from later steps
+            if len(self._queue) < self._missing:
                 raise RunError(
                     f"no_resampling_pass_rate has retired every prompt after {self._step} steps. To finish "
                     f"there, resume with --total_episodes {self._step * self._config.samples_per_step}."
                 )
-            self._rounds.append([self._queue.popleft() for _ in range(draw.groups)])
+            self._rounds[draw.round] = [self._queue.popleft() for _ in range(self._missing)]
         return self._rounds[draw.round]
 
     def _check_progress(self, groups: Sequence[FilteredGroup], missing: int) -> None:
@@ -144,12 +148,16 @@ class Sampler:
             "batch/no_resampled_prompts": len(retired),
             "time/generation_waiting_for_trainer": self._idle_seconds,
         }
-        footer = Footer(config.model_dump(mode="json"), metrics, cursor, retired, self._reward_hashes)
+        memories = {g.group.prompt.prompt_id: memory for g in groups if (memory := g.group.scores[0].memory)}
+        settings = config.model_dump(mode="json")
+        footer = Footer(settings, metrics, cursor, retired, self._reward_hashes, memories)
         await asyncio.to_thread(
             lambda: self._log.commit(step, to_table(step, groups, len(self._prompts)), footer)
         )
         self._ledger.retire(retired)
-        self._step, self._rounds = step + 1, []
+        self._memories |= memories
+        self._step, self._rounds = step + 1, {}
+        self._missing = config.sampling.num_unique_prompts_rollout
 
 
 async def _all(tasks: Sequence[asyncio.Task]) -> None:

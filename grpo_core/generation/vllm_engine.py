@@ -1,6 +1,8 @@
 """vLLM's async engine behind the engine interface."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from grpo_core.config.hardware import EngineConfig
+from grpo_core.errors import ProcessLost
 from grpo_core.generation.engine import Engine, EngineSpec, Request
 from grpo_core.generation.memory import EngineMemory
 from grpo_core.rollouts import Completion
@@ -41,21 +44,28 @@ class VllmEngine(Engine):
             )
         )
         cache_tokens = self._llm.vllm_config.cache_config.kv_cache_size_tokens
-        super().__init__(cache_tokens, spec.max_samples, shares_prompts=config.vllm_enable_prefix_caching)
+        super().__init__(spec, cache_tokens, shares_prompts=config.vllm_enable_prefix_caching)
+        self._is_seeded = spec.deterministic  # a generator for each sample slows the sampling kernel
         self._ids = itertools.count()
         self._updates = 0
         # For each running request: (index of a token, policy version from that token on).
         self._version_changes: dict[str, list[tuple[int, int]]] = {}
 
     async def receive(self, message: bytes) -> None:
-        await self._llm.collective_rpc("receive_weights", args=(message,))
+        with self._while_alive():
+            await self._llm.collective_rpc("receive_weights", args=(message,))
+
+    async def check(self) -> None:
+        with self._while_alive():
+            await self._llm.collective_rpc("answer")
 
     def close(self) -> None:
         self._llm.shutdown()
 
     async def _pause(self) -> None:
         # Clearing the cache would make every running request prefill again.
-        await self._llm.pause_generation(mode="keep", clear_cache=False)
+        with self._while_alive():
+            await self._llm.pause_generation(mode="keep", clear_cache=False)
 
     def _mark_running(self) -> int:
         tokens = 0
@@ -68,24 +78,39 @@ class VllmEngine(Engine):
 
     async def _resume(self) -> None:
         self._updates += 1
-        await self._llm.resume_generation()
+        with self._while_alive():
+            await self._llm.resume_generation()
 
     async def _sample(self, request: Request, index: int) -> Completion:
         # The salt keeps a request from reusing a prefix that was cached under other weights.
         prompt = {"prompt_token_ids": request.prompt_P.tolist(), "cache_salt": str(self._updates)}
         request_id = str(next(self._ids))
         changes = self._version_changes[request_id] = [(0, self.version)]
+        parameters = _parameters(request, _seed(request, index) if self._is_seeded else None)
         try:
-            (final,) = [
-                output async for output in self._llm.generate(prompt, _parameters(request), request_id)
-            ]
+            with self._while_alive():
+                (final,) = [output async for output in self._llm.generate(prompt, parameters, request_id)]
         finally:
             del self._version_changes[request_id]
         return _completion(final.outputs[0], changes)
 
+    @contextmanager
+    def _while_alive(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._llm.errored:
+                raise ProcessLost("vLLM's engine process died; the log has its last words.") from error
+            raise
 
-def _parameters(request: Request) -> SamplingParams:
+
+def _seed(request: Request, index: int) -> int:
+    return int(np.random.SeedSequence((*request.seed, index)).generate_state(1)[0])
+
+
+def _parameters(request: Request, seed: int | None) -> SamplingParams:
     return SamplingParams(
+        seed=seed,
         max_tokens=request.max_tokens,
         temperature=request.temperature,
         top_p=request.top_p,

@@ -19,6 +19,9 @@ class WorkerExtension:
     def _weight_receiver(self) -> WeightReceiver:
         return WeightReceiver(self.model_runner.get_model().load_weights, self.device, self.rank)
 
+    def answer(self) -> None:
+        """A sign of life."""
+
     def receive_weights(self, message: bytes) -> None:
         """`load_weights` copies into the live tensors, so compiled code and CUDA graphs stay valid."""
         with torch.no_grad():

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import RunError
+from grpo_core.learner.checkpointing import Checkpointer
 from grpo_core.learner.conversion import gather_weights
 from grpo_core.learner.export import export_model
 from grpo_core.learner.state import TrainState
@@ -45,23 +46,25 @@ class Learner:
         device: torch.device,
         version: int = 0,
     ) -> None:
-        """Starts from the checkpoint of `version`, or for 0 from `source`."""
-        self._folder = folder
+        """Starts from the newest sound checkpoint up to `version`, or failing that from `source`."""
+        self._folder, self._checkpointer = folder, Checkpointer(folder, config)
         self.state = TrainState(config, source, device)
+        version, self.damaged_checkpoints = self._checkpointer.choose(version)
         if version:
             self.state.load(folder.checkpoints.url(version))
-        self._version: int | None = version  # None while an update is half done
+        self.version: int | None = version  # None while an update is half done
         self._saved_version = version
         self._last_metrics: dict[str, float] = {}
 
     def train(self, step: int) -> dict[str, float]:
         """Uses the step's commit and nothing else, so it does the same live and when catching up."""
-        if self._version == step + 1:
+        if self.version == step + 1:
             return self._last_metrics
         self._expect(step)
+        self._checkpointer.raise_if_failed()
         table, footer = self._folder.rollouts.read(step, SAMPLE_COLUMNS)
         config = RunConfig.model_validate(footer.settings)
-        self._version = None
+        self.version = None
         try:
             self._last_metrics = footer.metrics | train_step(self.state, trained_samples(table), step, config)
         except torch.OutOfMemoryError as error:
@@ -70,20 +73,17 @@ class Learner:
                 "--per_device_train_batch_size or --activation_memory_budget; on a shared GPU, lower "
                 f"--vllm_gpu_memory_utilization. ({str(error).partition(' If ')[0]})"
             ) from error
-        self._version = step + 1
+        self.version = step + 1
         return self._last_metrics
 
-    def checkpoint(self, version: int) -> None:
+    def checkpoint(self, version: int, wait: bool = True) -> None:
+        """Unless told to wait, returns while the shards are still on their way to the run folder."""
         self._expect(version)
-        if version == self._saved_version:
-            return
-        checkpoints = self._folder.checkpoints
-        self._on_first_rank(lambda: checkpoints.discard(version))
-        self.state.save(checkpoints.url(version))
-        self._on_first_rank(lambda: checkpoints.seal(version))
-        self._saved_version = version
-        keep = self.state.config.checkpoints.keep_last_n_checkpoints
-        self._on_first_rank(lambda: checkpoints.prune(version, keep))
+        if version != self._saved_version:
+            self._checkpointer.begin(version, self.state.save)
+            self._saved_version = version
+        if wait:
+            self._checkpointer.finish()
 
     def export(self, version: int, name: str, stop_token_ids: tuple[int, ...]) -> None:
         """Write a Hugging Face model to the folder `name` of the run."""
@@ -108,21 +108,9 @@ class Learner:
         return torch.empty(length, dtype=self.state.dtype, device=self.state.device)
 
     def _expect(self, version: int) -> None:
-        if self._version is None:
-            raise RunError("An update failed half way. Resume the run: it catches up from the stored steps.")
-        if self._version != version:
+        if self.version is None:
+            raise RunError("An update failed half way, so these weights cannot be used.")
+        if self.version != version:
             raise RunError(
-                f"The learner has trained {self._version} steps, but was asked to act after {version}."
+                f"The learner has trained {self.version} steps, but was asked to act after {version}."
             )
-
-    def _on_first_rank(self, action: Callable[[], None]) -> None:
-        """A storage error is raised on every rank, so that they stay in step for another try."""
-        failure: list[str | None] = [None]
-        if dist.get_rank() == 0:
-            try:
-                action()
-            except OSError as error:
-                failure = [str(error)]
-        dist.broadcast_object_list(failure)
-        if failure[0] is not None:
-            raise OSError(failure[0])

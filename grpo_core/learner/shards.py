@@ -1,18 +1,27 @@
-"""Reading and writing checkpoint shards at any fsspec URL, with errors that say what happened."""
+"""Reading and writing checkpoint shards, with errors that say what happened."""
 
+import errno
+import os
+import shutil
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
 from grpo_core.errors import RunError
+from grpo_core.store.retrying import lasting_failure
+
+_NEARLY_FULL_BYTES = 2**24
 
 
-def save_shards(state: dict[str, Any], url: str) -> None:
-    """A failure on one rank is raised on all, as an OSError, so that the task can be tried again."""
+def save_shards(state: dict[str, Any], folder: str) -> None:
+    """Each rank may name a folder of its own. A failure on one rank is raised on all."""
     try:
-        dcp.save(state, checkpoint_id=url)
+        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, sync_files=False))
     except dcp.CheckpointException as error:
-        raise OSError(f"Could not write {url}: {_first_cause(error)}") from error
+        cause = _first_cause(error)
+        if os.path.isdir(folder) and shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES:
+            cause = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))  # torch reports only a short write
+        raise lasting_failure(cause, f"write a checkpoint in {os.path.dirname(folder)}") from error
 
 
 def load_shards(state: dict[str, Any], url: str, alone: bool = False) -> None:
@@ -20,10 +29,8 @@ def load_shards(state: dict[str, Any], url: str, alone: bool = False) -> None:
     try:
         dcp.load(state, checkpoint_id=url, no_dist=alone)
     except dcp.CheckpointException as error:
-        raise RunError(
-            f"Could not read {url} ({type(_first_cause(error)).__name__}). If it is damaged, delete it: "
-            "the run then catches up from the checkpoint before."
-        ) from error
+        cause = _first_cause(error)
+        raise RunError(f"Could not load {url}: {type(cause).__name__}: {cause}") from error
 
 
 def _first_cause(error: dcp.CheckpointException) -> BaseException:

@@ -3,8 +3,9 @@
 import json
 import logging
 import subprocess
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -14,6 +15,7 @@ from grpo_core.errors import InputError
 from grpo_core.generation.engine import check_vllm_installed
 from grpo_core.run.inputs import Inputs, check_inputs
 from grpo_core.store.folder import LOG_FILE, MODEL_CONFIGS, RunFolder
+from grpo_core.store.lease import Lease, hold_lease
 from grpo_core.tracking.trackers import check_tracking
 
 logger = logging.getLogger("grpo")
@@ -29,13 +31,24 @@ class RunSetup:
     """With its name, paths and model revision pinned."""
     inputs: Inputs
     folder: RunFolder
-    checkpointed_steps: int
     stored_steps: int
-    is_finished: bool
+    is_finished: bool = False
+
+    @property
+    def total_steps(self) -> int:
+        return self.config.num_training_steps
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.config.data.dataset_mixer_list)
+
+    @property
+    def generates(self) -> bool:
+        return True
 
     def mark_finished(self) -> None:
         record = self.folder.read_record() or {}
-        self.folder.write_record(record | {"model_steps": self.config.num_training_steps})
+        self.folder.write_record(record | {"model_steps": self.total_steps})
 
 
 def check_run(config: RunConfig) -> RunSetup:
@@ -61,7 +74,7 @@ def check_run(config: RunConfig) -> RunSetup:
     inputs = check_inputs(config)
     config = _pinned(config, inputs, folder)
     if record is None or not stored_steps:
-        return RunSetup(config, inputs, folder, 0, 0, is_finished=False)
+        return RunSetup(config, inputs, folder, 0)
 
     changes = _allowed_changes(config, inputs, folder, record, stored_steps)
     if record.get("model_steps") == config.num_training_steps and folder.storage.exists("model/config.json"):
@@ -73,15 +86,27 @@ def check_run(config: RunConfig) -> RunSetup:
             )
             logger.warning("\n  ".join([heading, *ignored]))
         config = folder.stored_config().with_leaves(tracking)
-        return RunSetup(config, inputs, folder, stored_steps, stored_steps, is_finished=True)
+        return RunSetup(config, inputs, folder, stored_steps, is_finished=True)
 
     if changes:
         logger.warning("\n  ".join([f"Changed from step {stored_steps} on:", *changes.values()]))
-    if (checkpointed := folder.checkpoints.latest()) > stored_steps:
+    if (checkpointed := max(folder.checkpoints.versions(), default=0)) > stored_steps:
         raise InputError(
             f"{folder.url} has a checkpoint of {checkpointed} steps, but only {stored_steps} are stored."
         )
-    return RunSetup(config, inputs, folder, checkpointed, stored_steps, is_finished=False)
+    return RunSetup(config, inputs, folder, stored_steps)
+
+
+@contextmanager
+def claim_run(setup: RunSetup) -> Iterator[tuple[RunSetup, Lease]]:
+    """Takes the lease and records the run. The folder that it yields is writable while the lease lasts."""
+    limits = setup.config.cluster
+    with hold_lease(setup.folder.url, limits.heartbeat_timeout, limits.storage_timeout) as lease:
+        if len(setup.folder.rollouts.steps()) != setup.stored_steps:  # the driver before was not quite done
+            setup = check_run(setup.config)
+        setup = replace(setup, folder=RunFolder(lease.storage))
+        record_run(setup)
+        yield setup, lease
 
 
 def record_run(setup: RunSetup) -> None:
@@ -116,8 +141,9 @@ def record_run(setup: RunSetup) -> None:
 
 
 def check_is_run_or_unused(folder: RunFolder) -> None:
-    """A log alone is what a start that failed early leaves behind."""
-    names = [name for name in folder.storage.names("") if name != LOG_FILE and not name.startswith(".")]
+    """A log and a lease are what a start that failed early leaves behind."""
+    left = (LOG_FILE, "leases")
+    names = [name for name in folder.storage.names("") if name not in left and not name.startswith(".")]
     if names and "run.json" not in names:
         raise InputError(
             f"{folder.url} is not a run, and already holds {names[0]}. Choose another --run_name."

@@ -19,8 +19,8 @@ def export_name(version: int) -> str:
 
 
 class RunFolder:
-    def __init__(self, url: str) -> None:
-        self.storage = Storage(url)
+    def __init__(self, place: str | Storage) -> None:
+        self.storage = Storage(place) if isinstance(place, str) else place
         self.url = self.storage.url
         self.rollouts = StepLog(self.storage, "rollouts")
         self.evaluations = StepLog(self.storage, "eval")

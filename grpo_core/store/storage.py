@@ -3,22 +3,30 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from tempfile import TemporaryDirectory
+from typing import IO, TypeVar
 from urllib.parse import urlsplit
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from grpo_core.errors import InputError
+from grpo_core.errors import InputError, LeaseError
+from grpo_core.store.retrying import with_retries
+
+T = TypeVar("T")
 
 
 class Storage:
-    """Names are relative to the URL. It pickles as the URL, so any node can be handed one."""
+    """Names are relative to the URL. It pickles as its arguments, so any node can be handed one.
 
-    def __init__(self, url: str) -> None:
+    A passing failure is tried again for `patience` seconds, and any other raises StorageError.
+    Once a file named `fence` exists, every change raises LeaseError.
+    """
+
+    def __init__(self, url: str, patience: float = 10.0, fence: str | None = None) -> None:
         try:
             if urlsplit(url).password:
                 raise InputError(
@@ -30,90 +38,160 @@ class Storage:
             raise InputError(f"Cannot open {url}: {error}") from error
         self.is_local = isinstance(self._fs, LocalFileSystem)
         self.url: str = self._root if self.is_local else url.rstrip("/")
+        self._patience, self._fence = patience, fence
 
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return type(self), (self.url,)
+    def __reduce__(self) -> tuple[type, tuple[str, float, str | None]]:
+        return type(self), (self.url, self._patience, self._fence)
 
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}"
 
     def exists(self, name: str) -> bool:
-        self._fs.invalidate_cache()  # other processes write here too
-        return self._fs.exists(self._path(name))
+        try:
+            self._read(name, self._fs.info)  # fsspec's own `exists` takes any failure for a no
+        except FileNotFoundError:
+            return False
+        return True
 
     def names(self, folder: str) -> list[str]:
-        self._fs.invalidate_cache()
         try:
-            paths = self._fs.ls(self._path(folder), detail=False)
+            paths = self._read(folder, lambda path: self._fs.ls(path, detail=False))
         except FileNotFoundError:
             return []
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
     def size(self, name: str) -> int:
-        return self._fs.size(self._path(name))
+        return self._read(name, self._fs.size)
 
     def open(self, name: str) -> IO[bytes]:
-        self._fs.invalidate_cache()
-        return self._fs.open(self._path(name), "rb")
+        return self._read(name, lambda path: self._fs.open(path, "rb"))
 
     def read(self, name: str) -> bytes:
-        return self._fs.cat_file(self._path(name))
+        return self._read(name, self._fs.cat_file)
+
+    def scan(self, name: str, digest: Callable[[IO[bytes]], T]) -> T:
+        """What `digest` makes of the open file. After a passing failure it starts over."""
+
+        def attempt(path: str) -> T:
+            with self._fs.open(path, "rb") as file:
+                return digest(file)
+
+        return self._read(name, attempt)
 
     def write(self, name: str, data: bytes) -> None:
         """Replaces any file of that name."""
-        if self.is_local:
-            with self._hidden_file(name, data) as hidden:
-                hidden.replace(self._path(name))
-        else:
-            self._fs.pipe_file(self._prepared(name), data)
+
+        def attempt(path: str) -> None:
+            if self.is_local:
+                with self._hidden_file(path, lambda hidden: hidden.write_bytes(data)) as hidden:
+                    hidden.replace(path)
+            else:
+                self._fs.pipe_file(path, data)
+
+        self._change(name, attempt)
 
     def create(self, name: str, data: bytes) -> None:
         """Of any number of writers, one succeeds and the others get FileExistsError."""
-        try:
-            if self.is_local:
-                with self._hidden_file(name, data) as hidden:
-                    os.link(hidden, self._path(name))
-            else:
-                with self._fs.open(self._prepared(name), "xb") as file:
-                    file.write(data)
-        except OSError as error:
-            # Stores word a lost race in different ways, and a retried request can lose to its first try.
-            if not self.exists(name):
-                raise
-            if self.read(name) != data:
-                raise FileExistsError(self.url_of(name)) from error
 
-    def upload(self, source: Path, name: str) -> None:
-        """For files too large to hold in memory."""
-        if self.is_local:
-            with self._hidden_file(name, b"") as hidden:
-                shutil.copyfile(source, hidden)
-                hidden.replace(self._path(name))
-        else:
-            self._fs.put_file(str(source), self._prepared(name))
+        def attempt(path: str) -> None:
+            try:
+                if self.is_local:
+                    with self._hidden_file(path, lambda hidden: hidden.write_bytes(data)) as hidden:
+                        os.link(hidden, path)
+                else:
+                    with self._fs.open(path, "xb") as file:
+                        file.write(data)
+            except OSError as error:
+                # Stores word a lost race in different ways, and a retried request can lose to its first try.
+                if not self.exists(name):
+                    raise
+                if self.read(name) != data:
+                    raise FileExistsError(self.url_of(name)) from error
+
+        self._change(name, attempt)
+
+    def upload(self, source: Path, name: str, move: bool = False) -> None:
+        """For files too large to hold in memory. With `move`, `source` is on a local folder's own disk."""
+
+        def attempt(path: str) -> None:
+            if self.is_local:
+                fill = os.link if move else shutil.copyfile
+                with self._hidden_file(path, lambda hidden: fill(source, hidden)) as hidden:
+                    hidden.replace(path)
+            else:
+                self._fs.put_file(str(source), path)
+
+        self._change(name, attempt)
+        if move:
+            source.unlink()
+
+    def copy(self, other: "Storage", name: str) -> None:
+        """From the file of that name in `other`."""
+        if other.is_local:
+            self.upload(Path(other.url_of(name)), name)
+            return
+        with TemporaryDirectory(prefix="grpo-copy-") as scratch:
+            other._read(name, lambda path: other._fs.get_file(path, f"{scratch}/file"))
+            self.upload(Path(scratch, "file"), name)
 
     def remove(self, name: str) -> None:
         """A file or a folder, if it is there."""
-        if self.exists(name):
-            self._fs.rm(self._path(name), recursive=True)
+        self._change(name, lambda path: self.exists(name) and self._fs.rm(path, recursive=True), False)
+
+    def check_fence(self) -> None:
+        if self._fence and self.exists(self._fence):
+            raise LeaseError(f"Another driver has taken over {self.url}, so this one stops.")
+
+    def revoke_unfinished_writes(self) -> None:
+        """A fenced writer that froze after its last check then finds nothing to put in place."""
+        if self.is_local:
+            for path in list(Path(self.url).rglob(".*.fenced")):
+                if path.is_dir():
+                    shutil.rmtree(path, ignore_errors=True)
+                else:
+                    path.unlink(missing_ok=True)
+
+    def _read(self, name: str, action: Callable[[str], T]) -> T:
+        def attempt() -> T:
+            self._fs.invalidate_cache()  # other processes write here too
+            return action(self._path(name))
+
+        return with_retries(attempt, f"read {self.url_of(name)}", self._patience)
+
+    def _change(self, name: str, action: Callable[[str], object], needs_folder: bool = True) -> None:
+        def attempt() -> None:
+            self.check_fence()
+            if needs_folder:
+                self._fs.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
+            try:
+                action(self._path(name))
+            except FileNotFoundError:
+                self.check_fence()
+                raise
+
+        with_retries(attempt, f"write {self.url_of(name)}", self._patience)
 
     def _path(self, name: str) -> str:
         return f"{self._root.rstrip('/')}/{name}"
 
-    def _prepared(self, name: str) -> str:
-        path = self._path(name)
-        self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-        return path
-
     @contextmanager
-    def _hidden_file(self, name: str, data: bytes) -> Iterator[Path]:
+    def _hidden_file(self, path: str, fill: Callable[[Path], object]) -> Iterator[Path]:
         """Beside its destination, and named so that readers of Parquet folders pass over it."""
-        hidden = Path(self._prepared(name)).with_name(f".{uuid.uuid4().hex}.partial")
+        hidden = Path(path).with_name(f".{uuid.uuid4().hex}.{'fenced' if self._fence else 'partial'}")
         try:
-            with hidden.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
+            fill(hidden)
+            _flush(hidden)
+            self.check_fence()
             yield hidden
+            _flush(hidden.parent)
         finally:
             hidden.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    """So that what we have called stored is still there after a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

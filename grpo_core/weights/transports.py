@@ -16,22 +16,21 @@ support, their NCCL calls have no time limit, and the built-in engine could not 
 import pickle
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
+from grpo_core.weights.broadcast import BroadcastGroup
 from grpo_core.weights.buckets import Layout, bucket_length, fill_buckets, open_bucket
 from grpo_core.weights.rendezvous import host_store, join_store
 
-TIMEOUT = timedelta(minutes=5)
-
-# Starts delivering a message to engine i, and returns a function that waits for its answer.
-Post = Callable[[int, bytes], Callable[[], object]]
+# Starts delivering a message to engine i, and returns its answer.
+Post = Callable[[int, bytes], futures.Future]
 
 
 class _Inbox(Protocol):
@@ -56,12 +55,12 @@ class _IpcInbox:
 
 
 class _BroadcastInbox:
-    def __init__(self, group: dist.ProcessGroup, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, group: BroadcastGroup, dtype: torch.dtype, device: torch.device) -> None:
         self._group, self._dtype, self._device = group, dtype, device
 
     def take(self, layout: Layout, payload: bytes | None) -> Tensor:
         flat = torch.empty(bucket_length(layout), dtype=self._dtype, device=self._device)
-        self._group.broadcast(flat, 0).wait(TIMEOUT)
+        self._group.broadcast(flat)
         return flat
 
 
@@ -81,10 +80,9 @@ class WeightReceiver:
                 self._inbox = _HostInbox(dtype)
             case ("ipc", rebuild, handle):
                 self._inbox = _IpcInbox(rebuild, handle)
-            case ("broadcast", dtype, address, first_rank, size):
-                group = _process_group(
-                    join_store(address, TIMEOUT), first_rank + self._worker, size, self._device
-                )
+            case ("broadcast", dtype, address, first_rank, size, limit):
+                store = join_store(address, limit)
+                group = BroadcastGroup(store, first_rank + self._worker, size, self._device, limit)
                 self._inbox = _BroadcastInbox(group, dtype, self._device)
             case ("bucket", layout, payload):
                 self._load(open_bucket(layout, self._inbox.take(layout, payload)))
@@ -92,27 +90,35 @@ class WeightReceiver:
 
 
 class WeightSender:
-    """The sending half. `workers` gives the number of workers in each engine."""
+    """The sending half. After any failure, or a change of engines, a new one is needed.
 
-    def __init__(self, transport: str, buffer: Tensor, post: Post, workers: Sequence[int], host: str) -> None:
-        self._transport, self._buffer, self._post, self._engines = (
-            transport,
-            buffer,
-            post,
-            range(len(workers)),
-        )
+    `workers` gives the number of workers in each engine, and `limit` the time that one bucket may take.
+    """
+
+    def __init__(
+        self,
+        transport: str,
+        buffer: Tensor,
+        post: Post,
+        workers: Sequence[int],
+        host: str,
+        limit: timedelta = timedelta(minutes=5),
+    ) -> None:
+        self._transport, self._buffer, self._post, self._limit = transport, buffer, post, limit
+        self._engines = range(len(workers))
         if transport == "broadcast":
-            store, address = host_store(host, TIMEOUT)
+            store, address = host_store(host, limit)
             size = 1 + sum(workers)
             answers = [
-                self._greet(i, buffer.dtype, address, 1 + sum(workers[:i]), size) for i in self._engines
+                self._greet(i, buffer.dtype, address, 1 + sum(workers[:i]), size, limit)
+                for i in self._engines
             ]
-            self._group = _process_group(store, 0, size, buffer.device)
+            self._group = BroadcastGroup(store, 0, size, buffer.device, limit)
         elif transport == "ipc":
             answers = [self._greet(i, *reduce_tensor(buffer)) for i in self._engines]
         else:
             answers = [self._greet(i, buffer.dtype) for i in self._engines]
-        _wait(answers)
+        self._wait(answers)
 
     def send(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Returns once every engine has loaded every tensor."""
@@ -122,25 +128,20 @@ class WeightSender:
             message = pickle.dumps(("bucket", layout, payload))
             answers = [self._post(i, message) for i in self._engines]
             if self._transport == "broadcast":
-                self._group.broadcast(flat, 0).wait(TIMEOUT)
-            _wait(answers)
+                self._group.broadcast(flat, answers)
+            self._wait(answers)
 
-    def _greet(self, engine: int, *details: object) -> Callable[[], object]:
+    def _greet(self, engine: int, *details: object) -> futures.Future:
         return self._post(engine, pickle.dumps((self._transport, *details)))
 
-
-def _process_group(store: dist.Store, rank: int, size: int, device: torch.device) -> Any:
-    """A group apart from the default one, which learners and vLLM each use among themselves."""
-    if device.type == "cuda":
-        return dist.ProcessGroupNCCL(store, rank, size, TIMEOUT)  # type: ignore[arg-type]
-    return dist.ProcessGroupGloo(store, rank, size, TIMEOUT)
+    def _wait(self, answers: Sequence[futures.Future]) -> None:
+        done, late = futures.wait(answers, self._limit.total_seconds(), futures.FIRST_EXCEPTION)
+        for answer in done:
+            answer.result()
+        if late:
+            raise TimeoutError(f"an engine took over {self._limit.total_seconds():g} s to load a bucket")
 
 
 def _synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-
-
-def _wait(answers: Iterable[Callable[[], object]]) -> None:
-    for answer in answers:
-        answer()

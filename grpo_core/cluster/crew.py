@@ -1,0 +1,74 @@
+"""Actors that live and die together: the ranks of the learner, or any other actor by itself."""
+
+import threading
+from collections.abc import Sequence
+from concurrent import futures
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.actor import ActorHandle
+
+from grpo_core.cluster.waiting import Died, Faulted, Overdue, explained, wait_for
+from grpo_core.config.recovery import ClusterConfig
+from grpo_core.errors import ProcessLost
+from grpo_core.run.recovery import Pulse
+
+
+class Crew:
+    def __init__(
+        self, name: str, actors: Sequence[ActorHandle], limits: ClusterConfig, stopped: futures.Future
+    ) -> None:
+        self.name, self.actors, self._limits, self._stopped = name, actors, limits, stopped
+        self.lost: futures.Future[None] = futures.Future()
+        """Only ever fails."""
+        self.is_placed = threading.Event()
+
+    def submit(self, method: str, *args: Any) -> list[ray.ObjectRef]:
+        return [getattr(actor, method).remote(*args) for actor in self.actors]
+
+    def call(self, what: str, method: str, *args: Any) -> Any:
+        """On every actor; returns the first one's result."""
+        return self.wait(what, self.submit(method, *args))[0]
+
+    def wait(self, what: str, refs: Sequence[ray.ObjectRef], alarms: Sequence[futures.Future] = ()) -> list:
+        """For work that depends on others, and so is not held against this crew unless it dies."""
+        try:
+            return wait_for(what, refs, self._limits.task_timeout, [self._stopped, self.lost, *alarms])
+        except Died as death:
+            raise self.give_up(str(death)) from death
+
+    def insist(self, what: str, refs: Sequence[ray.ObjectRef]) -> list:
+        """For work that is this crew's alone: a hang or a fault has it replaced."""
+        try:
+            return self.wait(what, refs)
+        except (ProcessLost, Faulted, Overdue) as failure:
+            raise self.give_up(str(failure)) from failure
+
+    def give_up(self, reason: str) -> ProcessLost:
+        with suppress(futures.InvalidStateError):  # the first reason stands
+            self.lost.set_exception(ProcessLost(reason))
+        return ProcessLost(str(self.lost.exception()))
+
+    def watch(self) -> None:
+        """Pings the actors until the crew is lost, and then kills them. Ray kills their children."""
+        timeout = self._limits.heartbeat_timeout
+        pulses, pings = [Pulse(timeout) for _ in self.actors], list(map(self._ping, self.actors))
+        placed = [False] * len(self.actors)  # an actor that waits for a GPU cannot answer yet
+        while not futures.wait([self.lost], pulses[0].interval if all(placed) else 0.05).done:
+            was_placed = all(placed)
+            for index, ping in enumerate(pings):
+                if answered := ping.done():
+                    if error := ping.exception():
+                        self.give_up(str(explained(error, "the run")))
+                        break
+                    placed[index], pings[index] = True, self._ping(self.actors[index])
+                if was_placed and pulses[index].is_gone(answered):
+                    self.give_up(f"A process did not answer for {timeout:g} s (--heartbeat_timeout).")
+            if all(placed):
+                self.is_placed.set()
+        for actor in self.actors:
+            ray.kill(actor)
+
+    def _ping(self, actor: ActorHandle) -> futures.Future:
+        return actor.ping.options(concurrency_group="pulse").remote(self._limits.heartbeat_timeout).future()

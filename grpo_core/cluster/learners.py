@@ -1,0 +1,89 @@
+"""The driver's view of the learner: ranks that can die at any time, and are then rebuilt from the log."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ray.actor import ActorHandle
+
+from grpo_core.cluster.actors import LearnerActor, spawn
+from grpo_core.cluster.crew import Crew
+from grpo_core.cluster.placement import Placement
+from grpo_core.cluster.supervisor import Post, Supervisor
+from grpo_core.cluster.waiting import Faulted
+from grpo_core.run.setup import RunSetup
+
+logger = logging.getLogger("grpo")
+
+
+class Learners:
+    """Each method blocks until its work is done. After ProcessLost, call it again."""
+
+    def __init__(self, setup: RunSetup, placement: Placement, supervisor: Supervisor) -> None:
+        self._setup, self._placement, self._supervisor = setup, placement, supervisor
+        self.version = setup.stored_steps
+        """Steps trained. Until the first crew has loaded a checkpoint, the most that it can hold."""
+        self.step_in_training: int | None = None
+        self.on_ready: Callable[[], None] = lambda: None
+        self.post = Post(supervisor, "the learner", self._hire, self._start, lambda: self.on_ready())
+        self._versions: dict[Crew, int] = {}  # of the current crew, which may be behind
+        self._lock = threading.Lock()  # every rank must get the same calls in the same order
+
+    def train(self, step: int) -> dict[str, float]:
+        with self.turn() as crew:
+            self.step_in_training = step
+            metrics = self._train(crew, step)
+            self.version = self._supervisor.step = step + 1
+            self.step_in_training = None
+            return metrics
+
+    def checkpoint(self, version: int, wait: bool) -> None:
+        self._call(f"checkpoint {version}", "checkpoint", version, wait)
+
+    def export(self, version: int, name: str) -> None:
+        self._call(f"the export of {name}", "export", version, name, self._setup.inputs.stop_token_ids)
+
+    @contextmanager
+    def turn(self) -> Iterator[Crew]:
+        """Sole use of a crew that has caught up to `version`, with no syncs and no metrics on the way."""
+        with self._lock:
+            crew = self.post.crew()
+            for step in range(self._versions.get(crew, self.version), self.version):
+                self._train(crew, step)
+            yield crew
+
+    def _train(self, crew: Crew, step: int) -> dict[str, float]:
+        metrics = crew.insist(f"training on step {step}", crew.submit("train", step))[0]
+        self._versions[crew] = step + 1
+        return metrics
+
+    def _call(self, what: str, method: str, *args: Any) -> None:
+        with self.turn() as crew:
+            crew.insist(what, crew.submit(method, *args))
+
+    def _hire(self) -> list[ActorHandle]:
+        config, hardware = self._setup.config, self._placement.hardware
+        places = enumerate(self._placement.learners)
+        return [spawn(LearnerActor, options, config, hardware, rank) for rank, options in places]
+
+    def _start(self, crew: Crew) -> None:
+        what, setup = "the start of the learner", self._setup
+        (address,) = crew.wait(what, [crew.actors[0].host_rendezvous.remote()])
+        try:
+            version, damage = crew.call(
+                what, "start", address, setup.inputs.source, setup.folder, self.version
+            )
+        except Faulted:
+            self._supervisor.pause(2)  # a rank can see that its peer has died before we do
+            if crew.lost.done():
+                crew.lost.result()
+            raise
+        for fault in damage:
+            logger.warning("Passing over a damaged checkpoint: %s.", fault)
+        if not self._versions:
+            self.version = self._supervisor.step = version
+        elif version < self.version:
+            logger.info("The learner is catching up on stored steps %d to %d.", version, self.version - 1)
+        self._versions = {crew: version}

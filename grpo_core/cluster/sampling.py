@@ -1,0 +1,133 @@
+"""The driver's view of generation: the sampler, and the engines and the scorer that work for it."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from grpo_core.cluster.actors import EngineActor, SamplerActor, ScorerActor, spawn
+from grpo_core.cluster.crew import Crew
+from grpo_core.cluster.placement import ActorOptions, Placement
+from grpo_core.cluster.supervisor import Post, Supervisor
+from grpo_core.cluster.waiting import wait_for
+from grpo_core.errors import GrpoError, ProcessLost
+from grpo_core.generation.sampler import Draw
+from grpo_core.run.setup import RunSetup
+
+logger = logging.getLogger("grpo")
+
+CLOSE_SECONDS = 2
+
+
+class Sampling:
+    """Each method blocks until its work is done. After ProcessLost, call it again."""
+
+    def __init__(self, setup: RunSetup, placement: Placement, supervisor: Supervisor) -> None:
+        self._setup, self._placement, self._supervisor = setup, placement, supervisor
+        self.on_new_engine: Callable[[], None] = lambda: self.serve(self.engines())
+        """By default an engine serves the weights that it loaded."""
+        self._engines = [
+            Post(
+                supervisor,
+                f"engine {index}",
+                partial(_hire, EngineActor, options),
+                partial(self._start_engine, index),
+                lambda: self.on_new_engine(),
+                can_wait=lambda: bool(self.engines()),
+            )
+            for index, options in enumerate(placement.engines)
+        ]
+        scorer, sampler = (
+            partial(_hire, shell, placement.beside_driver) for shell in (ScorerActor, SamplerActor)
+        )
+        self._scorer = Post(supervisor, "the scorer", scorer, self._start_scorer, self._brief)
+        self._sampler = Post(supervisor, "the sampler", sampler, self._start_sampler, self._brief)
+        self.posts = [*self._engines, self._scorer, self._sampler]
+        self._serving: set[Crew] = set()  # engines that have been given weights
+        self._version: int | None = None  # up to which the sampler may admit prompts
+        self._introduced: set[tuple[Crew, Crew]] = set()  # (sampler, engine or scorer)
+        self._lock = threading.Lock()
+
+    def engines(self) -> list[Crew]:
+        return [crew for post in self._engines if (crew := post.ready)]
+
+    def serve(self, engines: list[Crew]) -> None:
+        """The sampler may now use these engines."""
+        with self._lock:
+            self._serving = {crew for crew in (*self._serving, *engines) if not crew.lost.done()}
+        self._brief()
+
+    def advance(self, version: int) -> None:
+        """Admit the prompts that may be sampled from `version`."""
+        self._version = version
+        self._call(f"the admission of prompts for policy version {version}", "advance", version)
+
+    def generate(self, draw: Draw) -> None:
+        self._call(f"generation for step {draw.step}", "generate", draw)
+
+    def score(self, draw: Draw) -> None:
+        self._call(f"scoring for step {draw.step}", "score", draw)
+        self._show_reward_warnings()
+
+    def filter(self, draw: Draw) -> int:
+        return self._call(f"the commit of step {draw.step}", "filter", draw)
+
+    def evaluate(self, version: int) -> dict[str, float]:
+        prompts = self._setup.inputs.eval_prompts
+        metrics = self._call(f"the evaluation of policy version {version}", "evaluate", prompts, version)
+        self._show_reward_warnings()
+        return metrics
+
+    def close(self) -> None:
+        """Tools may hold something outside their process, so the sampler is asked before it is killed."""
+        with suppress(GrpoError):
+            if sampler := self._sampler.ready:
+                wait_for("the sampler's end", sampler.submit("close"), CLOSE_SECONDS)
+
+    def _call(self, what: str, method: str, *args: Any) -> Any:
+        return self._sampler.crew().call(what, method, *args)
+
+    def _show_reward_warnings(self) -> None:
+        with suppress(ProcessLost):
+            if scorer := self._scorer.ready:
+                for warning in scorer.call("the scorer's warnings", "take_warnings"):
+                    logger.warning(warning)
+
+    def _brief(self) -> None:
+        """Tell the sampler of the engines and the scorer that it has not met."""
+        with self._lock:
+            if not (sampler := self._sampler.ready):
+                return
+            workers = dict.fromkeys(self._serving, "add_engine")
+            if scorer := self._scorer.ready:
+                workers[scorer] = "add_scorer"
+            for worker, method in workers.items():
+                if (sampler, worker) not in self._introduced:
+                    sampler.submit(method, worker.actors[0])
+            self._introduced = {(sampler, worker) for worker in workers}
+
+    def _start_engine(self, index: int, crew: Crew) -> None:
+        config, inputs = self._setup.config, self._setup.inputs
+        steps = max(self._setup.stored_steps, self._supervisor.step)
+        seed = config.run.seed + steps * len(self._engines) + index  # a new engine repeats no stream
+        args = (config, inputs.source, inputs.shape, self._placement.hardware, seed)
+        crew.call(f"the start of {crew.name}", "start", *args)
+
+    def _start_scorer(self, crew: Crew) -> None:
+        crew.call("the start of the scorer", "start", self._setup.inputs.scoring)
+
+    def _start_sampler(self, crew: Crew) -> None:
+        what, setup, inputs = "the start of the sampler", self._setup, self._setup.inputs
+        for engine in self.engines():
+            with suppress(ProcessLost):
+                engine.call(what, "abandon")  # the requests of the sampler before
+        args = (inputs.prompts, inputs.stop_token_ids, inputs.episodes, inputs.scoring.hashes)
+        crew.call(what, "start", setup.config, setup.folder, *args)
+        if self._version is not None:
+            crew.call(what, "advance", self._version)
+
+
+def _hire(shell: type, options: ActorOptions) -> list:
+    return [spawn(shell, options)]

@@ -1,0 +1,82 @@
+"""The driver's part in moving weights: after each step, and whenever an engine or the learner is new."""
+
+import threading
+from contextlib import suppress
+
+from grpo_core.cluster.crew import Crew
+from grpo_core.cluster.learners import Learners
+from grpo_core.cluster.sampling import Sampling
+from grpo_core.cluster.supervisor import Supervisor
+from grpo_core.cluster.waiting import Overdue, raise_any
+from grpo_core.config import RunConfig
+from grpo_core.errors import ProcessLost, RunError
+
+
+class WeightSync:
+    """An engine serves nothing from the start of an update until one has been completed."""
+
+    def __init__(
+        self, config: RunConfig, learners: Learners, sampling: Sampling, supervisor: Supervisor
+    ) -> None:
+        self._learners, self._sampling, self._supervisor = learners, sampling, supervisor
+        self._drain = not config.sampling.inflight_updates
+        self._connected: list[Crew] = []  # the learner and the engines that share a transport
+        self._sampled: dict[Crew, int] = {}  # tokens, by engine
+        self._has_begun = False
+        self._wanted = threading.Event()
+        supervisor.stopped.add_done_callback(lambda _: self.request())
+        supervisor.run("sync", self._sync_when_wanted)
+
+    def sync(self, version: int) -> int:
+        """Returns how many tokens the engines have ever sampled. After ProcessLost, call it again."""
+        self._has_begun = True
+        self._sync()
+        self._sampling.advance(version)
+        return sum(self._sampled.values())
+
+    def request(self) -> None:
+        """Sync as soon as the learner is free."""
+        self._wanted.set()
+
+    def _sync_when_wanted(self) -> None:
+        """The flow may be waiting for a step that only the newcomer can generate."""
+        while self._wanted.wait():
+            self._wanted.clear()
+            raise_any([self._supervisor.stopped])
+            while self._has_begun:
+                with suppress(ProcessLost):
+                    self._sync()
+                    break
+
+    def _sync(self) -> None:
+        with self._learners.turn() as learner:
+            if not (engines := self._sampling.engines()):
+                return  # their replacements will ask
+            version = self._learners.version
+            what = f"the sync of policy version {version}"
+            _on_each(engines, what, "begin_update", self._drain)
+            self._send(what, learner, engines, version)
+            self._sampled |= _on_each(engines, what, "finish_update", version)
+            self._sampling.serve(engines)
+
+    def _send(self, what: str, learner: Crew, engines: list[Crew], version: int) -> None:
+        everyone, alarms = [learner, *engines], [engine.lost for engine in engines]
+        was_connected, self._connected = self._connected == everyone, []
+        try:
+            if not was_connected:
+                handles = [engine.actors[0] for engine in engines]
+                learner.wait(what, [learner.actors[0].connect.remote(handles)], alarms)
+            learner.wait(what, learner.submit("send_weights", version), alarms)
+        except Overdue as hang:
+            raise learner.give_up(str(hang)) from hang
+        except RunError as failure:
+            if not any(crew.lost.done() for crew in everyone):  # or the strike is theirs
+                self._supervisor.strike("a weight transfer", str(failure))
+            raise_any([self._supervisor.stopped])
+            raise ProcessLost(str(failure)) from failure
+        self._connected = everyone
+
+
+def _on_each(engines: list[Crew], what: str, method: str, argument: object) -> dict[Crew, int]:
+    calls = {engine: engine.submit(method, argument) for engine in engines}
+    return {engine: engine.insist(what, refs)[0] for engine, refs in calls.items()}

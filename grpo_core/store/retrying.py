@@ -1,0 +1,56 @@
+"""Which failures of a file system pass, and trying again until they do."""
+
+import errno
+import logging
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from grpo_core.errors import GrpoError, StorageError
+
+T = TypeVar("T")
+
+logger = logging.getLogger("grpo")
+
+LONGEST_PAUSE_SECONDS = 15.0
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LASTING = (errno.EROFS, errno.ENAMETOOLONG, errno.ENOTSUP, errno.EXDEV)
+_ANSWERS = (FileNotFoundError, FileExistsError, GrpoError)  # for the caller to act on
+_REFUSALS = (PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError)
+_BUGS = (TypeError, ValueError, LookupError, AttributeError)
+
+
+def with_retries(action: Callable[[], T], doing: str, patience_seconds: float) -> T:
+    """Each store's client has exceptions of its own, so whatever is not known to last is taken to pass."""
+    started, pause = time.monotonic(), 0.25
+    while True:
+        try:
+            return action()
+        except _ANSWERS:
+            raise
+        except Exception as error:
+            waited = time.monotonic() - started
+            if is_lasting(error):
+                raise lasting_failure(error, doing) from error
+            if waited + pause > patience_seconds:
+                raise StorageError(
+                    f"Could not {doing}, after trying for {waited:.0f} s: {error}. Nothing stored is harmed."
+                ) from error
+            if pause == 1:  # a single hiccup is not worth a line
+                logger.warning("Could not %s (%s). Trying for up to %g s.", doing, error, patience_seconds)
+        time.sleep(pause)
+        pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+
+
+def is_lasting(error: BaseException) -> bool:
+    if isinstance(error, _REFUSALS + _BUGS) or "Credential" in type(error).__name__:
+        return True
+    return isinstance(error, OSError) and error.errno in _FULL + _LASTING
+
+
+def lasting_failure(error: BaseException, doing: str) -> StorageError:
+    advice = ""
+    if isinstance(error, OSError) and error.errno in _FULL:
+        advice = " The disk is full. Nothing stored is harmed: make room, then run the same command."
+    return StorageError(f"Could not {doing}: {error}.{advice}")
