@@ -132,6 +132,7 @@ class Proxy:
     """Stands for an object of the other side, which is never shown the data that it is compared with."""
 
     __slots__ = ("_link",)
+    _link: Link
 
     def __init__(self, link: Link) -> None:
         object.__setattr__(self, "_link", link)
@@ -146,7 +147,7 @@ class Proxy:
 
     def __contains__(self, item: Any) -> bool:
         data = self._link.ask("as_data", self)
-        return item in (data if _is_data(data) else list(self))
+        return item in (data if _is_data(data) else list(self))  # type: ignore[call-overload]
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -58,7 +58,7 @@ class Codec:
             return ["tuple", [*map(self.encode, value)]]
         if kind in _ARGUMENTS:
             return ["value", kind.__name__, [*map(self.encode, _ARGUMENTS[kind](value))]]
-        if kind is type and _TYPES.get(value.__name__) is value:
+        if kind is type and value in _TYPES.values():
             return ["type", value.__name__]
         if (numpy := sys.modules.get("numpy")) and (kind is numpy.ndarray or issubclass(kind, numpy.generic)):
             return ["array", self.encode(value.tolist()), value.dtype.str, list(value.shape)]
@@ -119,5 +119,5 @@ def as_data(value: Any) -> Any:
         return str.__str__(value)
     if isinstance(value, type({}.keys()) | type({}.items())):
         return set(value)
-    kinds = (int, float, bytes, tuple, frozenset, list, set, deque, dict)
+    kinds: tuple[Any, ...] = (int, float, bytes, tuple, frozenset, list, set, deque, dict)
     return next((kind(value) for kind in kinds if isinstance(value, kind)), None)
