@@ -24,7 +24,7 @@ class ServiceError(Exception):
     def __init__(
         self, message: str, status: int | None = None, headers: Mapping[str, str] | None = None
     ) -> None:
-        super().__init__(_without_secrets(message)[:300])
+        super().__init__(_without_secrets(message)[:300].encode(errors="replace").decode())
         self.status = status
         self.retry_after = 0.0
         with contextlib.suppress(ValueError):
