@@ -9,10 +9,13 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import GrpoError, InputError, LeaseError, RunError, StorageError
+from grpo_core.run.deriving import changes_to, plan_branch, plan_replay
 from grpo_core.run.evaluation import for_evaluation
+from grpo_core.run.origin import Origin
 from grpo_core.run.setup import check_is_run_or_unused, check_run
 from grpo_core.store.folder import LOG_FILE, RunFolder
 from grpo_flows.server import prefect_server
@@ -26,8 +29,27 @@ def launch_training(config: RunConfig) -> None:
         from grpo_flows.train import train
 
         train(config=config)
-    print(f"The run is in {folder.url}")
-    print("  model/     the trained model\n  rollouts/  every sample\n  metrics/   a row per step")
+    _show_results(folder)
+
+
+def launch_branch(source: str, step: int | None, recipe: str | None, flags: list[str]) -> None:
+    changes = changes_to(source, recipe, flags)
+    config, origin = plan_branch(source, step, changes)
+    with _launched(config, origin) as folder:
+        from grpo_flows.train import train
+
+        train(overrides=changes, from_run=origin.run, step=origin.kept_steps)
+    _show_results(folder)
+
+
+def launch_replay(source: str, flags: list[str], **choices: Any) -> None:
+    changes = changes_to(source, flags=flags)
+    config, origin = plan_replay(source, changes, **choices)
+    with _launched(config, origin) as folder:
+        from grpo_flows.replay import replay
+
+        replay(origin.run, changes, **choices)
+    _show_results(folder)
 
 
 def launch_evaluation(config: RunConfig) -> None:
@@ -40,12 +62,17 @@ def launch_evaluation(config: RunConfig) -> None:
     logger.info("The samples are in %s", folder.storage.url_of("eval"))
 
 
+def _show_results(folder: RunFolder) -> None:
+    print(f"The run is in {folder.url}")
+    print("  model/     the trained model\n  rollouts/  every sample\n  metrics/   a row per step")
+
+
 @contextmanager
-def _launched(config: RunConfig) -> Iterator[RunFolder]:
+def _launched(config: RunConfig, origin: Origin | None = None) -> Iterator[RunFolder]:
     folder = RunFolder.of(config)
     with _logged(folder), prefect_server() as wait_for_server:
         logger.info("Checking the model and the data.")
-        check_run(config)  # while the server starts, so that a mistake does not wait for it
+        check_run(config, origin)  # while the server starts, so that a mistake does not wait for it
         wait_for_server()
         yield folder
 

@@ -12,11 +12,13 @@ from typing import Any
 from prefect import flow
 
 from grpo_core.config import RunConfig
-from grpo_core.config.loading import REQUIRED_TO_TRAIN, load_config
+from grpo_core.run.deriving import plan_training
+from grpo_core.run.origin import Origin
 from grpo_flows.logs import logs_to_prefect
 from grpo_tasks.checkpoint import checkpoint
 from grpo_tasks.evaluate import evaluate
 from grpo_tasks.export import export
+from grpo_tasks.fetch import fetch
 from grpo_tasks.filter import filter_groups
 from grpo_tasks.generate import generate
 from grpo_tasks.prepare import prepare
@@ -29,7 +31,11 @@ from grpo_tasks.train import train_on
 
 @flow(name="grpo-train", persist_result=False)
 def train(
-    recipe: str | None = None, overrides: dict[str, Any] | None = None, config: RunConfig | None = None
+    recipe: str | None = None,
+    overrides: dict[str, Any] | None = None,
+    config: RunConfig | None = None,
+    from_run: str | None = None,
+    step: int | None = None,
 ) -> str:
     """Train a model with GRPO, or resume the run of the same name. Returns the run's folder.
 
@@ -37,14 +43,20 @@ def train(
         recipe: A shipped recipe, such as `quickstart`, or the path or URL of a YAML file.
         overrides: Settings by flag name, laid over the recipe: `{"learning_rate": 1e-6}`.
         config: Settings in full, for use without a recipe. The recipe and overrides are laid over it.
+        from_run: The path or URL of a run to branch from. Its settings take the place of `config`.
+        step: How many of that run's steps to keep. Unset: all.
     """
     with logs_to_prefect():
-        setup = prepare(load_config(recipe, overrides=overrides, base=config, required=REQUIRED_TO_TRAIN))
-        if not setup.is_finished:
-            with start_run(setup) as run:
-                train_steps(run)
-        if setup.config.tracking.push_to_hub:
-            push_to_hub(setup)
+        return run_to_the_end(*plan_training(recipe, overrides, config, from_run, step))
+
+
+def run_to_the_end(config: RunConfig, origin: Origin | None) -> str:
+    setup = prepare(config, origin)
+    if not setup.is_finished:
+        with start_run(setup) as run:
+            train_steps(run)
+    if setup.config.tracking.push_to_hub:
+        push_to_hub(setup)
     return setup.folder.url
 
 
@@ -66,7 +78,7 @@ def batches(run: Run, first: int) -> Iterator[Batch]:
     new_steps = range(run.setup.stored_steps, run.setup.total_steps)
     # Unless training is synchronous, the next step is collected and committed while this one trains.
     each = run.map_one_ahead if run.config.sampling.async_steps else map
-    yield from each(partial(collect, run), new_steps)
+    yield from each(partial(collect if run.setup.generates else fetch, run), new_steps)
 
 
 def collect(run: Run, step: int) -> Batch:
@@ -81,7 +93,7 @@ def publish(run: Run, weights: Weights) -> Weights:
     """Sync, evaluate and export, as due. While catching up, the engines need weights only to evaluate."""
     evaluating = run.needs_evaluation(weights)
     caught_up = weights.version >= run.setup.stored_steps
-    if evaluating or (caught_up and not run.is_final(weights)):
+    if evaluating or (run.setup.generates and caught_up and not run.is_final(weights)):
         weights = sync_weights(run, weights)
     if evaluating:
         evaluate(run, weights)

@@ -10,4 +10,4 @@ def export(run: Run, weights: Weights) -> None:
     with run.journal.timed("export"):
         run.team.learners.export(weights.version, "model" if is_final else export_name(weights.version))
     if is_final:
-        run.setup.mark_finished()
+        run.setup.mark(model_steps=weights.version)

@@ -5,6 +5,7 @@ from prefect.runtime import deployment
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError
+from grpo_core.run.origin import Origin
 from grpo_core.run.setup import RunSetup, check_run
 from grpo_tasks.base import run_task
 
@@ -12,7 +13,7 @@ logger = logging.getLogger("grpo")
 
 
 @run_task("prepare", "")
-def prepare(config: RunConfig) -> RunSetup:
+def prepare(config: RunConfig, origin: Origin | None = None) -> RunSetup:
     """Check the model, data and rewards, and find where the run stands. Nothing is written yet."""
     output_dir = config.run.output_dir
     if deployment.id and "://" not in output_dir and not os.path.isabs(os.path.expanduser(output_dir)):
@@ -22,7 +23,7 @@ def prepare(config: RunConfig) -> RunSetup:
         )
     for warning in config.data.warnings():
         logger.warning(warning)
-    setup = check_run(config)
+    setup = check_run(config, origin)
     if setup.is_finished:
         logger.info("%s has already finished its %d steps.", config.name, setup.stored_steps)
     return setup

@@ -89,3 +89,18 @@ def s3():
         for name, value in environment.items():
             patch.setenv(name, value)
         yield url
+
+
+@pytest.fixture(scope="session")
+def prefect_server(tmp_path_factory):
+    """A real one. Its `env` points a command at it, which spares that starting its own."""
+    from running import free_port, server
+
+    port = free_port()
+    url = f"http://127.0.0.1:{port}/api"
+    env = {"PREFECT_HOME": str(tmp_path_factory.mktemp("server")), "PREFECT_UI_ENABLED": "false"}
+    env["PREFECT_SERVER_ANALYTICS_ENABLED"] = "false"
+    words = ("prefect", "server", "start", "--host", "127.0.0.1", "--port", port)
+    with server(f"{url}/health", *words, env=env) as command:
+        command.url, command.env = url, {"PREFECT_API_URL": url}
+        yield command

@@ -16,9 +16,9 @@ import yaml
 PROMPTS = 40
 
 
-def write_recipe(folder, model, **settings):
+def write_recipe(folder, model, prompts=PROMPTS, **settings):
     """Numbered prompts whose answer is always 7, which a tiny model can learn in a few steps."""
-    rows = [{"prompt": f"say {i}" + " now" * (i % 4), "answer": 7, "number": i} for i in range(PROMPTS)]
+    rows = [{"prompt": f"say {i}" + " now" * (i % 4), "answer": 7, "number": i} for i in range(prompts)]
     (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     recipe = {
         "model_name_or_path": model,
@@ -47,7 +47,7 @@ class Command:
         output = subprocess.DEVNULL if quiet else subprocess.PIPE
         command = [sys.executable, "-m", *map(str, words)]
         self.process = subprocess.Popen(
-            command, env=environment, cwd=cwd, text=True, stdout=output, stderr=output
+            command, env=environment, cwd=cwd, text=True, stdout=output, stderr=output, process_group=0
         )
 
     def processes(self):
@@ -65,6 +65,14 @@ class Command:
                     alive.append(process)
                     self.listening |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
         return alive
+
+    def find(self, title):
+        """The processes whose command line holds `title`."""
+        found = []
+        for process in self.processes():
+            with suppress(psutil.Error):
+                found += [process] * (title in " ".join(process.cmdline()))
+        return sorted(found, key=lambda process: process.pid)
 
     def wait_until(self, condition):
         def met():

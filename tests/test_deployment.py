@@ -13,26 +13,11 @@ import httpx
 import pyarrow.dataset as ds
 import pytest
 import ray
-from running import Command, free_port, grpo, server, wait_until, write_recipe
+from running import Command, grpo, wait_until, write_recipe
 
 from grpo_core.cluster.startup import connect
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    port = free_port()
-    url = f"http://127.0.0.1:{port}/api"
-    env = {
-        "PREFECT_HOME": str(tmp_path_factory.mktemp("server")),
-        "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
-    }
-    env["PREFECT_UI_ENABLED"] = "false"
-    with server(
-        f"{url}/health", "prefect", "server", "start", "--host", "127.0.0.1", "--port", port, env=env
-    ):
-        yield url
 
 
 def read(api, kind, **filters):
@@ -40,8 +25,9 @@ def read(api, kind, **filters):
 
 
 def test_a_deployment_trains_on_the_given_servers_and_shows_its_tasks(
-    api, tmp_path, model_folder, vllm_environment
+    prefect_server, tmp_path, model_folder, vllm_environment
 ):
+    api = prefect_server.url
     settings = {"total_episodes": 3 * 32, "async_steps": 0, "engine": "vllm", "vllm_enforce_eager": True}
     settings |= {"filter_zero_std_samples": False, "stop_strings": ["77"]}
     recipe = write_recipe(tmp_path, model_folder("llama-tied", head_scale=0.3), **settings)
@@ -69,26 +55,31 @@ def test_a_deployment_trains_on_the_given_servers_and_shows_its_tasks(
                 lambda: {actor["State"] for actor in ray._private.state.actors().values()} == {"DEAD"}, 30
             )
 
-    (flow_run,) = read(api, "flow_runs")
+    (flow_run,) = read(api, "flow_runs", deployments={"name": {"any_": ["train"]}})
+    own = {"flow_runs": {"id": {"any_": [flow_run["id"]]}}}
     assert flow_run["state_type"] == "COMPLETED", worker.stderr
     each_step = dict.fromkeys(("generate", "score", "filter", "train", "sync_weights"), 3)
     expected = each_step | {"prepare": 1, "checkpoint": 1, "export": 1}
-    done = {"task_runs": {"state": {"type": {"any_": ["COMPLETED"]}}}}
+    done = {"task_runs": {"state": {"type": {"any_": ["COMPLETED"]}}}} | own
     wait_until(
         lambda: Counter(run["name"].split()[0] for run in read(api, "task_runs", **done)) == expected, 60
     )
-    runs = {run["name"]: run for run in read(api, "task_runs")}
+    runs = {run["name"]: run for run in read(api, "task_runs", **own)}
     chain = ["generate 1.0", "score 1.0", "filter 1.0", "train 1", "sync_weights 2"]
     for before, after in pairwise(chain):
         assert runs[before]["id"] in {
             source["id"] for inputs in runs[after]["task_inputs"].values() for source in inputs
         }
-    assert any(log["message"].startswith("Step 2 (3/3)") for log in read(api, "logs"))
+    assert any(
+        log["message"].startswith("Step 2 (3/3)")
+        for log in read(api, "logs", logs={"flow_run_id": own["flow_runs"]["id"]})
+    )
 
     metrics = ds.dataset(tmp_path / "runs/run/metrics").to_table()
     assert max(metrics["debug/vllm_vs_local_logprob_diff_max"].to_pylist()) < 1e-3
     assert max(metrics["optim/grad_norm"].to_pylist()[:-1]) > 0, "the engine followed a real change"
 
+    before = len(read(api, "flow_runs"))
     again = grpo("resume", tmp_path / "runs/run", env={"PREFECT_API_URL": api}).finish()
     assert "already finished" in again.stderr
-    assert len(read(api, "flow_runs")) == 2
+    assert len(read(api, "flow_runs")) == before + 1

@@ -2,16 +2,14 @@
 
 import ipaddress
 import json
-import signal
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pyarrow.dataset as ds
 import pytest
 import tiny
 import torch
-from running import PROMPTS, grpo, wait_until, write_recipe
+from running import PROMPTS, grpo, write_recipe
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -140,40 +138,3 @@ def test_the_final_model_is_served_by_vllm_in_grpo_eval(trained, vllm_environmen
     assert json.loads(command.stdout)["eval/pass_at_2"] > 0.5
     assert len(rows(next(tmp_path.glob("*/eval")))) == 2 * PROMPTS
     assert command.processes() == []
-
-
-def test_a_killed_run_on_s3_resumes_and_loses_or_repeats_no_prompt(tmp_path, model_folder, s3):
-    # A slow reward keeps groups in flight, and the run alive, at the moment of each kill.
-    (tmp_path / "slow.py").write_text(
-        "import time\ndef reward(samples):\n"
-        "    time.sleep(0.8 if samples[0].row['number'] % 3 == 0 else 0)\n"
-        "    return [sum(s.response.encode()) % 5 for s in samples]\n"
-    )
-    settings = {"total_episodes": 20 * 32, "async_steps": 2, "checkpoint_state_freq": 3, "output_dir": s3}
-    recipe = write_recipe(tmp_path, model_folder("qwen3", head_scale=0.3), **settings)
-    folder = RunFolder(f"{s3}/run")
-
-    first = grpo("train", Path(recipe).name, "--reward_functions", "slow.py", cwd=tmp_path)
-    first.wait_until(lambda: 4 in folder.rollouts)
-    first.process.kill()
-    wait_until(lambda: not first.processes(), seconds=120)
-    stored = {step: folder.rollouts.read(step)[0] for step in folder.rollouts.steps()}
-
-    second = grpo("resume", folder.url)
-    second.wait_until(lambda: len(stored) + 3 in folder.rollouts)
-    second.process.send_signal(signal.SIGTERM)
-    assert "Resuming from a checkpoint" in second.finish(status=1).stderr
-    assert second.processes() == []
-
-    grpo("resume", folder.url, "--num_learners_per_node", 2).finish()
-
-    tables = [folder.rollouts.read(step)[0] for step in range(20)]
-    assert all(tables[step].equals(table) for step, table in stored.items()), (
-        "a stored step was generated again"
-    )
-    samples = [row for table in tables for row in table.to_pylist()]
-    turns = Counter((sample["epoch"], json.loads(sample["columns"])["number"]) for sample in samples)
-    assert turns == {(epoch, number): 8 for epoch in range(2) for number in range(PROMPTS)}
-    with folder.storage.open("metrics/000000.parquet") as file:
-        assert ds.ParquetFileFormat().make_fragment(file).to_table()["step"].to_pylist() == list(range(20))
-    assert all(folder.storage.exists(name) for name in ("model/config.json", "train.log"))

@@ -224,3 +224,20 @@ def test_the_gate_admits_what_fits_with_urgent_requests_first():
         await asyncio.gather(*tasks)
 
     asyncio.run(go())
+
+
+def test_a_sampler_that_takes_over_in_mid_step_starts_it_afresh(tmp_path):
+    options = {"active_sampling": True, "reward": lambda n, i: i * (n % 2), "async_steps": 0}
+
+    async def go():
+        world = World(tmp_path / "crashed", **options)
+        await world.sampler.advance(0)
+        number = 5  # the flow's count of rounds runs on
+        while await world.sampler.filter(Draw(0, number)):
+            number += 1
+        return world
+
+    def groups(world):
+        return [(row["group_id"], row["status"]) for row in world.rows()]
+
+    assert groups(asyncio.run(go())) == groups(run(tmp_path / "calm", 1, **options))

@@ -170,7 +170,7 @@ def test_a_refused_command_leaves_the_users_log_alone(config, tmp_path):
 
 def test_changes_to_a_finished_run_are_reported_and_leave_its_settings_alone(config, caplog):
     store_steps(config, 4).storage.write("model/config.json", b"{}")
-    check_run(config).mark_finished()
+    check_run(config).mark(model_steps=4)
 
     setup = check_run(config.with_leaves({"learning_rate": 0.5, "hf_repo_id": "me/model"}))
 

@@ -1,45 +1,67 @@
-"""Real actors: calls can be repeated, and no wait outlives the process that it depends on."""
+"""Real actors: calls can be repeated, and a death in mid-sync leaves no engine with half the weights."""
 
 import pytest
 import ray
-from running import write_recipe
+from running import wait_until, write_recipe
 
 from grpo_core import RunError
 from grpo_core.cluster.team import start_team
 from grpo_core.cluster.waiting import wait_for
 from grpo_core.config.loading import load_config
+from grpo_core.errors import ProcessLost
 from grpo_core.generation.sampler import Draw
 from grpo_core.run.setup import check_run, record_run
 
 pytestmark = pytest.mark.slow
 
+GAP = "debug/vllm_vs_local_logprob_diff_max"
 
-def test_three_ranks_repeat_every_call_and_then_lose_their_engine_in_mid_sync(tmp_path, model_folder):
+
+def test_three_ranks_repeat_every_call_and_then_lose_an_engine_in_mid_sync(
+    tmp_path, model_folder, monkeypatch
+):
     settings = {"num_learners_per_node": [3], "weight_transport": "broadcast", "async_steps": 0}
-    settings |= {"verifier": "max_length", "response_length": 100}
+    settings |= {"verifier": "max_length", "response_length": 100, "vllm_num_engines": 2}
     setup = check_run(load_config(write_recipe(tmp_path, model_folder("olmo2", head_scale=0.3), **settings)))
     record_run(setup)
 
     with start_team(setup) as team:
+        sampling, learners, weights = team.sampling, team.learners, team.weights
+
+        def train_on(step):
+            for call in (sampling.generate, sampling.score, sampling.filter):
+                assert call(Draw(step, 0)) == call(Draw(step, 0))
+            assert learners.train(step) == learners.train(step)
+            assert learners.train(step)[GAP] < 1e-4
+
         for step in range(2):
-            draw = Draw(step, 0, 4)
-            calls = [
-                (team.sync_weights, step),
-                (team.generate, draw),
-                (team.score, draw),
-                (team.filter, draw),
-            ]
-            for call, argument in [*calls, (team.train, step), (team.checkpoint, step + 1)]:
-                first, second = call(argument), call(argument)
-                assert first == second or call == team.sync_weights
-            assert team.train(step)["debug/vllm_vs_local_logprob_diff_max"] < 1e-4
+            weights.sync(step), weights.sync(step)
+            train_on(step)
+            learners.checkpoint(step + 1, wait=False), learners.checkpoint(step + 1, wait=True)
         assert setup.folder.rollouts.footer(1).cursor == 8
 
-        (engine,) = team._engines
-        with pytest.raises(RunError, match=r"Gave up waiting for a miracle after 0.1 s"):
-            wait_for("a miracle", [engine.watch.remote()], 0.1)
-        wait_for("the pause", [engine.begin_update.remote(False)], 60)
-        ray.kill(engine)
-        sending = [learner.send_weights.remote(2) for learner in team._learners]
-        with pytest.raises(RunError, match=r"died during the sync.*EngineActor"):
-            team._wait("the sync", sending)
+        doomed, survivor = sampling.engines()
+        with pytest.raises(RunError, match=r"Gave up waiting for a miracle after 0 s"):
+            wait_for("a miracle", survivor.submit("abandon"), 0)
+        send = weights._send
+
+        def die_first(what, learner, engines, version):
+            """The ranks start a broadcast that one of its members will never join."""
+            ray.kill(doomed.actors[0])
+            learner.submit("send_weights", version)
+            monkeypatch.undo()
+            send(what, learner, engines, version)
+
+        monkeypatch.setattr(weights, "_send", die_first)
+        with pytest.raises(ProcessLost):
+            weights.sync(2)
+        weights.sync(2)
+        train_on(2)
+        assert survivor in sampling.engines()
+
+        with pytest.raises(RunError, match=r"Step 3 has lost the scorer twice"):
+            for _ in range(2):
+                scorer = sampling._scorer.crew()
+                ray.kill(scorer.actors[0])
+                wait_until(scorer.lost.done)
+            team.supervisor.pause(60)

@@ -119,7 +119,8 @@ def _authenticated_environment(variables: dict[str, str]) -> Iterator[None]:
             reload()
             yield
     finally:
-        reload()
+        if not ray.is_initialized():  # a client that could not be shut down aborts without its token
+            reload()
 
 
 @contextmanager

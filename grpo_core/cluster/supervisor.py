@@ -70,10 +70,14 @@ class Supervisor:
             while not nodes.done() and not pulse.is_gone(answered=False):
                 self.pause(pulse.interval)
             if not nodes.done() or nodes.exception():
-                raise RunError("Ray's head has stopped answering. The same command resumes the run.")
+                trouble = "Ray's head has stopped answering."
+                break
             if not any(node["Alive"] and node["NodeID"] == here for node in nodes.result()):
-                raise RunError("Ray has died on this node. The same command resumes the run.")
+                trouble = "Ray has died on this node."
+                break
             pulse.is_gone(answered=True)
+        logger.error(trouble)  # now, because Ray's client may end this process before the flow has unwound
+        raise RunError(f"{trouble} The same command resumes the run.")
 
 
 class Post:

@@ -15,7 +15,7 @@ from grpo_core.config.run_config import RunConfig
 from grpo_core.config.validation import validate
 from grpo_core.errors import InputError
 
-__all__ = ["REQUIRED_TO_TRAIN", "Resolved", "load_config", "resolve", "shipped_recipes"]
+__all__ = ["REQUIRED_TO_TRAIN", "Resolved", "given_settings", "load_config", "resolve", "shipped_recipes"]
 
 log = logging.getLogger("grpo")
 
@@ -73,13 +73,7 @@ def resolve(
 ) -> Resolved:
     """As `load_config`, but mistakes are returned. Only a recipe that cannot be parsed raises."""
     mistakes: list[str] = []
-    given: dict[str, Given] = {}
-    if recipe is not None:
-        given |= _by_name(read_recipe(recipe), mistakes)
-    given |= _by_name(_flatten(overrides or {}), mistakes)
-    # On the command line the last of a repeated flag wins: launch scripts end in "$@" to allow that.
-    given |= _by_name(read_flags(flags, mistakes), mistakes, last_wins=True)
-
+    given = _layered(recipe, flags, overrides, mistakes)
     values = base.leaves() if base else {}
     faults: dict[str, str] = {}
     for name, setting in given.items():
@@ -96,6 +90,27 @@ def resolve(
     unknown, unsupported = verifier_problems(config)
     notices, refusals = _explain(foreign, values, False), _explain(foreign, values, True)
     return Resolved(config, mistakes + conflicts + unknown, notices, refusals + unsupported)
+
+
+def given_settings(
+    recipe: str | None = None,
+    flags: Sequence[str] = (),
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    base: RunConfig,
+) -> dict[str, Any]:
+    """Only the settings that the layers name, by their full names, as they come out over `base`."""
+    leaves = load_config(recipe, flags, overrides=overrides, base=base).leaves()
+    return {name: leaves[name] for name in _layered(recipe, flags, overrides, []) if name in leaves}
+
+
+def _layered(
+    recipe: str | None, flags: Sequence[str], overrides: Mapping[str, Any] | None, mistakes: list[str]
+) -> dict[str, Given]:
+    given = _by_name(read_recipe(recipe), mistakes) if recipe is not None else {}
+    given |= _by_name(_flatten(overrides or {}), mistakes)
+    # On the command line the last of a repeated flag wins: launch scripts end in "$@" to allow that.
+    return given | _by_name(read_flags(flags, mistakes), mistakes, last_wins=True)
 
 
 def _flatten(settings: Mapping[str, Any]) -> Iterator[Given]:

@@ -5,23 +5,23 @@ import logging
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError
-from grpo_core.generation.engine import check_vllm_installed
-from grpo_core.run.inputs import Inputs, check_inputs
+from grpo_core.run.changes import changed_settings, check_inheritance, check_resume
+from grpo_core.run.deriving import check_replay_takes, is_replayed
+from grpo_core.run.inputs import Inputs, check_inputs, check_replay_inputs
+from grpo_core.run.origin import Origin, inherit
 from grpo_core.store.folder import LOG_FILE, MODEL_CONFIGS, RunFolder
 from grpo_core.store.lease import Lease, hold_lease
 from grpo_core.tracking.trackers import check_tracking
 
 logger = logging.getLogger("grpo")
 
-# Changing one of these would change the order of prompts, or what the stored steps do to the model.
-_FIXED = ("seed", "load_ref_policy", "ref_policy_update_freq")
 _PACKAGES = ("grpo-flow", "torch", "transformers", "ai2-olmo-core", "vllm", "ray", "prefect", "pyarrow")
 
 
@@ -31,70 +31,52 @@ class RunSetup:
     """With its name, paths and model revision pinned."""
     inputs: Inputs
     folder: RunFolder
-    stored_steps: int
+    origin: Origin | None = None
+    stored_steps: int = 0
     is_finished: bool = False
 
     @property
     def total_steps(self) -> int:
+        if self.origin and (replay := self.origin.replay):
+            return self.origin.kept_steps + replay.last_step + 1 - replay.first_step
         return self.config.num_training_steps
 
     @property
     def trains(self) -> bool:
-        return bool(self.config.data.dataset_mixer_list)
+        return bool(self.origin or self.config.data.dataset_mixer_list)
 
     @property
     def generates(self) -> bool:
-        return True
+        return not (self.origin and self.origin.replay)
 
-    def mark_finished(self) -> None:
-        record = self.folder.read_record() or {}
-        self.folder.write_record(record | {"model_steps": self.total_steps})
+    def mark(self, **facts: Any) -> None:
+        self.folder.write_record(self.folder.require_record() | facts)
 
 
-def check_run(config: RunConfig) -> RunSetup:
+def check_run(config: RunConfig, origin: Origin | None = None) -> RunSetup:
     """Raises InputError if the run cannot start or resume with these settings. Writes nothing."""
     check_tracking(config)
-    if config.engines.engine == "vllm":
-        check_vllm_installed()
     config = config.with_leaves({"run_name": config.name})  # before anything that it hashes is pinned
     folder = RunFolder.of(config)
-    record = folder.read_record()
-    stored_steps = len(folder.rollouts.steps())
-    if record is None:
-        check_is_run_or_unused(folder)
-    elif bool(record["settings"]["data"]["dataset_mixer_list"]) != bool(config.data.dataset_mixer_list):
-        raise InputError(
-            f"{folder.url} cannot hold both training and `grpo eval`. Choose another --run_name."
-        )
-    elif not stored_steps:
-        _check_untrained(folder)
-    elif not config.model.model_revision:
+    record = folder.read_record() or {}
+    _check_folder(folder, record, config, origin)
+    origin = origin or Origin.of(record)
+    # Until its origin has been copied in full, a run counts as new.
+    stored_steps = len(folder.rollouts.steps()) if not origin or record.get("has_inherited") else 0
+    if stored_steps and not config.model.model_revision:
         # The branch may have moved on since the run began.
         config = config.with_leaves({"model_revision": record["model"]["revision"]})
-    inputs = check_inputs(config)
-    config = _pinned(config, inputs, folder)
-    if record is None or not stored_steps:
-        return RunSetup(config, inputs, folder, 0)
 
-    changes = _allowed_changes(config, inputs, folder, record, stored_steps)
-    if record.get("model_steps") == config.num_training_steps and folder.storage.exists("model/config.json"):
-        # The record must go on describing the model that is there. Only a push is still to be done.
-        tracking = config.tracking.model_dump()
-        if ignored := [change for name, change in changes.items() if name not in tracking]:
-            heading = (
-                "The run has finished, so these changes do nothing. For a new run, choose another --run_name."
-            )
-            logger.warning("\n  ".join([heading, *ignored]))
-        config = folder.stored_config().with_leaves(tracking)
-        return RunSetup(config, inputs, folder, stored_steps, is_finished=True)
-
-    if changes:
-        logger.warning("\n  ".join([f"Changed from step {stored_steps} on:", *changes.values()]))
-    if (checkpointed := max(folder.checkpoints.versions(), default=0)) > stored_steps:
-        raise InputError(
-            f"{folder.url} has a checkpoint of {checkpointed} steps, but only {stored_steps} are stored."
-        )
-    return RunSetup(config, inputs, folder, stored_steps)
+    if origin and origin.replay:
+        inputs = check_replay_inputs(config, folder if stored_steps else origin.source)
+    else:
+        inputs = check_inputs(config)
+    setup = RunSetup(_pinned(config, inputs, folder), inputs, folder, origin, stored_steps)
+    if stored_steps:
+        return _resumed(setup, record)
+    if origin and origin.kept_steps:
+        check_inheritance(setup.config, inputs, origin.source, origin.kept_steps)
+    return setup
 
 
 @contextmanager
@@ -103,9 +85,13 @@ def claim_run(setup: RunSetup) -> Iterator[tuple[RunSetup, Lease]]:
     limits = setup.config.cluster
     with hold_lease(setup.folder.url, limits.heartbeat_timeout, limits.storage_timeout) as lease:
         if len(setup.folder.rollouts.steps()) != setup.stored_steps:  # the driver before was not quite done
-            setup = check_run(setup.config)
+            setup = check_run(setup.config, setup.origin)
         setup = replace(setup, folder=RunFolder(lease.storage))
         record_run(setup)
+        if setup.origin and not setup.stored_steps:
+            inherit(setup.origin, setup.folder)
+            setup.mark(has_inherited=True)
+            setup = replace(setup, stored_steps=setup.origin.kept_steps)
         yield setup, lease
 
 
@@ -126,6 +112,7 @@ def record_run(setup: RunSetup) -> None:
         "eval_fingerprint": inputs.eval_prompts.fingerprint,
         "reward_hashes": inputs.scoring.hashes,
         "versions": _versions(),
+        "origin": setup.origin and asdict(setup.origin),
     }
     folder.write_record(record)
     if not setup.stored_steps:
@@ -150,12 +137,58 @@ def check_is_run_or_unused(folder: RunFolder) -> None:
         )
 
 
-def _check_untrained(folder: RunFolder) -> None:
-    if found := {"checkpoints", "exports", "model"} & set(folder.storage.names("")):
-        raise InputError(
-            f"{folder.url} has {min(found)}/ but no rollouts, so it cannot be resumed, and starting again "
-            "would overwrite it. Restore rollouts/, or choose another --run_name."
+def _check_folder(
+    folder: RunFolder, record: dict[str, Any], config: RunConfig, origin: Origin | None
+) -> None:
+    """That it holds nothing, or the run that is asked for."""
+    if not record:
+        check_is_run_or_unused(folder)
+        return
+    stored_origin, has_steps = Origin.of(record), bool(folder.rollouts.steps())
+    trained = bool(stored_origin or record["settings"]["data"]["dataset_mixer_list"])
+    if "imported" in record:
+        problem = "holds imported traces, which `grpo replay` can train on"
+    elif trained != bool(origin or stored_origin or config.data.dataset_mixer_list):
+        problem = "cannot hold both training and `grpo eval`"
+    elif origin and has_steps and not origin.starts_like(stored_origin):
+        problem = "already holds a run that began in another way"
+    elif not has_steps and (found := {"checkpoints", "exports", "model"} & set(folder.storage.names(""))):
+        problem = (
+            f"has {min(found)}/ but no rollouts, so it cannot be resumed, and starting again would "
+            "overwrite it. Restoring rollouts/ would mend it"
         )
+    else:
+        return
+    raise InputError(f"{folder.url} {problem}. Choose another --run_name.")
+
+
+def _resumed(setup: RunSetup, record: dict[str, Any]) -> RunSetup:
+    config, folder, steps = setup.config, setup.folder, setup.stored_steps
+    changes = check_resume(config, setup.inputs, folder)
+    if setup.total_steps < steps:
+        raise InputError(
+            f"{folder.url} has {steps} stored steps, but would have only {setup.total_steps} steps."
+        )
+    if record.get("model_steps") == setup.total_steps and folder.storage.exists("model/config.json"):
+        # The record must go on describing the model that is there. Only a push is still to be done.
+        tracking = config.tracking.model_dump()
+        if ignored := [change for name, change in changes.items() if name not in tracking]:
+            heading = (
+                "The run has finished, so these changes do nothing. For a new run, choose another --run_name."
+            )
+            logger.warning("\n  ".join([heading, *ignored]))
+        return replace(setup, config=folder.stored_config().with_leaves(tracking), is_finished=True)
+
+    if setup.origin and not setup.generates:
+        check_replay_takes(names := changed_settings(folder, config))
+        setup = replace(setup, origin=setup.origin.with_changed(set(filter(is_replayed, names))))
+    if changes:
+        logger.warning("\n  ".join([f"Changed from step {steps} on:", *changes.values()]))
+    if (checkpointed := max(folder.checkpoints.versions(), default=0)) > steps:
+        raise InputError(
+            f"{folder.url} has a checkpoint of {checkpointed} steps, but only {steps} are stored."
+        )
+    return setup
 
 
 def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder) -> RunConfig:
@@ -169,29 +202,6 @@ def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder) -> RunConfig:
             "model_revision": inputs.source.revision,
         }
     )
-
-
-def _allowed_changes(
-    config: RunConfig, inputs: Inputs, folder: RunFolder, record: dict[str, Any], steps: int
-) -> dict[str, str]:
-    """What differs from the record, in words, by setting. Raises if a resume cannot take it."""
-    before, now = folder.stored_config().leaves(), config.leaves()
-    changes = {n: f"{n}: {json.dumps(before[n])} -> {json.dumps(now[n])}" for n in now if now[n] != before[n]}
-    if record["reward_hashes"] != inputs.scoring.hashes:
-        changes["reward_hashes"] = "the code of the reward functions"
-    if record["eval_fingerprint"] != inputs.eval_prompts.fingerprint:
-        changes["eval_fingerprint"] = "the held-out prompts"
-    refused = [changes[name] for name in _FIXED if name in changes]
-    if record["model_fingerprint"] != inputs.source.fingerprint():
-        refused.append(f"the starting model: {inputs.source.name} is not the one that the run began with")
-    if record["data_fingerprint"] != inputs.prompts.fingerprint:
-        refused.append("the training prompts (their files, mixture, template or length limit)")
-    if config.num_training_steps < steps:
-        refused.append(f"total_episodes now gives only {config.num_training_steps} steps")
-    if refused:
-        heading = f"{folder.url} has {steps} stored steps, which these changes would invalidate:"
-        raise InputError("\n  ".join([heading, *refused]) + "\nUndo them, or choose another --run_name.")
-    return changes
 
 
 def _git_commit() -> str | None:

@@ -1,6 +1,7 @@
 """`metrics/`: a row per step and a column per metric."""
 
 from collections.abc import Mapping
+from itertools import groupby
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -26,13 +27,17 @@ class MetricsTable:
 
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         """Adds to the step's row."""
-        if not metrics.keys() <= self._columns:
-            self._columns |= metrics.keys()
+        self.record_all({step: metrics})
+
+    def record_all(self, rows: Mapping[int, Mapping[str, float]]) -> None:
+        if not (columns := set[str]().union(*rows.values())) <= self._columns:
+            self._columns |= columns
             for first in sorted(self._firsts):
                 self._write(first)
-        first = step - step % STEPS_PER_FILE
-        self._rows(first).setdefault(step, {}).update(metrics)
-        self._write(first)
+        for first, steps in groupby(sorted(rows), lambda step: step - step % STEPS_PER_FILE):
+            for step in steps:
+                self._rows(first).setdefault(step, {}).update(rows[step])
+            self._write(first)
 
     def _rows(self, first: int) -> dict[int, dict[str, float]]:
         if self._cached[0] != first:

@@ -60,6 +60,11 @@ class Storage:
             return []
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
+    def files(self, folder: str) -> list[str]:
+        """The names of all but hidden files, at any depth."""
+        names = (path.removeprefix(self._path("")) for path in self._read(folder, self._fs.find))
+        return [name for name in names if "/." not in name]
+
     def size(self, name: str) -> int:
         return self._read(name, self._fs.size)
 

@@ -1,0 +1,36 @@
+"""The replay flow: the training loop, fed from another run's stored steps, with no engine.
+
+fetch -> train -> checkpoint
+"""
+
+from typing import Any
+
+from prefect import flow
+
+from grpo_core.run.deriving import changes_to, plan_replay
+from grpo_flows.logs import logs_to_prefect
+from grpo_flows.train import run_to_the_end
+
+
+@flow(name="grpo-replay", persist_result=False)
+def replay(
+    run: str,
+    overrides: dict[str, Any] | None = None,
+    first_step: int | None = None,
+    last_step: int | None = None,
+    checkpoint: int | None = None,
+    rescored: str | None = None,
+) -> str:
+    """Train a new run on stored rollouts. Unchanged, it reproduces the run. Returns the new run's folder.
+
+    Args:
+        run: The path or URL of the run to replay.
+        overrides: Settings of the loss, optimiser, model or hardware, by flag name.
+        first_step: The first step to train on. Unset: 0.
+        last_step: The last step to train on. Unset: the last that is stored.
+        checkpoint: Start from the run's weights after so many steps. Unset: those before `first_step`.
+        rescored: Train on this result of `grpo rescore`, in place of the run's own rewards.
+    """
+    with logs_to_prefect():
+        changes = changes_to(run, overrides=overrides)
+        return run_to_the_end(*plan_replay(run, changes, first_step, last_step, checkpoint, rescored))

@@ -1,0 +1,115 @@
+"""Where a branch or a replay comes from. It copies what it needs, and then stands on its own."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import pyarrow as pa
+
+from grpo_core.config import RunConfig
+from grpo_core.errors import InputError
+from grpo_core.store.folder import RunFolder
+from grpo_core.store.log import StepLog
+from grpo_core.store.metrics import MetricsTable
+
+logger = logging.getLogger("grpo")
+
+
+@dataclass(frozen=True)
+class Replay:
+    """The steps of the source that take the place of generation."""
+
+    first_step: int
+    last_step: int
+    rescored: str | None
+    changed: tuple[str, ...]
+    """Settings in which the new run's value holds. In the others, each step keeps its own."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    run: str
+    """The source's URL."""
+    kept_steps: int
+    """The new run's log begins with so many of the source's steps, unchanged."""
+    replay: Replay | None = None
+
+    @classmethod
+    def of(cls, record: dict[str, Any] | None) -> Self | None:
+        if not (fields := (record or {}).get("origin")):
+            return None
+        replay = fields["replay"] and Replay(
+            **fields["replay"] | {"changed": tuple(fields["replay"]["changed"])}
+        )
+        return cls(fields["run"], fields["kept_steps"], replay)
+
+    @property
+    def source(self) -> RunFolder:
+        return RunFolder(self.run)
+
+    @property
+    def replayed_log(self) -> StepLog:
+        assert self.replay
+        return self.source.rescored(self.replay.rescored) if self.replay.rescored else self.source.rollouts
+
+    def starts_like(self, other: Self | None) -> bool:
+        """A replay may be taken further, and the source may have moved."""
+
+        def start(origin: Origin) -> object:
+            return origin.kept_steps, origin.replay and (origin.replay.first_step, origin.replay.rescored)
+
+        return other is not None and start(self) == start(other)
+
+    def with_changed(self, names: set[str]) -> Self:
+        if not self.replay:
+            return self
+        return replace(
+            self, replay=replace(self.replay, changed=tuple(sorted({*self.replay.changed, *names})))
+        )
+
+
+def inherit(origin: Origin, folder: RunFolder) -> None:
+    """Copies the kept steps, their metrics, evaluations and last checkpoint. May be repeated after a crash."""
+    source, kept = origin.source, origin.kept_steps
+    names = source.storage.files("code")  # of a custom loss
+    if kept:
+        logger.info("Taking the first %d steps of %s.", kept, source.url)
+        names += [f"rollouts/{step:06d}.parquet" for step in range(kept)]
+        names += [f"eval/{version:06d}.parquet" for version in source.evaluations.steps() if version <= kept]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda name: folder.storage.copy(source.storage, name), names))
+    if not kept:
+        return
+
+    table = MetricsTable(source.storage)
+    rows = {step: table.row(step) for step in range(kept)}
+    rows[kept] = {name: value for name, value in table.row(kept).items() if name.startswith("eval/")}
+    MetricsTable(folder.storage).record_all({step: row for step, row in rows.items() if row})
+    if version := source.checkpoints.latest(at_most=kept):
+        try:
+            folder.checkpoints.copy_from(source.checkpoints, version)
+        except FileNotFoundError:  # a live source has just pruned it; the log alone gives the same weights
+            folder.checkpoints.discard(version)
+
+
+def copy_replayed_step(origin: Origin, folder: RunFolder, config: RunConfig, step: int) -> None:
+    """Commits `step` of a replay: the source's samples, with the settings to train on them."""
+    assert origin.replay
+    if step in folder.rollouts:
+        return
+    source_step = origin.replay.first_step + step - origin.kept_steps
+    try:
+        table, footer = origin.replayed_log.read(source_step)
+    except FileNotFoundError:
+        raise InputError(
+            f"{origin.replayed_log.url(source_step)}, which this run replays, is gone."
+        ) from None
+    leaves = config.leaves()
+    changes = {name: leaves[name] for name in (*origin.replay.changed, "run_name", "output_dir")}
+    settings = RunConfig.model_validate(footer.settings).with_leaves(changes).model_dump(mode="json")
+    steps = pa.array([step] * len(table), table.schema.field("step").type)
+    table = table.set_column(table.schema.get_field_index("step"), "step", steps)
+    # The source's waits say nothing of this run.
+    metrics = {name: value for name, value in footer.metrics.items() if not name.startswith("time/")}
+    folder.rollouts.commit(step, table, replace(footer, settings=settings, metrics=metrics))
