@@ -27,6 +27,8 @@ class Prompt:
     """One per verifier. A value that is not text is held as JSON."""
     columns: str = "{}"
     """A JSON object of the row's other columns, `messages` among them."""
+    setup: str | None = None
+    """JSON: the tools and environments of its episodes. None if it is answered in one turn."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -184,11 +184,3 @@ def test_a_remapped_row_keeps_its_name_and_is_read_as_its_verifiers_own(verifier
     remapped = map_row(row, DataConfig(), remap={"mine": verifier})
     assert remapped.datasets == ("mine",)
     assert (remapped.ground_truths, remapped.lacks_answer) == (own.ground_truths, own.lacks_answer)
-
-
-def test_a_row_that_asks_for_an_environment_is_refused():
-    for asks in ({"env_name": "wordle"}, '[{"env_name": "wordle"}]'):
-        with pytest.raises(ValueError, match="'env_config' asks for an environment"):
-            mapped({"messages": [USER], "env_config": asks})
-    for blank in (None, "", "{}", [], {"env_name": None, "env_configs": []}):
-        assert not mapped({"messages": [USER], "env_config": blank, "tools": blank}).names_tools

@@ -273,10 +273,10 @@ def test_a_remap_is_in_the_caches_key(caplog):
     assert "such as '$5' on line 3" in caplog.text
 
 
-def test_rows_with_tools_get_one_warning_from_the_cache_too(caplog):
-    write("b.jsonl", sums(3, tools=["python"]))
+def test_rows_with_unknown_tools_get_one_warning_from_the_cache_too(caplog):
+    write("b.jsonl", sums(3, tools=["search"]))
     for _ in range(2):
         caplog.clear()
         load("a.jsonl", 1.0, "b.jsonl", 1.0, "b.jsonl", 2)
         (warning,) = [message for message in caplog.messages if "`tools`" in message]
-        assert warning.startswith("Rows of b.jsonl have")
+        assert warning.startswith("Rows name search in")

@@ -6,12 +6,13 @@ import numpy as np
 
 from grpo_core.algorithm.pass_at_k import is_correct, pass_at_k_metrics
 from grpo_core.config import RunConfig
+from grpo_core.envs.record import episode_metrics
 from grpo_core.rewards.metrics import reward_metrics
 from grpo_core.rollouts import FilteredGroup, Group, Status
 
 
 def batch_metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfig) -> dict[str, float]:
-    """Unless its name says otherwise, a metric covers the groups that survived."""
+    """Unless its name says otherwise, a metric covers the groups that survived. Those of tools cover all."""
     full_score = config.rewards.full_score
     drawn = [one.group for one in filtered]
     kept = [one.group for one in filtered if one.survives]
@@ -35,7 +36,7 @@ def batch_metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfi
         "val/advantages_max": advantages.max(),
         "val/num_step_tokens": sum(len(g.prompt.tokens_P) * len(g.completions) for g in kept)
         + _lengths(kept).sum(),
-        "batch/generated_tokens": _lengths(drawn).sum(),
+        "batch/generated_tokens": sum(one.sampled_T.sum() for group in drawn for one in group.completions),
         "batch/filtered_prompts": len(rejected),
         "batch/filtered_prompts_zero": zero,
         "batch/filtered_prompts_solved": solved,
@@ -46,7 +47,7 @@ def batch_metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfi
         "time/group_generation_mean": np.mean([group.generation_seconds for group in drawn]),
         "time/group_generation_max": max(group.generation_seconds for group in drawn),
     }
-    return {name: float(value) for name, value in metrics.items()}
+    return {name: float(value) for name, value in metrics.items()} | _episode_metrics(drawn)
 
 
 def evaluation_metrics(groups: Sequence[Group], full_score: float) -> dict[str, float]:
@@ -56,6 +57,7 @@ def evaluation_metrics(groups: Sequence[Group], full_score: float) -> dict[str, 
     metrics = _sample_metrics(groups, full_score, prefix="") | {"error_rate": np.isnan(rewards_PN).mean()}
     if not np.isnan(rewards_PN).all():
         metrics["scores"] = np.nanmean(rewards_PN)
+    metrics |= _episode_metrics(groups)
     passes = pass_at_k_metrics(is_correct(scored_PN, full_score)) if len(scored_PN) else {}
     return {f"eval/{name}": float(value) for name, value in metrics.items()} | passes
 
@@ -73,6 +75,10 @@ def _sample_metrics(groups: Sequence[Group], full_score: float, prefix: str) -> 
             metrics[f"sequence_lengths_{name}"] = lengths[chosen].mean()
     rewards = reward_metrics([score for group in groups for score in group.scores])
     return {prefix + name: value for name, value in metrics.items()} | rewards
+
+
+def _episode_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    return episode_metrics(one.tool_info for group in groups for one in group.completions)
 
 
 def _rewards(groups: Sequence[Group]) -> np.ndarray:

@@ -67,7 +67,7 @@ class Leaf:
             if value is None or self.takes(list) or self.takes(dict):
                 return self._read_words([])
         # `8 8` in a recipe is a list as on the command line, but the spaces in a stop string are its own.
-        if isinstance(value, str) and self.takes(list) and self.name != "stop_strings":
+        if isinstance(value, str) and self.takes(list) and self.name not in ("stop_strings", "tool_configs"):
             words = [*value.split()]
         # Numbers become text and pydantic reads them back, so `run_name: 7` and an amount of 1.0 both work.
         return self._read_words([str(word) if isinstance(word, int | float) else word for word in words])

@@ -1,8 +1,9 @@
-"""Whether the verifiers and files that settings name exist. Needs no network, and runs no user's code."""
+"""Whether the verifiers, tools and files that settings name exist. Uses no network, and no user's code."""
 
 import os
 
 from grpo_core.config.run_config import RunConfig
+from grpo_core.envs.catalogue import BUILT_IN
 from grpo_core.rewards.reference import RewardReference
 
 
@@ -49,9 +50,16 @@ def missing_files(config: RunConfig) -> list[str]:
             for source in sources
             if source.is_missing
         ]
+    tools = [tool for tool in config.tools.tools if tool not in BUILT_IN]
     missing += [
-        ("reward_functions", reference.target, "file" if reference.is_file else "module")
-        for reference in map(RewardReference.parse, config.rewards.reward_functions)
+        ("tools", tool, f"tool. Give file.py:name, module:name or one of {', '.join(sorted(BUILT_IN))}")
+        for tool in tools
+        if not RewardReference.parse(tool).target
+    ]
+    missing += [
+        (flag, reference.target, "file" if reference.is_file else "module")
+        for flag, words in {"reward_functions": config.rewards.reward_functions, "tools": tools}.items()
+        for reference in map(RewardReference.parse, words)
         if reference.is_missing
     ]
     return [f"--{flag} {path}: no such {what}." for flag, path, what in dict.fromkeys(missing)]

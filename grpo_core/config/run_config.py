@@ -22,14 +22,24 @@ from grpo_core.config.paths import portable_paths
 from grpo_core.config.recovery import CheckpointConfig, ClusterConfig
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.config.section import Section
+from grpo_core.config.tools import ToolConfig
 from grpo_core.config.tracking import TrackingConfig
 
-_SECTIONS_THAT_AFFECT_LEARNING = ("model", "data", "rewards", "sampling", "filters", "loss", "optimizer")
+_SECTIONS_THAT_AFFECT_LEARNING = (
+    "model",
+    "data",
+    "rewards",
+    "tools",
+    "sampling",
+    "filters",
+    "loss",
+    "optimizer",
+)
 # Someone who changes one of these after a crash means to resume the run, not to start another.
 NOT_LEARNING = frozenset(
     {"dataset_mixer_eval_list", "dataset_mixer_eval_list_splits", "record_entropy", "trust_remote_code"}
     | {"num_reward_workers", "reward_function_timeout", "verifier_timeout"}
-    | {"max_error_share", "max_resample_factor"}
+    | {"max_error_share", "max_resample_factor", "pool_size", "tool_timeout"}
 )
 _PATHS = (
     "model_name_or_path",
@@ -37,6 +47,7 @@ _PATHS = (
     "chat_template_name",
     "system_prompt_override_file",
     "reward_functions",
+    "tools",
 )
 
 
@@ -83,6 +94,7 @@ class RunConfig(Section):
     model: ModelConfig = Field(default_factory=ModelConfig)
     data: DataConfig = Field(default_factory=DataConfig)
     rewards: RewardConfig = Field(default_factory=RewardConfig)
+    tools: ToolConfig = Field(default_factory=ToolConfig)
     sampling: SamplingConfig = Field(default_factory=SamplingConfig)
     filters: FilterConfig = Field(default_factory=FilterConfig)
     loss: LossConfig = Field(default_factory=LossConfig)
@@ -177,6 +189,11 @@ class RunConfig(Section):
             problems.append(
                 f"pack_length must be at least max_prompt_token_length + response_length "
                 f"({self.max_sample_length}), or unset"
+            )
+        if not self.tools.mask_tool_use and (self.loss.use_rho_correction or self.loss.use_vllm_logprobs):
+            problems.append(
+                "mask_tool_use false needs use_rho_correction and use_vllm_logprobs off: "
+                "no engine gave a tool's tokens a logprob"
             )
         engines = self.engines
         engine_gpus = engines.vllm_num_engines * engines.vllm_tensor_parallel_size

@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from grpo_core.errors import InputError
-
 _OPERANDS = range(13)
 _NUM_HELD_OUT_PAIRS = 24
 _WORDINGS = (
@@ -29,11 +27,9 @@ def addition_rows(split: str) -> list[dict[str, Any]]:
         # Shifted in the second half, so that the two orders of a pair are worded differently.
         cycle = [_WORDINGS[(i + 3 * (i // len(chosen))) % len(_WORDINGS)] for i in range(len(held_out))]
         problems = list(zip(held_out, cycle, strict=True))
-    elif split == "train":
+    else:
         others = [pair for pair in itertools.product(_OPERANDS, repeat=2) if pair not in held_out]
         problems = list(itertools.product(others, _WORDINGS))
-    else:
-        raise InputError(f"builtin:addition has the splits train and test, not {split}.")
     return [
         {
             "messages": [{"role": "user", "content": wording.format(a=a, b=b)}],

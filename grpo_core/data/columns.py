@@ -41,7 +41,6 @@ class Example:
     columns: str
     lacks_answer: bool
     """Whether a verifier would compare responses with nothing, and so reward only blank ones."""
-    names_tools: bool
 
 
 def map_row(
@@ -74,11 +73,6 @@ def _conversation(row: Row, config: DataConfig, system_prompt: str | None) -> li
 
 
 def _example(row: Row, config: DataConfig, messages: list[Message], remap: Mapping[str, str]) -> Example:
-    if not _asks_for_nothing(row.get("env_config")):
-        raise ValueError(
-            "its 'env_config' asks for an environment, and those are not supported yet. "
-            "To use it as a single turn with no environment, remove that column"
-        )
     datasets, ground_truths = _datasets_and_truths(row, config, remap)
     pairs = zip(datasets, ground_truths, strict=True)
 
@@ -99,7 +93,6 @@ def _example(row: Row, config: DataConfig, messages: list[Message], remap: Mappi
         lacks_answer=any(
             remap.get(name, name) in _SINGLE_ANSWER_VERIFIERS and not truth for name, truth in pairs
         ),
-        names_tools=not _asks_for_nothing(row.get("tools")),
     )
 
 
@@ -240,13 +233,6 @@ def _list_of_one(value: Any, kinds: tuple[type, ...]) -> Any:
     except ValueError:
         return value
     return parsed if isinstance(parsed, list) and len(parsed) == 1 and isinstance(parsed[0], kinds) else value
-
-
-def _asks_for_nothing(value: Any) -> bool:
-    """Blank, also as Parquet (a struct of nulls) or a CSV cell writes that."""
-    if isinstance(value, dict):
-        return all(map(_asks_for_nothing, value.values()))
-    return _is_blank(value) or str(value).strip() in ("{}", "[]", "null", "None")
 
 
 def _is_blank(value: Any) -> bool:

@@ -47,10 +47,13 @@ def _r1(cue: str) -> str:
 
 
 def olmo_template(name: str, system_text: str = _OLMO_SYSTEM) -> str:
-    """ChatML with a default system turn, where tools speak as `environment`."""
-    system_turn = _literal(f"<|im_start|>system\n{system_text}<|im_end|>\n")
+    """ChatML with a default system turn. Tools are listed in the system turn, and speak as `environment`."""
+    functions = "(' <functions>' ~ (tools | tojson) ~ '</functions>' if tools else '')"
+    system_turn = rf"'<|im_start|>system\n' + {_literal(system_text)} + {functions} + '<|im_end|>\n'"
     return f"{{% if messages[0].role != 'system' %}}{{{{ {system_turn} }}}}{{% endif %}}" + _chatml(
-        role="('environment' if message.role == 'tool' else message.role)", cue=OLMO_CUES[name]
+        role="('environment' if message.role == 'tool' else message.role)",
+        content=f"message.content + ({functions} if loop.first and message.role == 'system' else '')",
+        cue=OLMO_CUES[name],
     )
 
 

@@ -22,6 +22,7 @@ SCHEMA = pa.schema(
         "datasets": pa.list_(pa.string()),
         "ground_truths": pa.list_(pa.string()),
         "columns": pa.string(),
+        "setup": pa.string(),
         "place": pa.string(),
     }
 )
@@ -37,7 +38,9 @@ class CachedSource:
         self.datasets: list[str] = summary["datasets"]
         self.dropped: dict[str, int] = summary["dropped"]
         self.shortest_too_long: int | None = summary["shortest_too_long"]
-        self.names_tools: bool = summary["names_tools"]
+        self.tools: list[str] = summary["tools"]
+        self.unknown_tools: list[str] = summary["unknown_tools"]
+        self.needs_reward: bool = summary["needs_reward"]
         self._order = np.load(folder / ORDER_FILE, mmap_mode="r")
         self._rows = pa.ipc.open_file(pa.memory_map(str(folder / ROWS_FILE))).read_all()
 
@@ -55,6 +58,7 @@ class CachedSource:
             datasets=tuple(self._rows["datasets"][index].as_py()),
             ground_truths=tuple(self._rows["ground_truths"][index].as_py()),
             columns=self._rows["columns"][index].as_py(),
+            setup=self._rows["setup"][index].as_py(),
         )
 
     def ground_truths(self) -> Iterator[tuple[str, str, str]]:
@@ -78,6 +82,10 @@ class PromptSet:
         """Covers tokens, verifiers, ground truths, columns and order, and no file's path."""
         self.datasets = frozenset(name for source in sources for name in source.datasets)
         """The verifiers in use, with "" if some row names none."""
+        self.tools = frozenset(name for source in sources for name in source.tools)
+        """The tools and environments in use."""
+        self.needs_reward = any(source.needs_reward for source in sources)
+        """Whether some row has neither a verifier nor an environment that could reward it."""
         self.dropped = dict(sum((Counter(source.dropped) for source in sources), Counter[str]()))
         """Prompts left out of the mixture, by reason: `too_long`, `empty_prompt` or `empty_ground_truth`."""
 

@@ -14,6 +14,7 @@ from grpo_core.data.prompt_set import CachedSource, PromptSet
 from grpo_core.data.sources import Table, open_source
 from grpo_core.data.templates import apply_template_settings, read_system_prompt, template_warnings
 from grpo_core.data.tokenising import write_source
+from grpo_core.envs.toolbox import Toolbox
 from grpo_core.errors import InputError
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ def load_prompts(
     split: Literal["train", "eval"],
     check: Callable[[str, str], None] | None = None,
     remap: Mapping[str, str] | None = None,
+    toolbox: Toolbox | None = None,
 ) -> PromptSet:
     """The training or held-out mixture, with the configured template put on `tokenizer`.
 
@@ -57,11 +59,12 @@ def load_prompts(
     if is_first_load:
         for warning in template_warnings(tokenizer, config):
             logger.warning(warning)
-    system_prompt, remap = read_system_prompt(config), dict(remap or {})
+    system_prompt, remap, toolbox = read_system_prompt(config), dict(remap or {}), toolbox or Toolbox()
     settings = [
         tokenizer_digest(tokenizer),
         system_prompt,
         remap,
+        toolbox.cache_key,
         config.model_dump(exclude=_KEYED_BY_CONTENT),
     ]
 
@@ -71,7 +74,7 @@ def load_prompts(
             raise InputError(f"{table.label} has no rows.")
         logger.info(f"Tokenising {table.label}, which has {num_rows:,} row(s).")
         chosen = source.choose_rows(num_rows)
-        write_source(folder, table.rows(), chosen, tokenizer, config, system_prompt, remap)
+        write_source(folder, table.rows(), chosen, tokenizer, config, system_prompt, remap, toolbox)
 
     parts, reports = [], []
     # All are opened first, so that a wrong name is reported before minutes of tokenising.
@@ -81,11 +84,11 @@ def load_prompts(
         parts.append(part)
         reports.append(f"{table.label}: {_describe(part, source, config)}.")
         logger.log(logging.WARNING if part.dropped or not part else logging.INFO, reports[-1])
-    with_tools = [source.name for source, part in zip(sources, parts, strict=True) if part.names_tools]
-    if with_tools and is_first_load:
+    unknown = sorted({name for part in parts for name in part.unknown_tools})
+    if unknown and is_first_load:
         logger.warning(
-            f"Rows of {', '.join(dict.fromkeys(with_tools))} have `tools`, which are not supported yet: "
-            "the model is not told of them and cannot call them, as it could under open-instruct."
+            f"Rows name {', '.join(unknown)[:200]} in `tools`, but no tool is called that, so the model "
+            "cannot use it. Add it with --tools, and name it with --tool_call_names."
         )
     prompts = PromptSet(parts)
     if split == "train" and not prompts:

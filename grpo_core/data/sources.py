@@ -10,9 +10,16 @@ from typing import Any
 
 from grpo_core.data.addition import addition_rows
 from grpo_core.data.files import open_bytes
+from grpo_core.data.games import running_total_rows, wordle_rows
 from grpo_core.data.mixer import HUB_ID, Source
 from grpo_core.data.readers import Row, read_rows
 from grpo_core.errors import InputError
+
+_BUILT_IN = {
+    "builtin:addition": addition_rows,
+    "builtin:running_total": running_total_rows,
+    "builtin:wordle": wordle_rows,
+}
 
 
 @dataclass(frozen=True)
@@ -32,9 +39,11 @@ def open_source(source: Source) -> Table:
     name, local = source.name, os.path.expanduser(source.name)
     label = f"{name} ({source.split_name})"
     if name.startswith("builtin:"):
-        if name != "builtin:addition":
-            raise InputError(f"There is no {name}. The built-in source is builtin:addition.")
-        records = addition_rows(source.split_name)
+        if name not in _BUILT_IN:
+            raise InputError(f"There is no {name}. The built-in sources are {', '.join(_BUILT_IN)}.")
+        if source.split_name not in ("train", "test"):
+            raise InputError(f"{name} has the splits train and test, not {source.split_name}.")
+        records = _BUILT_IN[name](source.split_name)
         digest = hashlib.sha256(json.dumps(records).encode()).hexdigest()
         return Table(label, digest, lambda: _numbered(records, label), len(records))
     if os.path.isdir(local):

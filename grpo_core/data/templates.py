@@ -1,12 +1,14 @@
 """Chooses the chat template, and renders conversations with it."""
 
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from grpo_core.config.data import DataConfig
 from grpo_core.data.columns import Message
 from grpo_core.data.files import read_text
 from grpo_core.data.named_templates import NAMED_TEMPLATES, OLMO_CUES, olmo_template
+from grpo_core.envs.interface import Schema
 from grpo_core.errors import InputError
 
 if TYPE_CHECKING:
@@ -53,11 +55,17 @@ def read_system_prompt(config: DataConfig) -> str | None:
     return read_text(file, "system_prompt_override_file").strip() if file else None
 
 
-def render(tokenizer: "PreTrainedTokenizerBase", messages: list[Message], config: DataConfig) -> str:
+def render(
+    tokenizer: "PreTrainedTokenizerBase",
+    messages: list[Message],
+    config: DataConfig,
+    tools: Sequence[Schema] = (),
+) -> str:
     """The prompt's whole text, special tokens and the cue to answer included."""
+    arguments = config.template_kwargs | ({"tools": [*tools]} if tools else {})
     try:
         return tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, **config.template_kwargs
+            messages, tokenize=False, add_generation_prompt=True, **arguments
         )
     # A template is a program of the user's or the model's, so it can fail in any way.
     except Exception as error:

@@ -16,6 +16,8 @@ from grpo_core.data.columns import Example, map_row
 from grpo_core.data.prompt_set import ORDER_FILE, ROWS_FILE, SCHEMA, SUMMARY_FILE
 from grpo_core.data.readers import Row
 from grpo_core.data.templates import render
+from grpo_core.envs.rows import Setup
+from grpo_core.envs.toolbox import Toolbox
 from grpo_core.errors import InputError
 
 if TYPE_CHECKING:
@@ -32,6 +34,8 @@ class _Rendered(NamedTuple):
     place: str
     example: Example
     text: str
+    setup: Setup | None
+    unknown_tools: list[str]
 
 
 def write_source(
@@ -42,6 +46,7 @@ def write_source(
     config: DataConfig,
     system_prompt: str | None,
     remap: Mapping[str, str],
+    toolbox: Toolbox,
 ) -> None:
     """Writes what `CachedSource` reads. `chosen` indexes `rows`, in mixture order and with repeats."""
     wanted = np.zeros(chosen.max(initial=-1) + 1, dtype=bool)
@@ -51,15 +56,16 @@ def write_source(
     wanted_rows = ((i, row) for i, row in zip(range(len(wanted)), rows, strict=False) if wanted[i])
     limit = config.max_prompt_token_length
     digest, datasets, num_stored, shortest_too_long = hashlib.sha256(), set[str](), 0, None
-    names_tools = False
+    tools, unknown_tools, needs_reward = set[str](), set[str](), False
 
     with pa.ipc.new_file(str(folder / ROWS_FILE), SCHEMA) as writer:
-        for batch in _batches(_render_rows(wanted_rows, tokenizer, config, system_prompt, remap)):
+        for batch in _batches(_render_rows(wanted_rows, tokenizer, config, system_prompt, remap, toolbox)):
             texts = [item.text[: (limit + 1) * _MAX_CHARS_PER_TOKEN] for item in batch]
             # The template writes every special token, so a BOS added here would be a second one.
             encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
             records = []
-            for (index, place, example, text), tokens in zip(batch, encoded["input_ids"], strict=True):
+            for item, tokens in zip(batch, encoded["input_ids"], strict=True):
+                index, place, example, text, setup, unknown = item
                 if example.lacks_answer:
                     stored_at[index] = _DROPPED["empty_ground_truth"]
                 elif len(tokens) > limit or len(text) > (limit + 1) * _MAX_CHARS_PER_TOKEN:
@@ -70,8 +76,11 @@ def write_source(
                     content = (tokens, example.datasets, example.ground_truths, example.columns)
                     digest.update(to_json(content))
                     datasets.update(example.datasets or [""])
-                    names_tools |= example.names_tools
-                    records.append(dict(zip(SCHEMA.names, (example.prompt_id, *content, place), strict=True)))
+                    tools.update(setup.tools if setup else ())
+                    unknown_tools.update(unknown)
+                    needs_reward |= not (example.datasets or toolbox.may_reward(setup))
+                    values = (example.prompt_id, *content, setup and setup.to_json(), place)
+                    records.append(dict(zip(SCHEMA.names, values, strict=True)))
             writer.write_batch(pa.RecordBatch.from_pylist(records, SCHEMA))
 
     fates = stored_at[chosen]
@@ -85,7 +94,9 @@ def write_source(
             reason: count for reason, code in _DROPPED.items() if (count := int((fates == code).sum()))
         },
         "shortest_too_long": shortest_too_long,
-        "names_tools": names_tools,
+        "tools": sorted(tools),
+        "unknown_tools": sorted(unknown_tools),
+        "needs_reward": needs_reward,
     }
     (folder / SUMMARY_FILE).write_text(json.dumps(summary))
 
@@ -96,11 +107,14 @@ def _render_rows(
     config: DataConfig,
     system_prompt: str | None,
     remap: Mapping[str, str],
+    toolbox: Toolbox,
 ) -> Iterator[_Rendered]:
     for index, row in rows:
         try:
             if example := map_row(row, config, system_prompt, remap):
-                yield _Rendered(index, row.place, example, render(tokenizer, example.messages, config))
+                setup, unknown = toolbox.choose(row.get("tools"), row.get("env_config"))
+                text = render(tokenizer, example.messages, config, toolbox.schemas(setup))
+                yield _Rendered(index, row.place, example, text, setup, unknown)
         except ValueError as error:
             raise InputError(f"{row.where}: {error}") from error
 

@@ -1,4 +1,4 @@
-"""A run's model, prompts and rewards, loaded and checked."""
+"""A run's model, prompts, tools and rewards, loaded and checked."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,12 +10,14 @@ from grpo_core.config import RunConfig
 from grpo_core.config.lookups import missing_files, verifier_problems
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.data.prompts import load_prompts
+from grpo_core.envs.toolbox import Toolbox
 from grpo_core.errors import InputError
 from grpo_core.generation.episode import EpisodeSpec
 from grpo_core.generation.memory import ModelShape
 from grpo_core.models.families import check_supported
 from grpo_core.models.source import ModelSource, resolve_model
 from grpo_core.rewards.scorer import ScorerSpec, check_ground_truth, prepare_scoring
+from grpo_core.run.episodes import prepare_episodes
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,16 @@ def check_inputs(config: RunConfig) -> Inputs:
     _check_sizes(config, hf_config, tokenizer)
 
     check, remap = partial(check_ground_truth, config.rewards), config.rewards.remap
-    prompts = load_prompts(config.data, tokenizer, "train", check, remap) if trains else PromptSet()
-    eval_prompts = load_prompts(config.data, tokenizer, "eval", check, remap)
+    toolbox = Toolbox(config.tools, config.rewards.allow_unsandboxed_code)
+    prompts = load_prompts(config.data, tokenizer, "train", check, remap, toolbox) if trains else PromptSet()
+    eval_prompts = load_prompts(config.data, tokenizer, "eval", check, remap, toolbox)
     if config.data.dataset_mixer_eval_list and not eval_prompts:
         raise InputError("No prompts of dataset_mixer_eval_list are left to evaluate on.")
     datasets = prompts.datasets | eval_prompts.datasets
-    scoring = prepare_scoring(config.rewards, datasets, tokenizer.backend_tokenizer.to_str())
+    rewarded = not (prompts.needs_reward or eval_prompts.needs_reward)
+    tokenizer_json = tokenizer.backend_tokenizer.to_str()
+    scoring = prepare_scoring(config.rewards, datasets, tokenizer_json, environment_rewards=rewarded)
+    episodes = prepare_episodes(config, toolbox, prompts.tools | eval_prompts.tools, tokenizer)
 
     with TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
@@ -65,8 +71,8 @@ def check_inputs(config: RunConfig) -> Inputs:
         check_round_trip(source)
     else:
         source.weight_files()  # fetches them, and refuses any that cannot be read
-    stop_token_ids = source.stop_token_ids(tokenizer)
-    return Inputs(source, ModelShape.of(hf_config), stop_token_ids, prompts, eval_prompts, scoring, files)
+    shape, stop_token_ids = ModelShape.of(hf_config), source.stop_token_ids(tokenizer)
+    return Inputs(source, shape, stop_token_ids, prompts, eval_prompts, scoring, files, episodes)
 
 
 def _check_sizes(config: RunConfig, hf_config: Any, tokenizer: Any) -> None:

@@ -1,0 +1,94 @@
+"""Settings for tools and environments. docs/tools.md describes each one."""
+
+import json
+import re
+from typing import Any, Literal, Self
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from grpo_core.config.section import Section
+from grpo_core.rewards.reference import absolute_reference
+
+ParserName = Literal["legacy", "dr_tulu", "vllm_hermes", "vllm_olmo3", "vllm_qwen3_xml", "vllm_llama3_json"]
+
+_SECRET = re.compile(r"(^|_)(token|api_key|password|secret)$", re.IGNORECASE)
+
+
+class ToolConfig(Section):
+    """What the policy may call, and how long an episode goes on."""
+
+    tools: list[str] = Field(default_factory=list)
+    """Built-in tools and environments, such as `python`, or your own: `file.py:name` or `module:name`."""
+    tool_call_names: list[str] = Field(default_factory=list)
+    """One per tool: the name by which the model calls it and rows choose it. Unset, each keeps its own."""
+    tool_configs: list[dict[str, JsonValue]] = Field(default_factory=list)
+    """One JSON object of options per tool. Any may hold a `pool_size` for that tool alone."""
+    tool_parser_type: ParserName = "legacy"
+    """The form in which the model writes calls. None of them needs vLLM."""
+    max_steps: int = Field(5, ge=1)
+    """An episode ends after this many calls. A turn that a text environment answers counts as one."""
+    per_turn_max_tokens: int | None = Field(None, ge=1)
+    """The most tokens sampled in one turn. `response_length` bounds the episode, tool output included."""
+    pool_size: int | None = Field(None, ge=1)
+    """Episodes that may use one tool at the same time. Unset: all that are in flight, up to 1024."""
+    tool_timeout: float = Field(120.0, gt=0, le=86400)
+    """Seconds that one call of a tool or an environment may take."""
+    mask_tool_use: bool = True
+    """Keep the tokens that tools and environments wrote out of the loss."""
+    pass_tools_to_chat_template: bool = True
+    """Give the schemas of a row's tools to the chat template, which tells the model of them."""
+
+    def with_absolute_paths(self) -> Self:
+        """A copy that means the same from any directory."""
+        return self.model_copy(update={"tools": list(map(absolute_reference, self.tools))})
+
+    @field_validator("tools", "tool_call_names", "tool_configs", mode="before")
+    @classmethod
+    def _one_value_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | dict) else value or []
+
+    @field_validator("tool_call_names")
+    @classmethod
+    def _names_can_be_called(cls, names: list[str]) -> list[str]:
+        for name in names:
+            if not re.fullmatch(r"[\w.-]+", name):
+                raise ValueError(f"{name!r} is not a name: use letters, digits and any of _.-")
+        if len(set(names)) < len(names):
+            raise ValueError("holds a name twice")
+        return names
+
+    @field_validator("tool_configs", mode="before")
+    @classmethod
+    def _options_may_be_json_text(cls, configs: Any) -> Any:
+        words = [configs] if isinstance(configs, str) else configs
+        return list(map(_read_options, words)) if isinstance(words, list) else words
+
+    @field_validator("tool_configs")
+    @classmethod
+    def _options_are_sound(cls, configs: list[dict[str, JsonValue]]) -> list[dict[str, JsonValue]]:
+        for options in configs:
+            if secret := next(filter(_SECRET.search, options), None):
+                raise ValueError(f"cannot hold {secret}: keys and tokens are read from the environment only")
+            if type(size := options.get("pool_size", 1)) is not int or size < 1:
+                raise ValueError("has a pool_size that is not a whole number above 0")
+        return configs
+
+    @model_validator(mode="after")
+    def _lists_are_parallel(self) -> Self:
+        problems = [
+            f"{name} needs one entry for each of the {len(self.tools)} tools, not {len(entries)}"
+            for name in ("tool_call_names", "tool_configs")
+            if (entries := getattr(self, name)) and len(entries) != len(self.tools)
+        ]
+        if problems:
+            raise ValueError("\n".join(problems))
+        return self
+
+
+def _read_options(word: Any) -> Any:
+    if word is None or str(word).lower() == "none":
+        return {}
+    try:
+        return json.loads(word) if isinstance(word, str) else word
+    except (ValueError, RecursionError):
+        raise ValueError("""must be one JSON object per tool, such as '{"timeout": 5}' or '{}'""") from None

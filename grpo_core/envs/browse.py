@@ -1,0 +1,118 @@
+"""Reading a web page as Markdown, through Jina's Reader or a Crawl4AI server."""
+
+import ipaddress
+import os
+import re
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, Field
+
+from grpo_core.envs.interface import ToolError
+from grpo_core.envs.service import Endpoint, Seconds, Service, ServiceTool, bearer, read_key
+
+Characters = Annotated[int, Field(ge=1)]
+
+
+def public_url(text: str) -> str:
+    """A crawler on the user's own network would also open files and local addresses, if asked."""
+    url = text.strip() if "://" in text else f"https://{text.strip()}"
+    try:
+        parts = urlsplit(url)
+        host = (parts.hostname or "").rstrip(".").encode("idna").decode()
+        # A name has a dot and ends in a word. Anything else must be a public address in its usual form.
+        is_name = re.fullmatch(r"([\w-]+\.)+[a-z][\w-]*", host)
+        is_public = not host.endswith((".localhost", ".local", ".internal")) and (
+            is_name or ipaddress.ip_address(host).is_global
+        )
+        if parts.scheme in ("http", "https") and is_public and "\\" not in url and parts.port != 0:
+            return url
+    except ValueError:
+        pass
+    raise ToolError(f"{text[:100]!r} is not the address of a public web page.")
+
+
+def page_text(title: str | None, text: str | None, max_chars: int) -> str:
+    page = "\n\n".join(part.strip() for part in (title, text) if part and part.strip())
+    return f"{page[:max_chars]}\n[cut short]" if len(page) > max_chars else page or "The page is empty."
+
+
+class _JinaPage(BaseModel):
+    title: str | None = None
+    content: str | None
+
+
+class _JinaReply(BaseModel):
+    data: _JinaPage
+
+
+class JinaBrowse(ServiceTool):
+    def __init__(
+        self,
+        max_chars: Characters = 20_000,
+        api_endpoint: Endpoint = "https://r.jina.ai/",
+        timeout: Seconds = 60,
+    ) -> None:
+        key = read_key("JINA_API_KEY")
+        # The Reader gives up on a slow page first, so that one is not taken for an outage.
+        headers = bearer(key) | {"Accept": "application/json", "X-Timeout": str(max(1, int(timeout / 2)))}
+        self._service = Service(
+            api_endpoint, timeout, headers, key, lambda status, _: status in (400, 422, 451)
+        )
+        self._max_chars = max_chars
+
+    async def __call__(self, url: str) -> str:
+        """Read a web page.
+
+        Args:
+            url: The page's address.
+        """
+        page = (await self._service.ask("POST", _JinaReply, json={"url": public_url(url)})).data
+        return page_text(page.title, page.content, self._max_chars)
+
+
+class _Markdown(BaseModel):
+    raw_markdown: str | None = None
+    fit_markdown: str | None = None
+
+
+class _Crawled(BaseModel):
+    success: bool
+    markdown: _Markdown | str | None = None
+    error_message: str | None = None
+
+
+class _CrawlReply(BaseModel):
+    results: list[_Crawled] = Field(min_length=1)
+
+
+class Crawl4aiBrowse(ServiceTool):
+    def __init__(
+        self, max_chars: Characters = 20_000, api_endpoint: Endpoint | None = None, timeout: Seconds = 60
+    ) -> None:
+        if not (server := api_endpoint or os.environ.get("CRAWL4AI_API_URL")):
+            raise ValueError("give the server's address as api_endpoint in tool_configs, or CRAWL4AI_API_URL")
+        key, url = read_key("CRAWL4AI_API_KEY"), server.rstrip("/").removesuffix("/crawl") + "/crawl"
+        self._service = Service(url, timeout, bearer(key), key, _is_about_the_page)
+        self._max_chars = max_chars
+        self._config = {"type": "CrawlerRunConfig", "params": {"page_timeout": int(timeout * 500)}}  # ms
+
+    async def __call__(self, url: str) -> str:
+        """Open a web page in a browser and read it.
+
+        Args:
+            url: The page's address.
+        """
+        request = {"urls": [public_url(url)], "crawler_config": self._config}
+        page = (await self._service.ask("POST", _CrawlReply, json=request)).results[0]
+        if not page.success:
+            raise ToolError(f"The page could not be read: {(page.error_message or '')[:300]}")
+        text = page.markdown
+        if isinstance(text, _Markdown):
+            text = text.fit_markdown or text.raw_markdown
+        return page_text(None, text, self._max_chars)
+
+
+def _is_about_the_page(status: int, body: str) -> bool:
+    """Some versions of the server answer 500 when the one page that they were given fails."""
+    return status == 400 or (status == 500 and "Crawl request failed" in body)

@@ -1,0 +1,123 @@
+"""One entry of `tools`: where its code is, and what kind of thing that code is."""
+
+import hashlib
+import importlib
+import inspect
+import operator
+import re
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from grpo_core.data.files import open_bytes
+from grpo_core.envs.catalogue import BUILT_IN, SHARED
+from grpo_core.envs.interface import Schema
+from grpo_core.envs.signatures import Signature
+from grpo_core.rewards.reference import RewardReference
+from grpo_core.rewards.sources import Sources
+
+Kind = Literal["function", "methods", "step", "text"]
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A tool or an environment, in a form that can be sent to another machine."""
+
+    name: str
+    reference: str
+    """A built-in name, or where the user's code is, as the user wrote it."""
+    options: dict[str, Any] = field(default_factory=dict)
+    pool_size: int | None = None
+    sources: Sources | None = field(default=None, repr=False)
+    """The user's files. None for a built-in."""
+    schemas: tuple[Schema, ...] = ()
+
+    @property
+    def functions(self) -> dict[str, dict[str, Any]]:
+        """The JSON schema of each function's parameters, by the function's name."""
+        return {s["function"]["name"]: s["function"].get("parameters") or {} for s in self.schemas}
+
+    @property
+    def sha256(self) -> str:
+        files = sorted(self.sources.files.items()) if self.sources else []
+        return hashlib.sha256(b"\0".join(content for _, content in files)).hexdigest()
+
+
+def default_name(reference: str) -> str:
+    """`game.py:GuessWord` is `guess_word`."""
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", re.split("[:.]", reference)[-1]).lower()
+
+
+def find_sources(reference: str) -> Sources | None:
+    if reference in BUILT_IN:
+        return None
+    parsed = RewardReference.parse(reference)
+    if reference.endswith(".py") or not parsed.target:
+        raise ValueError(f"expected file.py:name, module:name or one of {', '.join(sorted(BUILT_IN))}")
+    if "://" not in parsed.target:
+        return Sources(parsed.place[0])
+    with open_bytes(parsed.target) as file:
+        return Sources(Path(parsed.target).parent, {Path(parsed.target).name: file.read()})
+
+
+class Code:
+    """A tool's function or class, imported. Its shape says how it is called.
+
+    `function`: a function, or a class with `__call__`.
+    `text`: a class with `respond(text)`.
+    `step`: a class with `step(call)`, whose `reset()` returns the schemas.
+    `methods`: any other class. Each public method is a function.
+    """
+
+    def __init__(self, tool: Tool) -> None:
+        where = RewardReference.parse(BUILT_IN.get(tool.reference, tool.reference))
+        if tool.sources:
+            module = tool.sources.load(Path(where.target).name)
+        else:
+            module = importlib.import_module(where.target)
+        self._target = target = operator.attrgetter(where.attribute)(module)
+        self.is_shared = tool.reference in SHARED
+        self.kind = _kind(target)
+        self.reset = _method(target, "reset") if hasattr(target, "reset") else None
+        self.functions: dict[str, Signature] = {}
+        """Empty for the kinds `text` and `step`."""
+        if not inspect.isclass(target):
+            rest = [name for name in Signature(target).names if name not in tool.options]
+            self._options = Signature(target, given=rest).read(tool.options)
+            self.functions[tool.name] = Signature(target, given=tool.options)
+            return
+        self._options = Signature(target).read(tool.options)
+        if self.kind == "function":
+            self.functions[tool.name] = _method(target, "__call__")
+        elif self.kind == "methods":
+            names = dict.fromkeys(name for base in reversed(target.__mro__) for name in vars(base))
+            public = [n for n in names if not n.startswith("_") and n not in ("reset", "close")]
+            self.functions = {n: _method(target, n) for n in public if inspect.isroutine(getattr(target, n))}
+            if not self.functions:
+                raise ValueError("the class has no public method for the model to call, and no respond(text)")
+        elif self.kind == "step" and (not self.reset or self.reset.required):
+            raise ValueError("a class with step(call) needs a reset() that runs with no arguments")
+
+    @property
+    def has_state(self) -> bool:
+        """Whether an episode keeps one instance throughout, and not just for a call."""
+        return not self.is_shared and (self.reset is not None or self.kind != "function")
+
+    def build(self) -> Any:
+        if inspect.isclass(self._target):
+            return self._target(**self._options)
+        return partial(self._target, **self._options)
+
+
+def _kind(target: Any) -> Kind:
+    if not callable(target):
+        raise ValueError(f"it is a {type(target).__name__}, not a function or a class")
+    if not inspect.isclass(target) or "__call__" in dir(target):
+        return "function"
+    return "text" if hasattr(target, "respond") else "step" if hasattr(target, "step") else "methods"
+
+
+def _method(owner: type, name: str) -> Signature:
+    takes_self = inspect.isfunction(inspect.getattr_static(owner, name))
+    return Signature(getattr(owner, name), is_method=takes_self)

@@ -1,0 +1,155 @@
+"""One live object of a tool. Whatever its code does, the caller gets a result or a known error, on time."""
+
+import asyncio
+import inspect
+import json
+import math
+import random
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jsonschema
+from pydantic_core import to_json
+
+from grpo_core.envs.definition import Code, Tool
+from grpo_core.envs.interface import ServiceError, StepResult, ToolCall, ToolError
+from grpo_core.envs.thread import ToolThread
+from grpo_core.rewards.functions import describe
+
+RETRY_PAUSES_SECONDS = (1.0, 4.0, 15.0)
+MAX_PAUSE_SECONDS = 60.0
+
+
+class EpisodeError(Exception):
+    """The episode cannot go on, and the policy is not to blame."""
+
+
+class Instance:
+    def __init__(self, tool: Tool, code: Code, seconds: float) -> None:
+        self.tool, self._code, self._seconds = tool, code, seconds
+        self.is_broken = False
+        """A call was cut short, so the object's state is unknown."""
+        self._object: Any = None
+        # Built-in tools never block, and run on the caller's loop.
+        self._thread = ToolThread(seconds) if tool.sources else None
+
+    async def open(self) -> None:
+        build = self._code.build if self._thread else partial(asyncio.to_thread, self._code.build)
+        self._object = await self._must("did not start", build)
+
+    async def reset(self, arguments: Mapping[str, Any]) -> Any:
+        if not (signature := self._code.reset):
+            return None
+        return await self._must(
+            "failed in reset", lambda: self._object.reset(**signature.read(deepcopy(arguments)))
+        )
+
+    async def respond(self, text: str) -> StepResult:
+        """Any text is a valid turn, so an exception here is the environment's fault."""
+        return self._result(await self._must("failed in respond", partial(self._object.respond, text)))
+
+    async def call(self, call: ToolCall) -> StepResult:
+        """Raises ToolError or TimeoutError, whose message is for the model, or else EpisodeError."""
+        job = self._bind(call)
+        try:
+            value = await self._with_retries(job)
+        except (ToolError, TimeoutError, EpisodeError):
+            raise
+        except Exception as error:
+            if not self._thread:  # A built-in tool raises ToolError for all that a model can get wrong.
+                raise EpisodeError(f"{self.tool.name} failed: {describe(error)}") from error
+            raise ToolError(f"{type(error).__name__}: {error}") from error
+        return self._result(value)
+
+    async def close(self) -> None:
+        if close := getattr(self._object, "close", None):
+            if self.is_broken and self._thread:
+                self._thread.submit(close)  # for when the call that hangs returns
+            else:
+                with suppress(Exception):  # Nothing is lost by now, and the other tools must be closed too.
+                    await self._run(close)
+        if self._thread:
+            self._thread.stop()
+
+    def _bind(self, call: ToolCall) -> Callable[[], Any]:
+        try:
+            if self._code.kind == "step":
+                parameters = self.tool.functions[call.name]
+                validator = jsonschema.validators.validator_for(parameters)(parameters)
+                if error := jsonschema.exceptions.best_match(validator.iter_errors(call.args)):
+                    raise ValueError(": ".join([*map(str, error.path), error.message[:300]]))
+                return partial(self._object.step, deepcopy(call))  # The call is stored as it was made.
+            function = self._object if self._code.kind == "function" else getattr(self._object, call.name)
+            return partial(function, **self._code.functions[call.name].read(deepcopy(call.args)))
+        except ValueError as error:
+            raise ToolError(f"Wrong arguments for {call.name}: {error}") from None
+
+    async def _must(self, failure: str, job: Callable[[], Any]) -> Any:
+        try:
+            return await self._with_retries(job)
+        except EpisodeError:
+            raise
+        except Exception as error:
+            self.is_broken = True
+            raise EpisodeError(f"{self.tool.name} {failure}: {describe(error)}") from error
+
+    async def _with_retries(self, job: Callable[[], Any]) -> Any:
+        pauses = iter(RETRY_PAUSES_SECONDS)
+        while True:
+            try:
+                return await self._run(job)
+            except (ServiceError, ConnectionError) as error:
+                if (pause := next(pauses, None)) is None:
+                    attempts = len(RETRY_PAUSES_SECONDS) + 1
+                    raise EpisodeError(f"{self.tool.name} failed {attempts} times: {error}") from error
+                # Spread out, or the episodes that met one rate limit would all return together.
+                pause = max(pause, getattr(error, "retry_after", 0)) + pause * random.random()
+                await asyncio.sleep(min(pause, MAX_PAUSE_SECONDS))
+
+    async def _run(self, job: Callable[[], Any]) -> Any:
+        try:
+            async with asyncio.timeout(self._seconds) as limit:
+                result = asyncio.wrap_future(self._thread.submit(job)) if self._thread else job()
+                return await result if inspect.isawaitable(result) else result
+        except (TimeoutError, asyncio.CancelledError) as error:
+            if isinstance(error, TimeoutError) and not limit.expired():
+                raise  # the tool's own
+            self.is_broken = True
+            if self._thread:
+                self._thread.interrupt()
+            if isinstance(error, asyncio.CancelledError):
+                raise
+            # A service that is silent is down. Other code may be slow because of what the model asked.
+            kind = ServiceError if self._code.is_shared else TimeoutError
+            raise kind(f"No result within {self._seconds:g} seconds.") from None
+
+    def _result(self, value: Any) -> StepResult:
+        try:
+            if self._code.kind in ("step", "text") and isinstance(value, Mapping):
+                value = StepResult(**value)
+            step = value if isinstance(value, StepResult) else StepResult(value)
+            if not math.isfinite(step.reward):
+                raise ValueError(f"its reward is {step.reward}")
+            text = "" if step.result is None else step.result
+            return replace(
+                step,
+                result=text if isinstance(text, str) else json.dumps(_plain(text), ensure_ascii=False),
+                reward=float(step.reward),
+                done=bool(step.done),
+                metadata=_plain(dict(step.metadata or {})),
+            )
+        except (TypeError, ValueError) as error:
+            raise EpisodeError(f"{self.tool.name} gave a result that cannot be used: {error}") from error
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it. NumPy's numbers and arrays have `tolist`."""
+
+    def fallback(other: Any) -> Any:
+        return other.tolist() if hasattr(other, "tolist") else str(other)
+
+    return json.loads(to_json(value, inf_nan_mode="null", fallback=fallback))

@@ -1,0 +1,226 @@
+"""Finds the calls in one turn's text, in each of the forms that models are trained to write.
+
+A parser never raises and takes time in proportion to the text. What was meant as a call but cannot be
+read becomes a `Malformed`, which the model is told about.
+"""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from grpo_core.envs.interface import ToolCall
+
+MAX_CALLS_PER_TURN = 64
+MAX_DEPTH = 32
+
+Functions = Mapping[str, Mapping[str, Any]]
+"""The JSON schema of each function's parameters, by its name."""
+Reading = Callable[[], list[tuple[Any, Any]]]
+"""Reads one marked span into names and arguments, or raises."""
+
+# Strict JSON has no line breaks in strings, but a model that writes code puts them there.
+_JSON = json.JSONDecoder(strict=False)
+_CONSTANTS = {"true": True, "false": False, "null": None}
+
+
+@dataclass(frozen=True)
+class Malformed:
+    problem: str
+
+
+@dataclass(frozen=True)
+class Parser:
+    spans: Callable[[str, Functions], Iterator[Reading]]
+    closing_tag: str = ""
+    """Ends a turn. `{name}` stands for each function's name."""
+    output_tag: str = ""
+    """Wraps a result inside the model's own turn. Without one, results are turns of the chat template."""
+
+    def stop_strings(self, functions: Functions) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.closing_tag.format(name=n) for n in functions if self.closing_tag))
+
+    def parse(self, text: str, functions: Functions) -> list[ToolCall | Malformed]:
+        calls: list[ToolCall | Malformed] = []
+        for read in islice(self.spans(text, functions), MAX_CALLS_PER_TURN) if functions else ():
+            try:
+                calls += [_call(name, arguments, functions) for name, arguments in read()]
+            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError) as error:
+                calls.append(Malformed(f"The tool call could not be read: {str(error)[:200]}"))
+        return calls[:MAX_CALLS_PER_TURN]
+
+
+def _call(name: Any, arguments: Any, functions: Functions) -> ToolCall | Malformed:
+    if not isinstance(name, str) or name not in functions:
+        return Malformed(f"There is no tool {name!r:.80}. The tools are: {', '.join(functions)}.")
+    if not isinstance(arguments, dict):
+        raise ValueError("its arguments must be an object")
+    _check_depth(arguments, MAX_DEPTH)
+    # There and back, which refuses NaN, sets and halves of UTF-16 pairs: none of them could be stored.
+    return ToolCall(name, json.loads(json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()))
+
+
+def _check_depth(value: Any, room: int) -> None:
+    if isinstance(value, dict | list | tuple):
+        if not room:
+            raise ValueError(f"its arguments are nested more than {MAX_DEPTH} deep")
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, room - 1)
+
+
+def _between(opening: str, closing: str, text: str) -> Iterator[str]:
+    """A span that is never closed runs to the next opening, or to the end."""
+    return (piece.partition(closing)[0] for piece in text.split(opening)[1:])
+
+
+def _typed(text: str, name: str, parameters: Mapping[str, Any]) -> Any:
+    """A value written as bare text, read as JSON unless its parameter takes a string."""
+    schema = parameters.get("properties", {}).get(name, {})
+    options = [schema, *schema.get("anyOf", ())] if isinstance(schema, dict) else []
+    types = [option["type"] for option in options if isinstance(option, dict) and "type" in option]
+    if not options or any("string" in kind for kind in types) or not (types or "$ref" in str(schema)):
+        return text
+    try:
+        return _JSON.decode(text.strip().lower() if "boolean" in types else text.strip())
+    except ValueError:
+        return text.strip()  # The check of the arguments says what is wrong with it.
+
+
+def _from_body(body: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The text between two tags fills the first required argument."""
+    names = parameters.get("required") or (list(parameters.get("properties", ())) if body.strip() else [])
+    return {name: _typed(body, name, parameters) for name in names[:1]}
+
+
+def _legacy(text: str, functions: Functions) -> Iterator[Reading]:
+    def read(name: str, before: str) -> list[tuple[Any, Any]]:
+        _, opened, body = before.rpartition(f"<{name}>")
+        if not opened:
+            raise ValueError(f"</{name}> has no <{name}> before it")
+        if len(functions[name].get("required", ())) > 1:
+            return [(name, _JSON.decode(body.strip()))]
+        return [(name, _from_body(body, functions[name]))]
+
+    start = 0
+    for closing in re.finditer(f"</({'|'.join(map(re.escape, functions))})>", text):
+        yield partial(read, closing[1], text[start : closing.start()])
+        start = closing.end()
+
+
+def _dr_tulu(text: str, functions: Functions) -> Iterator[Reading]:
+    def read(before: str) -> list[tuple[Any, Any]]:
+        _, opened, call = before.rpartition("<call_tool")
+        if not (tag := opened and re.match(r"""((?:[^>"']|"[^"]*"|'[^']*')*+)>""", call)):
+            raise ValueError('write it as <call_tool name="NAME">text</call_tool>')
+        pairs = re.findall(r"""\b(\w++)=(?:"([^"]*)"|'([^']*)'|(\S+))""", tag[1])
+        attributes = {key: "".join(values) for key, *values in pairs}
+        name = attributes.pop("name", "")
+        parameters = functions.get(name, {})
+        # DR Tulu's models also write options that only some search services have.
+        known = {
+            k: _typed(v, k, parameters)
+            for k, v in attributes.items()
+            if k in parameters.get("properties", ())
+        }
+        return [(name, _from_body(call[tag.end() :].strip(), parameters) | known)]
+
+    return (partial(read, before) for before in text.split("</call_tool>")[:-1])
+
+
+def _json_call(text: str) -> list[tuple[Any, Any]]:
+    return [_named(_JSON.decode(text.strip()))]
+
+
+def _named(call: Any) -> tuple[Any, Any]:
+    if not isinstance(call, dict) or "name" not in call:
+        raise ValueError('it must be a JSON object with a "name"')
+    arguments = call.get("arguments", call.get("parameters")) or {}
+    return call["name"], _JSON.decode(arguments) if isinstance(arguments, str) else arguments
+
+
+def _hermes(text: str, functions: Functions) -> Iterator[Reading]:
+    return (partial(_json_call, span) for span in _between("<tool_call>", "</tool_call>", text))
+
+
+def _llama3(text: str, functions: Functions) -> Iterator[Reading]:
+    """Calls have no tag, so other JSON in an answer, even with a "name", must not be taken for one."""
+    opening = re.compile(
+        r'\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]*)"\s*(,\s*"(parameters|arguments)")?'
+    )
+    position, found = 0, False
+    while match := opening.search(text, position):
+        position = match.end()
+        if match[3] or match[2] in functions:
+            found = True
+            try:
+                position = _JSON.raw_decode(text, match.start())[1]
+            except (ValueError, RecursionError):
+                position = len(text)
+            yield partial(_json_call, text[match.start() : position])
+    if not found and "<|python_tag|>" in text:
+        yield partial(_json_call, text.partition("<|python_tag|>")[2])
+
+
+def _olmo3(text: str, functions: Functions) -> Iterator[Reading]:
+    def read(span: str) -> list[tuple[Any, Any]]:
+        with warnings.catch_warnings(action="ignore"):  # of escapes such as "\d"
+            lines = ast.parse(f"if 1:{span}" if re.match(r"\s*\n[ \t]", span) else span.strip()).body
+        if lines and isinstance(lines[0], ast.If):  # Indented calls parse only as a block.
+            lines = lines[0].body
+        if not lines:
+            raise ValueError("it is empty")
+        return [_python_call(getattr(line, "value", None)) for line in lines]
+
+    return (partial(read, span) for span in _between("<function_calls>", "</function_calls>", text))
+
+
+class _JsonConstants(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        if node.id not in _CONSTANTS:
+            raise ValueError(f"{node.id} is not a value; put text in quotes")
+        return ast.Constant(_CONSTANTS[node.id])
+
+
+def _python_call(node: ast.AST | None) -> tuple[Any, Any]:
+    if not isinstance(node, ast.Call) or node.args or not all(word.arg for word in node.keywords):
+        raise ValueError("write each call on a line of its own, as name(argument=value)")
+    try:
+        arguments = {w.arg: ast.literal_eval(_JsonConstants().visit(w.value)) for w in node.keywords}
+    except ValueError as error:  # Python's own message holds an address, which differs from run to run.
+        raise ValueError("an argument is not a plain value" if "0x" in str(error) else error) from None
+    return ast.unparse(node.func), arguments
+
+
+def _qwen3_xml(text: str, functions: Functions) -> Iterator[Reading]:
+    def read(span: str) -> list[tuple[Any, Any]]:
+        calls: list[tuple[Any, Any]] = []
+        for function in _between("<function=", "</function>", span):
+            name, _, body = function.partition(">")
+            arguments = {}
+            for parameter in _between("<parameter=", "</parameter>", body):
+                key, _, value = parameter.partition(">")
+                value = value.removeprefix("\n").removesuffix(
+                    "\n"
+                )  # The template's; the rest is indentation.
+                arguments[key.strip()] = _typed(value, key.strip(), functions.get(name.strip(), {}))
+            calls.append((name.strip(), arguments))
+        if not calls:
+            raise ValueError("write it as <function=NAME><parameter=KEY>value</parameter></function>")
+        return calls
+
+    return (partial(read, span) for span in _between("<tool_call>", "</tool_call>", text))
+
+
+PARSERS = {
+    "legacy": Parser(_legacy, "</{name}>", "output"),
+    "dr_tulu": Parser(_dr_tulu, "</call_tool>", "tool_output"),
+    "vllm_hermes": Parser(_hermes),
+    "vllm_olmo3": Parser(_olmo3),
+    "vllm_qwen3_xml": Parser(_qwen3_xml),
+    "vllm_llama3_json": Parser(_llama3),
+}

@@ -1,0 +1,49 @@
+"""The instances of one tool: made when first needed, reused, and never more than the pool's size."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from grpo_core.envs.definition import Code, Tool
+from grpo_core.envs.instance import Instance
+
+
+class Pool:
+    def __init__(self, tool: Tool, size: int, seconds: float) -> None:
+        self.tool, self.code, self._seconds = tool, Code(tool), seconds
+        self._places = asyncio.Semaphore(size)
+        self._opening = asyncio.Lock()
+        self._idle: list[Instance] = []
+        self._all: set[Instance] = set()
+
+    @asynccontextmanager
+    async def lease(self) -> AsyncIterator[Instance]:
+        async with self._places:
+            if self.code.is_shared:
+                async with self._opening:
+                    shared = next(iter(self._all), None) or await self._open()
+                yield shared
+                return
+            instance = self._idle.pop() if self._idle else await self._open()
+            try:
+                yield instance
+            finally:
+                if instance.is_broken:
+                    self._all.discard(instance)
+                    await instance.close()
+                else:
+                    self._idle.append(instance)
+
+    async def close(self) -> None:
+        instances, self._all, self._idle = self._all, set(), []
+        await asyncio.gather(*(instance.close() for instance in instances))
+
+    async def _open(self) -> Instance:
+        instance = Instance(self.tool, self.code, self._seconds)
+        try:
+            await instance.open()
+        except BaseException:
+            await instance.close()
+            raise
+        self._all.add(instance)
+        return instance

@@ -1,0 +1,39 @@
+"""The checks that a run's tools, its prompts and its chat template fit together."""
+
+import logging
+from typing import Any
+
+from grpo_core.config import RunConfig
+from grpo_core.envs.toolbox import Toolbox
+from grpo_core.errors import InputError
+from grpo_core.generation.chat import Chat, ChatSpec
+from grpo_core.generation.episode import EpisodeSpec
+
+logger = logging.getLogger("grpo")
+
+
+def prepare_episodes(
+    config: RunConfig, toolbox: Toolbox, used: frozenset[str], tokenizer: Any
+) -> EpisodeSpec:
+    """`used` names the tools that some prompt has. Raises InputError."""
+    settings = config.tools
+    for name in (name for name in toolbox.listed if name not in used):
+        logger.warning(f"No row uses the tool {name}. Rows choose tools by `tools` and `env_config`.")
+    if not used:
+        return EpisodeSpec(settings)
+    tools = toolbox.ready(used)
+    passes_schemas = settings.pass_tools_to_chat_template and any(tool.schemas for tool in tools)
+    chat = ChatSpec.of(tokenizer, config.data.template_kwargs, passes_schemas)
+    if passes_schemas and "tools" not in chat.template:
+        logger.warning(
+            "The chat template never uses `tools`, so only the prompts can tell the model of them. "
+            "If they do, pass --pass_tools_to_chat_template false."
+        )
+    # A text environment has no schemas. It speaks as the user, as results do where tools have no role.
+    takes_turns = settings.tool_parser_type.startswith("vllm_") or not all(tool.schemas for tool in tools)
+    if takes_turns and not Chat(chat).can_render("user"):
+        raise InputError(
+            "The chat template cannot render a second turn, which these tools need. "
+            "Choose another with --chat_template_name."
+        )
+    return EpisodeSpec(settings, tools, chat, (config.sampling.async_steps + 1) * config.samples_per_step)
