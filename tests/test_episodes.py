@@ -144,6 +144,8 @@ def test_max_steps_counts_calls_and_a_row_can_change_it():
 def test_unmasked_tool_output_needs_the_correction_off():
     with pytest.raises(ValueError, match="mask_tool_use false needs use_rho_correction"):
         Stage(**ECHO, mask_tool_use=False)
+    with pytest.raises(InputError, match="mask_tool_use false needs"):
+        Stage(rows=[{"tools": ["counter"]}], mask_tool_use=False)
     (episode,) = Stage(**ECHO, mask_tool_use=False, use_rho_correction=False).play(["<echo>x</echo>", "."])
     assert episode.loss_mask_T.all() and 0 in episode.logprobs_T
 
@@ -178,6 +180,7 @@ def test_calls_are_recorded_and_counted_under_open_instructs_names():
     assert evaluation_metrics([group.group], 1)["eval/env/guess_number/solved"] == 0.5
 
 
+@pytest.mark.slow
 def test_on_the_built_in_engine_each_sampled_token_has_the_logprob_of_the_joined_ids(model_folder):
     from grpo_core.generation.builtin import BuiltinEngine
     from grpo_core.generation.engine import EngineSpec

@@ -89,15 +89,12 @@ def test_a_malformed_call_is_named_as_one(parser, text):
     assert isinstance(call, Malformed) and len(call.problem) < 300
 
 
-PIECES = (
-    """<find> </find> </guess> <guess> <call_tool name= </call_tool> <tool_call> </tool_call> <function=
+PIECES = """<find> </find> </guess> <guess> <call_tool name= </call_tool> <tool_call> </tool_call> <function=
     <parameter= </function> <function_calls> </function_calls> {"name": "find" "arguments": find ( ) query =
-    > { } [ ] , " ' 1 \\ \0""".split()
-    + ["\n", " "]
-)  # noqa: SIM905, RUF005
+    > { } [ ] , " ' 1 \\ \0"""
 
 
-@given(st.lists(st.sampled_from(PIECES), max_size=30).map("".join))
+@given(st.lists(st.sampled_from([*PIECES.split(), "\n", " "]), max_size=30).map("".join))
 def test_any_text_gives_calls_that_can_be_stored(text):
     for parser in PARSERS.values():
         for call in parser.parse(text, FUNCTIONS):

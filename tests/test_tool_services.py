@@ -16,6 +16,7 @@ import pytest
 from playing import END, Stage, calls, hermes, info, outputs, own_folder  # noqa: F401
 from running import free_port, server
 
+from grpo_core.config.tools import ToolConfig
 from grpo_core.errors import InputError
 
 pytestmark = pytest.mark.slow
@@ -119,12 +120,13 @@ def serving(*replies):
 
 @pytest.fixture
 def ask(monkeypatch):
-    def ask(name, url, argument=None, seconds=120):
+    def ask(name, url, argument=None, seconds=None):
         monkeypatch.setenv(SERVICES[name].variable, f"{KEY}\n")
         stage = Stage(tools=[name], tool_configs=[{"api_endpoint": url}])
-        stage.spec = replace(
-            stage.spec, config=stage.spec.config.model_copy(update={"tool_timeout": seconds})
-        )
+        if seconds and name == "python":  # Its own limit allows a minute for the server's queue.
+            stage.spec = replace(stage.spec, config=ToolConfig(tool_timeout=seconds))
+        elif seconds:
+            stage.spec.tools[0].options["timeout"] = seconds
         (episode,) = stage.play([f"<{name}>{argument or SERVICES[name].argument}</{name}>", END])
         assert KEY not in f"{episode.tool_info} {episode.error} {stage.spec}"
         return episode
@@ -161,7 +163,7 @@ def test_a_service_is_asked_in_its_own_form_and_again_after_a_rate_limit(name, a
 )
 def test_an_outage_is_an_error_and_the_model_sees_nothing_of_it(name, reply, ask):
     with serving(reply) as (url, seen):
-        episode = ask(name, url, seconds=120 if reply[0] else 0.15)
+        episode = ask(name, url, seconds=None if reply[0] else 0.1)
     assert episode.error.startswith(f"{name} ") and episode.loss_mask_T.all()
     assert len(seen) == 3 or not reply[0]
 
@@ -261,7 +263,8 @@ def semantic_scholar_snippet_search(query: str, year: str | None = None, limit: 
 
 @server.tool()
 def crawl4ai_fetch_webpage_content(url: str) -> dict:
-    return {{"url": url, "success": "gone" not in url, "markdown": "# T", "error": "404"}}
+    error = {{"gone": "404", "busy": "API request failed with status 429"}}.get(url[-4:])
+    return {{"url": url, "success": not error, "markdown": "# T", "error": error}}
 
 if len(sys.argv) == 1:
     server.run()
@@ -269,8 +272,11 @@ else:
     http, sse = server.streamable_http_app(), server.sse_app()
     async def app(scope, receive, send):
         path = scope.get("path", "/mcp")
-        if path in ("/health", "/busy") or (path == "/sse" and (b"authorization", b"Bearer {KEY}") not in scope["headers"]):
-            return await Response(status_code={{"/health": 200, "/busy": 429}}.get(path, 401))(scope, receive, send)
+        statuses = {{"/health": 200, "/busy": 429}}
+        if path == "/sse" and (b"authorization", b"Bearer {KEY}") not in scope["headers"]:
+            statuses[path] = 401
+        if path in statuses:
+            return await Response(status_code=statuses[path])(scope, receive, send)
         await (http if path == "/mcp" else sse)(scope, receive, send)
     uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[1]))
 '''
@@ -301,9 +307,9 @@ def test_an_mcp_servers_tools_are_listed_and_called(mcp, path, transport, monkey
 
 
 def test_an_mcp_server_that_cannot_serve_is_named_before_the_run_and_is_an_error_during_it(mcp):
-    with pytest.raises(InputError, match="has no tool add. It has: divide"):
+    with pytest.raises(InputError, match=r"has no tool add. It has: divide"):
         Stage(tools=["generic_mcp"], tool_configs=[{"server_url": f"{mcp}/mcp", "tool_names": ["add"]}])
-    with pytest.raises(InputError, match="--tools generic_mcp: .*its MCP server failed"):
+    with pytest.raises(InputError, match=r"--tools generic_mcp: .*its MCP server failed"):
         Stage(tools=["generic_mcp"], tool_configs=[{"server_url": f"{mcp}/busy"}])
     stage = Stage(tools=["generic_mcp"], tool_configs=[{"server_url": f"{mcp}/mcp"}])
     for reply in [(429, ""), (200, ""), (200, "<html>"), (None, "")]:
@@ -346,11 +352,13 @@ def test_dr_tulus_server_gives_results_to_cite_and_its_outages_are_errors(mcp):
         '<call_tool name="browse_webpage">site.invalid/gone</call_tool>',
     ]
 
-    episode, unlucky = stage.play([*script, END], ['<call_tool name="snippet_search">busy</call_tool>'])
+    busy = [script[1].replace(">b<", ">busy<")], [script[3].replace("gone", "busy")]
+
+    episode, *unlucky = stage.play([*script, END], *busy)
 
     web, papers, page, gone = outputs(episode)
     assert web.count("<snippet id=") == 2 and "\nb 2024 3\n</snippet>" in papers
     assert f"</call_tool><tool_output>\n{page}\n</tool_output>\n" in stage.text(episode) and "# T" in page
     assert (gone, episode.error) == ("The page could not be read: 404", None)
-    assert "Too Many Requests" in unlucky.error
+    assert "Too Many Requests" in unlucky[0].error and "429" in unlucky[1].error
     assert stage.requests[0].stop_strings == ("</call_tool>",)

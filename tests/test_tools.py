@@ -313,6 +313,7 @@ def test_the_settings_read_alike_from_flags_and_from_a_recipe():
             load_config(flags=["--tools", "python", "--tool_configs", *options.replace(": ", ":").split()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["running_total", "wordle"])
 def test_a_recipes_rows_need_no_verifier_and_its_held_out_episodes_are_new(recipe, model_folder):
     sizes = {"max_prompt_token_length": 400, "response_length": 100}
@@ -333,3 +334,16 @@ def test_running_total_pays_for_each_right_answer():
     episodes = stage.play(["1+2 is 3", "6", "10"], ["3", "5"], ["no"])
     assert [episode.turn_rewards[-1] for episode in episodes] == [1, 1 / 3, 0]
     assert outputs(episodes[0]) == ["Now add 3 to that.", "Now add 4 to that.", "Right."]
+
+
+def test_the_guides_environment_works_as_written():
+    guide = (Path(__file__).parents[1] / "docs/tools.md").read_text()
+    code, rows, recipe = (
+        guide.split(f"```{kind}\n")[1].split("```")[0] for kind in ("python", "json", "yaml")
+    )
+    for name, text in {"shop.py": code, "shop.jsonl": rows, "shop.yaml": recipe}.items():
+        Path(name).write_text(text)
+    stage = Stage(file="shop.jsonl", **load_config("shop.yaml").tools.model_dump())
+    (episode,) = stage.play([hermes("price", shelf=4), hermes("price", shelf=2), hermes("buy", shelf=2)])
+    assert outputs(episode) == ["The shelves are 1 to 3.", "2", "Bought."]
+    assert episode.turn_rewards == (0, 0, 1)

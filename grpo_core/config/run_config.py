@@ -190,11 +190,8 @@ class RunConfig(Section):
                 f"pack_length must be at least max_prompt_token_length + response_length "
                 f"({self.max_sample_length}), or unset"
             )
-        if not self.tools.mask_tool_use and (self.loss.use_rho_correction or self.loss.use_vllm_logprobs):
-            problems.append(
-                "mask_tool_use false needs use_rho_correction and use_vllm_logprobs off: "
-                "no engine gave a tool's tokens a logprob"
-            )
+        if self.tools.tools:
+            problems += self.tool_conflicts()
         engines = self.engines
         engine_gpus = engines.vllm_num_engines * engines.vllm_tensor_parallel_size
         if engines.single_gpu_mode and (self.learners.world_size, engine_gpus) != (1, 1):
@@ -203,6 +200,15 @@ class RunConfig(Section):
                 "and vllm_tensor_parallel_size to be 1"
             )
         return problems
+
+    def tool_conflicts(self) -> list[str]:
+        """Those that matter only if there are tools, which rows may also ask for."""
+        if self.tools.mask_tool_use or not (self.loss.use_rho_correction or self.loss.use_vllm_logprobs):
+            return []
+        return [
+            "mask_tool_use false needs use_rho_correction and use_vllm_logprobs off: "
+            "no engine gave a tool's tokens a logprob"
+        ]
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

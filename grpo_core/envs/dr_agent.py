@@ -91,6 +91,10 @@ class DrAgentTools:
         """Read a web page."""
         page = await self._ask(self._browser, _Page, **{self._address: public_url(url)})
         if not page.success:
+            if re.search(r"status (40[12]|429|503)\b|Not enough credits|_API_KEY", page.error or ""):
+                raise ServiceError(
+                    f"{self._browser} failed: {page.error!s:.300}"
+                )  # Serper did, not the page.
             raise ToolError(f"The page could not be read: {(page.error or '')[:300]}")
         text = page_text(page.title, page.markdown or page.content or page.text, self._max_chars)
         return _citable("webpage", [text])

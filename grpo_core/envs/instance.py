@@ -14,6 +14,7 @@ from typing import Any
 
 import jsonschema
 from pydantic_core import to_json
+from referencing import Registry
 
 from grpo_core.envs.definition import Code, Tool
 from grpo_core.envs.interface import ServiceError, StepResult, ToolCall, ToolError
@@ -54,9 +55,8 @@ class Instance:
 
     async def call(self, call: ToolCall) -> StepResult:
         """Raises ToolError or TimeoutError, whose message is for the model, or else EpisodeError."""
-        job = self._bind(call)
         try:
-            value = await self._with_retries(job)
+            value = await self._with_retries(self._bind(call))
         except (ToolError, TimeoutError, EpisodeError):
             raise
         except Exception as error:
@@ -79,7 +79,8 @@ class Instance:
         try:
             if self._code.kind == "step":
                 parameters = self.tool.functions[call.name]
-                validator = jsonschema.validators.validator_for(parameters)(parameters)
+                # With a registry of our own, a `$ref` to a URL is not fetched.
+                validator = jsonschema.validators.validator_for(parameters)(parameters, registry=Registry())
                 if error := jsonschema.exceptions.best_match(validator.iter_errors(call.args)):
                     raise ValueError(": ".join([*map(str, error.path), error.message[:300]]))
                 return partial(self._object.step, deepcopy(call))  # The call is stored as it was made.
@@ -142,7 +143,7 @@ class Instance:
                 done=bool(step.done),
                 metadata=_plain(dict(step.metadata or {})),
             )
-        except (TypeError, ValueError) as error:
+        except Exception as error:  # The value is the user's, and may be anything.
             raise EpisodeError(f"{self.tool.name} gave a result that cannot be used: {error}") from error
 
 

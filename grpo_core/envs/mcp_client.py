@@ -16,7 +16,7 @@ try:
     from mcp.client.sse import sse_client
     from mcp.client.stdio import stdio_client
     from mcp.client.streamable_http import streamable_http_client
-    from mcp.types import INVALID_PARAMS
+    from mcp.types import INTERNAL_ERROR, INVALID_PARAMS
 except ImportError as error:
     raise ValueError("the MCP SDK is not installed. Install grpo-flow[mcp]") from error
 
@@ -73,7 +73,9 @@ class Connection:
         except Exception as error:  # The SDK passes on the errors of each transport as they are.
             if isinstance(error, MCPError) and error.code == INVALID_PARAMS:
                 raise ToolError(str(error)) from None
-            if not holder.cancelling():
+            # That code, which the SDK also gives a 429, is from a live server. Other calls may be running.
+            is_alive = isinstance(error, MCPError) and error.code == INTERNAL_ERROR
+            if not is_alive and not holder.cancelling():
                 holder.cancel()
             while isinstance(error, ExceptionGroup):
                 error = error.exceptions[0]

@@ -21,6 +21,8 @@ def prepare_episodes(
         logger.warning(f"No row uses the tool {name}. Rows choose tools by `tools` and `env_config`.")
     if not used:
         return EpisodeSpec(settings)
+    if problems := config.tool_conflicts():
+        raise InputError("\n".join(problems))
     tools = toolbox.ready(used)
     passes_schemas = settings.pass_tools_to_chat_template and any(tool.schemas for tool in tools)
     chat = ChatSpec.of(tokenizer, config.data.template_kwargs, passes_schemas)

@@ -1,0 +1,108 @@
+"""Sampled tokens per second when an environment takes a second to answer, over the same with an instant one.
+
+    python benchmarks/slow_tools.py --model_name_or_path Qwen/Qwen3-0.6B --per_turn_max_tokens 256
+
+Other flags are those of `grpo train`. As in a run, (async_steps + 1) x num_unique_prompts_rollout groups are
+in flight. Every turn has its full length. One engine and the player share this process, and nothing trains.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from grpo_core import RunConfig
+from grpo_core.config.loading import load_config
+from grpo_core.envs.rows import Setup
+from grpo_core.envs.toolbox import Toolbox
+from grpo_core.generation.engine import Engine, EngineSpec, Request
+from grpo_core.generation.episode import Player
+from grpo_core.generation.memory import MAX_SAMPLES, ModelShape, engine_memory
+from grpo_core.models.source import ModelSource, resolve_model
+from grpo_core.rollouts import Completion, Prompt
+from grpo_core.run.episodes import prepare_episodes
+
+DEFAULTS = {"num_unique_prompts_rollout": 16, "num_samples_per_prompt_rollout": 16, "async_steps": 3}
+DEFAULTS |= {"max_steps": 4, "per_turn_max_tokens": 256, "response_length": 1200}
+
+
+class Waiting:
+    def reset(self, seconds: float) -> None:
+        self._seconds = seconds
+
+    def respond(self, text: str) -> str:
+        time.sleep(self._seconds)
+        return "go on"
+
+
+def start_engine(config: RunConfig, source: ModelSource) -> Engine:
+    import torch
+
+    on_gpu = torch.cuda.is_available()
+    spec = EngineSpec(str(source.folder()), config.dtype_name(on_gpu), config.max_request_length, MAX_SAMPLES)
+    if not on_gpu or config.engines.engine == "builtin":
+        from grpo_core.generation.builtin import BuiltinEngine
+
+        return BuiltinEngine(spec, torch.device("cuda" if on_gpu else "cpu"))
+    from grpo_core.generation.vllm_engine import VllmEngine
+
+    shape, gpu_bytes = ModelShape.of(source.hf_config()), torch.cuda.get_device_properties(0).total_memory
+    return VllmEngine(spec, config.engines, engine_memory(shape, config, gpu_bytes, shared=False))
+
+
+async def speed(config: RunConfig, engine: Engine, player: Player, delay: float, window: float) -> float:
+    """Counted over `window` seconds, after half as long to fill the engine."""
+    sampling, sampled, seeds = config.sampling, 0, itertools.count()
+    running = True
+
+    async def generate(request: Request) -> list[Completion]:
+        nonlocal sampled
+        completions = await engine.generate(request)
+        sampled += sum(len(one.tokens_T) for one in completions)
+        return completions
+
+    async def keep_playing() -> None:
+        setup = Setup({"waiting": {"seconds": delay}}, []).to_json()
+        while running:
+            seed = next(seeds)
+            tokens_P = np.random.default_rng(seed).integers(3, 40, 32, dtype=np.int32)
+            request = Request(tokens_P, sampling.num_samples_per_prompt_rollout, sampling.response_length)
+            await player.play(
+                generate, Prompt("", tokens_P, (), (), setup=setup), replace(request, seed=(seed,))
+            )
+
+    groups = (sampling.async_steps + 1) * sampling.num_unique_prompts_rollout
+    playing = asyncio.gather(*(keep_playing() for _ in range(groups)))
+    await asyncio.sleep(window / 2)
+    before, started = sampled, time.monotonic()
+    await asyncio.sleep(window)
+    rate, running = (sampled - before) / (time.monotonic() - started), False
+    await playing
+    return rate
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--window", type=float, default=60, help="seconds that each rate is counted over")
+    options, flags = parser.parse_known_args()
+    overrides = DEFAULTS | {"tools": [f"{__file__}:Waiting"]}
+    config = load_config(None, flags, overrides=overrides, required=["model_name_or_path"])
+    source = resolve_model(config.model)
+    spec = prepare_episodes(config, Toolbox(config.tools), frozenset(["waiting"]), source.tokenizer())
+    engine, player = start_engine(config, source), Player(spec)
+    try:
+        instant, slow = [await speed(config, engine, player, delay, options.window) for delay in (0, 1)]
+    finally:
+        await player.close()
+        engine.close()
+    print(
+        json.dumps({"instant": round(instant), "one_second": round(slow), "ratio": round(slow / instant, 3)})
+    )
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
