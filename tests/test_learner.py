@@ -39,7 +39,7 @@ def folder(tmp_path, model_folder):
     folder = RunFolder(str(tmp_path))
     prompts = [Prompt("id", sample.prompt_P, (), ()) for sample in tiny.samples((3, [1]), (5, [1]))]
 
-    async def score(prompt, completions, memory):
+    async def score(prompt, completions, memory, evolve):
         return [Score(float(index)) for index in range(len(completions))]
 
     async def fill():

@@ -42,7 +42,7 @@ class World:
 
         return generate
 
-    async def score(self, prompt, completions, memory):
+    async def score(self, prompt, completions, memory, evolve):
         rewards = [self.reward(int(prompt.tokens_P[0]), index) for index in range(len(completions))]
         return [Score(reward, error="the judge is down" if reward is None else None) for reward in rewards]
 
@@ -241,3 +241,19 @@ def test_a_sampler_that_takes_over_in_mid_step_starts_it_afresh(tmp_path):
         return [(row["group_id"], row["status"]) for row in world.rows()]
 
     assert groups(asyncio.run(go())) == groups(run(tmp_path / "calm", 1, **options))
+
+
+def test_what_the_rewards_remember_and_what_they_cost_survives_a_resume(tmp_path):
+    class Remembering(World):
+        async def score(self, prompt, completions, memory, evolve):
+            times = int(memory or 0)
+            return [Score(times, {"cost/judge": 1.0}, memory=str(times + evolve)), Score(-1)]
+
+    async def go(until, **leaves):
+        return await Remembering(tmp_path, async_steps=0, **leaves).run(until)
+
+    asyncio.run(go(3))
+    with pytest.raises(RunError, match=r"cost \$15\.0+, and --llm_judge_budget is \$14"):
+        asyncio.run(go(8, llm_judge_budget=14))
+    rows = asyncio.run(go(8)).rows()[::2]
+    assert [row["reward"] for row in rows] == [row["epoch"] for row in rows]

@@ -7,6 +7,7 @@ import numpy as np
 from grpo_core.algorithm.pass_at_k import is_correct, pass_at_k_metrics
 from grpo_core.config import RunConfig
 from grpo_core.envs.record import episode_metrics
+from grpo_core.rewards.costs import cost_metrics
 from grpo_core.rewards.metrics import reward_metrics
 from grpo_core.rollouts import FilteredGroup, Group, Status
 
@@ -47,6 +48,7 @@ def batch_metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfi
         "time/group_generation_mean": np.mean([group.generation_seconds for group in drawn]),
         "time/group_generation_max": max(group.generation_seconds for group in drawn),
     }
+    metrics |= cost_metrics(score for group in drawn for score in group.scores)
     return {name: float(value) for name, value in metrics.items()} | _episode_metrics(drawn)
 
 
@@ -58,6 +60,7 @@ def evaluation_metrics(groups: Sequence[Group], full_score: float) -> dict[str, 
     if not np.isnan(rewards_PN).all():
         metrics["scores"] = np.nanmean(rewards_PN)
     metrics |= _episode_metrics(groups)
+    metrics |= cost_metrics(score for group in groups for score in group.scores)
     passes = pass_at_k_metrics(is_correct(scored_PN, full_score)) if len(scored_PN) else {}
     return {f"eval/{name}": float(value) for name, value in metrics.items()} | passes
 

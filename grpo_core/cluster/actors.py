@@ -121,9 +121,9 @@ class ScorerActor(_Supervised):
         self._scorer = Scorer(spec)
 
     async def score(
-        self, prompt: Prompt, completions: Sequence[Completion], memory: str | None
+        self, prompt: Prompt, completions: Sequence[Completion], memory: str | None, evolve: bool
     ) -> list[Score]:
-        return await self._scorer.score(prompt, completions, memory)
+        return await self._scorer.score(prompt, completions, memory, evolve)
 
     async def take_warnings(self) -> list[str]:
         return self._scorer.take_warnings()

@@ -41,7 +41,11 @@ class Supervisor:
             self._jobs = [*(other for other in self._jobs if not other.done()), future]
 
     def stop_on_failure_of(self, future: futures.Future) -> None:
-        future.add_done_callback(lambda _: (error := future.exception()) and self.stop(error))
+        def on_done(_: futures.Future) -> None:
+            if error := future.exception():
+                self.stop(error)
+
+        future.add_done_callback(on_done)
 
     def stop(self, error: BaseException) -> None:
         with suppress(futures.InvalidStateError):  # the first error stands

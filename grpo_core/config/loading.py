@@ -87,9 +87,9 @@ def resolve(
     config, conflicts = validate(values, faults)
     mistakes += [_mistake(given.get(name, Given(name, None)), fault) for name, fault in faults.items()]
     foreign = [setting for name, setting in given.items() if name not in all_leaves()]
-    unknown, unsupported = verifier_problems(config)
+    unknown = verifier_problems(config)
     notices, refusals = _explain(foreign, values, False), _explain(foreign, values, True)
-    return Resolved(config, mistakes + conflicts + unknown, notices, refusals + unsupported)
+    return Resolved(config, mistakes + conflicts + unknown, notices, refusals)
 
 
 def given_settings(
@@ -137,7 +137,7 @@ def _by_name(layer: Iterable[Given], mistakes: list[str], last_wins: bool = Fals
 
 def _check_not_a_section(setting: Given) -> None:
     name, sections = plain_name(setting.name), RunConfig.sections()
-    if setting.where and name in sections:
+    if setting.where and name in sections and name not in all_leaves():
         raise ValueError(
             f"is a section; under it go settings such as {next(iter(sections[name].model_fields))}"
         )

@@ -7,23 +7,18 @@ from grpo_core.envs.catalogue import BUILT_IN
 from grpo_core.rewards.reference import RewardReference
 
 
-def verifier_problems(config: RunConfig) -> tuple[list[str], list[str]]:
-    """Names that are wrong, and names of open-instruct's verifiers that are not supported."""
+def verifier_problems(config: RunConfig) -> list[str]:
+    """A line for each name that is not a verifier's."""
     rewards, verifier = config.rewards, config.data.verifier
     named = [("remap_verifier", name) for name in rewards.remap.values()]
     if verifier and (name := verifier.strip().lower()) not in rewards.remap:
         named.insert(0, ("verifier", name))
     if not named or not rewards.apply_verifiable_reward:
-        return [], []
+        return []
     # Imported here, so that `grpo --help` does not wait for it.
-    from grpo_core.rewards.verifiers.catalogue import VERIFIERS, is_unsupported, why_unknown
+    from grpo_core.rewards.verifiers.catalogue import VERIFIERS, why_unknown
 
-    lines = {
-        f"--{flag}: {why_unknown(name)}": is_unsupported(name)
-        for flag, name in named
-        if name not in VERIFIERS
-    }
-    return [line for line in lines if not lines[line]], [line for line in lines if lines[line]]
+    return [f"--{flag}: {why_unknown(name)}" for flag, name in dict.fromkeys(named) if name not in VERIFIERS]
 
 
 def missing_files(config: RunConfig) -> list[str]:

@@ -39,6 +39,8 @@ _SECTIONS_THAT_AFFECT_LEARNING = (
 NOT_LEARNING = frozenset(
     {"dataset_mixer_eval_list", "dataset_mixer_eval_list_splits", "record_entropy", "trust_remote_code"}
     | {"num_reward_workers", "reward_function_timeout", "verifier_timeout"}
+    | {"code_api_url", "allow_unsandboxed_code"}
+    | {"llm_judge_timeout", "llm_judge_max_concurrency", "llm_judge_prices", "llm_judge_budget"}
     | {"max_error_share", "max_resample_factor", "pool_size", "tool_timeout"}
 )
 _PATHS = (

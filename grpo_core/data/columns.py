@@ -175,9 +175,14 @@ def _ground_truth(row: Row, config: DataConfig, verifiers: tuple[str, ...]) -> A
         if verifiers == ("ifeval",) and row.find("instruction_id_list"):
             ids, kwargs = (_list_from_text(row.get(name), name) for name in ("instruction_id_list", "kwargs"))
             return _json([{"instruction_id": ids, "kwargs": kwargs}])
-        if verifiers == ("passthrough",):
+        # A judge that does need a ground truth says so itself.
+        if verifiers == ("passthrough",) or (len(verifiers) == 1 and _judges_alone(verifiers[0], row)):
             return ""
     return row.values[_truth_column(row, config)]
+
+
+def _judges_alone(verifier: str, row: Row) -> bool:
+    return verifier.startswith("general-") and not row.find(*_ANSWER_COLUMNS)
 
 
 def _truth_column(row: Row, config: DataConfig) -> str:

@@ -7,12 +7,12 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from grpo_core.generation.engine import Request
+from grpo_core.generation.episode import Generate
 from grpo_core.generation.roster import Roster, Seat
 from grpo_core.rollouts import Completion, Group, Prompt, Score, Slot
 
-Generate = Callable[[Request], Awaitable[list[Completion]]]
 Play = Callable[[Generate, Prompt, Request], Awaitable[list[Completion]]]
-ScoreGroup = Callable[[Prompt, Sequence[Completion], str | None], Awaitable[list[Score]]]
+ScoreGroup = Callable[[Prompt, Sequence[Completion], str | None, bool], Awaitable[list[Score]]]
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class GroupProducer:
         self._idle_since: float | None = None  # until the first group, the engines are still loading
         self._idle_seconds = 0.0
 
-    def start(self, slot: Slot, prompt: Prompt, request: Request, memory: str | None = None) -> PendingGroup:
-        """`memory` is what the rewards last remembered of this prompt."""
+    def start(self, slot: Slot, prompt: Prompt, request: Request, memory: str | None = None, evolve: bool = False) -> PendingGroup:
+        """`memory` is what the rewards last remembered of this prompt, and `evolve` lets them add to it."""
         generated = asyncio.create_task(self._generate(prompt, request))
-        return PendingGroup(generated, asyncio.create_task(self._score(slot, prompt, generated, memory)))
+        return PendingGroup(generated, asyncio.create_task(self._score(slot, prompt, generated, memory, evolve)))
 
     def take_idle_seconds(self) -> float:
         """How long no engine had work, since this was last asked."""
@@ -61,11 +61,12 @@ class GroupProducer:
         prompt: Prompt,
         generated: Awaitable[tuple[list[Completion], float]],
         memory: str | None,
+        evolve: bool,
     ) -> Group:
         completions, seconds = await generated
         started = time.monotonic()
         with closing(Seat(self.scorers)) as scorer:
-            scores = await scorer(prompt, completions, memory)
+            scores = await scorer(prompt, completions, memory, evolve)
         return Group(slot, prompt, tuple(completions), tuple(scores), seconds, time.monotonic() - started)
 
     def _count_idle_time(self) -> None:

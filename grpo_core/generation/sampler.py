@@ -13,6 +13,7 @@ from grpo_core.data.prompt_set import PromptSet
 from grpo_core.errors import RunError
 from grpo_core.generation.engine import Request
 from grpo_core.generation.producer import GroupProducer, PendingGroup
+from grpo_core.rewards.costs import check_budget
 from grpo_core.rollouts import FilteredGroup, Prompt, Status
 from grpo_core.store.log import Footer, StepLog
 from grpo_core.store.schema import to_table
@@ -59,6 +60,9 @@ class Sampler:
         self._rounds: dict[int, list[_Admitted]] = {}
         self._missing = config.sampling.num_unique_prompts_rollout
         self._memories = {key: text for commit in commits for key, text in commit.memories.items()}
+        self._spent = sum(commit.metrics.get("cost/total", 0.0) for commit in commits)
+        if self._step < config.num_training_steps:
+            check_budget(self._spent, config.rewards)  # before a resume admits more
         self._idle_seconds = 0.0
         self._committing = asyncio.Lock()
 
@@ -110,7 +114,8 @@ class Sampler:
                 stop_strings=tuple(sampling.stop_strings),
                 seed=(self._config.run.seed, slot.epoch, slot.position, 0),
             )
-            group = self._producer.start(slot, prompt, request, self._memories.get(prompt.prompt_id))
+            memory = self._memories.get(prompt.prompt_id)
+            group = self._producer.start(slot, prompt, request, memory, evolve=True)
             self._queue.append(_Admitted(group, self._ledger.cursor))
 
     def _take(self, draw: Draw) -> list[_Admitted]:
@@ -120,6 +125,7 @@ class Sampler:
             raise RunError(f"Step {draw.step}, round {draw.round} was drawn out of turn.")
         if draw.round not in self._rounds:
             if not self._rounds:
+                check_budget(self._spent, self._config.rewards)
                 self._idle_seconds = self._producer.take_idle_seconds()
             else:
                 self._admit(self._missing)  # to make up for what this round takes from later steps
@@ -156,6 +162,7 @@ class Sampler:
         )
         self._ledger.retire(retired)
         self._memories |= memories
+        self._spent += metrics.get("cost/total", 0.0)
         self._step, self._rounds = step + 1, {}
         self._missing = config.sampling.num_unique_prompts_rollout
 

@@ -24,6 +24,8 @@ def check_resume(config: RunConfig, inputs: Inputs, folder: RunFolder) -> dict[s
     refused = _against_the_weights(changes, inputs, record)
     if record["reward_hashes"] != inputs.scoring.hashes:
         changes["reward_hashes"] = "the code of the reward functions"
+    if record["tool_hashes"] != inputs.episodes.hashes:
+        changes["tool_hashes"] = "the code of the tools"
     if record["eval_fingerprint"] != inputs.eval_prompts.fingerprint:
         changes["eval_fingerprint"] = "the held-out prompts"
     if "seed" in changes:

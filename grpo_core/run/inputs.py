@@ -38,8 +38,7 @@ def check_inputs(config: RunConfig) -> Inputs:
 
     With no training prompts the model is only evaluated, and may be any that the engines can serve.
     """
-    unknown, unsupported = verifier_problems(config)
-    if problems := [*unknown, *unsupported, *missing_files(config)]:
+    if problems := [*verifier_problems(config), *missing_files(config)]:
         raise InputError("\n".join(problems))
     trains = bool(config.data.dataset_mixer_list)
     source = resolve_model(config.model)

@@ -111,6 +111,7 @@ def record_run(setup: RunSetup) -> None:
         "data_fingerprint": inputs.prompts.fingerprint,
         "eval_fingerprint": inputs.eval_prompts.fingerprint,
         "reward_hashes": inputs.scoring.hashes,
+        "tool_hashes": inputs.episodes.hashes,
         "versions": _versions(),
         "origin": setup.origin and asdict(setup.origin),
     }
@@ -197,6 +198,7 @@ def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder) -> RunConfig:
         {
             **config.data.with_absolute_paths().model_dump(),
             "reward_functions": config.rewards.with_absolute_paths().reward_functions,
+            "tools": config.tools.with_absolute_paths().tools,
             "output_dir": folder.url.rpartition("/")[0] or "/",
             "model_name_or_path": inputs.source.name,
             "model_revision": inputs.source.revision,

@@ -56,11 +56,6 @@ def verify(name: str, response: str, ground_truth: str, num_tokens: int, length_
     return verifier.score(response, truth)
 
 
-def is_unsupported(name: str) -> bool:
-    """Whether this is one of open-instruct's verifiers that is not in `VERIFIERS`. There are none."""
-    return False
-
-
 def why_unknown(name: str) -> str:
     """What to tell a user who named a verifier that is not in `VERIFIERS`."""
     if close := difflib.get_close_matches(name, VERIFIERS, n=1):
