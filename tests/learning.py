@@ -5,7 +5,7 @@ import torch
 from olmo_core.distributed import parallel
 
 from grpo_core import RunConfig
-from grpo_core.algorithm.loss import LossInputs, grpo_loss
+from grpo_core.algorithm.loss import LossInputs, grpo_loss, loss_denominator
 from grpo_core.learner.conversion import hf_parameters
 from grpo_core.learner.state import TrainState
 from grpo_core.learner.trainer import train_step
@@ -64,7 +64,7 @@ def plain_loss(model, samples, settings, old=None, ref=None):
         .to(new.device),
         torch.arange(len(samples)).repeat_interleave(counts).to(new.device),
     )
-    return grpo_loss(inputs, len(new), settings.loss).value
+    return grpo_loss(inputs, loss_denominator(len(new), settings.loss, len(samples)), settings.loss).value
 
 
 def plain_gradient(model, samples, settings):

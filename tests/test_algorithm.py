@@ -54,6 +54,13 @@ def test_standard_advantages_are_finite_bounded_and_sum_to_zero(rewards):
     assert advantages.sum() == pytest.approx(0, abs=1e-4)
 
 
+@given(st.lists(st.floats(-100, 100), min_size=2, max_size=16))
+def test_leave_one_out_compares_each_sample_with_the_other_scored_ones(rewards):
+    group = filtered([None, *rewards], advantage_normalization_type="leave_one_out")
+    expected = [reward - np.delete(rewards, i).mean() for i, reward in enumerate(rewards)]
+    assert group.advantages_G == pytest.approx([0, *expected], abs=1e-9)
+
+
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [
@@ -69,7 +76,12 @@ def test_schedules_warm_up_and_then_fall(kind, expected):
 
 @pytest.mark.parametrize(
     ("flags", "reason"),
-    [("--vllm_top_p 0.8", "renormalise"), ("--num_samples_per_prompt_rollout 1", "advantage 0")],
+    [
+        ("--vllm_top_p 0.8", "renormalise"),
+        ("--num_samples_per_prompt_rollout 1", "advantage 0"),
+        ("--custom_loss mine.py --loss_fn gspo", "takes the place of loss_fn"),
+        ("--custom_advantage mine.py --advantage_normalization_type standard", "takes the place of"),
+    ],
 )
 def test_settings_that_would_silently_spoil_learning_are_refused(flags, reason):
     with pytest.raises(InputError, match=reason):

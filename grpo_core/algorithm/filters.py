@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from grpo_core.algorithm.advantages import all_equal, group_advantages
+from grpo_core.algorithm.advantages import GroupRewards, all_equal, custom_advantages, group_advantages
+from grpo_core.algorithm.custom import custom_function
 from grpo_core.config.algorithm import FilterConfig
 from grpo_core.errors import RunError
 from grpo_core.rollouts import Completion, FilteredGroup, Group, Score, Status
@@ -24,7 +25,12 @@ def filter_group(group: Group, config: FilterConfig) -> FilteredGroup:
             return Status.TRUNCATED
         return Status.TRAINED
 
-    advantages_G = group_advantages(rewards_G, config.advantage_normalization_type)
+    if config.custom_advantage and not no_signal:
+        function = custom_function("custom_advantage", config.custom_advantage)
+        lengths_G = np.array([completion.sampled_T.sum() for completion in group.completions])
+        advantages_G = custom_advantages(function, GroupRewards(rewards_G, lengths_G))
+    else:
+        advantages_G = group_advantages(rewards_G, config.advantage_normalization_type)
     return FilteredGroup(group, advantages_G, tuple(map(status, group.completions, group.scores)))
 
 

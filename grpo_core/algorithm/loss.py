@@ -5,12 +5,15 @@ and k estimates the KL divergence from the reference. T counts the tokens in the
 number of samples; nothing here knows how they were packed.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from grpo_core.config.algorithm import LossConfig
+from grpo_core.errors import RunError
+from grpo_core.rewards.functions import describe
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,19 @@ class LossInputs:
     ref_logprobs_T: Tensor | None
     advantages_T: Tensor
     sample_T: Tensor
-    """Which sample each token belongs to, counted from 0 with no gaps."""
+    """Which sample each token belongs to, counted from 0 with no gaps. A sample is never cut in two."""
+
+
+@dataclass(frozen=True)
+class SampleLogprobs:
+    """What `custom_loss` is given: the tokens of one sample that are in the loss."""
+
+    new_logprobs: Tensor
+    old_logprobs: Tensor
+    engine_logprobs: Tensor
+    ref_logprobs: Tensor | None
+    advantage: Tensor
+    """One number."""
 
 
 @dataclass(frozen=True)
@@ -34,13 +49,26 @@ class Loss:
     """Per-token values, each named for the metric that is its mean."""
 
 
-def grpo_loss(inputs: LossInputs, denominator: float, config: LossConfig) -> Loss:
+def grpo_loss(
+    inputs: LossInputs, denominator: float, config: LossConfig, custom: Callable | None = None
+) -> Loss:
+    """`custom` is the function that `custom_loss` names."""
     new_T = inputs.new_logprobs_T
     old_T = inputs.engine_logprobs_T if config.use_vllm_logprobs else inputs.old_logprobs_T
     ratio_T = torch.exp(new_T - old_T)
 
-    objective = dapo if config.loss_fn == "dapo" else cispo
-    policy_T, clipped_T = objective(new_T, ratio_T, inputs.advantages_T, config)
+    if custom is not None:
+        policy_T, clipped_T = (
+            custom_objective(custom, inputs, old_T),
+            torch.zeros_like(new_T, dtype=torch.bool),
+        )
+    elif config.loss_fn == "cispo":
+        policy_T, clipped_T = cispo(new_T, ratio_T, inputs.advantages_T, config)
+    elif config.loss_fn == "dapo":
+        policy_T, clipped_T = clipped(ratio_T, inputs.advantages_T, config)
+    else:
+        whole_T = sample_ratio(new_T - old_T, inputs.sample_T, config)
+        policy_T, clipped_T = clipped(whole_T, inputs.advantages_T, config)
     weight_T, terms = (
         rho_weights(inputs, config) if config.use_rho_correction else (torch.ones_like(new_T), {})
     )
@@ -58,15 +86,19 @@ def grpo_loss(inputs: LossInputs, denominator: float, config: LossConfig) -> Los
         terms |= {f"objective/kl{i}_avg": kl_T for i, kl_T in enumerate(estimates)}
         terms["loss/kl_avg"] = penalty_T
 
+    if config.loss_denominator == "sample":
+        total_T = total_T / sample_length(inputs.sample_T)
     return Loss(total_T.sum() / denominator, {name: term.detach() for name, term in terms.items()})
 
 
-def loss_denominator(tokens_in_minibatch: int, config: LossConfig) -> float:
+def loss_denominator(tokens: int, config: LossConfig, samples: int = 1) -> float:
     """D. It counts the whole minibatch, so that a token's weight does not depend on the split."""
-    return max(tokens_in_minibatch, 1) if config.loss_denominator == "token" else config.loss_denominator
+    if isinstance(config.loss_denominator, str):
+        return max(tokens if config.loss_denominator == "token" else samples, 1)
+    return config.loss_denominator
 
 
-def dapo(new_T: Tensor, ratio_T: Tensor, advantages_T: Tensor, config: LossConfig) -> tuple[Tensor, Tensor]:
+def clipped(ratio_T: Tensor, advantages_T: Tensor, config: LossConfig) -> tuple[Tensor, Tensor]:
     """PPO's clipped objective with separate bounds (arXiv:2503.14476), and where it clipped."""
     plain_T = -advantages_T * ratio_T
     bounded_T = -advantages_T * ratio_T.clamp(1 - config.clip_lower, 1 + config.clip_higher)
@@ -78,6 +110,40 @@ def cispo(new_T: Tensor, ratio_T: Tensor, advantages_T: Tensor, config: LossConf
     """REINFORCE with a capped importance weight (arXiv:2506.13585), and where it was capped."""
     cap = 1 + config.clip_higher
     return -advantages_T * ratio_T.detach().clamp(max=cap) * new_T, ratio_T > cap
+
+
+def sample_ratio(log_ratio_T: Tensor, sample_T: Tensor, config: LossConfig) -> Tensor:
+    """One ratio a sample: its tokens' geometric mean (GSPO, arXiv:2507.18071), or their product (RLOO)."""
+    mean_T = sample_mean(log_ratio_T, sample_T)
+    whole_T = mean_T if config.loss_fn == "gspo" else mean_T * sample_length(sample_T)
+    return torch.exp(whole_T.clamp(max=40))  # a long product can overflow, even where it is clipped
+
+
+def custom_objective(function: Callable, inputs: LossInputs, old_T: Tensor) -> Tensor:
+    """The function sees one sample at a time, so it cannot make the gradient depend on the packing."""
+    parts = [inputs.new_logprobs_T[:0]]  # even an empty row needs its backward pass
+    end = 0
+    for length in inputs.sample_T.bincount().tolist():
+        own, end = slice(end, end + length), end + length
+        # Copies, since a later epoch reads the same tensors.
+        logprobs = (inputs.new_logprobs_T, old_T, inputs.engine_logprobs_T)
+        new, old, engine = (logprobs_T[own].clone() for logprobs_T in logprobs)
+        ref = None if inputs.ref_logprobs_T is None else inputs.ref_logprobs_T[own].clone()
+        try:
+            part = function(SampleLogprobs(new, old, engine, ref, inputs.advantages_T[own.start].clone()))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise RunError(f"--custom_loss failed: {describe(error)}") from error
+        if not isinstance(part, Tensor) or part.shape != (length,):
+            got = f"shape {tuple(part.shape)}" if isinstance(part, Tensor) else type(part).__name__
+            raise RunError(
+                f"--custom_loss must return a tensor of one value a token, ({length},), not {got}."
+            )
+        parts.append(part)
+    loss_T = torch.cat(parts)
+    # A loss that is not finite may have a finite gradient. Spoil that too, so that the update is skipped.
+    return loss_T + inputs.new_logprobs_T * (loss_T.detach() * 0)
 
 
 def kl_estimates(new_T: Tensor, ref_T: Tensor, ratio_T: Tensor) -> tuple[Tensor, ...]:
@@ -112,4 +178,9 @@ def rho_weights(inputs: LossInputs, config: LossConfig) -> tuple[Tensor, dict[st
 def sample_mean(values_T: Tensor, sample_T: Tensor) -> Tensor:
     """For each token, the mean over the tokens of its sample."""
     means = torch.zeros_like(values_T).scatter_reduce(0, sample_T, values_T, "mean", include_self=False)
-    return means[sample_T]
+    return means.index_select(0, sample_T)  # indexing's gradient is summed in no fixed order on a CPU
+
+
+def sample_length(sample_T: Tensor) -> Tensor:
+    """For each token, how many tokens of its sample are in the loss."""
+    return torch.zeros_like(sample_T).index_add(0, sample_T, torch.ones_like(sample_T))[sample_T]

@@ -48,8 +48,10 @@ class SamplingConfig(Section):
 class FilterConfig(Section):
     """How rewards become advantages, and which samples are trained on."""
 
-    advantage_normalization_type: Literal["centered", "standard"] = "centered"
-    """Subtract the group's mean reward; `standard` also divides by its deviation."""
+    advantage_normalization_type: Literal["centered", "standard", "leave_one_out"] = "centered"
+    """Subtract the group's mean; `standard` also divides by its deviation; `leave_one_out` is RLOO's."""
+    custom_advantage: str | None = None
+    """Your own advantages for a group: `file.py`, `file.py:function` or `module:function`."""
     filter_zero_std_samples: bool = True
     """Leave out groups whose rewards are all equal."""
     active_sampling: bool = False
@@ -64,23 +66,27 @@ class FilterConfig(Section):
     """Stop the run when more than this share of a step's or an evaluation's samples could not be scored."""
 
     @model_validator(mode="after")
-    def _active_sampling_needs_the_filter(self) -> Self:
+    def _filters_agree(self) -> Self:
         if self.active_sampling and not self.filter_zero_std_samples:
             raise ValueError("active_sampling needs filter_zero_std_samples")
+        if self.custom_advantage and self.advantage_normalization_type != "centered":
+            raise ValueError("custom_advantage takes the place of advantage_normalization_type: give one")
         return self
 
 
 class LossConfig(Section):
     """The objective. docs/algorithm.md has the formulas."""
 
-    loss_fn: Literal["dapo", "cispo"] = "dapo"
-    """`dapo` clips the objective; `cispo` clips the importance weight and keeps every token's gradient."""
+    loss_fn: Literal["dapo", "cispo", "gspo", "rloo"] = "dapo"
+    """`dapo` clips each token's objective, `gspo` and `rloo` each sample's; `cispo` caps the weight."""
+    custom_loss: str | None = None
+    """Your own loss for a sample's tokens: `file.py`, `file.py:function` or `module:function`."""
     clip_lower: float = Field(0.2, ge=0, le=1)
-    """The ratio is clipped below at 1 minus this (`dapo` only)."""
+    """The ratio is clipped below at 1 minus this (not in `cispo`)."""
     clip_higher: float = Field(0.272, ge=0)
     """The ratio is clipped above at 1 plus this."""
-    loss_denominator: Literal["token"] | PositiveFloat = "token"
-    """Divides the summed loss: the minibatch's response tokens, or a fixed number."""
+    loss_denominator: Literal["token", "sample"] | PositiveFloat = "token"
+    """Average over the minibatch's tokens, or in each sample and then over samples; or divide by a number."""
     beta: float = Field(0.05, ge=0)
     """Weight of the KL penalty against the reference policy."""
     kl_estimator: int = Field(2, ge=0, le=3)
@@ -120,6 +126,8 @@ class LossConfig(Section):
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
         problems = []
+        if self.custom_loss and self.loss_fn != "dapo":
+            problems.append("custom_loss takes the place of loss_fn: give one")
         if self.use_vllm_logprobs and self.use_rho_correction:
             problems.append("use_vllm_logprobs needs use_rho_correction false")
         if not self.load_ref_policy and self.beta:

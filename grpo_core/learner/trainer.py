@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from grpo_core.algorithm.custom import custom_function
 from grpo_core.algorithm.loss import LossInputs, grpo_loss, loss_denominator
 from grpo_core.algorithm.schedule import learning_rate
 from grpo_core.config import RunConfig
@@ -31,6 +32,7 @@ class _MiniBatch:
     micro_batches: list[_MicroBatch]
     """This rank's. The counts below are over all ranks."""
     loss_tokens: int
+    loss_samples: int
     row_tokens: int
 
 
@@ -96,16 +98,17 @@ def _pack(state: TrainState, samples: Sequence[Sample]) -> _MiniBatch:
         )
         for row in rows_of_rank(rows, dist.get_rank(), dist.get_world_size())
     ]
-    return _MiniBatch(
-        micro_batches, sum(int(s.loss_mask_T.sum()) for s in samples), sum(map(row_length, rows))
-    )
+    counts = [int(sample.loss_mask_T.sum()) for sample in samples]
+    return _MiniBatch(micro_batches, sum(counts), sum(map(bool, counts)), sum(map(row_length, rows)))
 
 
 def _accumulate_gradient(
     state: TrainState, minibatch: _MiniBatch, config: RunConfig, means: TokenMeans
 ) -> Tensor:
     """Returns this rank's part of the minibatch's loss."""
-    denominator = loss_denominator(minibatch.loss_tokens, config.loss)
+    denominator = loss_denominator(minibatch.loss_tokens, config.loss, minibatch.loss_samples)
+    reference = config.loss.custom_loss
+    custom = custom_function("custom_loss", reference, state.config.run_url) if reference else None
     total = torch.zeros((), device=state.device)
     for index, micro in enumerate(minibatch.micro_batches):
         row = micro.row
@@ -115,7 +118,7 @@ def _accumulate_gradient(
                 micro.old_logprobs_T = new_T.detach()
             old_T, engine_T = micro.old_logprobs_T, row.engine_logprobs_T
             inputs = LossInputs(new_T, old_T, engine_T, micro.ref_logprobs_T, row.advantages_T, row.sample_T)
-            loss = grpo_loss(inputs, denominator, config.loss)
+            loss = grpo_loss(inputs, denominator, config.loss, custom)
             (loss.value * dist.get_world_size()).backward()  # FSDP averages over ranks, and we want the sum
         entropy = {"policy/entropy_avg": entropy_T} if config.loss.record_entropy else {}
         means.add(loss.terms | entropy, gap_T=(old_T - engine_T).abs())

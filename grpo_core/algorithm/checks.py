@@ -1,0 +1,48 @@
+"""Trying a user's own loss and advantage on made-up numbers, before a GPU is taken."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from grpo_core.algorithm.advantages import GroupRewards, custom_advantages
+from grpo_core.algorithm.custom import CustomCode, find_code
+from grpo_core.config import RunConfig
+from grpo_core.errors import InputError, RunError
+
+
+def check_custom_code(config: RunConfig) -> dict[str, CustomCode]:
+    """The code that each setting names. Raises InputError."""
+    found = {}
+    leaves = config.leaves()
+    for setting, trial in (("custom_advantage", _try_advantage), ("custom_loss", _try_loss)):
+        if reference := leaves[setting]:
+            function, found[setting] = find_code(setting, reference, config.run_url)
+            try:
+                trial(function, config)
+            except RunError as error:
+                raise InputError(f"In a trial of {reference}: {error}") from error
+    return found
+
+
+def _try_advantage(function: Callable, config: RunConfig) -> None:
+    size = config.sampling.num_samples_per_prompt_rollout
+    custom_advantages(function, GroupRewards(np.linspace(0, 1, size), np.arange(size) + 1))
+
+
+def _try_loss(function: Callable, config: RunConfig) -> None:
+    import torch
+
+    from grpo_core.algorithm.loss import LossInputs, custom_objective
+
+    # Two samples. The second has one token, as a response that ends at once does.
+    new_T = torch.tensor([-0.5, -2.0, -1.0, -0.7], requires_grad=True)
+    old_T = new_T.detach()
+    ref_T = old_T - 0.02 if config.loss.load_ref_policy else None
+    advantages_T, sample_T = torch.tensor([1.0, 1.0, 1.0, -1.0]), torch.tensor([0, 0, 0, 1])
+    inputs = LossInputs(new_T, old_T, old_T + 0.01, ref_T, advantages_T, sample_T)
+    loss = custom_objective(function, inputs, old_T).sum()
+    (gradient_T,) = torch.autograd.grad(loss, new_T)
+    if not (loss.isfinite() and gradient_T.isfinite().all()):
+        raise RunError("--custom_loss gave a loss or a gradient that is not finite.")
+    if not gradient_T.any():
+        raise RunError("--custom_loss has no gradient: compute it from sample.new_logprobs, with torch.")
