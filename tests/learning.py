@@ -6,7 +6,7 @@ from olmo_core.distributed import parallel
 
 from grpo_core import RunConfig
 from grpo_core.algorithm.loss import LossInputs, grpo_loss, loss_denominator
-from grpo_core.learner.conversion import hf_parameters
+from grpo_core.learner.conversion import gather_weights, hf_parameters
 from grpo_core.learner.state import TrainState
 from grpo_core.learner.trainer import train_step
 from grpo_core.models.source import ModelSource
@@ -28,6 +28,14 @@ def forget_mesh():
 def state(folder, device=CPU, **settings):
     forget_mesh()
     return TrainState(config(**settings), ModelSource(folder), device)
+
+
+def weights(policy):
+    return {name: tensor.clone() for name, tensor in gather_weights(policy, torch.float32)}
+
+
+def moves(weights, start):
+    return {name: tensor - start[name] for name, tensor in weights.items()}
 
 
 def gradient(train_state, samples):

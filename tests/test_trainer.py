@@ -8,19 +8,14 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from learning import gradient, plain_gradient, relative_error
+from learning import gradient, plain_gradient, relative_error, weights
 
-from grpo_core.learner.conversion import gather_weights
 from grpo_core.learner.trainer import train_step
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
 SAMPLES = tiny.samples((20, [2, 200, 1, 150]), (7, [30, 90]), (31, [5, 5]))
 SHORT = tiny.samples((6, [2, 9, 4]), (3, [8, 5, 1]))
-
-
-def weights(policy):
-    return {name: tensor.clone() for name, tensor in gather_weights(policy, torch.float32)}
 
 
 @pytest.mark.parametrize("variant", ["llama-tied", "olmo3-sliding"])

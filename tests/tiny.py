@@ -43,13 +43,13 @@ def tokenizer():
     )
 
 
-def model(variant, seed=0, head_scale=3.0):
+def model(variant, seed=0, head_scale=3.0, spare_words=0):
     """On a flat random model every bug gives the same logprobs, so no weight is left near its default."""
     model_type, options = VARIANTS[variant]
     sizes = {"hidden_size": 128, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = AutoConfig.for_model(
         model_type,
-        vocab_size=len(VOCABULARY),
+        vocab_size=len(VOCABULARY) + spare_words,
         num_hidden_layers=2,
         max_position_embeddings=512,
         bos_token_id=BOS,

@@ -140,8 +140,10 @@ class LossConfig(Section):
 
 
 class OptimizerConfig(Section):
-    """AdamW, with betas 0.9 and 0.999 and epsilon 1e-8."""
+    """How the weights are updated."""
 
+    optimizer_type: Literal["adamw", "muon"] = "adamw"
+    """AdamW has betas 0.9 and 0.999 and epsilon 1e-8. `muon` leaves it all but the blocks' matrices."""
     learning_rate: float = Field(2e-5, ge=0)
     """The peak learning rate."""
     lr_scheduler_type: Literal["linear", "constant", "cosine"] = "linear"

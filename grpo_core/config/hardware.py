@@ -16,6 +16,10 @@ class LearnerConfig(Section):
     """Ranks that share one copy of the model. Unset, all ranks of a replica do."""
     fsdp_num_replicas: int | None = Field(None, ge=1)
     """Copies of the model. Unset, it follows from `fsdp_shard_degree`, or is 1."""
+    tensor_parallel_size: int = Field(1, ge=1)
+    """Learner ranks that split each matrix between them, and work on the same rows."""
+    sequence_parallel_size: int = Field(1, ge=1)
+    """Learner ranks that split each row between them (Ulysses), for rows too long for one GPU."""
     pack_length: int | None = Field(None, ge=2)
     """Tokens in a packed row. Unset: the longest sample, but at least 4,096 on a GPU and 512 on a CPU."""
     per_device_train_batch_size: int = Field(1, ge=1)
@@ -26,6 +30,12 @@ class LearnerConfig(Section):
     """Compile the transformer blocks, on a GPU."""
     activation_memory_budget: float = Field(1.0, ge=0, le=1)
     """The share of activations kept for the backward pass; the rest are recomputed. Needs compiling."""
+    gradient_checkpointing: bool = False
+    """Recompute every block in the backward pass, unless `activation_memory_budget` is in force."""
+    gradient_checkpointing_modules: list[Literal["attention", "feed_forward"]] = Field(default_factory=list)
+    """Recompute only these parts of each block, unless `activation_memory_budget` is in force."""
+    attention_backend: Literal["auto", "flex", "sdpa"] = "auto"
+    """`auto` is FlexAttention on an A100 or any later GPU, and otherwise SDPA with a dense mask."""
 
     @property
     def world_size(self) -> int:
@@ -35,6 +45,10 @@ class LearnerConfig(Section):
     def shard_degree(self) -> int:
         return self.fsdp_shard_degree or self.world_size // (self.fsdp_num_replicas or 1)
 
+    @property
+    def ranks_per_row(self) -> int:
+        return self.tensor_parallel_size * self.sequence_parallel_size
+
     @model_validator(mode="after")
     def _ranks_form_a_grid(self) -> Self:
         replicas = self.fsdp_num_replicas or self.world_size // self.shard_degree
@@ -43,6 +57,12 @@ class LearnerConfig(Section):
                 f"fsdp_shard_degree ({self.fsdp_shard_degree or 'unset'}) times fsdp_num_replicas "
                 f"({self.fsdp_num_replicas or 'unset'}) must make the {self.world_size} learners "
                 "of num_learners_per_node"
+            )
+        if self.shard_degree % self.ranks_per_row:
+            raise ValueError(
+                f"tensor_parallel_size x sequence_parallel_size ({self.ranks_per_row}) must divide the "
+                f"{self.shard_degree} learners that share a copy of the model (num_learners_per_node, "
+                "fsdp_shard_degree and fsdp_num_replicas set that)"
             )
         return self
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from grpo_core.config import RunConfig
+from grpo_core.config.hardware import LearnerConfig
 from grpo_core.errors import InputError
 
 GIB = 2**30
@@ -46,18 +47,21 @@ class ModelShape:
 
 
 def learner_bytes(shape: ModelShape, config: RunConfig) -> int:
-    """An estimate of a lone learner's peak on a GPU."""
-    value = _value_bytes(config, on_gpu=True)
+    """An estimate of one learner's peak on a GPU."""
+    learners, value = config.learners, _value_bytes(config, on_gpu=True)
     per_parameter = 16 + value  # float32 weights, gradients and two moments; the copy that computes
     if config.loss.load_ref_policy:
         per_parameter += 4 if config.loss.ref_policy_update_freq else value
-    # Uncompiled norms and rotations keep their float32 intermediates as well.
-    kept = max(config.learners.activation_memory_budget, 0.2) if config.learners.compile_model else 2.0
+    held = shape.parameters * per_parameter
+    if config.optimizer.optimizer_type == "muon":
+        held -= 4 * (shape.parameters - shape.embedding_parameters)  # one moment
     tokens = config.micro_batch_tokens(on_gpu=True)
     parts = (
-        shape.parameters * per_parameter,
-        shape.activations_per_token * tokens * value * kept,
-        8 * shape.embedding_parameters,  # FSDP's two float32 buffers for its largest unit
+        held / learners.shard_degree,
+        shape.activations_per_token * tokens * value * _share_kept(learners) / learners.ranks_per_row,
+        8
+        * shape.embedding_parameters
+        / learners.tensor_parallel_size,  # FSDP's two float32 buffers for its largest unit
         2 * min(tokens * shape.vocabulary, 2**28) * value,  # a chunk of logits, and its gradient
         min(shape.parameters * value, GIB),  # the bucket that carries weights
     )
@@ -95,6 +99,18 @@ def engine_memory(shape: ModelShape, config: RunConfig, gpu_bytes: int | None, s
         f"{(fixed + least) / GIB:.0f}, of a GPU with {gpu_bytes / GIB:.0f}. {advice} "
         "To use the CPU, set CUDA_VISIBLE_DEVICES to nothing."
     )
+
+
+def _share_kept(learners: LearnerConfig) -> float:
+    """Of the activations. Some stay however many are recomputed: the blocks' inputs, and one block's all."""
+    least = 0.2
+    if learners.compile_model and learners.activation_memory_budget < 1:
+        return max(learners.activation_memory_budget, least)
+    # Uncompiled norms and rotations keep their float32 intermediates as well.
+    whole = 1.0 if learners.compile_model else 2.0
+    if modules := set(learners.gradient_checkpointing_modules):
+        return whole * (1 - 0.3 * len(modules))
+    return least if learners.gradient_checkpointing else whole
 
 
 def _value_bytes(config: RunConfig, on_gpu: bool) -> int:

@@ -8,11 +8,15 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed import DeviceMesh
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from grpo_core.errors import InputError
 from grpo_core.learner.packing import PackedRow
+from grpo_core.learner.sequence import split_heads, split_tokens
 
 TILE = 128  # tokens; FlexAttention skips whole tiles of the score matrix
 
@@ -75,9 +79,18 @@ class Visibility:
         )
 
 
-def attention_mask(row: PackedRow, window: int | None) -> BlockMask | Tensor:
+def uses_flex(backend: str, device: torch.device) -> bool:
+    """Triton, which compiles FlexAttention, supports compute capability 8.0 (the A100) and later."""
+    if backend == "flex" and device.type != "cuda":
+        raise InputError("--attention_backend flex needs a GPU: on a CPU it has no backward pass.")
+    if backend == "auto":
+        return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return backend == "flex"
+
+
+def attention_mask(row: PackedRow, window: int | None, flex: bool) -> BlockMask | Tensor:
     visibility = Visibility.of(row, window)
-    return visibility.tiled() if row.tokens_S.is_cuda else visibility.dense()
+    return visibility.tiled() if flex else visibility.dense()
 
 
 class PackedAttention(nn.Module):
@@ -87,12 +100,27 @@ class PackedAttention(nn.Module):
     """
 
     cp_enabled = False
+    group: dist.ProcessGroup
     mask: BlockMask | Tensor
 
+    def apply_cp(self, cp_mesh: DeviceMesh, **_: Any) -> None:
+        self.cp_enabled, self.group = True, cp_mesh.get_group()
+
     def forward(self, qkv: tuple[Tensor, Tensor, Tensor], **_: Any) -> Tensor:
+        if self.cp_enabled:
+            return split_tokens(
+                self._attend(*(split_heads(x, self.group) for x in qkv)), self.group
+            ).contiguous()
+        return self._attend(*qkv)
+
+    def _attend(self, *qkv: Tensor) -> Tensor:
         q_1HSK, k_1HSK, v_1HSK = (x_1SHK.transpose(1, 2) for x_1SHK in qkv)
         if isinstance(self.mask, BlockMask):
             out_1HSK: Any = _flex_attention(q_1HSK, k_1HSK, v_1HSK, block_mask=self.mask, enable_gqa=True)
+        elif q_1HSK.is_cuda:
+            # The one GPU kernel that takes a mask, and never builds the scores, wants a key head per query.
+            keys, values = (x.repeat_interleave(q_1HSK.shape[1] // x.shape[1], 1) for x in (k_1HSK, v_1HSK))
+            out_1HSK = F.scaled_dot_product_attention(q_1HSK, keys, values, self.mask)
         else:
             out_1HSK = F.scaled_dot_product_attention(q_1HSK, k_1HSK, v_1HSK, self.mask, enable_gqa=True)
         return out_1HSK.transpose(1, 2).contiguous()

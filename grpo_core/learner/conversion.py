@@ -10,8 +10,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from grpo_core.errors import InputError
-from grpo_core.learner.policy import Policy
+from grpo_core.learner.policy import CHECKPOINTED, Policy
 from grpo_core.learner.shards import load_shards
+from grpo_core.models.families import Family
 from grpo_core.models.source import ModelSource
 
 _ROOT_MODULES = {"embeddings": "model.embed_tokens", "lm_head.norm": "model.norm", "lm_head.w_out": "lm_head"}
@@ -33,18 +34,18 @@ _NORMS_AFTER = {
 }
 
 
+def hf_name(name: str, family: Family) -> str:
+    module, _, leaf = name.replace(f"{CHECKPOINTED}.", "").rpartition(".")
+    if module in _ROOT_MODULES:
+        return f"{_ROOT_MODULES[module]}.{leaf}"
+    _, layer, inner = module.split(".", 2)
+    block_modules = _BLOCK_MODULES | (_NORMS_AFTER if family.norm_after else _NORMS_BEFORE)
+    return f"model.layers.{layer}.{block_modules[inner]}.{leaf}"
+
+
 def hf_parameters(policy: Policy) -> dict[str, nn.Parameter]:
     """Every parameter under its Hugging Face name, in order. A tied head appears once, as the embedding."""
-    block_modules = _BLOCK_MODULES | (_NORMS_AFTER if policy.family.norm_after else _NORMS_BEFORE)
-
-    def rename(name: str) -> str:
-        module, _, leaf = name.rpartition(".")
-        if module in _ROOT_MODULES:
-            return f"{_ROOT_MODULES[module]}.{leaf}"
-        _, layer, inner = module.split(".", 2)
-        return f"model.layers.{layer}.{block_modules[inner]}.{leaf}"
-
-    return {rename(name): parameter for name, parameter in policy.named_parameters()}
+    return {hf_name(name, policy.family): parameter for name, parameter in policy.named_parameters()}
 
 
 @torch.no_grad()

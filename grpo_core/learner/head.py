@@ -1,6 +1,6 @@
 """Logprobs of chosen tokens, a chunk of logits at a time, so memory never grows as tokens x vocabulary.
 
-T counts tokens, C the tokens in a chunk, D the model's width and V the vocabulary.
+T counts tokens, C the tokens in a chunk, D the model's width, V the vocabulary and R ranks.
 """
 
 from collections.abc import Callable
@@ -8,7 +8,9 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 # A chunk is 0.5 GiB of bfloat16 on a GPU, and 64 MiB of float32 on a CPU.
 LOGITS_PER_CHUNK = {"cuda": 2**28, "cpu": 2**24}
@@ -17,8 +19,17 @@ LOGITS_PER_CHUNK = {"cuda": 2**28, "cpu": 2**24}
 def token_logprobs(
     hidden_TD: Tensor, weight_VD: Tensor, targets_T: Tensor, temperature: float, with_entropy: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Float32 logprobs of the targets, and each token's entropy (no gradient; zeros unless asked for)."""
-    return _ChunkedHead.apply(hidden_TD, weight_VD, targets_T, temperature, with_entropy)
+    """Float32 logprobs of the targets, and each token's entropy (no gradient; zeros unless asked for).
+
+    Under tensor parallelism each rank has some of the vocabulary, and gives `hidden_TD` only the gradient
+    that comes through those words.
+    """
+    group = None
+    if isinstance(weight_VD, DTensor):
+        group = weight_VD.device_mesh.get_group()
+        targets_T = targets_T - group.rank() * -(-len(weight_VD) // group.size())
+        weight_VD = weight_VD.to_local()
+    return _ChunkedHead.apply(hidden_TD, weight_VD, targets_T, temperature, with_entropy, group)
 
 
 def _normalise(
@@ -31,6 +42,20 @@ def _normalise(
     if with_entropy:
         entropy_C = log_sum_C - (torch.exp(scaled_CV - log_sum_C[:, None]) * scaled_CV).sum(dim=-1)
     return logprobs_C, log_sum_C, entropy_C
+
+
+def _over_all_words(
+    logprobs_T: Tensor, log_sum_T: Tensor, entropy_T: Tensor, is_own_T: Tensor, group: dist.ProcessGroup
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Joins what `_normalise` gave for each rank's words."""
+    own_3T = torch.stack((torch.where(is_own_T, logprobs_T + log_sum_T, 0), log_sum_T, entropy_T))
+    parts = [torch.empty_like(own_3T) for _ in range(group.size())]
+    dist.all_gather(parts, own_3T, group)
+    logits_RT, log_sums_RT, entropies_RT = torch.stack(parts, dim=1)
+    log_sum_T = log_sums_RT.logsumexp(dim=0)
+    log_shares_RT = log_sums_RT - log_sum_T
+    entropy_T = (log_shares_RT.exp() * (entropies_RT - log_shares_RT)).sum(dim=0)
+    return logits_RT.sum(dim=0) - log_sum_T, log_sum_T, entropy_T
 
 
 def _logit_gradient(
@@ -67,15 +92,27 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, targets_T: Tensor, temperature: float, entropy: bool
+        ctx: Any,
+        hidden_TD: Tensor,
+        weight_VD: Tensor,
+        targets_T: Tensor,
+        temperature: float,
+        entropy: bool,
+        group: dist.ProcessGroup | None,
     ) -> tuple[Tensor, Tensor]:
         logprobs_T, log_sum_T, entropy_T = (
             torch.empty_like(targets_T, dtype=torch.float32) for _ in range(3)
         )
+        words_T = targets_T if group is None else targets_T.clamp(0, len(weight_VD) - 1)
         for chunk in _chunks(hidden_TD, weight_VD):
             logprobs_T[chunk], log_sum_T[chunk], entropy_T[chunk] = _fused(
-                _normalise, hidden_TD[chunk] @ weight_VD.T, targets_T[chunk], temperature, entropy
+                _normalise, hidden_TD[chunk] @ weight_VD.T, words_T[chunk], temperature, entropy
             )
+        if group is not None:
+            logprobs_T, log_sum_T, joined_T = _over_all_words(
+                logprobs_T, log_sum_T, entropy_T, words_T == targets_T, group
+            )
+            entropy_T = joined_T if entropy else entropy_T
         ctx.save_for_backward(hidden_TD, weight_VD, targets_T, log_sum_T)
         ctx.temperature = temperature
         ctx.mark_non_differentiable(entropy_T)
@@ -97,4 +134,4 @@ class _ChunkedHead(torch.autograd.Function):
             )
             grad_hidden_TD[chunk] = grad_logits_CV @ weight_VD
             grad_weight_VD.addmm_(grad_logits_CV.T, hidden_TD[chunk])
-        return grad_hidden_TD, grad_weight_VD, None, None, None
+        return grad_hidden_TD, grad_weight_VD, None, None, None, None

@@ -3,23 +3,31 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from olmo_core.config import DType
 from olmo_core.nn.feed_forward import FeedForwardConfig
 from olmo_core.nn.transformer import Transformer, TransformerBlockType, TransformerConfig
 from torch import Tensor
+from torch.distributed import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial
 from transformers import PreTrainedConfig
 
-from grpo_core.learner.attention import PackedAttention, attention_mask
+from grpo_core.learner.attention import PackedAttention, attention_mask, uses_flex
 from grpo_core.learner.head import token_logprobs
 from grpo_core.learner.packing import PackedRow
 from grpo_core.learner.rope import rope_of
+from grpo_core.learner.sequence import Stretch
 from grpo_core.models.families import FAMILIES
+
+CHECKPOINTED = "_checkpoint_wrapped_module"  # what activation checkpointing adds to a module's path
 
 
 class Policy(Transformer):
     """Built on the meta device; `init_weights` allocates it, and `load_pretrained` fills it."""
 
-    def __init__(self, hf: PreTrainedConfig, dtype: DType = DType.float32) -> None:
+    def __init__(self, hf: PreTrainedConfig, dtype: DType = DType.float32, attention: str = "auto") -> None:
+        self._attention_backend = attention
+        self._sequence_group: dist.ProcessGroup | None = None
         self.family = family = FAMILIES[hf.model_type]
         self.head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
         config = TransformerConfig.llama_like(
@@ -64,22 +72,41 @@ class Policy(Transformer):
         self, row: PackedRow, temperature: float, with_entropy: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Logprobs and entropies of the row's targets. The head is in here so that FSDP gathers it."""
-        masks = {kind: attention_mask(row, window) for kind, window in self.windows.items()}
+        masks = {kind: attention_mask(row, window, self._flex) for kind, window in self.windows.items()}
+        if self._sequence_group is None:
+            return self._logprobs(row, masks, temperature, with_entropy)
+        stretch = Stretch.of(row, self._sequence_group)
+        logprobs, entropies = self._logprobs(stretch.row, masks, temperature, with_entropy)
+        return stretch.joined(logprobs), stretch.joined(entropies)
+
+    def _logprobs(
+        self, row: PackedRow, masks: dict[str, Any], temperature: float, with_entropy: bool
+    ) -> tuple[Tensor, Tensor]:
         angles = {kind: rope.sin_cos(row.positions_S) for kind, rope in self.ropes.items()}
         hidden_1SD = self.embeddings(row.tokens_S[None])
         for block, kind in zip(self.blocks.values(), self.layer_types, strict=True):
             block.attention.backend.mask = masks[kind]
             hidden_1SD = block(hidden_1SD, **angles[kind])
-        hidden_TD = self.lm_head.norm(hidden_1SD[0].index_select(0, row.predictors_T))
+        if isinstance(hidden_1SD, DTensor):  # between blocks, tensor parallelism splits the tokens
+            whole_1SD = self.lm_head.norm(hidden_1SD).full_tensor(grad_placements=[Partial()])
+            hidden_TD = whole_1SD[0].index_select(0, row.predictors_T)
+        else:
+            hidden_TD = self.lm_head.norm(hidden_1SD[0].index_select(0, row.predictors_T))
         return token_logprobs(hidden_TD, self.lm_head.w_out.weight, row.targets_T, temperature, with_entropy)
 
     def init_weights(self, *, device: torch.device, **_: Any) -> None:
         """Allocate only: drawing random weights is slow, and they would be overwritten."""
+        self._flex = uses_flex(self._attention_backend, device)
         self.to_empty(device=device)
         if self.tie_word_embeddings:
             self._tie_weights()
 
+    def apply_cp(self, cp_mesh: DeviceMesh, **style: Any) -> None:
+        super().apply_cp(cp_mesh, **style)
+        self._sequence_group = cp_mesh.get_group()
+
     def apply_compile(self) -> None:
         """Rows are padded to one length on a GPU, so one static graph serves every block and step."""
         for block in self.blocks.values():
-            block.compile(dynamic=False)
+            # FSDP hooks the block inside a checkpoint's wrapper, and hooks cannot be traced through.
+            getattr(block, CHECKPOINTED, block).compile(dynamic=False)

@@ -7,21 +7,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from olmo_core.config import DType
-from olmo_core.distributed.parallel import DataParallelType
 from olmo_core.optim import AdamWConfig
-from olmo_core.train.train_module import (
-    TransformerActivationCheckpointingConfig,
-    TransformerActivationCheckpointingMode,
-    TransformerDataParallelConfig,
-    TransformerDataParallelWrappingStrategy,
-    TransformerTrainModule,
-)
+from olmo_core.train.train_module import TransformerTrainModule
 from olmo_core.train.train_module.transformer.common import parallelize_model
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 from grpo_core.config import RunConfig
 from grpo_core.config.algorithm import OptimizerConfig
 from grpo_core.learner.conversion import load_pretrained
+from grpo_core.learner.layout import check_layout, layout_options
+from grpo_core.learner.muon import MuonConfig
 from grpo_core.learner.policy import Policy
 from grpo_core.learner.shards import load_shards, save_shards
 from grpo_core.models.source import ModelSource
@@ -35,11 +30,15 @@ class TrainState:
         on_gpu = device.type == "cuda"
         compute = DType(config.dtype_name(on_gpu))
         self.dtype = compute.as_pt()
-        layout = _layout(config, compute, device)
+        hf, attention = source.hf_config(), config.learners.attention_backend
+        check_layout(config, hf)
+        layout = layout_options(config.learners, compute, device)
+        adam = {"betas": (0.9, 0.999), "eps": 1e-8}
+        is_muon = config.optimizer.optimizer_type == "muon"
         tokens = config.micro_batch_tokens(on_gpu)
         self._module = TransformerTrainModule(
-            Policy(source.hf_config()),
-            optim=AdamWConfig(betas=(0.9, 0.999), eps=1e-8, fused=True),
+            Policy(hf, attention=attention),
+            optim=MuonConfig(**adam, dtype=compute.value) if is_muon else AdamWConfig(**adam, fused=True),
             rank_microbatch_size=tokens,
             max_sequence_length=tokens,
             **layout,
@@ -54,7 +53,7 @@ class TrainState:
         if config.loss.load_ref_policy:
             # Small moves would be rounded away in bfloat16; a reference that never moves loses nothing.
             reference = Policy(
-                source.hf_config(), DType.float32 if config.loss.ref_policy_update_freq else compute
+                hf, DType.float32 if config.loss.ref_policy_update_freq else compute, attention
             )
             self.reference = parallelize_model(reference, world_mesh=self._module.world_mesh, **layout)
             load_pretrained(reference, source)
@@ -98,24 +97,3 @@ class TrainState:
         if self.reference is None or not self.config.loss.ref_policy_update_freq:
             return {}
         return {"reference": get_model_state_dict(self.reference)}
-
-
-def _layout(config: RunConfig, compute: DType, device: torch.device) -> dict[str, Any]:
-    """How OLMo-core is to compile and shard a model."""
-    learners = config.learners
-    replicas = dist.get_world_size() // learners.shard_degree
-    compiled = learners.compile_model and device.type == "cuda"
-    recompute = None
-    if compiled and learners.activation_memory_budget < 1:
-        recompute = TransformerActivationCheckpointingConfig(
-            mode=TransformerActivationCheckpointingMode.budget,
-            activation_memory_budget=learners.activation_memory_budget,
-        )
-    sharding = TransformerDataParallelConfig(
-        name=DataParallelType.hsdp if replicas > 1 else DataParallelType.fsdp,
-        num_replicas=replicas if replicas > 1 else None,
-        param_dtype=compute,
-        # `blocks` leaves the head with the root, whose forward pass uses its weight directly.
-        wrapping_strategy=TransformerDataParallelWrappingStrategy.blocks,
-    )
-    return {"device": device, "compile_model": compiled, "ac_config": recompute, "dp_config": sharding}

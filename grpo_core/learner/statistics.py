@@ -11,7 +11,10 @@ _PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 
 
 
 class TokenMeans:
-    """Means over tokens. The sums stay on the device until the end, so no row waits for a copy."""
+    """Means over tokens. The sums stay on the device until the end, so no row waits for a copy.
+
+    Ranks that share a row each add all of it, which leaves every mean as it is.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._names: list[str] = []

@@ -1,5 +1,6 @@
 """One rank's share of a GRPO step: minibatches, packed rows, the loss and the updates."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -76,7 +77,7 @@ def train_step(
     flops = options.num_epochs * state.matmul_flops(row_tokens, loss_tokens)
     return metrics | {
         "lr": rate,
-        "loss/total_avg": mean_loss.item(),
+        "loss/total_avg": mean_loss.item() / state.config.learners.ranks_per_row,
         "optim/grad_norm": float(np.mean(norms)),
         "optim/skipped_updates": float(np.sum(~np.isfinite(norms))),
         "learner_loss_tokens": loss_tokens,
@@ -92,12 +93,11 @@ def _pack(state: TrainState, samples: Sequence[Sample]) -> _MiniBatch:
     longest = max(len(sample.prompt_P) + len(sample.response_T) for sample in samples)
     capacity = max(state.config.micro_batch_tokens(on_gpu), longest)
     rows = pack(samples, capacity, state.config.learners.share_prompts)
-    micro_batches = [
-        _MicroBatch(
-            collate(row, capacity + -capacity % TILE if on_gpu else row_length(row) or 1).to(state.device)
-        )
-        for row in rows_of_rank(rows, dist.get_rank(), dist.get_world_size())
-    ]
+    together = state.config.learners.ranks_per_row  # neighbouring ranks, which split a row evenly
+    micro_batches = []
+    for row in rows_of_rank(rows, dist.get_rank() // together, dist.get_world_size() // together):
+        length, unit = (capacity, math.lcm(TILE, together)) if on_gpu else (row_length(row) or 1, together)
+        micro_batches.append(_MicroBatch(collate(row, length + -length % unit).to(state.device)))
     counts = [int(sample.loss_mask_T.sum()) for sample in samples]
     return _MiniBatch(micro_batches, sum(counts), sum(map(bool, counts)), sum(map(row_length, rows)))
 
@@ -105,10 +105,12 @@ def _pack(state: TrainState, samples: Sequence[Sample]) -> _MiniBatch:
 def _accumulate_gradient(
     state: TrainState, minibatch: _MiniBatch, config: RunConfig, means: TokenMeans
 ) -> Tensor:
-    """Returns this rank's part of the minibatch's loss."""
+    """Returns the part of the minibatch's loss that lies in this rank's rows."""
     denominator = loss_denominator(minibatch.loss_tokens, config.loss, minibatch.loss_samples)
     reference = config.loss.custom_loss
     custom = custom_function("custom_loss", reference, state.config.run_url) if reference else None
+    # FSDP averages over all ranks but the tensor-parallel ones, and we want the sum.
+    averaged = dist.get_world_size() // state.config.learners.tensor_parallel_size
     total = torch.zeros((), device=state.device)
     for index, micro in enumerate(minibatch.micro_batches):
         row = micro.row
@@ -119,7 +121,7 @@ def _accumulate_gradient(
             old_T, engine_T = micro.old_logprobs_T, row.engine_logprobs_T
             inputs = LossInputs(new_T, old_T, engine_T, micro.ref_logprobs_T, row.advantages_T, row.sample_T)
             loss = grpo_loss(inputs, denominator, config.loss, custom)
-            (loss.value * dist.get_world_size()).backward()  # FSDP averages over ranks, and we want the sum
+            (loss.value * averaged).backward()
         entropy = {"policy/entropy_avg": entropy_T} if config.loss.record_entropy else {}
         means.add(loss.terms | entropy, gap_T=(old_T - engine_T).abs())
         total += loss.value.detach()

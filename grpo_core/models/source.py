@@ -1,4 +1,4 @@
-"""The model that a run starts from: a folder, or one commit on the Hugging Face Hub."""
+"""The model that a run starts from: a folder, an OLMo-core checkpoint, or one commit on the Hub."""
 
 import hashlib
 import json
@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from grpo_core.config.run_config import ModelConfig
 from grpo_core.errors import InputError
 from grpo_core.models.families import FAMILIES
+from grpo_core.models.native import converted, is_native
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -32,6 +33,10 @@ class ModelSource:
     trust_remote_code: bool = False
 
     def folder(self, weights: bool = True) -> Path:
+        if is_native(Path(self.name)):
+            return converted(
+                Path(self.name), lambda name: replace(self, name=name, revision=None).tokenizer()
+            )
         if Path(self.name).is_dir():
             return Path(self.name)
         return _download(self.name, self.revision, weights)

@@ -1,0 +1,71 @@
+"""How a model is spread over the ranks, as OLMo-core's configs; and which layouts a model cannot take."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from olmo_core.config import DType
+from olmo_core.distributed.parallel import DataParallelType
+from olmo_core.train.train_module import (
+    TransformerActivationCheckpointingConfig,
+    TransformerActivationCheckpointingMode,
+    TransformerContextParallelConfig,
+    TransformerDataParallelConfig,
+    TransformerDataParallelWrappingStrategy,
+    TransformerTensorParallelConfig,
+)
+from transformers import PreTrainedConfig
+
+from grpo_core.config import RunConfig
+from grpo_core.config.hardware import LearnerConfig
+from grpo_core.errors import InputError
+
+
+def check_layout(config: RunConfig, hf: PreTrainedConfig) -> None:
+    """Needs no GPU and no weights."""
+    learners = config.learners
+    tensor = ("tensor_parallel_size", learners.tensor_parallel_size)
+    both = ("tensor_parallel_size x sequence_parallel_size", learners.ranks_per_row)
+    needs = {"num_attention_heads": both, "num_key_value_heads": tensor, "intermediate_size": tensor}
+    problems = [
+        f"{setting} ({ranks}) must divide the model's {size} ({getattr(hf, size)})."
+        for size, (setting, ranks) in needs.items()
+        if getattr(hf, size) % ranks
+    ]
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def layout_options(learners: LearnerConfig, compute: DType, device: torch.device) -> dict[str, Any]:
+    """How OLMo-core is to compile and shard a model."""
+    replicas = dist.get_world_size() // learners.shard_degree
+    compiled = learners.compile_model and device.type == "cuda"
+    sharding = TransformerDataParallelConfig(
+        name=DataParallelType.hsdp if replicas > 1 else DataParallelType.fsdp,
+        num_replicas=replicas if replicas > 1 else None,
+        param_dtype=compute,
+        # `blocks` leaves the head with the root, whose forward pass uses its weight directly.
+        wrapping_strategy=TransformerDataParallelWrappingStrategy.blocks,
+    )
+    tensor, sequence = learners.tensor_parallel_size, learners.sequence_parallel_size
+    return {
+        "device": device,
+        "compile_model": compiled,
+        "ac_config": _recomputation(learners, compiled),
+        "dp_config": sharding,
+        "tp_config": TransformerTensorParallelConfig(tensor) if tensor > 1 else None,
+        "cp_config": TransformerContextParallelConfig.ulysses(sequence) if sequence > 1 else None,
+    }
+
+
+def _recomputation(
+    learners: LearnerConfig, compiled: bool
+) -> TransformerActivationCheckpointingConfig | None:
+    modes = TransformerActivationCheckpointingMode
+    if compiled and learners.activation_memory_budget < 1:
+        budget = learners.activation_memory_budget
+        return TransformerActivationCheckpointingConfig(modes.budget, activation_memory_budget=budget)
+    if learners.gradient_checkpointing_modules:
+        patterns = [f"blocks.*.{name}" for name in learners.gradient_checkpointing_modules]
+        return TransformerActivationCheckpointingConfig(modes.selected_modules, modules=patterns)
+    return TransformerActivationCheckpointingConfig(modes.full) if learners.gradient_checkpointing else None
