@@ -43,9 +43,8 @@ def gradient(train_state, samples):
     seen = {}
 
     def remember(*_):
-        seen.update(
-            {name: p.grad.full_tensor().clone() for name, p in hf_parameters(train_state.policy).items()}
-        )
+        parameters = hf_parameters(train_state.policy).items()
+        seen.update({name: p.grad.full_tensor().clone() for name, p in parameters if p.requires_grad})
 
     with train_state.optimizer.register_step_pre_hook(remember):
         metrics = train_step(train_state, samples, 0, train_state.config)

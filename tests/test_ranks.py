@@ -47,10 +47,13 @@ SCENARIOS = {
     ),
 }
 MOVING_REFERENCE = {"load_ref_policy": True, "beta": 0.5, "ref_policy_update_freq": 1}
+LORA = {"load_ref_policy": True, "beta": 0.5, "use_peft": True, "lora_r": 3}
 # What is learnt, and the layout that saves the checkpoint.
 RESUMES = {
     "adamw": (MOVING_REFERENCE, {}),
     "muon": (MOVING_REFERENCE | {"optimizer_type": "muon"}, TENSOR | RECOMPUTED),
+    "lora": (LORA, TENSOR | SEQUENCE | RECOMPUTED),
+    "lora in replicas": (LORA | {"optimizer_type": "muon"}, HSDP),
 }
 
 

@@ -1,10 +1,12 @@
 """Settings that define the algorithm: sampling, filters, loss, optimiser and evaluation."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from grpo_core.config.section import Section
+
+LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 class SamplingConfig(Section):
@@ -140,7 +142,7 @@ class LossConfig(Section):
 
 
 class OptimizerConfig(Section):
-    """How the weights are updated."""
+    """Which weights are updated, and how."""
 
     optimizer_type: Literal["adamw", "muon"] = "adamw"
     """AdamW has betas 0.9 and 0.999 and epsilon 1e-8. `muon` leaves it all but the blocks' matrices."""
@@ -158,6 +160,27 @@ class OptimizerConfig(Section):
     """A step's samples are cut into this many parts, with one update each."""
     num_epochs: int = Field(1, ge=1)
     """Passes over a step's samples."""
+    use_peft: bool = False
+    """Train LoRA adapters on a frozen model, which also serves as the reference policy."""
+    lora_r: int = Field(16, ge=1, le=4096)
+    """The rank of each adapter."""
+    lora_alpha: int = Field(32, ge=1)
+    """An adapter is scaled by this over `lora_r`."""
+    lora_target_modules: list[LoraTarget] = Field(
+        default_factory=lambda: list(get_args(LoraTarget)), min_length=1
+    )
+    """The matrices of each block that get an adapter. Unset, all do."""
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_r
+
+    @model_validator(mode="after")
+    def _adapters_are_asked_for(self) -> Self:
+        given = [name for name in self.model_dump(exclude_defaults=True) if name.startswith("lora_")]
+        if given and not self.use_peft:
+            raise ValueError(f"{given[0]} needs use_peft; without it, the whole model would be trained")
+        return self
 
 
 class EvaluationConfig(Section):

@@ -1,6 +1,6 @@
 """How much of a GPU an engine may take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from grpo_core.config import RunConfig
@@ -30,6 +30,8 @@ class ModelShape:
     """Values that the blocks keep for the backward pass."""
     cache_per_token: int
     """Values in the KV cache."""
+    adapter_widths: dict[str, int] = field(default_factory=dict)
+    """For each kind of matrix, the parameters of its LoRA adapters at rank 1."""
 
     @classmethod
     def of(cls, hf: Any) -> Self:
@@ -41,27 +43,22 @@ class ModelShape:
         block = width * (2 * queries + 2 * keys + 3 * mlp)
         embeddings = width * hf.vocab_size * (1 if getattr(hf, "tie_word_embeddings", False) else 2)
         activations = 4 * width + 3 * queries + 3 * keys + 3 * mlp
-        return cls(
-            hf.vocab_size, layers * block + embeddings, embeddings, layers * activations, layers * 2 * keys
-        )
+        sides = {"q": queries, "k": keys, "v": keys, "o": queries, "gate": mlp, "up": mlp, "down": mlp}
+        adapters = {f"{name}_proj": layers * (width + side) for name, side in sides.items()}
+        parameters = layers * block + embeddings
+        return cls(hf.vocab_size, parameters, embeddings, layers * activations, layers * 2 * keys, adapters)
 
 
 def learner_bytes(shape: ModelShape, config: RunConfig) -> int:
     """An estimate of one learner's peak on a GPU."""
     learners, value = config.learners, _value_bytes(config, on_gpu=True)
-    per_parameter = 16 + value  # float32 weights, gradients and two moments; the copy that computes
-    if config.loss.load_ref_policy:
-        per_parameter += 4 if config.loss.ref_policy_update_freq else value
-    held = shape.parameters * per_parameter
-    if config.optimizer.optimizer_type == "muon":
-        held -= 4 * (shape.parameters - shape.embedding_parameters)  # one moment
     tokens = config.micro_batch_tokens(on_gpu=True)
+    # FSDP's buffers for its largest unit: two in float32, or for a frozen one two as it is kept.
+    gathered = 2 * value if config.optimizer.use_peft else 8
     parts = (
-        held / learners.shard_degree,
+        _model_bytes(shape, config) / learners.shard_degree,
         shape.activations_per_token * tokens * value * _share_kept(learners) / learners.ranks_per_row,
-        8
-        * shape.embedding_parameters
-        / learners.tensor_parallel_size,  # FSDP's two float32 buffers for its largest unit
+        gathered * shape.embedding_parameters / learners.tensor_parallel_size,
         2 * min(tokens * shape.vocabulary, 2**28) * value,  # a chunk of logits, and its gradient
         min(shape.parameters * value, GIB),  # the bucket that carries weights
     )
@@ -90,8 +87,8 @@ def engine_memory(shape: ModelShape, config: RunConfig, gpu_bytes: int | None, s
         return EngineMemory((fixed + cache) / gpu_bytes, cache)
     if asked:
         advice = "Raise --vllm_gpu_memory_utilization."
-    elif 18 * shape.parameters + fixed + least > gpu_bytes:
-        advice = "The weights and optimiser alone are too large: use more GPUs or a smaller model."
+    elif (value if config.optimizer.use_peft else 18) * shape.parameters + fixed + least > gpu_bytes:
+        advice = "The weights and optimiser alone are too large: use more GPUs, LoRA or a smaller model."
     else:
         advice = "Lower --pack_length or --activation_memory_budget, or set --vllm_gpu_memory_utilization."
     raise InputError(
@@ -99,6 +96,21 @@ def engine_memory(shape: ModelShape, config: RunConfig, gpu_bytes: int | None, s
         f"{(fixed + least) / GIB:.0f}, of a GPU with {gpu_bytes / GIB:.0f}. {advice} "
         "To use the CPU, set CUDA_VISIBLE_DEVICES to nothing."
     )
+
+
+def _model_bytes(shape: ModelShape, config: RunConfig) -> int:
+    """Of the weights, gradients, optimiser and reference, over all the ranks of a replica."""
+    options, value = config.optimizer, _value_bytes(config, on_gpu=True)
+    if options.use_peft:
+        adapters = options.lora_r * sum(
+            shape.adapter_widths.get(name, 0) for name in set(options.lora_target_modules)
+        )
+        return shape.parameters * value + adapters * (16 + value)
+    per_parameter = 16 + value  # float32 weights, gradients and two moments; the copy that computes
+    if config.loss.load_ref_policy:
+        per_parameter += 4 if config.loss.ref_policy_update_freq else value
+    one_moment = shape.parameters - shape.embedding_parameters if options.optimizer_type == "muon" else 0
+    return shape.parameters * per_parameter - 4 * one_moment
 
 
 def _share_kept(learners: LearnerConfig) -> float:

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from grpo_core.errors import InputError
+from grpo_core.learner.lora import first_value, is_adapter, merged
 from grpo_core.learner.policy import CHECKPOINTED, Policy
 from grpo_core.learner.shards import load_shards
 from grpo_core.models.families import Family
@@ -49,12 +50,16 @@ def hf_parameters(policy: Policy) -> dict[str, nn.Parameter]:
 
 
 @torch.no_grad()
-def load_pretrained(policy: Policy, source: ModelSource) -> None:
-    """One tensor at a time, each rank keeping its shard, so that none holds the whole model."""
+def load_pretrained(policy: Policy, source: ModelSource, seed: int = 0) -> None:
+    """One tensor at a time, each rank keeping its shard. `seed` draws any adapters."""
     files = source.weight_files()
     for name, parameter in hf_parameters(policy).items():
-        with safe_open(files[name], "pt") as file:
-            tensor = file.get_tensor(name).to(parameter.device, parameter.dtype)
+        if is_adapter(name):
+            tensor = first_value(name, parameter.shape, seed)
+        else:
+            with safe_open(files[name], "pt") as file:
+                tensor = file.get_tensor(name)
+        tensor = tensor.to(parameter.device, parameter.dtype)
         if isinstance(parameter, DTensor):
             tensor = distribute_tensor(
                 tensor, parameter.device_mesh, parameter.placements, src_data_rank=None
@@ -63,10 +68,20 @@ def load_pretrained(policy: Policy, source: ModelSource) -> None:
 
 
 def gather_weights(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors, one at a time. This is a collective: every rank must run it to the end."""
-    for name, parameter in hf_parameters(policy).items():
-        tensor = parameter.detach().to(dtype)
-        yield name, tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    """Whole tensors with any adapters merged in, one at a time. Every rank must run this to the end."""
+    parameters = hf_parameters(policy)
+
+    def whole(name: str, dtype: torch.dtype) -> Tensor:
+        tensor = parameters[name].detach().to(dtype)
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    for name, parameter in parameters.items():
+        module = name.removesuffix(".weight")
+        if f"{module}.lora_A" in parameters:
+            a, b = (whole(f"{module}.lora_{factor}", torch.float32) for factor in "AB")
+            yield name, merged(whole(name, parameter.dtype), a, b, policy.adapters[0].scale).to(dtype)
+        elif not is_adapter(name):
+            yield name, whole(name, dtype)
 
 
 def checkpoint_weights(

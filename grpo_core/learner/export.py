@@ -46,15 +46,19 @@ def export_model(
             "model.safetensors.index.json", {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         )
 
-    for name in storage.names("tokenizer"):
-        if not name.startswith(".") and name not in MODEL_CONFIGS:
-            storage.write(f"{folder}/{name}", storage.read(f"tokenizer/{name}"))
+    copy_tokenizer(storage, folder)
     original, config = (json.loads(storage.read(f"tokenizer/{name}")) for name in MODEL_CONFIGS)
     generation = {key: original[key] for key in _KEPT_GENERATION_KEYS if key in original}
     write_json("generation_config.json", generation | {"eos_token_id": list(stop_token_ids)})
     # The original text, so that whatever could load the starting model can load this one.
     config.pop("auto_map", None)
     write_json("config.json", config | {"torch_dtype" if "torch_dtype" in config else "dtype": dtype})
+
+
+def copy_tokenizer(storage: Storage, folder: str) -> None:
+    for name in storage.names("tokenizer"):
+        if not name.startswith(".") and name not in MODEL_CONFIGS:
+            storage.write(f"{folder}/{name}", storage.read(f"tokenizer/{name}"))
 
 
 def _shards(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[dict[str, Tensor], bool]]:

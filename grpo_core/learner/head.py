@@ -122,7 +122,8 @@ class _ChunkedHead(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         hidden_TD, weight_VD, targets_T, log_sum_T = ctx.saved_tensors
         grad_T = grads[0].contiguous()
-        grad_hidden_TD, grad_weight_VD = torch.empty_like(hidden_TD), torch.zeros_like(weight_VD)
+        grad_hidden_TD = torch.empty_like(hidden_TD)
+        grad_weight_VD = torch.zeros_like(weight_VD) if ctx.needs_input_grad[1] else None
         for chunk in _chunks(hidden_TD, weight_VD):
             grad_logits_CV = _fused(
                 _logit_gradient,
@@ -133,5 +134,6 @@ class _ChunkedHead(torch.autograd.Function):
                 ctx.temperature,
             )
             grad_hidden_TD[chunk] = grad_logits_CV @ weight_VD
-            grad_weight_VD.addmm_(grad_logits_CV.T, hidden_TD[chunk])
+            if grad_weight_VD is not None:
+                grad_weight_VD.addmm_(grad_logits_CV.T, hidden_TD[chunk])
         return grad_hidden_TD, grad_weight_VD, None, None, None, None

@@ -32,6 +32,10 @@ def check_layout(config: RunConfig, hf: PreTrainedConfig) -> None:
         for size, (setting, ranks) in needs.items()
         if getattr(hf, size) % ranks
     ]
+    if config.optimizer.use_peft and config.loss.ref_policy_update_freq:
+        problems.append(
+            "ref_policy_update_freq cannot go with use_peft, whose reference is the frozen model."
+        )
     if problems:
         raise InputError("\n".join(problems))
 

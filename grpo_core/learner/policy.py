@@ -7,13 +7,15 @@ import torch.distributed as dist
 from olmo_core.config import DType
 from olmo_core.nn.feed_forward import FeedForwardConfig
 from olmo_core.nn.transformer import Transformer, TransformerBlockType, TransformerConfig
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial
 from transformers import PreTrainedConfig
 
+from grpo_core.config.algorithm import OptimizerConfig
 from grpo_core.learner.attention import PackedAttention, attention_mask, uses_flex
 from grpo_core.learner.head import token_logprobs
+from grpo_core.learner.lora import add_adapters
 from grpo_core.learner.packing import PackedRow
 from grpo_core.learner.rope import rope_of
 from grpo_core.learner.sequence import Stretch
@@ -25,7 +27,13 @@ CHECKPOINTED = "_checkpoint_wrapped_module"  # what activation checkpointing add
 class Policy(Transformer):
     """Built on the meta device; `init_weights` allocates it, and `load_pretrained` fills it."""
 
-    def __init__(self, hf: PreTrainedConfig, dtype: DType = DType.float32, attention: str = "auto") -> None:
+    def __init__(
+        self,
+        hf: PreTrainedConfig,
+        dtype: DType = DType.float32,
+        attention: str = "auto",
+        lora: OptimizerConfig | None = None,
+    ) -> None:
         self._attention_backend = attention
         self._sequence_group: dist.ProcessGroup | None = None
         self.family = family = FAMILIES[hf.model_type]
@@ -63,6 +71,7 @@ class Policy(Transformer):
             block.attention.backend = PackedAttention()
             if family.qkv_bias:
                 block.attention.w_out.bias = None
+        self.adapters = add_adapters(self, lora) if lora and lora.use_peft else []
 
         self.layer_types = getattr(hf, "layer_types", None) or ["full_attention"] * hf.num_hidden_layers
         self.windows = {k: hf.sliding_window if k == "sliding_attention" else None for k in self.layer_types}
@@ -84,6 +93,8 @@ class Policy(Transformer):
     ) -> tuple[Tensor, Tensor]:
         angles = {kind: rope.sin_cos(row.positions_S) for kind, rope in self.ropes.items()}
         hidden_1SD = self.embeddings(row.tokens_S[None])
+        if self.adapters and torch.is_grad_enabled():
+            hidden_1SD.requires_grad_()  # or the first block would compile to a graph of its own
         for block, kind in zip(self.blocks.values(), self.layer_types, strict=True):
             block.attention.backend.mask = masks[kind]
             hidden_1SD = block(hidden_1SD, **angles[kind])
@@ -93,6 +104,11 @@ class Policy(Transformer):
         else:
             hidden_TD = self.lm_head.norm(hidden_1SD[0].index_select(0, row.predictors_T))
         return token_logprobs(hidden_TD, self.lm_head.w_out.weight, row.targets_T, temperature, with_entropy)
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        """The parameters that are not frozen, named as in a checkpoint."""
+        parameters = self.named_parameters()
+        return {name.replace(f"{CHECKPOINTED}.", ""): p for name, p in parameters if p.requires_grad}
 
     def init_weights(self, *, device: torch.device, **_: Any) -> None:
         """Allocate only: drawing random weights is slow, and they would be overwritten."""

@@ -10,13 +10,20 @@ from olmo_core.config import DType
 from olmo_core.optim import AdamWConfig
 from olmo_core.train.train_module import TransformerTrainModule
 from olmo_core.train.train_module.transformer.common import parallelize_model
-from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch import Tensor
+from torch.distributed.checkpoint.state_dict import (
+    get_model_state_dict,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 from grpo_core.config import RunConfig
 from grpo_core.config.algorithm import OptimizerConfig
 from grpo_core.learner.conversion import load_pretrained
 from grpo_core.learner.layout import check_layout, layout_options
+from grpo_core.learner.lora import switched_off
 from grpo_core.learner.muon import MuonConfig
+from grpo_core.learner.packing import PackedRow
 from grpo_core.learner.policy import Policy
 from grpo_core.learner.shards import load_shards, save_shards
 from grpo_core.models.source import ModelSource
@@ -35,9 +42,10 @@ class TrainState:
         layout = layout_options(config.learners, compute, device)
         adam = {"betas": (0.9, 0.999), "eps": 1e-8}
         is_muon = config.optimizer.optimizer_type == "muon"
+        frozen = config.optimizer.use_peft  # weights that never move need no float32 master
         tokens = config.micro_batch_tokens(on_gpu)
         self._module = TransformerTrainModule(
-            Policy(hf, attention=attention),
+            Policy(hf, compute if frozen else DType.float32, attention, config.optimizer),
             optim=MuonConfig(**adam, dtype=compute.value) if is_muon else AdamWConfig(**adam, fused=True),
             rank_microbatch_size=tokens,
             max_sequence_length=tokens,
@@ -45,18 +53,25 @@ class TrainState:
         )
         self.policy: Policy = self._module.model
         self.optimizer: torch.optim.Optimizer = self._module.optim
-        load_pretrained(self.policy, source)
-        if dist.get_world_size() == 1:
-            self.policy.set_reshard_after_forward(False)  # a lone rank would cast every weight twice
+        load_pretrained(self.policy, source, config.run.seed)
+        # A lone rank would cast every weight twice. Frozen ones need no cast, and would be held twice.
+        if dist.get_world_size() == 1 and not frozen:
+            self.policy.set_reshard_after_forward(False)
 
         self.reference: Policy | None = None
-        if config.loss.load_ref_policy:
+        if config.loss.load_ref_policy and not frozen:
             # Small moves would be rounded away in bfloat16; a reference that never moves loses nothing.
             reference = Policy(
                 hf, DType.float32 if config.loss.ref_policy_update_freq else compute, attention
             )
             self.reference = parallelize_model(reference, world_mesh=self._module.world_mesh, **layout)
             load_pretrained(reference, source)
+
+    def reference_logprobs(self, row: PackedRow, temperature: float) -> Tensor | None:
+        if not self.config.loss.load_ref_policy:
+            return None
+        with switched_off(self.policy.adapters):
+            return (self.policy if self.reference is None else self.reference)(row, temperature)[0]
 
     def micro_batch(self, index: int, count: int) -> AbstractContextManager[None]:
         """Wraps a forward and backward pass, so that replicas exchange gradients only after the last."""
@@ -80,17 +95,34 @@ class TrainState:
 
     def matmul_flops(self, row_tokens: int, loss_tokens: int) -> float:
         """Of one forward and backward pass through the weights; attention scores are not counted."""
-        in_blocks = sum(parameter.numel() for parameter in self.policy.blocks.parameters())
-        return 6.0 * (in_blocks * row_tokens + self.policy.lm_head.w_out.weight.numel() * loss_tokens)
+
+        def per_token(module: torch.nn.Module) -> float:
+            return sum((6.0 if p.requires_grad else 4.0) * p.numel() for p in module.parameters())
+
+        return per_token(self.policy.blocks) * row_tokens + per_token(self.policy.lm_head.w_out) * loss_tokens
 
     def save(self, url: str) -> None:
-        save_shards(self._module.state_dict_to_save() | self._reference_state(), url)
+        state = self._adapter_state() if self.policy.adapters else self._module.state_dict_to_save()
+        save_shards(state | self._reference_state(), url)
 
     def load(self, url: str) -> None:
         """From any number of ranks."""
-        state = self._module._get_state_dict(self._module.state_dict_load_opts)
+        options = self._module.state_dict_load_opts
+        if self.policy.adapters:
+            load_shards(state := self._adapter_state(), url)
+            set_optimizer_state_dict(self.policy, self.optimizer, state["optim"], options=options)
+            return
+        state = self._module._get_state_dict(options)
         load_shards(state | self._reference_state(), url)
         self._module.load_state_dict(state)
+
+    def _adapter_state(self) -> dict[str, Any]:
+        """All that changes under LoRA. Loading into these tensors fills the model's own."""
+        options = self._module.state_dict_load_opts
+        return {
+            "model": {name: parameter.detach() for name, parameter in self.policy.trained().items()},
+            "optim": get_optimizer_state_dict(self.policy, self.optimizer, options=options),
+        }
 
     def _reference_state(self) -> dict[str, Any]:
         """A reference that never moves is the starting model, and needs no saving."""

@@ -49,8 +49,7 @@ def train_step(
     with torch.no_grad():
         for index, minibatch in enumerate(minibatches):
             for micro in minibatch.micro_batches:
-                if state.reference is not None:
-                    micro.ref_logprobs_T, _ = state.reference(micro.row, temperature)
+                micro.ref_logprobs_T = state.reference_logprobs(micro.row, temperature)
                 # The first minibatch needs no pass of its own: its first pass sees the old weights.
                 if index > 0 and not config.loss.use_vllm_logprobs:
                     micro.old_logprobs_T, _ = state.policy(micro.row, temperature)
