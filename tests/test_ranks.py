@@ -86,7 +86,7 @@ def rank_main(rank, address, models, run):
     for name, (settings, layout) in RESUMES.items():
         learner = learner_of(models["qwen2-tied"], f"{run}/{name}", **ranks, **settings, **layout)
         after_one = weights_after(learner.state, 0)
-        learner._version = 1
+        learner.version = 1
         learner.checkpoint(1)
         learner.export(1, "model", (tiny.EOS,))
         with pytest.raises(ZeroDivisionError) if rank == 0 else torch.no_grad():

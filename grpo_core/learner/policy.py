@@ -117,6 +117,13 @@ class Policy(Transformer):
         if self.tie_word_embeddings:
             self._tie_weights()
 
+    def apply_tp(self, tp_mesh: DeviceMesh, float8_enabled: bool | None = None) -> None:
+        """Torch replaces the norms' parameters with trainable ones, even if they were frozen."""
+        trained = self.trained().keys()
+        super().apply_tp(tp_mesh, float8_enabled)
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(name in trained)
+
     def apply_cp(self, cp_mesh: DeviceMesh, **style: Any) -> None:
         super().apply_cp(cp_mesh, **style)
         self._sequence_group = cp_mesh.get_group()
