@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
+from olmo_core.nn.transformer import Transformer
 from torch import Tensor, nn
 
 from grpo_core.config.algorithm import OptimizerConfig
@@ -38,11 +39,11 @@ class LoraLinear(nn.Linear):
         return out + F.linear(F.linear(x, self.lora_A) * self.scale, self.lora_B) if self.enabled else out
 
 
-def add_adapters(model: nn.Module, options: OptimizerConfig) -> list[LoraLinear]:
+def add_adapters(model: Transformer, options: OptimizerConfig) -> list[LoraLinear]:
     """To a model on the meta device, all of whose own parameters are then frozen."""
     model.requires_grad_(False)
     adapters = []
-    for block in model.get_submodule("blocks").children():
+    for block in model.blocks.values():
         for path in (path for target, path in _TARGETS.items() if target in options.lora_target_modules):
             adapters.append(LoraLinear(block.get_submodule(path), options))
             block.set_submodule(path, adapters[-1])

@@ -50,8 +50,10 @@ class Muon(torch.optim.Optimizer):
             own = whole if rank == dist.get_rank() else own
         own = None if own is None else orthogonalise(own).contiguous()
         for rank, matrix in enumerate(matrices):
-            is_sender = own is not None and rank == dist.get_rank()
-            whole = own if is_sender else torch.empty(matrix.shape, dtype=self._dtype, device=matrix.device)
+            if own is not None and rank == dist.get_rank():
+                whole = own
+            else:
+                whole = torch.empty(matrix.shape, dtype=self._dtype, device=matrix.device)
             dist.broadcast(whole, rank)
             update = distribute_tensor(whole, matrix.device_mesh, matrix.placements, src_data_rank=None)
             # Scaled to the usual size of AdamW's updates, so that one learning rate serves both.

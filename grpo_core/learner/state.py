@@ -40,7 +40,7 @@ class TrainState:
         hf, attention = source.hf_config(), config.learners.attention_backend
         check_layout(config, hf)
         layout = layout_options(config.learners, compute, device)
-        adam = {"betas": (0.9, 0.999), "eps": 1e-8}
+        adam: dict[str, Any] = {"betas": (0.9, 0.999), "eps": 1e-8}
         is_muon = config.optimizer.optimizer_type == "muon"
         frozen = config.optimizer.use_peft  # weights that never move need no float32 master
         tokens = config.micro_batch_tokens(on_gpu)

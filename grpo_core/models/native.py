@@ -134,7 +134,8 @@ def _write_weights(checkpoint: Path, config: "PreTrainedConfig", folder: Path) -
     from grpo_core.learner.conversion import hf_name
     from grpo_core.learner.policy import Policy
 
-    policy, files = Policy(config), {}
+    policy = Policy(config)
+    files: dict[str, str] = {}
     blocks = groupby(policy.named_parameters(), key=lambda item: item[0].split(".")[:2])
     for number, (_, block) in enumerate(blocks, start=1):
         tensors = {name: torch.empty(parameter.shape) for name, parameter in block}
