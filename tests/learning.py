@@ -5,8 +5,8 @@ import torch
 from olmo_core.distributed import parallel
 
 from grpo_core import RunConfig
-from grpo_core.algorithm.loss import LossInputs, grpo_loss
-from grpo_core.learner.conversion import hf_parameters
+from grpo_core.algorithm.loss import LossInputs, grpo_loss, loss_denominator
+from grpo_core.learner.conversion import gather_weights, hf_parameters
 from grpo_core.learner.state import TrainState
 from grpo_core.learner.trainer import train_step
 from grpo_core.models.source import ModelSource
@@ -30,14 +30,21 @@ def state(folder, device=CPU, **settings):
     return TrainState(config(**settings), ModelSource(folder), device)
 
 
+def weights(policy):
+    return {name: tensor.clone() for name, tensor in gather_weights(policy, torch.float32)}
+
+
+def moves(weights, start):
+    return {name: tensor - start[name] for name, tensor in weights.items()}
+
+
 def gradient(train_state, samples):
     """The gradient that reaches the optimiser in one step, by Hugging Face name; and the step's metrics."""
     seen = {}
 
     def remember(*_):
-        seen.update(
-            {name: p.grad.full_tensor().clone() for name, p in hf_parameters(train_state.policy).items()}
-        )
+        parameters = hf_parameters(train_state.policy).items()
+        seen.update({name: p.grad.full_tensor().clone() for name, p in parameters if p.requires_grad})
 
     with train_state.optimizer.register_step_pre_hook(remember):
         metrics = train_step(train_state, samples, 0, train_state.config)
@@ -64,7 +71,7 @@ def plain_loss(model, samples, settings, old=None, ref=None):
         .to(new.device),
         torch.arange(len(samples)).repeat_interleave(counts).to(new.device),
     )
-    return grpo_loss(inputs, len(new), settings.loss).value
+    return grpo_loss(inputs, loss_denominator(len(new), settings.loss, len(samples)), settings.loss).value
 
 
 def plain_gradient(model, samples, settings):

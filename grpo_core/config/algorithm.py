@@ -1,10 +1,12 @@
 """Settings that define the algorithm: sampling, filters, loss, optimiser and evaluation."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from grpo_core.config.section import Section
+
+LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 class SamplingConfig(Section):
@@ -48,8 +50,10 @@ class SamplingConfig(Section):
 class FilterConfig(Section):
     """How rewards become advantages, and which samples are trained on."""
 
-    advantage_normalization_type: Literal["centered", "standard"] = "centered"
-    """Subtract the group's mean reward; `standard` also divides by its deviation."""
+    advantage_normalization_type: Literal["centered", "standard", "leave_one_out"] = "centered"
+    """Subtract the group's mean; `standard` also divides by its deviation; `leave_one_out` is RLOO's."""
+    custom_advantage: str | None = None
+    """Your own advantages for a group: `file.py`, `file.py:function` or `module:function`."""
     filter_zero_std_samples: bool = True
     """Leave out groups whose rewards are all equal."""
     active_sampling: bool = False
@@ -64,23 +68,27 @@ class FilterConfig(Section):
     """Stop the run when more than this share of a step's or an evaluation's samples could not be scored."""
 
     @model_validator(mode="after")
-    def _active_sampling_needs_the_filter(self) -> Self:
+    def _filters_agree(self) -> Self:
         if self.active_sampling and not self.filter_zero_std_samples:
             raise ValueError("active_sampling needs filter_zero_std_samples")
+        if self.custom_advantage and self.advantage_normalization_type != "centered":
+            raise ValueError("custom_advantage takes the place of advantage_normalization_type: give one")
         return self
 
 
 class LossConfig(Section):
     """The objective. docs/algorithm.md has the formulas."""
 
-    loss_fn: Literal["dapo", "cispo"] = "dapo"
-    """`dapo` clips the objective; `cispo` clips the importance weight and keeps every token's gradient."""
+    loss_fn: Literal["dapo", "cispo", "gspo", "rloo"] = "dapo"
+    """`dapo` clips each token's objective, `gspo` and `rloo` each sample's; `cispo` caps the weight."""
+    custom_loss: str | None = None
+    """Your own loss for a sample's tokens: `file.py`, `file.py:function` or `module:function`."""
     clip_lower: float = Field(0.2, ge=0, le=1)
-    """The ratio is clipped below at 1 minus this (`dapo` only)."""
+    """The ratio is clipped below at 1 minus this (not in `cispo`)."""
     clip_higher: float = Field(0.272, ge=0)
     """The ratio is clipped above at 1 plus this."""
-    loss_denominator: Literal["token"] | PositiveFloat = "token"
-    """Divides the summed loss: the minibatch's response tokens, or a fixed number."""
+    loss_denominator: Literal["token", "sample"] | PositiveFloat = "token"
+    """Average over the minibatch's tokens, or in each sample and then over samples; or divide by a number."""
     beta: float = Field(0.05, ge=0)
     """Weight of the KL penalty against the reference policy."""
     kl_estimator: int = Field(2, ge=0, le=3)
@@ -120,6 +128,8 @@ class LossConfig(Section):
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
         problems = []
+        if self.custom_loss and self.loss_fn != "dapo":
+            problems.append("custom_loss takes the place of loss_fn: give one")
         if self.use_vllm_logprobs and self.use_rho_correction:
             problems.append("use_vllm_logprobs needs use_rho_correction false")
         if not self.load_ref_policy and self.beta:
@@ -132,8 +142,10 @@ class LossConfig(Section):
 
 
 class OptimizerConfig(Section):
-    """AdamW, with betas 0.9 and 0.999 and epsilon 1e-8."""
+    """Which weights are updated, and how."""
 
+    optimizer_type: Literal["adamw", "muon"] = "adamw"
+    """AdamW has betas 0.9 and 0.999 and epsilon 1e-8. `muon` leaves it all but the blocks' matrices."""
     learning_rate: float = Field(2e-5, ge=0)
     """The peak learning rate."""
     lr_scheduler_type: Literal["linear", "constant", "cosine"] = "linear"
@@ -148,6 +160,27 @@ class OptimizerConfig(Section):
     """A step's samples are cut into this many parts, with one update each."""
     num_epochs: int = Field(1, ge=1)
     """Passes over a step's samples."""
+    use_peft: bool = False
+    """Train LoRA adapters on a frozen model, which also serves as the reference policy."""
+    lora_r: int = Field(16, ge=1, le=4096)
+    """The rank of each adapter."""
+    lora_alpha: int = Field(32, ge=1)
+    """An adapter is scaled by this over `lora_r`."""
+    lora_target_modules: list[LoraTarget] = Field(
+        default_factory=lambda: list(get_args(LoraTarget)), min_length=1
+    )
+    """The matrices of each block that get an adapter. Unset, all do."""
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_r
+
+    @model_validator(mode="after")
+    def _adapters_are_asked_for(self) -> Self:
+        given = [name for name in self.model_dump(exclude_defaults=True) if name.startswith("lora_")]
+        if given and not self.use_peft:
+            raise ValueError(f"{given[0]} needs use_peft; without it, the whole model would be trained")
+        return self
 
 
 class EvaluationConfig(Section):

@@ -10,8 +10,10 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from grpo_core.errors import InputError
-from grpo_core.learner.policy import Policy
+from grpo_core.learner.lora import first_value, is_adapter, merged
+from grpo_core.learner.policy import CHECKPOINTED, Policy
 from grpo_core.learner.shards import load_shards
+from grpo_core.models.families import Family
 from grpo_core.models.source import ModelSource
 
 _ROOT_MODULES = {"embeddings": "model.embed_tokens", "lm_head.norm": "model.norm", "lm_head.w_out": "lm_head"}
@@ -33,27 +35,31 @@ _NORMS_AFTER = {
 }
 
 
+def hf_name(name: str, family: Family) -> str:
+    module, _, leaf = name.replace(f"{CHECKPOINTED}.", "").rpartition(".")
+    if module in _ROOT_MODULES:
+        return f"{_ROOT_MODULES[module]}.{leaf}"
+    _, layer, inner = module.split(".", 2)
+    block_modules = _BLOCK_MODULES | (_NORMS_AFTER if family.norm_after else _NORMS_BEFORE)
+    return f"model.layers.{layer}.{block_modules[inner]}.{leaf}"
+
+
 def hf_parameters(policy: Policy) -> dict[str, nn.Parameter]:
     """Every parameter under its Hugging Face name, in order. A tied head appears once, as the embedding."""
-    block_modules = _BLOCK_MODULES | (_NORMS_AFTER if policy.family.norm_after else _NORMS_BEFORE)
-
-    def rename(name: str) -> str:
-        module, _, leaf = name.rpartition(".")
-        if module in _ROOT_MODULES:
-            return f"{_ROOT_MODULES[module]}.{leaf}"
-        _, layer, inner = module.split(".", 2)
-        return f"model.layers.{layer}.{block_modules[inner]}.{leaf}"
-
-    return {rename(name): parameter for name, parameter in policy.named_parameters()}
+    return {hf_name(name, policy.family): parameter for name, parameter in policy.named_parameters()}
 
 
 @torch.no_grad()
-def load_pretrained(policy: Policy, source: ModelSource) -> None:
-    """One tensor at a time, each rank keeping its shard, so that none holds the whole model."""
+def load_pretrained(policy: Policy, source: ModelSource, seed: int = 0) -> None:
+    """One tensor at a time, each rank keeping its shard. `seed` draws any adapters."""
     files = source.weight_files()
     for name, parameter in hf_parameters(policy).items():
-        with safe_open(files[name], "pt") as file:
-            tensor = file.get_tensor(name).to(parameter.device, parameter.dtype)
+        if is_adapter(name):
+            tensor = first_value(name, parameter.shape, seed)
+        else:
+            with safe_open(files[name], "pt") as file:
+                tensor = file.get_tensor(name)
+        tensor = tensor.to(parameter.device, parameter.dtype)
         if isinstance(parameter, DTensor):
             tensor = distribute_tensor(
                 tensor, parameter.device_mesh, parameter.placements, src_data_rank=None
@@ -62,10 +68,20 @@ def load_pretrained(policy: Policy, source: ModelSource) -> None:
 
 
 def gather_weights(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors, one at a time. This is a collective: every rank must run it to the end."""
-    for name, parameter in hf_parameters(policy).items():
-        tensor = parameter.detach().to(dtype)
-        yield name, tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    """Whole tensors with any adapters merged in, one at a time. Every rank must run this to the end."""
+    parameters = hf_parameters(policy)
+
+    def whole(name: str, dtype: torch.dtype) -> Tensor:
+        tensor = parameters[name].detach().to(dtype)
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    for name, parameter in parameters.items():
+        module = name.removesuffix(".weight")
+        if f"{module}.lora_A" in parameters:
+            a, b = (whole(f"{module}.lora_{factor}", torch.float32) for factor in "AB")
+            yield name, merged(whole(name, parameter.dtype), a, b, policy.adapters[0].scale).to(dtype)
+        elif not is_adapter(name):
+            yield name, whole(name, dtype)
 
 
 def checkpoint_weights(

@@ -1,5 +1,6 @@
 """One rank's share of a GRPO step: minibatches, packed rows, the loss and the updates."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from grpo_core.algorithm.custom import custom_function
 from grpo_core.algorithm.loss import LossInputs, grpo_loss, loss_denominator
 from grpo_core.algorithm.schedule import learning_rate
 from grpo_core.config import RunConfig
@@ -31,6 +33,7 @@ class _MiniBatch:
     micro_batches: list[_MicroBatch]
     """This rank's. The counts below are over all ranks."""
     loss_tokens: int
+    loss_samples: int
     row_tokens: int
 
 
@@ -46,8 +49,7 @@ def train_step(
     with torch.no_grad():
         for index, minibatch in enumerate(minibatches):
             for micro in minibatch.micro_batches:
-                if state.reference is not None:
-                    micro.ref_logprobs_T, _ = state.reference(micro.row, temperature)
+                micro.ref_logprobs_T = state.reference_logprobs(micro.row, temperature)
                 # The first minibatch needs no pass of its own: its first pass sees the old weights.
                 if index > 0 and not config.loss.use_vllm_logprobs:
                     micro.old_logprobs_T, _ = state.policy(micro.row, temperature)
@@ -74,7 +76,7 @@ def train_step(
     flops = options.num_epochs * state.matmul_flops(row_tokens, loss_tokens)
     return metrics | {
         "lr": rate,
-        "loss/total_avg": mean_loss.item(),
+        "loss/total_avg": mean_loss.item() / state.config.learners.ranks_per_row,
         "optim/grad_norm": float(np.mean(norms)),
         "optim/skipped_updates": float(np.sum(~np.isfinite(norms))),
         "learner_loss_tokens": loss_tokens,
@@ -90,22 +92,24 @@ def _pack(state: TrainState, samples: Sequence[Sample]) -> _MiniBatch:
     longest = max(len(sample.prompt_P) + len(sample.response_T) for sample in samples)
     capacity = max(state.config.micro_batch_tokens(on_gpu), longest)
     rows = pack(samples, capacity, state.config.learners.share_prompts)
-    micro_batches = [
-        _MicroBatch(
-            collate(row, capacity + -capacity % TILE if on_gpu else row_length(row) or 1).to(state.device)
-        )
-        for row in rows_of_rank(rows, dist.get_rank(), dist.get_world_size())
-    ]
-    return _MiniBatch(
-        micro_batches, sum(int(s.loss_mask_T.sum()) for s in samples), sum(map(row_length, rows))
-    )
+    together = state.config.learners.ranks_per_row  # neighbouring ranks, which split a row evenly
+    micro_batches = []
+    for row in rows_of_rank(rows, dist.get_rank() // together, dist.get_world_size() // together):
+        length, unit = (capacity, math.lcm(TILE, together)) if on_gpu else (row_length(row) or 1, together)
+        micro_batches.append(_MicroBatch(collate(row, length + -length % unit).to(state.device)))
+    counts = [int(sample.loss_mask_T.sum()) for sample in samples]
+    return _MiniBatch(micro_batches, sum(counts), sum(map(bool, counts)), sum(map(row_length, rows)))
 
 
 def _accumulate_gradient(
     state: TrainState, minibatch: _MiniBatch, config: RunConfig, means: TokenMeans
 ) -> Tensor:
-    """Returns this rank's part of the minibatch's loss."""
-    denominator = loss_denominator(minibatch.loss_tokens, config.loss)
+    """Returns the part of the minibatch's loss that lies in this rank's rows."""
+    denominator = loss_denominator(minibatch.loss_tokens, config.loss, minibatch.loss_samples)
+    reference = config.loss.custom_loss
+    custom = custom_function("custom_loss", reference, state.config.run_url) if reference else None
+    # FSDP averages over all ranks but the tensor-parallel ones, and we want the sum.
+    averaged = dist.get_world_size() // state.config.learners.tensor_parallel_size
     total = torch.zeros((), device=state.device)
     for index, micro in enumerate(minibatch.micro_batches):
         row = micro.row
@@ -115,8 +119,8 @@ def _accumulate_gradient(
                 micro.old_logprobs_T = new_T.detach()
             old_T, engine_T = micro.old_logprobs_T, row.engine_logprobs_T
             inputs = LossInputs(new_T, old_T, engine_T, micro.ref_logprobs_T, row.advantages_T, row.sample_T)
-            loss = grpo_loss(inputs, denominator, config.loss)
-            (loss.value * dist.get_world_size()).backward()  # FSDP averages over ranks, and we want the sum
+            loss = grpo_loss(inputs, denominator, config.loss, custom)
+            (loss.value * averaged).backward()
         entropy = {"policy/entropy_avg": entropy_T} if config.loss.record_entropy else {}
         means.add(loss.terms | entropy, gap_T=(old_T - engine_T).abs())
         total += loss.value.detach()
