@@ -78,7 +78,7 @@ def test_spelling(line, name, value):
         ("--seed 1.25e1", "--seed: should be a valid integer (got '12.5')"),
         ("--beta nan", "--beta: should be a finite number (got 'nan')"),
         ("--active_sampling maybe", "--active_sampling: should be true or false (got 'maybe')"),
-        ("--loss_fn ppo", "--loss_fn: should be 'dapo' or 'cispo' (got 'ppo')"),
+        ("--loss_fn ppo", "--loss_fn: should be 'dapo', 'cispo', 'gspo' or 'rloo' (got 'ppo')"),
         ("--run_name ../up", "--run_name: should be a folder name"),
         ("--template_kwargs {a", "--template_kwargs: is not valid JSON"),
         ("--template_kwargs a", "--template_kwargs: takes a JSON object or key=value words"),

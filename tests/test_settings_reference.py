@@ -25,7 +25,7 @@ def test_every_setting_is_explained():
 def test_help_can_be_limited_to_some_sections():
     text = flags_help(["loss"])
     assert "--kl_estimator INT (>= 0, <= 3)  [2]" in text
-    assert "--loss_fn dapo|cispo  [dapo]" in text
+    assert "--loss_fn dapo|cispo|gspo|rloo  [dapo]" in text
     assert "--learning_rate" not in text
 
 

@@ -32,8 +32,6 @@ FOREIGN_FLAGS = (
         "deepspeed_stage deepspeed_* gather_whole_model",
         "there is no DeepSpeed; the model is sharded with FSDP (see fsdp_shard_degree)",
     ),
-    ForeignFlags("gradient_checkpointing", "set activation_memory_budget below 1 to recompute activations"),
-    ForeignFlags("sequence_parallel_size", "there is no sequence parallelism; each row stays on one GPU"),
     ForeignFlags(
         "try_launch_beaker_eval_jobs_on_weka *beaker* oe_eval_tasks oe_eval_max_length oe_eval_* "
         "eval_priority eval_workspace gs_*",
@@ -100,7 +98,7 @@ _SHARED = """
     total_episodes trust_remote_code use_rho_correction use_vllm_logprobs verification_reward
     vllm_enable_prefix_caching vllm_enforce_eager vllm_gpu_memory_utilization vllm_num_engines
     vllm_tensor_parallel_size vllm_top_p wandb_entity wandb_project_name warmup_ratio weight_decay
-    with_tracking
+    with_tracking gradient_checkpointing sequence_parallel_size
 """
 SHARED_NAMES = frozenset(_SHARED.split())
 """Settings named as in open-instruct. A prefix tries these first, so a new setting breaks no old script."""

@@ -50,6 +50,8 @@ _PATHS = (
     "system_prompt_override_file",
     "reward_functions",
     "tools",
+    "custom_loss",
+    "custom_advantage",
 )
 
 
