@@ -1,26 +1,61 @@
-"""`grpo export`: turn a checkpoint into a Hugging Face model, with no GPU, Ray or Prefect."""
+"""`grpo export`: a checkpoint as a Hugging Face model, or rollouts as JSONL, with no GPU, Ray or Prefect."""
 
-import argparse
 import json
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from grpo_core.analysis.stored_run import open_run
+from grpo_core.analysis.traces import write_traces
+from grpo_core.analysis.training_rows import write_training_rows
 from grpo_core.errors import InputError
 from grpo_core.store.folder import RunFolder, export_name
+from grpo_flows.options import Options, writing
 from grpo_flows.terminal import quiet_terminal
+
+logger = logging.getLogger("grpo")
+
+_FLAGS_OF = {
+    "model": ("step", "model_dtype"),
+    "traces": ("output", "rescored"),
+    "sft": ("output", "rescored", "min_reward"),
+    "dpo": ("output", "rescored", "min_reward"),
+}
 
 
 def command(url: str, flags: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser("grpo export RUN", add_help=False)
+    parser = Options("export")
+    parser.add_argument("--format", choices=_FLAGS_OF, default="model")
     parser.add_argument("--step", type=int)
-    parser.add_argument("--model_dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--model_dtype", choices=("float32", "bfloat16"))
+    parser.add_argument("--output")
+    parser.add_argument("--rescored")
+    parser.add_argument("--min_reward", type=float)
     options = parser.parse_args(flags)
+    for name, value in vars(options).items():
+        if value is not None and name not in ("format", *_FLAGS_OF[options.format]):
+            parser.error(f"--{name} does not go with --format {options.format}")
 
-    folder = RunFolder(url)
+    if options.format == "model":
+        print(_export_model(RunFolder(url), options.step, options.model_dtype or "float32"))
+        return
+    run = open_run(url, options.rescored)
+    if not run.steps:
+        raise InputError(f"{run.folder.url} has no rollouts to export.")
+    with writing(options.output or run.folder.url):
+        if options.format == "traces":
+            written, count = write_traces(run, options.output)
+        else:
+            written, count = write_training_rows(run, options.format, options.output, options.min_reward)
+    logger.info(f"{count:,} rows are in:")
+    print(written)
+
+
+def _export_model(folder: RunFolder, step: int | None, dtype: str) -> str:
     record = folder.require_record()
     versions = folder.checkpoints.versions()
-    version = folder.checkpoints.latest() if options.step is None else options.step
+    version = folder.checkpoints.latest() if step is None else step
     if version not in versions:
         found = f"Its checkpoints: {', '.join(map(str, versions))}." if versions else "It has none."
         raise InputError(f"{folder.url} has no such checkpoint. {found}")
@@ -34,8 +69,6 @@ def command(url: str, flags: Sequence[str]) -> None:
         from grpo_core.learner.export import export_model
 
         config = AutoConfig.for_model(**json.loads(folder.storage.read("tokenizer/config.json")))
-        weights = checkpoint_weights(
-            config, folder.checkpoints.url(version), getattr(torch, options.model_dtype)
-        )
-        export_model(weights, options.model_dtype, tuple(record["stop_token_ids"]), folder.storage, name)
-    print(folder.storage.url_of(name))
+        weights = checkpoint_weights(config, folder.checkpoints.url(version), getattr(torch, dtype))
+        export_model(weights, dtype, tuple(record["stop_token_ids"]), folder.storage, name)
+    return folder.storage.url_of(name)

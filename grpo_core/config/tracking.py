@@ -8,7 +8,7 @@ _HUB_NAME = r"\w[\w.-]*"
 
 
 class TrackingConfig(Section):
-    """Trackers and the Hugging Face Hub. Metrics always go to the run folder too."""
+    """Trackers, traces and the Hugging Face Hub. Metrics always go to the run folder too."""
 
     with_tracking: bool = False
     """Log to Weights & Biases. Needs the `wandb` extra, and `WANDB_API_KEY` or `wandb login`."""
@@ -18,6 +18,10 @@ class TrackingConfig(Section):
     """The W&B team or user. Unset: `WANDB_ENTITY`, or else the key's default."""
     with_tensorboard: bool = False
     """Write TensorBoard events to `tensorboard/` in the run folder. Needs the `tensorboard` extra."""
+    save_traces: bool = False
+    """Also write the trained samples as open-instruct's trace JSONL, after each step."""
+    rollouts_save_path: str | None = Field(None, min_length=1)
+    """The folder or fsspec URL for `save_traces`. Unset: `traces/` in the run folder."""
     push_to_hub: bool = False
     """Upload the final model and a model card to the Hub. Needs `HF_TOKEN` or `hf auth login`."""
     hf_repo_id: str | None = Field(None, pattern=rf"^({_HUB_NAME}/)?{_HUB_NAME}$")

@@ -13,6 +13,12 @@ from grpo_core.errors import RunError
 from grpo_core.store.storage import Storage
 
 _FOOTER_KEY = b"grpo_flow"
+# By default Parquet would keep a dictionary of logprobs, which hardly repeat, and of token ids, which would
+# hide a group's repeated prompt from zstd. Splitting integers by byte is smaller still, but few tools read it.
+_ENCODINGS: dict[str, Any] = {
+    "use_dictionary": ["step", "status", "finish_reason", "policy_versions.list.element"],
+    "use_byte_stream_split": ["logprobs.list.element"],
+}
 
 
 @dataclass(frozen=True)
@@ -45,15 +51,18 @@ class StepLog:
         names = self._storage.names(self._folder)
         return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"(\d+)\.parquet", name)))
 
+    def url(self, step: int) -> str:
+        return self._storage.url_of(self._name(step))
+
     def commit(self, step: int, table: pa.Table, footer: Footer) -> None:
         sink = pa.BufferOutputStream()
         table = table.replace_schema_metadata({_FOOTER_KEY: json.dumps(asdict(footer))})
-        pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
+        pq.write_table(table, sink, compression="zstd", write_page_checksum=True, **_ENCODINGS)
         try:
             self._storage.create(self._name(step), sink.getvalue().to_pybytes())
         except FileExistsError:
             raise RunError(
-                f"Another driver has already written {self._storage.url_of(self._name(step))}, so this one "
+                f"Another driver has already written {self.url(step)}, so this one "
                 "stops. Let the other finish, or choose a different --run_name."
             ) from None
 
@@ -76,9 +85,7 @@ class StepLog:
         """Of every step from 0 on. A gap is an error, since the steps after it could not be replayed."""
         steps = self.steps()
         if missing := sorted(set(range(len(steps))) - set(steps)):
-            raise RunError(
-                f"{self._storage.url_of(self._name(missing[0]))} is missing, but later steps exist."
-            )
+            raise RunError(f"{self.url(missing[0])} is missing, but later steps exist.")
         with ThreadPoolExecutor(16) as pool:
             return list(pool.map(self.footer, steps))
 
@@ -86,7 +93,7 @@ class StepLog:
         return f"{self._folder}/{step:06d}.parquet"
 
     def _damaged(self, step: int, error: Exception) -> RunError:
-        return RunError(f"{self._storage.url_of(self._name(step))} is damaged: {error}")
+        return RunError(f"{self.url(step)} is damaged: {error}")
 
 
 def _footer_of(file: pq.ParquetFile) -> Footer:

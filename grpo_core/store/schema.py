@@ -1,11 +1,15 @@
 """The Parquet schema of `rollouts/` and `eval/`: one row per sample. docs/run-folder.md explains it."""
 
+import itertools
+import json
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from grpo_core.rollouts import FilteredGroup, Sample, Status
+from grpo_core.rollouts import Completion, FilteredGroup, Group, Prompt, Sample, Score, Slot, Status
 
 SCHEMA = pa.schema(
     {
@@ -82,6 +86,43 @@ def to_table(step: int, groups: Sequence[FilteredGroup], epoch_size: int) -> pa.
                 }
             )
     return pa.Table.from_pylist(rows, SCHEMA)
+
+
+def to_groups(table: pa.Table) -> list[FilteredGroup]:
+    """The inverse of `to_table`. A completion's own error cannot be told from its score's, which has both."""
+    arrays = ["prompt_tokens", "response_tokens", "logprobs", "loss_mask", "policy_versions"]
+    rows = table.drop_columns(arrays).to_pylist()
+    for name in arrays:
+        for row, values in zip(rows, table[name].to_numpy(), strict=True):
+            row[name] = values
+    return [_group(list(members)) for _, members in itertools.groupby(rows, lambda row: row["group_id"])]
+
+
+def _group(rows: list[dict[str, Any]]) -> FilteredGroup:
+    first = rows[0]
+    truths = tuple(first["dataset"]), tuple(first["ground_truth"])
+    group = Group(
+        Slot(first["epoch"], first["position"]),
+        Prompt(first["prompt_id"], first["prompt_tokens"], *truths, first["columns"]),
+        tuple(map(_completion, rows)),
+        tuple(Score(row["reward"], dict(row["reward_parts"]), row["error"]) for row in rows),
+        first["generation_seconds"],
+        first["scoring_seconds"],
+    )
+    advantages_G = np.array([row["advantage"] for row in rows])
+    return FilteredGroup(group, advantages_G, tuple(Status(row["status"]) for row in rows))
+
+
+def _completion(row: dict[str, Any]) -> Completion:
+    return Completion(
+        row["response_tokens"],
+        row["logprobs"],
+        row["policy_versions"],
+        row["finish_reason"],
+        loss_mask_T=None if row["loss_mask"].all() else row["loss_mask"],
+        turn_rewards=tuple(json.loads(row["tool_info"] or "{}").get("turn_rewards") or ()),
+        tool_info=row["tool_info"],
+    )
 
 
 def trained_samples(table: pa.Table) -> list[Sample]:

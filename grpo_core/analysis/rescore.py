@@ -1,0 +1,131 @@
+"""Scores a run's rollouts again, under other rewards or filters, into `rescored/NAME`."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from importlib.metadata import version
+from typing import Any
+
+from grpo_core.analysis.reader import RunReader
+from grpo_core.analysis.step_scorer import SCORING_SECTIONS, STEPS_IN_FLIGHT, RescoreJob, StepScorer
+from grpo_core.analysis.stored_run import StoredRun, open_run
+from grpo_core.config import RunConfig
+from grpo_core.config.leaves import all_leaves
+from grpo_core.config.loading import load_config
+from grpo_core.config.run_config import NOT_LEARNING
+from grpo_core.errors import InputError, RunError
+from grpo_core.rewards.scorer import ScorerSpec, check_ground_truth, prepare_scoring
+
+logger = logging.getLogger("grpo")
+
+# These decide which prompts are drawn, which is over.
+_DRAWING = ("active_sampling", "no_resampling_pass_rate", "max_resample_factor")
+_PROGRESS_SECONDS = 10
+
+
+def rescore(url: str, settings: Sequence[str] | dict[str, Any] = (), name: str | None = None) -> str:
+    """`settings`, as flags or by name, are laid over the run's own. Returns the name of the result.
+
+    Steps that an earlier call wrote are kept, so it can be interrupted, and can follow a live run.
+    """
+    run = open_run(url)
+    if not run.steps:
+        raise InputError(f"{run.folder.url} has no rollouts to score.")
+    if name is not None and not re.fullmatch(r"\w[\w.+=-]{0,99}", name):
+        raise InputError(f"--name {name[:100]!r} should be a letter or digit, then also any of _.+=-")
+    config = _config(run, settings)
+    scoring = _scoring(run, config)
+    identity = _identity(config, scoring.hashes)
+    # Another release may have repaired a built-in verifier.
+    name = name or hashlib.sha256(json.dumps([identity, version("grpo-flow")]).encode()).hexdigest()[:8]
+
+    log = run.folder.rescored(name)
+    if done := log.steps():
+        footer = log.footer(done[0])
+        if _identity(RunConfig.model_validate(footer.settings), footer.reward_hashes) != identity:
+            raise InputError(f"The rescore {name} has other settings or reward code. Choose another --name.")
+    if steps := sorted(set(run.steps) - set(done)):
+        logger.info("Scoring %d of %d steps into rescored/%s.", len(steps), len(run.steps), name)
+        job, on_done = RescoreJob(run.folder, name, config, scoring), _progress(len(steps))
+        if config.cluster.ray_address:
+            from grpo_core.cluster.rescoring import rescore_on_cluster
+
+            rescore_on_cluster(job, steps, on_done)
+        else:
+            asyncio.run(_rescore_here(job, iter(steps), on_done))
+    return name
+
+
+def _config(run: StoredRun, settings: Sequence[str] | dict[str, Any]) -> RunConfig:
+    # The machines that trained the run are not the ones at hand.
+    base = run.config.with_leaves({"ray_address": None, "num_reward_workers": None})
+    flags, overrides = ((), settings) if isinstance(settings, dict) else (settings, None)
+    config = load_config(None, flags, overrides=overrides, base=base)
+    before = base.leaves()
+    for name, value in config.leaves().items():
+        matters = all_leaves()[name].section in (*SCORING_SECTIONS, "cluster") and name not in _DRAWING
+        if value != before[name] and not matters:
+            hint = " To change a verifier, pass --remap_verifier OLD=NEW." if name == "verifier" else ""
+            raise InputError(f"--{name} changes nothing about stored rollouts' rewards.{hint}")
+    return config.model_copy(update={"rewards": config.rewards.with_absolute_paths()})
+
+
+def _scoring(run: StoredRun, config: RunConfig) -> ScorerSpec:
+    """Checks that every stored row can be scored."""
+    tokenizer, datasets = run.require_tokenizer(), set()
+    sql = "SELECT dataset, ground_truth, min(step) AS step FROM rollouts GROUP BY ALL"
+    for batch in RunReader(run.folder.url).batches(sql):
+        for row in batch.to_pylist():
+            datasets.update(row["dataset"] or [""])
+            for dataset, truth in zip(row["dataset"], row["ground_truth"], strict=True):
+                try:
+                    check_ground_truth(config.rewards, dataset, truth)
+                except ValueError as error:
+                    raise InputError(f"{run.log.url(row['step'])}, a row of {dataset}: {error}") from error
+    return prepare_scoring(config.rewards, datasets, tokenizer.to_str())
+
+
+def _identity(config: RunConfig, hashes: dict[str, str]) -> str:
+    """All that decides the result. Reward functions count by their code, wherever their files lie."""
+    ignored = {*NOT_LEARNING, *_DRAWING, "reward_functions"} - {"verifier_timeout", "reward_function_timeout"}
+    sections = [getattr(config, name) for name in SCORING_SECTIONS]
+    chosen = [one.model_dump(mode="json", exclude=ignored, exclude_defaults=True) for one in sections]
+    return json.dumps([chosen, list(hashes.items())], sort_keys=True)
+
+
+def _progress(total: int) -> Callable[[list[str]], None]:
+    done, shown_at = 0, time.monotonic()
+
+    def on_done(warnings: list[str]) -> None:
+        nonlocal done, shown_at
+        done += 1
+        for warning in warnings:
+            logger.warning(warning)
+        if time.monotonic() - shown_at > _PROGRESS_SECONDS:
+            shown_at = time.monotonic()
+            logger.info("Scored %d of %d steps.", done, total)
+
+    return on_done
+
+
+async def _rescore_here(job: RescoreJob, steps: Iterator[int], on_done: Callable[[list[str]], None]) -> None:
+    seconds = job.config.cluster.task_timeout
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+    async def take_steps(scorer: StepScorer) -> None:
+        for step in steps:
+            try:
+                on_done(await asyncio.wait_for(scorer.rescore(step), seconds))
+            except TimeoutError:
+                raise RunError(
+                    f"Gave up scoring step {step} after {seconds:g} s. --task_timeout sets this limit."
+                ) from None
+
+    with closing(StepScorer(job, cores)) as scorer:
+        await asyncio.gather(*(take_steps(scorer) for _ in range(STEPS_IN_FLIGHT)))

@@ -1,0 +1,115 @@
+"""Scores one stored step again and writes the result. It runs in the driver, or in an actor on any node."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from grpo_core.algorithm.filters import check_error_share, filter_group
+from grpo_core.algorithm.metrics import batch_metrics
+from grpo_core.analysis.stored_run import tool_tokens
+from grpo_core.config import RunConfig
+from grpo_core.rewards.scorer import Scorer, ScorerSpec
+from grpo_core.rollouts import FilteredGroup, Group, Status
+from grpo_core.store.folder import RunFolder
+from grpo_core.store.log import Footer
+from grpo_core.store.schema import SCHEMA, to_groups
+
+SCORING_SECTIONS = ("rewards", "filters")
+STEPS_IN_FLIGHT = 2  # so that one is scored while the other is read or written
+_GROUPS_IN_FLIGHT = 64
+
+
+@dataclass(frozen=True)
+class RescoreJob:
+    folder: RunFolder
+    name: str
+    config: RunConfig
+    scoring: ScorerSpec
+
+
+class StepScorer:
+    def __init__(self, job: RescoreJob, cores: int) -> None:
+        workers = job.scoring.config.num_reward_workers or cores
+        rewards = job.scoring.config.model_copy(update={"num_reward_workers": workers})
+        self._job, self._scorer = job, Scorer(replace(job.scoring, config=rewards))
+        self._slots = asyncio.Semaphore(max(_GROUPS_IN_FLIGHT, workers))
+
+    async def rescore(self, step: int) -> list[str]:
+        """Returns any new warnings about the rewards."""
+        job = self._job
+        table, footer = await asyncio.to_thread(job.folder.rollouts.read, step)
+        before = RunConfig.model_validate(footer.settings)
+        stored = [one.group for one in to_groups(table)]
+        groups = await asyncio.gather(*(self._score(group, before, footer) for group in stored))
+        check_error_share(groups, f"step {step}", job.config.filters)
+        filtered = [filter_group(group, job.config.filters) for group in groups]
+
+        # The other sections may have changed during the run, and a replay needs each step's own.
+        config = before.model_copy(update={name: getattr(job.config, name) for name in SCORING_SECTIONS})
+        footer = replace(
+            footer,
+            settings=config.model_dump(mode="json"),
+            metrics=step_metrics(filtered, step, config),
+            reward_hashes=job.scoring.hashes,
+        )
+        log = job.folder.rescored(job.name)
+        await asyncio.to_thread(log.commit, step, _with_scores(table, filtered), footer)
+        return self._scorer.take_warnings()
+
+    def close(self) -> None:
+        self._scorer.close()
+
+    async def _score(self, group: Group, before: RunConfig, footer: Footer) -> Group:
+        # A reward's error starts with its name, and is tried again. Any other broke the episode itself.
+        rewards = [*map(before.rewards.verifier_for, group.prompt.datasets), *footer.reward_hashes]
+        prefixes = tuple(f"{name}: " for name in rewards)
+        completions = [
+            replace(
+                one,
+                loss_mask_T=None
+                if one.loss_mask_T is None
+                else ~tool_tokens(one.loss_mask_T, one.logprobs_T),
+                error=score.error if score.error and not score.error.startswith(prefixes) else None,
+            )
+            for one, score in zip(group.completions, group.scores, strict=True)
+        ]
+        async with self._slots:
+            started = time.monotonic()
+            scores = await self._scorer.score(group.prompt, completions)
+        return replace(group, scores=tuple(scores), scoring_seconds=time.monotonic() - started)
+
+
+def step_metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfig) -> dict[str, float]:
+    """Unlike a live step, this one may have no group left, and then has only the metrics of all drawn."""
+    if any(one.survives for one in filtered):
+        return batch_metrics(filtered, step, config)
+    statuses = [status for one in filtered for status in one.statuses]
+    rewards = np.concatenate([one.group.rewards_G for one in filtered])
+    return {
+        "unfiltered_scores": float("nan" if np.isnan(rewards).all() else np.nanmean(rewards)),
+        "real_batch_size_ratio": 0.0,
+        "batch/generated_tokens": float(sum(len(c.tokens_T) for g in filtered for c in g.group.completions)),
+        "batch/filtered_prompts": float(len(filtered)),
+        "batch/filtered_prompts_pct": 100.0,
+        "batch/error_rate": statuses.count(Status.ERROR) / len(statuses),
+    }
+
+
+def _with_scores(table: pa.Table, filtered: Sequence[FilteredGroup]) -> pa.Table:
+    scores = [score for one in filtered for score in one.group.scores]
+    columns = {
+        "reward": [score.reward for score in scores],
+        "reward_parts": [list(score.parts.items()) for score in scores],
+        "error": [score.error for score in scores],
+        "advantage": np.concatenate([one.advantages_G for one in filtered]),
+        "status": [status.value for one in filtered for status in one.statuses],
+        "scoring_seconds": [one.group.scoring_seconds for one in filtered for _ in one.statuses],
+    }
+    for name, values in columns.items():
+        field = SCHEMA.field(name)
+        table = table.set_column(table.schema.get_field_index(name), field, pa.array(values, field.type))
+    return table

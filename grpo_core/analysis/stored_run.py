@@ -1,0 +1,111 @@
+"""A run as analysis sees it: the steps that were there when it was opened, and the means to decode them."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from grpo_core.config import RunConfig
+from grpo_core.errors import GrpoError, InputError, RunError
+from grpo_core.store.folder import RunFolder
+from grpo_core.store.log import StepLog
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    name: str
+    folder: RunFolder
+    log: StepLog
+    """`rollouts/`, or the result of a rescore."""
+    steps: list[int]
+    rescore_name: str | None = None
+
+    @cached_property
+    def config(self) -> RunConfig:
+        if self.rescore_name:
+            return RunConfig.model_validate(self.log.footer(self.steps[-1]).settings)
+        return self.folder.stored_config()
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """An import may have none."""
+        if not self.folder.storage.exists("tokenizer/tokenizer.json"):
+            return None
+        return Tokenizer.from_buffer(self.folder.storage.read("tokenizer/tokenizer.json"))
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError(
+                f"{self.folder.url} has no tokenizer/tokenizer.json, so its tokens cannot be read as text. "
+                "If it holds imported traces, import them again with --model_name_or_path."
+            )
+        return self.tokenizer
+
+    def metrics(self) -> pa.Table:
+        """Each file is read in one go, as a live run replaces them. A rescore has only its footers'."""
+        if self.rescore_name:
+            rows = [{"step": step, **self.log.footer(step).metrics} for step in self.steps]
+            return pa.Table.from_struct_array(pa.array(rows))
+        storage, tables = self.folder.storage, [pa.table({"step": pa.array([], pa.int32())})]
+        for name in storage.names("metrics"):
+            if name.endswith(".parquet"):
+                try:
+                    tables.append(pq.ParquetFile(pa.BufferReader(storage.read(f"metrics/{name}"))).read())
+                except pa.ArrowInvalid as error:
+                    raise RunError(f"{storage.url_of(f'metrics/{name}')} is damaged: {error}") from error
+        return pa.concat_tables(tables, promote_options="default")
+
+
+def open_run(url: str | os.PathLike, rescored: str | None = None) -> StoredRun:
+    runs = open_runs([url])
+    return rescores_of(runs, rescored)[0] if rescored else runs[0]
+
+
+def open_runs(urls: Sequence[str | os.PathLike]) -> list[StoredRun]:
+    """Each is named for its folder, or by its whole URL where two folders have one name."""
+    folders = {folder.url: folder for folder in (_checked_folder(os.fspath(url)) for url in urls)}
+    names = {url: url.rpartition("/")[2] for url in folders}
+    counts = Counter(names.values())
+    return [
+        StoredRun(names[url] if counts[names[url]] == 1 else url, one, one.rollouts, one.rollouts.steps())
+        for url, one in folders.items()
+    ]
+
+
+def rescores_of(runs: Sequence[StoredRun], name: str) -> list[StoredRun]:
+    """Of those runs that have one of this name."""
+    known = {run.name: run.folder.storage.names("rescored") for run in runs}
+    logs = [(run, run.folder.rescored(name)) for run in runs if name in known[run.name]]
+    found = [replace(run, log=log, steps=log.steps(), rescore_name=name) for run, log in logs if log.steps()]
+    if not found:
+        others = ", ".join(sorted(set().union(*known.values()) - {name})) or "none"
+        raise InputError(f"--rescored {name}: no rescore has that name. Those stored: {others}.")
+    return found
+
+
+def tool_tokens(loss_mask_T: NDArray[np.bool_], logprobs_T: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """What the policy did not write. An import also masks the policy's tokens whose logprobs it lacks."""
+    return ~loss_mask_T & ~np.isnan(logprobs_T)
+
+
+def spans(flags_T: NDArray[np.bool_]) -> list[list[int]]:
+    """The start and end of each stretch of true values."""
+    return np.flatnonzero(np.diff(flags_T, prepend=False, append=False)).reshape(-1, 2).tolist()
+
+
+def _checked_folder(url: str) -> RunFolder:
+    folder = RunFolder(url)
+    try:
+        folder.require_record()
+    except GrpoError:
+        raise
+    except Exception as error:  # each file system has errors of its own
+        raise InputError(f"Cannot read {folder.url}: {error}") from error
+    return folder
