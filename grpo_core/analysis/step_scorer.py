@@ -53,7 +53,7 @@ class StepScorer:
         footer = replace(
             footer,
             settings=config.model_dump(mode="json"),
-            metrics=step_metrics(filtered, step, config),
+            metrics=_metrics(filtered, step, config),
             reward_hashes=job.scoring.hashes,
         )
         log = job.folder.rescored(job.name)
@@ -83,7 +83,7 @@ class StepScorer:
         return replace(group, scores=tuple(scores), scoring_seconds=time.monotonic() - started)
 
 
-def step_metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfig) -> dict[str, float]:
+def _metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfig) -> dict[str, float]:
     """Unlike a live step, this one may have no group left, and then has only the metrics of all drawn."""
     if any(one.survives for one in filtered):
         return batch_metrics(filtered, step, config)

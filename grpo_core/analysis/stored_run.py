@@ -16,6 +16,7 @@ from grpo_core.config import RunConfig
 from grpo_core.errors import GrpoError, InputError, RunError
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import StepLog
+from grpo_core.store.storage import Storage
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,12 @@ def rescores_of(runs: Sequence[StoredRun], name: str) -> list[StoredRun]:
         others = ", ".join(sorted(set().union(*known.values()) - {name})) or "none"
         raise InputError(f"--rescored {name}: no rescore has that name. Those stored: {others}.")
     return found
+
+
+def storage_of(file_url: str) -> tuple[Storage, str]:
+    """The folder of a file to write, and its name there."""
+    parent, _, name = Storage(file_url).url.rpartition("/")
+    return Storage(parent or "/"), name
 
 
 def tool_tokens(loss_mask_T: NDArray[np.bool_], logprobs_T: NDArray[np.float32]) -> NDArray[np.bool_]:

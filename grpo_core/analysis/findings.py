@@ -1,0 +1,126 @@
+"""Warnings in plain words, from a run's curves. docs/analysis.md lists the thresholds."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from grpo_core.analysis.curves import Curve
+
+_MIN_STEPS = 10
+"""For a trend."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    title: str
+    text: str
+    chart: str
+    """The curve that shows it."""
+
+
+def findings_of(curves: Mapping[str, Curve], reward_changes: Sequence[int]) -> list[Finding]:
+    found = [*_trends(curves), *_levels(curves), *_held_out(curves)]
+    if reward_changes:
+        steps = ", ".join(map(str, reward_changes[:10]))
+        text = (
+            f"Their settings or code changed at step {steps}, so earlier rewards may not compare with later."
+        )
+        found.append(Finding("The rewards changed during the run", text, "reward"))
+    return found
+
+
+def _moved(curves: Mapping[str, Curve], name: str) -> tuple[float, float]:
+    """The means of the first and last fifth. NaN, which passes no test, unless they differ beyond noise."""
+    if name in curves and len(curves[name].values) >= _MIN_STEPS:
+        first, last = curves[name].ends()
+        # From one step to the next a trend adds little, so the differences measure the noise.
+        noise = np.sqrt(np.mean(np.diff(curves[name].values) ** 2) / len(first))
+        if abs(last.mean() - first.mean()) > 3 * noise:
+            return first.mean(), last.mean()
+    return np.nan, np.nan
+
+
+def _lately(curves: Mapping[str, Curve], name: str) -> float:
+    return curves[name].ends()[1].mean() if name in curves else np.nan
+
+
+def _trends(curves: Mapping[str, Curve]) -> Iterator[Finding]:
+    first, last = _moved(curves, "truncated")
+    if last > first + 0.05:
+        text = f"The share of responses cut off by the length limit went from {first:.0%} to {last:.0%}."
+        yield Finding(
+            "Truncation is rising", f"{text} Look for loops, or raise response_length.", "truncated"
+        )
+    elif (last := _lately(curves, "truncated")) > 0.25:
+        text = f"Lately {last:.0%} hit the length limit. Raise response_length, or check the stop tokens."
+        yield Finding("Many responses are cut off", text, "truncated")
+
+    first, last = _moved(curves, "diversity")
+    if last < first / 2:
+        text = f"A group's responses are growing alike: their diversity fell from {first:.2f} to {last:.2f}."
+        yield Finding("Diversity is collapsing", f"{text} Equal responses teach nothing.", "diversity")
+
+    name = "entropy" if "entropy" in curves else "surprisal"
+    first, last = _moved(curves, name)
+    change = f"It went from {first:.2f} to {last:.2f} nats a token."
+    if last < first / 4:
+        advice = "To keep exploring, raise clip_higher or beta, or lower learning_rate."
+        yield Finding("Entropy is collapsing", f"{change} {advice}", name)
+    elif last > first * 2 + 0.1:
+        yield Finding(
+            "Entropy is climbing", f"{change} Check whether late responses are still coherent.", name
+        )
+
+    first, last = _moved(curves, "reward")
+    if last < first:
+        text = f"It went from {first:.3g} to {last:.3g}. Lower learning_rate, or branch from an earlier step."
+        yield Finding("The reward is falling", text, "reward")
+
+
+def _levels(curves: Mapping[str, Curve]) -> Iterator[Finding]:
+    if "length_correlation" in curves and len(values := curves["length_correlation"].values) >= _MIN_STEPS:
+        if abs(mean := values[len(values) // 2 :].mean()) > 0.4:
+            text = (
+                f"Within a group, {'longer' if mean > 0 else 'shorter'} responses score higher: the correlation "
+                f"is {mean:+.2f} over the second half of the run. Check that length is what you mean to reward."
+            )
+            yield Finding("The reward tracks length", text, "length_correlation")
+
+    easy, hard = _lately(curves, "tied_solved"), _lately(curves, "tied_unsolved")
+    if easy + hard > 0.5:
+        cause = (
+            "too easy: try harder ones, or no_resampling_pass_rate"
+            if easy > hard
+            else "too hard, or unscorable"
+        )
+        text = (
+            f"Lately {easy + hard:.0%} of samples are in groups whose rewards tie. The prompts are {cause}."
+        )
+        yield Finding("Most samples teach nothing", text, "tied_solved")
+    if "pass_k" in curves and not curves["pass_k"].values.any():
+        text = (
+            "The pass rates and the prompts' verdicts count only the full score, so go by the reward instead."
+        )
+        yield Finding("No sample has the full score", text, "pass_1")
+    if "error" in curves and (share := curves["error"].values.mean()) > 0.01:
+        text = f"{share:.1%} of samples have no reward. The error column of rollouts says why."
+        yield Finding("Scoring often fails", text, "tied_solved")
+    if (gap := _lately(curves, "gap")) > 0.1:
+        text = f"Their logprobs lately differ by {gap:.2f} a token. Lower async_steps or learning_rate."
+        yield Finding("The engines are far from the learner", text, "gap")
+    if "skipped" in curves and (skipped := curves["skipped"].values.sum()):
+        yield Finding(
+            "Updates were skipped", f"{skipped:.0f} had a gradient that was not finite.", "grad_norm"
+        )
+
+
+def _held_out(curves: Mapping[str, Curve]) -> Iterator[Finding]:
+    first, last = _moved(curves, "reward")
+    if last > first and "eval_reward" in curves and len(values := curves["eval_reward"].values) >= 2:
+        if values[-1] <= values[0]:
+            text = (
+                f"The training reward rose from {first:.3g} to {last:.3g}, while the held-out reward went from "
+                f"{values[0]:.3g} to {values[-1]:.3g}. Read late samples for memorised answers or a gamed reward."
+            )
+            yield Finding("Held-out prompts do not improve", text, "reward")

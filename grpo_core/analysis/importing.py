@@ -1,0 +1,164 @@
+"""Makes a run folder from open-instruct's traces, so that they can be queried, reported and replayed."""
+
+import hashlib
+import itertools
+import json
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from grpo_core.analysis.imported_model import ImportedModel, load_model
+from grpo_core.algorithm.metrics import batch_metrics
+from grpo_core.analysis.trace_files import SortedTraces, TracedSample, find_traces
+from grpo_core.config import RunConfig
+from grpo_core.config.loading import load_config
+from grpo_core.errors import InputError
+from grpo_core.rollouts import FilteredGroup, Group, Prompt, Score, Slot, Status
+from grpo_core.store.folder import RunFolder
+from grpo_core.store.log import Footer
+from grpo_core.store.metrics import MetricsTable
+from grpo_core.store.schema import to_table
+
+logger = logging.getLogger("grpo")
+
+_ALLOWANCES = {
+    "repeated": "are of steps that were written again later, and are left out",
+    "padded": "have logprobs over the prompt too, which are cut off",
+    "unknown": "lack some or all logprobs. Those tokens are stored as NaN, and a replay leaves them out",
+    "tools": "called tools. Four or more logprobs of 0 in a row are taken for a tool's output, and masked",
+    "regrouped": "are in steps where prompt_idx does not follow the prompts, so they are grouped by prompt",
+}
+_NOT_IN_TRACES = ("model_step", "num_steps_off_policy", "time/", "batch/filtered")
+
+
+def import_traces(url: str, flags: Sequence[str] = ()) -> RunFolder:
+    """`flags` are laid over the settings that the traces tell. All lines are checked before any is stored."""
+    files = find_traces(url)
+    run_name = re.sub(r"[^\w.+=@, -]", "_", str(files.metadata.get("run_name") or files.run_name))
+    told = {"run_name": run_name.lstrip(".+=@, -")[:200] or "imported"}
+    if (traced_model := str(files.metadata.get("model_name") or "unknown")) != "unknown":
+        told["model_name_or_path"] = traced_model
+    config = load_config(None, flags, overrides=told)
+    folder = RunFolder.of(config)
+    _check_unused(folder)
+    model = load_model(config.model, is_guess=config.model.model_name_or_path == traced_model)
+
+    with TemporaryDirectory(prefix="grpo-import-") as scratch:
+        traces = SortedTraces(files, Path(scratch))
+        config = load_config(None, flags, overrides=told | _settings_of(traces, model))
+        record: dict[str, Any] = {
+            "start_time": files.metadata.get("timestamp"),
+            "git_commit": files.metadata.get("git_commit"),
+            "imported": {"files": files.shards, "metadata": files.metadata, "steps": traces.steps},
+        }
+        if model:
+            pinned = {"model_name_or_path": model.source.name, "model_revision": model.source.revision}
+            config = config.with_leaves(pinned)
+            record |= model.record()
+        for name in ("rollouts", "metrics", "tokenizer", "rescored"):  # of an import that was cut short
+            folder.storage.remove(name)
+        folder.write_record(record | {"settings": config.model_dump(mode="json"), "reward_hashes": {}})
+        for name, content in model.files().items() if model else ():
+            folder.storage.write(f"tokenizer/{name}", content)
+        _write_steps(traces, folder, config, model)
+
+    for kind, allowance in _ALLOWANCES.items():
+        if count := traces.mended[kind]:
+            logger.warning(f"{count:,} sample(s) {allowance}.")
+    if traces.steps != list(range(len(traces.steps))):
+        first, last, count = traces.steps[0], traces.steps[-1], len(traces.steps)
+        logger.warning(f"The {count} traced steps from {first} to {last} are numbered from 0, with no gap.")
+    return folder
+
+
+def _check_unused(folder: RunFolder) -> None:
+    traced_steps = (folder.read_record() or {}).get("imported", {}).get("steps", [])
+    was_cut_short = len(folder.rollouts.steps()) < len(traced_steps)
+    if folder.storage.names("") and not was_cut_short:
+        raise InputError(f"{folder.url} already exists. Choose another --run_name or --output_dir.")
+
+
+def _groups(samples: list[TracedSample]) -> tuple[list[list[TracedSample]], bool]:
+    """And whether `prompt_idx` was of use. It is the sample's index over the group size, which goes wrong
+    once truncated samples have been dropped."""
+    is_sound = len({(one.prompt_idx, one.prompt) for one in samples}) == len({s.prompt_idx for s in samples})
+    runs = itertools.groupby(samples, lambda one: one.prompt_idx if is_sound else one.prompt)
+    return [list(members) for _, members in runs], is_sound
+
+
+def _settings_of(traces: SortedTraces, model: ImportedModel | None) -> dict[str, Any]:
+    most: Counter[str] = Counter()
+    for step in traces.steps:
+        samples = traces.samples(step)
+        groups, _ = _groups(samples)
+        # Centring keeps the spread of a group's rewards, and standardising does not.
+        spreads = np.array(
+            [np.ptp([(one.reward, one.advantage) for one in group], axis=0) for group in groups]
+        )
+        most |= {
+            "num_unique_prompts_rollout": len(groups),
+            "num_samples_per_prompt_rollout": max(2, *map(len, groups)),
+            "max_prompt_token_length": max(len(one.prompt[0]) // 4 for one in samples),
+            "response_length": max(len(one.completion.tokens_T) for one in samples),
+            "reward": max(one.reward for one in samples),
+            "is_scaled": not np.allclose(*spreads.T, rtol=1e-3, atol=1e-4),
+        }
+        tokens = [np.frombuffer(group[0].prompt[0], np.int32) for group in groups]
+        largest = np.concatenate([*tokens, *(one.completion.tokens_T for one in samples)]).max()
+        if model and largest >= model.vocab_size:
+            raise InputError(
+                f"Step {step} has the token {largest}, but {model.source.name} has only {model.vocab_size}. "
+                "Name the model that sampled the traces with --model_name_or_path."
+            )
+    settings: dict[str, Any] = dict(most)
+    if 0 < (reward := settings.pop("reward", 0)) < RunConfig().rewards.full_score:
+        settings["verification_reward"] = reward
+    settings["advantage_normalization_type"] = "standard" if settings.pop("is_scaled", 0) else "centered"
+    per_step = most["num_unique_prompts_rollout"] * most["num_samples_per_prompt_rollout"]
+    return settings | {"total_episodes": len(traces.steps) * per_step}
+
+
+def _write_steps(
+    traces: SortedTraces, folder: RunFolder, config: RunConfig, model: ImportedModel | None
+) -> None:
+    table, settings, position = MetricsTable(folder.storage), config.model_dump(mode="json"), 0
+    for step, traced_step in enumerate(traces.steps):
+        members, is_sound = _groups(samples := traces.samples(traced_step))
+        traces.mended["regrouped"] += 0 if is_sound else len(samples)
+        groups = [_filtered(group, step, position + i, model) for i, group in enumerate(members)]
+        position += len(groups)
+        metrics = {
+            k: v for k, v in batch_metrics(groups, step, config).items() if not k.startswith(_NOT_IN_TRACES)
+        }
+        table.record(step, metrics)
+        folder.rollouts.commit(
+            step, to_table(step, groups, epoch_size=0), Footer(settings, metrics, position)
+        )
+
+
+def _filtered(
+    samples: list[TracedSample], step: int, position: int, model: ImportedModel | None
+) -> FilteredGroup:
+    """Traces have neither epochs nor policy versions: each group is a new position, sampled at its step."""
+    tokens, datasets, truths = samples[0].prompt
+    tokens_P = np.frombuffer(tokens, np.int32)
+    prompt_id = hashlib.sha256(tokens + json.dumps([datasets, truths]).encode()).hexdigest()[:16]
+    messages = model.messages(tokens_P) if model else None
+    prompt = Prompt(
+        prompt_id, tokens_P, datasets, truths, json.dumps({"messages": messages} if messages else {})
+    )
+    completions = tuple(
+        replace(one.completion, policy_versions_T=np.full(len(one.completion.tokens_T), step, np.int32))
+        for one in samples
+    )
+    group = Group(Slot(0, position), prompt, completions, tuple(Score(one.reward) for one in samples))
+    return FilteredGroup(
+        group, np.array([one.advantage for one in samples]), (Status.TRAINED,) * len(samples)
+    )

@@ -1,0 +1,96 @@
+"""A run's best samples as SFT rows, and its widest contrasts as DPO rows: at most one for each prompt."""
+
+import json
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+import pyarrow.compute as pc
+
+from grpo_core.analysis.reader import RunReader
+from grpo_core.analysis.stored_run import StoredRun, storage_of, tool_tokens
+from grpo_core.errors import InputError
+from grpo_core.rollouts import Group
+from grpo_core.store.schema import to_groups
+
+logger = logging.getLogger("grpo")
+
+# A response that was cut off is never chosen. Of equal ones, the later policy's is.
+_PICKS = """
+    SELECT step, group_id, chosen, rejected FROM (
+        SELECT prompt_id, step, group_id,
+            max(reward) FILTER (finish_reason = 'stop') AS best, min(reward) AS worst,
+            arg_max(sample_idx, (reward, -sample_idx)) FILTER (finish_reason = 'stop') AS chosen,
+            arg_min(sample_idx, (reward, sample_idx)) AS rejected
+        FROM {table} WHERE reward IS NOT NULL GROUP BY ALL
+    ) WHERE best >= $1 - 1e-8 AND (best > worst OR NOT $2)
+    QUALIFY row_number() OVER (
+        PARTITION BY prompt_id ORDER BY best - if($2, worst, 0) DESC, step DESC, group_id
+    ) = 1
+"""
+
+
+def write_training_rows(
+    run: StoredRun, kind: Literal["sft", "dpo"], url: str | None, min_reward: float | None
+) -> tuple[str, int]:
+    """Returns the file's URL and its number of rows."""
+    if min_reward is None:
+        min_reward = run.config.rewards.full_score if kind == "sft" else float("-inf")
+    default = f"{kind}_{run.rescore_name}.jsonl" if run.rescore_name else f"{kind}.jsonl"
+    storage, name = storage_of(url) if url else (run.folder.storage, default)
+    count, left_out = 0, Counter[str]()
+    with TemporaryDirectory(prefix="grpo-export-") as scratch:
+        with (path := Path(scratch, "rows")).open("w") as file:
+            for step, group, indices in _picks(run, kind, min_reward):
+                try:
+                    conversations = [_conversation(run, group, index) for index in indices.values()]
+                except LookupError as reason:
+                    left_out[str(reason)] += 1
+                    continue
+                rewards = [group.scores[index].reward for index in indices.values()]
+                names = ["reward"] if kind == "sft" else ["chosen_reward", "rejected_reward"]
+                row = dict(zip([*indices, *names], [*conversations, *rewards], strict=True))
+                source = {"dataset": group.prompt.datasets, "prompt_id": group.prompt.prompt_id, "step": step}
+                file.write(json.dumps(row | source) + "\n")
+                count += 1
+        for reason_text, prompts in left_out.items():
+            logger.warning(f"Left out {prompts:,} prompt(s): {reason_text}.")
+        if not count:
+            needs = "" if kind == "sft" else ", and a worse one in its group"
+            raise InputError(
+                f"There are no rows to write. Each needs a finished response with a reward of at least "
+                f"--min_reward ({min_reward:g}){needs}."
+            )
+        storage.upload(path, name)
+    return storage.url_of(name), count
+
+
+def _picks(run: StoredRun, kind: str, min_reward: float) -> Iterator[tuple[int, Group, dict[str, int]]]:
+    """Each chosen group, with the sample to put in each of the row's conversations."""
+    run.require_tokenizer()
+    sql = _PICKS.format(table="rescored" if run.rescore_name else "rollouts")
+    by_step: defaultdict[int, dict[int, dict[str, int]]] = defaultdict(dict)
+    for batch in RunReader(run.folder.url, rescored=run.rescore_name).batches(
+        sql, [min_reward, kind == "dpo"]
+    ):
+        for pick in batch.to_pylist():
+            step, group_id = pick.pop("step"), pick.pop("group_id")
+            by_step[step][group_id] = pick if kind == "dpo" else {"messages": pick["chosen"]}
+    for step, picks in sorted(by_step.items()):
+        table = run.log.read(step)[0].filter(pc.field("group_id").isin(list(picks)))
+        for group_id, filtered in zip(table["group_id"].unique().to_pylist(), to_groups(table), strict=True):
+            yield step, filtered.group, picks[group_id]
+
+
+def _conversation(run: StoredRun, group: Group, index: int) -> list[dict[str, Any]]:
+    """Raises LookupError, with the reason, for a sample that cannot be told as messages."""
+    completion = group.completions[index]
+    if not (messages := json.loads(group.prompt.columns).get("messages")):
+        raise LookupError("their messages could not be recovered from the imported tokens")
+    if tool_tokens(completion.sampled_T, completion.logprobs_T).any():
+        raise LookupError("their responses hold tool output")
+    text = run.require_tokenizer().decode(completion.tokens_T.tolist())
+    return [*messages, {"role": "assistant", "content": text}]
