@@ -10,7 +10,8 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-quick lint install constraints
 
 demo: .venv/demo.stamp
-	$(BIN)/grpo train quickstart
+	$(BIN)/grpo train quickstart --run_name quickstart
+	$(BIN)/grpo report output/quickstart
 
 test: install
 	$(BIN)/pytest

@@ -1,7 +1,9 @@
 """A run's numbers by step, from its samples and its metrics, under the names that the report draws."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -35,6 +37,12 @@ class Curve:
     steps: NDArray[np.float64]
     values: NDArray[np.float64]
 
+    @classmethod
+    def of(cls, by_step: Mapping[int, float | None]) -> Self:
+        """Leaves out the steps that have no finite value."""
+        steps, values = np.array(sorted(by_step.items()), np.float64).reshape(-1, 2).T
+        return cls(steps[np.isfinite(values)], values[np.isfinite(values)])
+
     def ends(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The values of the first and the last fifth."""
         count = max(len(self.values) // 5, 1)
@@ -63,21 +71,19 @@ def curves_of(run: StoredRun, training: Scan, held_out: Scan) -> dict[str, Curve
             found.pop(name, None)
 
     for dataset in by_dataset(training.groups)["dataset"].to_pylist()[:MAX_LINES]:
-        groups = training.groups.filter(pc.field("dataset") == dataset)
-        for row in _sums(groups, "step", "reward", "scored").to_pylist():
-            found[f"dataset:{dataset}"][row["step"]] = row["reward"] / (row["scored"] or np.nan)
+        found[f"dataset:{dataset}"] = reward_by_step(training.groups, dataset)
 
     metrics = run.metrics()
     for name, column in _FROM_METRICS.items():
         if column in metrics.column_names:
             found[name] = dict(zip(metrics["step"].to_pylist(), metrics[column].to_pylist(), strict=True))
 
-    curves = {}
-    for name, by_step in found.items():
-        steps, values = np.array(sorted(by_step.items()), np.float64).reshape(-1, 2).T
-        if (known := np.isfinite(values)).any():
-            curves[name] = Curve(steps[known], values[known])
-    return curves
+    return {name: curve for name, by_step in found.items() if len((curve := Curve.of(by_step)).steps)}
+
+
+def reward_by_step(groups: pa.Table, dataset: str) -> dict[int, float]:
+    totals = _sums(groups.filter(pc.field("dataset") == dataset), "step", "reward", "scored")
+    return {row["step"]: row["reward"] / row["scored"] for row in totals.to_pylist() if row["scored"]}
 
 
 def by_dataset(groups: pa.Table) -> pa.Table:

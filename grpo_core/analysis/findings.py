@@ -79,13 +79,13 @@ def _trends(curves: Mapping[str, Curve]) -> Iterator[Finding]:
 
 
 def _levels(curves: Mapping[str, Curve]) -> Iterator[Finding]:
-    if "length_correlation" in curves and len(values := curves["length_correlation"].values) >= _MIN_STEPS:
-        if abs(mean := values[len(values) // 2 :].mean()) > 0.4:
-            text = (
-                f"Within a group, {'longer' if mean > 0 else 'shorter'} responses score higher: the correlation "
-                f"is {mean:+.2f} over the second half of the run. Check that length is what you mean to reward."
-            )
-            yield Finding("The reward tracks length", text, "length_correlation")
+    values = curves["length_correlation"].values if "length_correlation" in curves else np.empty(0)
+    if len(values) >= _MIN_STEPS and abs(mean := values[len(values) // 2 :].mean()) > 0.4:
+        text = (
+            f"Within a group, {'longer' if mean > 0 else 'shorter'} responses score higher: the correlation "
+            f"is {mean:+.2f} over the second half of the run. Check that you mean to reward that."
+        )
+        yield Finding("The reward tracks length", text, "length_correlation")
 
     easy, hard = _lately(curves, "tied_solved"), _lately(curves, "tied_unsolved")
     if easy + hard > 0.5:
@@ -117,10 +117,10 @@ def _levels(curves: Mapping[str, Curve]) -> Iterator[Finding]:
 
 def _held_out(curves: Mapping[str, Curve]) -> Iterator[Finding]:
     first, last = _moved(curves, "reward")
-    if last > first and "eval_reward" in curves and len(values := curves["eval_reward"].values) >= 2:
-        if values[-1] <= values[0]:
-            text = (
-                f"The training reward rose from {first:.3g} to {last:.3g}, while the held-out reward went from "
-                f"{values[0]:.3g} to {values[-1]:.3g}. Read late samples for memorised answers or a gamed reward."
-            )
-            yield Finding("Held-out prompts do not improve", text, "reward")
+    values = curves["eval_reward"].values if "eval_reward" in curves else np.empty(0)
+    if last > first and len(values) >= 2 and values[-1] <= values[0]:
+        text = (
+            f"The training reward rose from {first:.3g} to {last:.3g}, while the held-out reward went from "
+            f"{values[0]:.3g} to {values[-1]:.3g}. Read late samples for memorised answers or a gamed reward."
+        )
+        yield Finding("Held-out prompts do not improve", text, "reward")

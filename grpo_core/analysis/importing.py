@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from grpo_core.analysis.imported_model import ImportedModel, load_model
 from grpo_core.algorithm.metrics import batch_metrics
+from grpo_core.analysis.imported_model import ImportedModel, load_model
 from grpo_core.analysis.trace_files import SortedTraces, TracedSample, find_traces
 from grpo_core.config import RunConfig
 from grpo_core.config.loading import load_config

@@ -105,7 +105,8 @@ class RunReader:
         text = f"_decode({index}, prompt_tokens, true) AS prompt, _decode({index}, response_tokens, false)"
         if not run.folder.storage.exists("tokenizer/tokenizer.json"):
             text = "NULL::VARCHAR AS prompt, NULL::VARCHAR"
-        return f"SELECT {_literal(run.name)} AS run, *, {text} AS response FROM {files if urls else '_no_samples'}"
+        source = files if urls else "_no_samples"
+        return f"SELECT {_literal(run.name)} AS run, *, {text} AS response FROM {source}"
 
     def _decode(self, runs: pa.Array, tokens: pa.Array, keep_special: pa.Array) -> pa.Array:
         tokenizer, skip = self._runs[runs[0].as_py()].require_tokenizer(), not keep_special[0].as_py()

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import html
 import os
-from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import resources
 from string import Template
@@ -13,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from grpo_core.analysis.curves import TIMES, Curve, by_dataset, curves_of
+from grpo_core.analysis.curves import TIMES, Curve, by_dataset, curves_of, reward_by_step
 from grpo_core.analysis.findings import findings_of
 from grpo_core.analysis.prompt_browser import browse, embeddable
 from grpo_core.analysis.scan import scan
@@ -63,11 +62,17 @@ def _describe(run: StoredRun, budget: int) -> dict[str, Any]:
         "k": {split: pc.max(table["samples"]).as_py() for split, table in groups.items()},
         "averaged": any(len(curve.steps) > most_points for curve in curves.values()),
         "curves": {name: curve.points(most_points) for name, curve in curves.items()},
-        "ends": {name: _ends(name, curve) for name, curve in curves.items() if ":" not in name},
+        "ends": {
+            name: _ends(curve, name.startswith("eval_")) for name, curve in curves.items() if ":" not in name
+        },
         "seconds": {
             n: float(curves[f"time:{n}"].values.sum()) for n in (*TIMES, "total") if f"time:{n}" in curves
         },
-        "datasets": [row | {"split": split} for split, table in groups.items() for row in _datasets(table)],
+        "datasets": [
+            row | {"split": split}
+            for split, table in groups.items()
+            for row in _datasets(table, split == "held-out")
+        ],
         "findings": list(map(asdict, findings_of(curves, training.reward_changes))),
         "settings": {
             name: [as_words(value)[:_SETTING_CHARS], value == defaults[name]]
@@ -77,21 +82,17 @@ def _describe(run: StoredRun, budget: int) -> dict[str, Any]:
     return summary | browse(run, groups, budget - len(embeddable(summary)) - 1000)
 
 
-def _ends(name: str, curve: Curve) -> list[float]:
+def _ends(curve: Curve, is_held_out: bool) -> list[float]:
     """An evaluation is steady enough by itself. A training step is not."""
-    first, last = (curve.values[:1], curve.values[-1:]) if name.startswith("eval_") else curve.ends()
+    first, last = (curve.values[:1], curve.values[-1:]) if is_held_out else curve.ends()
     return [float(first.mean()), float(last.mean())]
 
 
-def _datasets(groups: pa.Table) -> list[dict[str, Any]]:
-    """With the reward of the first and the last fifth of the steps."""
-    steps = groups["step"].unique().to_pylist()
-    count, rows = max(len(steps) // 5, 1), by_dataset(groups).slice(0, _MAX_DATASETS).to_pylist()
-    for name, chosen in (("early", steps[:count]), ("late", steps[-count:])):
-        totals = by_dataset(groups.filter(pc.field("step").isin(pa.array(chosen, pa.int64())))).to_pylist()
-        means = {total["dataset"]: total["reward"] / total["scored"] for total in totals if total["scored"]}
-        for row in rows:
-            row[name] = means.get(row["dataset"])
+def _datasets(groups: pa.Table, is_held_out: bool) -> list[dict[str, Any]]:
+    rows = by_dataset(groups).slice(0, _MAX_DATASETS).to_pylist()
+    for row in rows:
+        rewards = reward_by_step(groups, row["dataset"])
+        row["ends"] = _ends(Curve.of(rewards), is_held_out) if rewards else [None, None]
     return rows
 
 

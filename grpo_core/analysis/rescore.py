@@ -7,7 +7,9 @@ import logging
 import os
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from importlib.metadata import version
 from typing import Any
@@ -52,7 +54,10 @@ def rescore(url: str, settings: Sequence[str] | dict[str, Any] = (), name: str |
             raise InputError(f"The rescore {name} has other settings or reward code. Choose another --name.")
     if steps := sorted(set(run.steps) - set(done)):
         logger.info("Scoring %d of %d steps into rescored/%s.", len(steps), len(run.steps), name)
-        job, on_done = RescoreJob(run.folder, name, config, scoring), _progress(len(steps))
+        job, on_done = (
+            RescoreJob(run.folder, name, config, scoring, _memory_steps(run)),
+            _progress(len(steps)),
+        )
         if config.cluster.ray_address:
             from grpo_core.cluster.rescoring import rescore_on_cluster
 
@@ -79,16 +84,28 @@ def _config(run: StoredRun, settings: Sequence[str] | dict[str, Any]) -> RunConf
 def _scoring(run: StoredRun, config: RunConfig) -> ScorerSpec:
     """Checks that every stored row can be scored."""
     tokenizer, datasets = run.require_tokenizer(), set()
-    sql = "SELECT dataset, ground_truth, min(step) AS step FROM rollouts GROUP BY ALL"
+    sql = "SELECT dataset, ground_truth, min(step) step, count(tool_info) episodes FROM rollouts GROUP BY ALL"
+    has_episodes = False
     for batch in RunReader(run.folder.url).batches(sql):
         for row in batch.to_pylist():
             datasets.update(row["dataset"] or [""])
+            has_episodes |= bool(row["episodes"])
             for dataset, truth in zip(row["dataset"], row["ground_truth"], strict=True):
                 try:
                     check_ground_truth(config.rewards, dataset, truth)
                 except ValueError as error:
                     raise InputError(f"{run.log.url(row['step'])}, a row of {dataset}: {error}") from error
-    return prepare_scoring(config.rewards, datasets, tokenizer.to_str())
+    return prepare_scoring(config.rewards, datasets, tokenizer.to_str(), environment_rewards=has_episodes)
+
+
+def _memory_steps(run: StoredRun) -> dict[str, list[int]]:
+    found = defaultdict(list)
+    with ThreadPoolExecutor(16) as pool:
+        changed = pool.map(lambda step: list(run.log.footer(step).memories), run.steps)
+        for step, prompt_ids in zip(run.steps, changed, strict=True):
+            for prompt_id in prompt_ids:
+                found[prompt_id].append(step)
+    return dict(found)
 
 
 def _identity(config: RunConfig, hashes: dict[str, str]) -> str:

@@ -29,6 +29,8 @@ class RescoreJob:
     name: str
     config: RunConfig
     scoring: ScorerSpec
+    memory_steps: dict[str, list[int]]
+    """By `prompt_id`: the steps whose footers changed the rewards' memory of it, such as its rubrics."""
 
 
 class StepScorer:
@@ -44,7 +46,7 @@ class StepScorer:
         table, footer = await asyncio.to_thread(job.folder.rollouts.read, step)
         before = RunConfig.model_validate(footer.settings)
         stored = [one.group for one in to_groups(table)]
-        groups = await asyncio.gather(*(self._score(group, before, footer) for group in stored))
+        groups = await asyncio.gather(*(self._score(group, step, before, footer) for group in stored))
         check_error_share(groups, f"step {step}", job.config.filters)
         filtered = [filter_group(group, job.config.filters) for group in groups]
 
@@ -63,7 +65,7 @@ class StepScorer:
     def close(self) -> None:
         self._scorer.close()
 
-    async def _score(self, group: Group, before: RunConfig, footer: Footer) -> Group:
+    async def _score(self, group: Group, step: int, before: RunConfig, footer: Footer) -> Group:
         # A reward's error starts with its name, and is tried again. Any other broke the episode itself.
         rewards = [*map(before.rewards.verifier_for, group.prompt.datasets), *footer.reward_hashes]
         prefixes = tuple(f"{name}: " for name in rewards)
@@ -78,9 +80,18 @@ class StepScorer:
             for one, score in zip(group.completions, group.scores, strict=True)
         ]
         async with self._slots:
+            memory = await self._memory(group.prompt.prompt_id, step)
             started = time.monotonic()
-            scores = await self._scorer.score(group.prompt, completions)
+            scores = await self._scorer.score(group.prompt, completions, memory)
         return replace(group, scores=tuple(scores), scoring_seconds=time.monotonic() - started)
+
+    async def _memory(self, prompt_id: str, step: int) -> str | None:
+        """As the run had it before this step. A new one would force steps to be scored one by one."""
+        if earlier := [at for at in self._job.memory_steps.get(prompt_id, ()) if at < step]:
+            return (await asyncio.to_thread(self._job.folder.rollouts.footer, earlier[-1])).memories[
+                prompt_id
+            ]
+        return None
 
 
 def _metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfig) -> dict[str, float]:

@@ -32,7 +32,8 @@ class StoredRun:
     def config(self) -> RunConfig:
         if self.rescore_name:
             return RunConfig.model_validate(self.log.footer(self.steps[-1]).settings)
-        return self.folder.stored_config()
+        # Not `stored_config`, since a copy of the folder may have a name that no run could.
+        return RunConfig.model_validate(self.folder.require_record()["settings"])
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

@@ -163,4 +163,7 @@ def _verifiers(line: _Line, row: Row) -> tuple[tuple[str, ...], tuple[str, ...]]
         truths = [truths]
     if len(truths) != len(datasets):
         raise InputError(f"{row.where}: it has {len(truths)} ground truths for {len(datasets)} data sets.")
-    return tuple(datasets), tuple(truth if isinstance(truth, str) else json.dumps(truth) for truth in truths)
+    texts = tuple(truth if isinstance(truth, str) else json.dumps(truth) for truth in truths)
+    if re.search("[\ud800-\udfff]", "".join([*datasets, *texts])):
+        raise InputError(f"{row.where}: its dataset or ground_truth is not valid Unicode.")
+    return tuple(datasets), texts

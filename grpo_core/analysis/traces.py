@@ -78,7 +78,7 @@ def write_traces(run: StoredRun, url: str | None) -> tuple[str, int]:
     for step in run.steps:
         if step < progress.next_step:
             continue
-        lines = [to_json(line) + b"\n" for line in _lines(step, run.log.read(step)[0])]
+        lines = [to_json(line, ensure_ascii=True) + b"\n" for line in _lines(step, run.log.read(step)[0])]
         if lines:
             shard, data = f"{name}_rollouts_{progress.samples // SHARD_SAMPLES:06d}.jsonl", b"".join(lines)
             size = progress.sizes.get(shard, 0)

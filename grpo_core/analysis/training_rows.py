@@ -90,7 +90,13 @@ def _conversation(run: StoredRun, group: Group, index: int) -> list[dict[str, An
     completion = group.completions[index]
     if not (messages := json.loads(group.prompt.columns).get("messages")):
         raise LookupError("their messages could not be recovered from the imported tokens")
-    if tool_tokens(completion.sampled_T, completion.logprobs_T).any():
-        raise LookupError("their responses hold tool output")
-    text = run.require_tokenizer().decode(completion.tokens_T.tolist())
-    return [*messages, {"role": "assistant", "content": text}]
+    turns = json.loads(completion.tool_info or "{}").get("turns")
+    if not turns and tool_tokens(completion.sampled_T, completion.logprobs_T).any():
+        raise LookupError("their imported responses hold tool output, but no record of their turns")
+    for turn in turns or [{"start": 0, "sampled_end": None, "calls": []}]:
+        tokens = completion.tokens_T[turn["start"] : turn["sampled_end"]].tolist()
+        messages.append({"role": "assistant", "content": run.require_tokenizer().decode(tokens)})
+        messages += [{"role": "tool", "content": call["output"]} for call in turn["calls"]]
+    while messages[-1]["role"] == "tool":  # the policy never answered these
+        messages.pop()
+    return messages

@@ -14,7 +14,7 @@ from grpo_core.store.storage import Storage
 
 _FOOTER_KEY = b"grpo_flow"
 # By default Parquet would keep a dictionary of logprobs, which hardly repeat, and of token ids, which would
-# hide a group's repeated prompt from zstd. Splitting integers by byte is smaller still, but few tools read it.
+# hide a group's repeated prompt from zstd. Splitting integers by byte saves more, but older tools fail on it.
 _ENCODINGS: dict[str, Any] = {
     "use_dictionary": ["step", "status", "finish_reason", "policy_versions.list.element"],
     "use_byte_stream_split": ["logprobs.list.element"],

@@ -40,7 +40,8 @@ function promptBrowser() {
     const rows = matches.map((prompt) => {
       const [label, paint] = VERDICTS[prompt.verdict];
       const onclick = (event) => {
-        choose(list, event.currentTarget);
+        list.querySelector("[aria-current]")?.removeAttribute("aria-current");
+        event.currentTarget.setAttribute("aria-current", "true");
         showPrompt(detail, run, prompt);
       };
       const note = [label, prompt.split, prompt.dataset].filter(Boolean).join(" · ");
@@ -56,32 +57,33 @@ function promptBrowser() {
   return h("div.card.browser", {}, controls, list, detail);
 }
 
-function choose(parent, button) {
-  parent.querySelector("[aria-current]")?.removeAttribute("aria-current");
-  button.setAttribute("aria-current", "true");
-}
-
 function showPrompt(detail, chosenRun, prompt) {
-  const samples = h("div.samples");
+  const groups = h("div.groups");
   const timelines = h("div.timelines");
-  let latest, start;
+  const views = new Map(); // by the button of each visit, in order
+  const show = () => replace(groups, [...views].filter(([button]) => button.ariaPressed === "true").map(([, view]) => view()));
   for (const run of RUNS) {
     const visits = run.prompts.find((other) => other.id === prompt.id && other.split === prompt.split)?.visits;
     if (!visits) continue;
+    const open = visits.filter((visit) => visit.samples);
     const buttons = visits.map((visit) => {
-      const onclick = async (event) => {
-        choose(timelines, event.currentTarget);
-        latest = visit;
-        const group = await unpack(visit.samples);
-        if (latest === visit) replace(samples, group.map(sampleCard));
+      const onclick = (event) => {
+        const adds = !event.shiftKey || button.ariaPressed !== "true";
+        if (!event.shiftKey) for (const other of views.keys()) other.ariaPressed = "false";
+        button.ariaPressed = String(adds);
+        show();
       };
-      const style = { "--solved": visit.solved / (visit.scored || 1) };
-      const title = visit.samples ? null : "Its samples did not fit in this report";
-      const label = [h("small", {}, `step ${visit.step}`), `${visit.solved}/${visit.scored}`];
-      return h("button", { onclick, style, title, disabled: !visit.samples }, label);
+      const button = h("button", {
+        onclick,
+        style: { "--solved": visit.solved / (visit.scored || 1) },
+        title: visit.samples ? null : "Its samples did not fit in this report",
+        disabled: !visit.samples,
+        "aria-pressed": String(run === chosenRun && (visit === open[0] || visit === open.at(-1))),
+      }, h("small", {}, `step ${visit.step}`), `${visit.solved}/${visit.scored}`);
+      views.set(button, () => groupView(run, visit));
+      return button;
     });
     timelines.append(h("div", {}, COMPARING && runName(run), h("div.visits", {}, buttons)));
-    if (run === chosenRun) start = buttons.findLast((button) => !button.disabled);
   }
   const key = h("div.legend", {},
     h("span", {}, "Logprob ", [0, -0.5, -1, -2, -5].map((logprob) => h("code", { style: { background: shade(logprob) } }, ` ${logprob} `))),
@@ -91,9 +93,16 @@ function showPrompt(detail, chosenRun, prompt) {
   replace(detail,
     h("pre.prompt", {}, prompt.text),
     h("p.note", {}, prompt.truth && ["Ground truth ", h("code", {}, prompt.truth), " · "], "prompt_id ", h("code", {}, prompt.id)),
-    h("h3", {}, "Samples solved at each visit"), timelines, key, samples,
+    h("p", {}, h("b", {}, "Samples solved at each visit "), h("small", {}, "Click one to read it. Shift-click to compare.")),
+    timelines, key, groups,
   ).scrollTop = 0;
-  start.click();
+  show();
+}
+
+function groupView(run, visit) {
+  const samples = h("div.samples");
+  unpack(visit.samples).then((group) => replace(samples, group.map(sampleCard)));
+  return [h("h3", {}, COMPARING && runName(run), `Step ${visit.step}`), samples];
 }
 
 async function unpack(packed) {

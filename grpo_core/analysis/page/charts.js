@@ -23,7 +23,7 @@ function smoothed(values) {
 }
 
 // `labels` names the curves to draw, by their keys. Returns null if no run has any of them.
-function chart(title, help, labels, { format = number, fromZero = true } = {}) {
+function chart(title, help, labels, { format = number } = {}) {
   const keys = Object.keys(labels).filter((key) => RUNS.some((run) => run.curves[key]));
   if (!keys.length) return null;
   const styleOf = (r, k) => ({ stroke: colour(COMPARING ? r : k), "stroke-dasharray": COMPARING ? DASHES[k % 4] : "" });
@@ -35,7 +35,7 @@ function chart(title, help, labels, { format = number, fromZero = true } = {}) {
   );
   const plot = svg("svg", { viewBox: `0 0 ${PLOT.width} ${PLOT.height}`, role: "img", "aria-label": title });
   const hidden = new Set();
-  const draw = () => drawLines(plot, lines.filter((line) => !hidden.has(line.key)), labels, format, fromZero);
+  const draw = () => drawLines(plot, lines.filter((line) => !hidden.has(line.key)), labels, format);
   redraws.push(draw);
   draw();
 
@@ -54,10 +54,10 @@ function chart(title, help, labels, { format = number, fromZero = true } = {}) {
   return h("figure.card", { "data-curves": keys.join(" ") }, caption, plot, showsLegend && h("div.legend", {}, legend));
 }
 
-function drawLines(plot, lines, labels, format, fromZero) {
+function drawLines(plot, lines, labels, format) {
   const all = lines.flatMap((line) => [Math.min(...line.values), Math.max(...line.values)]);
-  const low = Math.min(...all, fromZero || !all.length ? 0 : Infinity);
-  const high = Math.max(...all, fromZero || !all.length ? 0 : -Infinity);
+  const low = Math.min(...all, 0);
+  const high = Math.max(...all, 0);
   const levels = ticks(low, high > low ? high : low + 1);
   const x = (step) => PLOT.left + ((PLOT.right - PLOT.left) * step) / LAST_STEP;
   const y = (value) => PLOT.bottom - ((PLOT.bottom - PLOT.top) * (value - levels[0])) / (levels.at(-1) - levels[0]);

@@ -120,7 +120,7 @@ function datasets() {
       set.dataset || "no verifier",
       set.split,
       count(set.samples),
-      [h("span.before", {}, `${number(set.early)} → `), number(set.late)],
+      [h("span.before", {}, `${number(set.ends[0])} → `), number(set.ends[1])],
       percent(set.scored ? set.solved / set.scored : null),
       number(set.tokens / set.samples),
       percent(set.truncated / set.samples),
