@@ -36,7 +36,8 @@ COMMANDS = {
         "SELECT step, avg(list_avg(logprobs)), max(len(response_tokens)) FROM rollouts GROUP BY 1",
     ],
     "query of text": ["query", "SELECT count(*) FROM rollouts WHERE response LIKE '%the answer is 42%'"],
-    "rescore": ["rescore", "--non_stop_penalty", "--non_stop_penalty_value", "-1"],
+    # Each worker is a process, so a fixed number makes the memory the same on any machine.
+    "rescore": ["rescore", "--non_stop_penalty", "--num_reward_workers", "8"],
     "report": ["report"],
 }
 
@@ -89,7 +90,7 @@ def measure(run: Path, name: str, *words: str) -> tuple[float, float, float]:
                 peak = max(
                     peak, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)])
                 )
-            time.sleep(0.05)
+            time.sleep(0.2)
         if process.returncode:
             log.seek(0)
             raise subprocess.SubprocessError(log.read())

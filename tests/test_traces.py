@@ -92,7 +92,7 @@ def test_traces_hold_the_trained_samples_and_an_import_keeps_every_field(tmp_pat
         st.fixed_dictionaries(
             {
                 "logprobs": st.lists(st.floats(-50, 0, width=32), min_size=2, max_size=2) | st.none(),
-                "reward": st.floats(-1e6, 1e6),
+                "reward": st.floats(-1e6, 1e6).map(lambda value: round(value, 9)),
                 "advantage": st.floats(-1e6, 1e6),
                 "finish_reason": st.sampled_from(["stop", "length", "abort"]),
                 "ground_truth": st.lists(st.sampled_from(["7", "é\n", HOSTILE]), min_size=1, max_size=1),

@@ -94,7 +94,7 @@ def _groups(samples: list[TracedSample]) -> tuple[list[list[TracedSample]], bool
 
 
 def _settings_of(traces: SortedTraces, model: ImportedModel | None) -> dict[str, Any]:
-    most: Counter[str] = Counter()
+    most: Any = Counter()  # its `|=` keeps the larger of two values
     for step in traces.steps:
         samples = traces.samples(step)
         groups, _ = _groups(samples)
@@ -108,7 +108,7 @@ def _settings_of(traces: SortedTraces, model: ImportedModel | None) -> dict[str,
             "max_prompt_token_length": max(len(one.prompt[0]) // 4 for one in samples),
             "response_length": max(len(one.completion.tokens_T) for one in samples),
             "reward": max(one.reward for one in samples),
-            "is_scaled": not np.allclose(*spreads.T, rtol=1e-3, atol=1e-4),
+            "is_scaled": not np.allclose(spreads[:, 0], spreads[:, 1], rtol=1e-3, atol=1e-4),
         }
         tokens = [np.frombuffer(group[0].prompt[0], np.int32) for group in groups]
         largest = np.concatenate([*tokens, *(one.completion.tokens_T for one in samples)]).max()

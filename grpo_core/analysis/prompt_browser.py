@@ -41,7 +41,8 @@ def browse(run: StoredRun, groups: Mapping[str, pa.Table], budget: int) -> dict[
     candidates = list(_in_turn(groups, counts))
     visits = [visit for one in candidates for visit in one.visits]
     is_whole = len(candidates) == counts.total() and _cost(visits, cut=False) < budget
-    prompts, wanted, planned = [], defaultdict(list), 0
+    prompts: list[dict[str, Any]] = []
+    wanted, planned = defaultdict(list), 0
     for one in candidates:
         shown = one.visits if is_whole else _spread(one.visits, _SAMPLED_VISITS)
         if (cost := _cost(shown, cut=True)) > budget / 2:

@@ -98,7 +98,7 @@ class RunReader:
 
     def _select(self, run: StoredRun, urls: list[str], remote: RemoteFiles) -> str:
         """DuckDB computes no column that a query leaves out, so text is only decoded on request."""
-        paths = map(glob.escape if run.folder.storage.is_local else remote.add, urls)
+        paths = [glob.escape(url) if run.folder.storage.is_local else remote.add(url) for url in urls]
         # A run named `lr=1e-6` would otherwise gain a column `lr`.
         files = f"read_parquet([{', '.join(map(_literal, paths))}], hive_partitioning = false)"
         index = [one.name for one in self._runs].index(run.name)

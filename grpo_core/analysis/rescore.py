@@ -83,7 +83,7 @@ def _config(run: StoredRun, settings: Sequence[str] | dict[str, Any]) -> RunConf
 
 def _scoring(run: StoredRun, config: RunConfig) -> ScorerSpec:
     """Checks that every stored row can be scored."""
-    tokenizer, datasets = run.require_tokenizer(), set()
+    tokenizer, datasets = run.require_tokenizer(), set[str]()
     sql = "SELECT dataset, ground_truth, min(step) step, count(tool_info) episodes FROM rollouts GROUP BY ALL"
     has_episodes = False
     for batch in RunReader(run.folder.url).batches(sql):

@@ -73,7 +73,7 @@ def find_traces(url: str) -> TraceFiles:
         raise InputError(
             f"{url} holds the traces of {', '.join(runs[:20])}. Name a file of the one to import."
         )
-    shards, metadata = {}, {}
+    shards, metadata = dict[int, str](), {}
     for file in files:
         if file["kind"] == "rollouts":  # of a shard and its compressed copy, the first
             shards.setdefault(int(file["shard"] or 0), storage.url_of(file[0]))

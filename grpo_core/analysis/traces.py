@@ -78,6 +78,8 @@ def write_traces(run: StoredRun, url: str | None) -> tuple[str, int]:
     for step in run.steps:
         if step < progress.next_step:
             continue
+        if step > progress.next_step:
+            raise InputError(f"{run.log.url(progress.next_step)} is missing, but later steps exist.")
         lines = [to_json(line, ensure_ascii=True) + b"\n" for line in _lines(step, run.log.read(step)[0])]
         if lines:
             shard, data = f"{name}_rollouts_{progress.samples // SHARD_SAMPLES:06d}.jsonl", b"".join(lines)

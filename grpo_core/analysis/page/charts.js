@@ -34,7 +34,7 @@ function chart(title, help, labels, { format = number } = {}) {
     }),
   );
   const plot = svg("svg", { viewBox: `0 0 ${PLOT.width} ${PLOT.height}`, role: "img", "aria-label": title });
-  const hidden = new Set();
+  const hidden = new Set(COMPARING ? keys.slice(2) : []); // more would be a tangle
   const draw = () => drawLines(plot, lines.filter((line) => !hidden.has(line.key)), labels, format);
   redraws.push(draw);
   draw();
@@ -47,10 +47,10 @@ function chart(title, help, labels, { format = number } = {}) {
       draw();
     };
     const sample = svg("svg", { viewBox: "0 0 18 8" }, svg("path", { d: "M0 4H18", class: "line", ...style }));
-    return h("button", { "aria-pressed": "true", onclick }, sample, labels[key]);
+    return h("button", { "aria-pressed": String(!hidden.has(key)), onclick }, sample, labels[key]);
   });
   const caption = h("figcaption", {}, h("h3", {}, title), h("p", {}, help));
-  const showsLegend = keys.length > 1 || Object.keys(labels).length > 1 || keys[0].includes(":");
+  const showsLegend = Object.keys(labels).length > 1;
   return h("figure.card", { "data-curves": keys.join(" ") }, caption, plot, showsLegend && h("div.legend", {}, legend));
 }
 

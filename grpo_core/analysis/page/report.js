@@ -75,7 +75,7 @@ function curves() {
   };
   const averaged = RUNS.some((run) => run.averaged) && "Each point is the mean of neighbouring steps. ";
   return [
-    h("p.note", {}, averaged, "Click a legend to hide a line. ", h("label", {}, h("input", { type: "checkbox", checked: smoothing, onchange }), "Smooth")),
+    h("p.note", {}, averaged, "Click a legend to hide or show its line. ", h("label", {}, h("input", { type: "checkbox", checked: smoothing, onchange }), "Smooth")),
     h("div.charts", {},
       chart("Reward", "Mean of every sample drawn, filtered or not.", { reward: "training", eval_reward: "held-out" }),
       chart("pass@k", "Prompts with the full score in any of k samples.", passes, shares),
