@@ -38,7 +38,7 @@ class _Line(BaseModel):
     response_tokens: _Tokens
     reward: FiniteFloat
     advantage: FiniteFloat
-    finish_reason: str
+    finish_reason: str = Field(pattern=r"^[a-z_]+$")
     dataset: list[str] | str | None = None
     ground_truth: Any = None
     request_info: dict[str, Any] | None = None
@@ -111,6 +111,8 @@ class SortedTraces:
 
     def _sample(self, line: _Line, row: Row) -> TracedSample:
         tokens_T, info = np.array(line.response_tokens, np.int32), dict(line.request_info or NO_TOOLS)
+        if not isinstance(info.get("num_calls", 0), int):
+            raise InputError(f"{row.where}: num_calls should be a whole number.")
         logprobs_T = self._logprobs(line, row)
         mask_T = ~np.isnan(logprobs_T)
         if (tool_spans := info.pop("tool_spans", None)) is None and info.get("num_calls"):

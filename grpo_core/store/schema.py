@@ -114,13 +114,16 @@ def _group(rows: list[dict[str, Any]]) -> FilteredGroup:
 
 
 def _completion(row: dict[str, Any]) -> Completion:
+    info = json.loads(row["tool_info"] or "{}")
+    # Imported traces have them only in the second place.
+    turn_rewards = info.get("turn_rewards") or (info.get("rollout_state") or {}).get("rewards") or ()
     return Completion(
         row["response_tokens"],
         row["logprobs"],
         row["policy_versions"],
         row["finish_reason"],
         loss_mask_T=None if row["loss_mask"].all() else row["loss_mask"],
-        turn_rewards=tuple(json.loads(row["tool_info"] or "{}").get("turn_rewards") or ()),
+        turn_rewards=tuple(turn_rewards),
         tool_info=row["tool_info"],
     )
 
