@@ -42,7 +42,7 @@ class World:
 
         return generate
 
-    async def score(self, prompt, completions):
+    async def score(self, prompt, completions, memory, evolve):
         rewards = [self.reward(int(prompt.tokens_P[0]), index) for index in range(len(completions))]
         return [Score(reward, error="the judge is down" if reward is None else None) for reward in rewards]
 
@@ -50,12 +50,12 @@ class World:
         """As the flow does, with each call made `repeat` times at once. `early` draws before the sync."""
         for step in range(len(self.folder.rollouts.steps()), until):
             self.version = max(step - 1, 0) if early else step
-            draw = Draw(step, 0, self.config.sampling.num_unique_prompts_rollout)
+            draw, missing = Draw(step, 0), True
             await asyncio.gather(*(self.sampler.advance(self.version) for _ in range(repeat)))
-            while draw.groups:
+            while missing:
                 for call in (self.sampler.generate, self.sampler.score, self.sampler.filter):
                     (missing,) = set(await asyncio.gather(*(call(draw) for _ in range(repeat))))
-                draw = Draw(step, draw.round + 1, missing)
+                draw = Draw(step, draw.round + 1)
         return self
 
     def rows(self):
@@ -171,7 +171,7 @@ def test_the_driver_that_loses_the_race_for_a_step_stops(tmp_path):
         loser = World(tmp_path)
         await World(tmp_path).run(1)
         await loser.sampler.advance(0)
-        await loser.sampler.filter(Draw(0, 0, 3))
+        await loser.sampler.filter(Draw(0, 0))
 
     with pytest.raises(RunError, match="Another driver"):
         asyncio.run(go())
@@ -224,3 +224,36 @@ def test_the_gate_admits_what_fits_with_urgent_requests_first():
         await asyncio.gather(*tasks)
 
     asyncio.run(go())
+
+
+def test_a_sampler_that_takes_over_in_mid_step_starts_it_afresh(tmp_path):
+    options = {"active_sampling": True, "reward": lambda n, i: i * (n % 2), "async_steps": 0}
+
+    async def go():
+        world = World(tmp_path / "crashed", **options)
+        await world.sampler.advance(0)
+        number = 5  # the flow's count of rounds runs on
+        while await world.sampler.filter(Draw(0, number)):
+            number += 1
+        return world
+
+    def groups(world):
+        return [(row["group_id"], row["status"]) for row in world.rows()]
+
+    assert groups(asyncio.run(go())) == groups(run(tmp_path / "calm", 1, **options))
+
+
+def test_what_the_rewards_remember_and_what_they_cost_survives_a_resume(tmp_path):
+    class Remembering(World):
+        async def score(self, prompt, completions, memory, evolve):
+            times = int(memory or 0)
+            return [Score(times, {"cost/judge": 1.0}, memory=str(times + evolve)), Score(-1)]
+
+    async def go(until, **leaves):
+        return await Remembering(tmp_path, async_steps=0, **leaves).run(until)
+
+    asyncio.run(go(3))
+    with pytest.raises(RunError, match=r"cost \$15\.0+, and --llm_judge_budget is \$14"):
+        asyncio.run(go(8, llm_judge_budget=14))
+    rows = asyncio.run(go(8)).rows()[::2]
+    assert [row["reward"] for row in rows] == [row["epoch"] for row in rows]

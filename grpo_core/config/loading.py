@@ -15,7 +15,7 @@ from grpo_core.config.run_config import RunConfig
 from grpo_core.config.validation import validate
 from grpo_core.errors import InputError
 
-__all__ = ["REQUIRED_TO_TRAIN", "Resolved", "load_config", "resolve", "shipped_recipes"]
+__all__ = ["REQUIRED_TO_TRAIN", "Resolved", "given_settings", "load_config", "resolve", "shipped_recipes"]
 
 log = logging.getLogger("grpo")
 
@@ -73,13 +73,7 @@ def resolve(
 ) -> Resolved:
     """As `load_config`, but mistakes are returned. Only a recipe that cannot be parsed raises."""
     mistakes: list[str] = []
-    given: dict[str, Given] = {}
-    if recipe is not None:
-        given |= _by_name(read_recipe(recipe), mistakes)
-    given |= _by_name(_flatten(overrides or {}), mistakes)
-    # On the command line the last of a repeated flag wins: launch scripts end in "$@" to allow that.
-    given |= _by_name(read_flags(flags, mistakes), mistakes, last_wins=True)
-
+    given = _layered(recipe, flags, overrides, mistakes)
     values = base.leaves() if base else {}
     faults: dict[str, str] = {}
     for name, setting in given.items():
@@ -93,9 +87,30 @@ def resolve(
     config, conflicts = validate(values, faults)
     mistakes += [_mistake(given.get(name, Given(name, None)), fault) for name, fault in faults.items()]
     foreign = [setting for name, setting in given.items() if name not in all_leaves()]
-    unknown, unsupported = verifier_problems(config)
+    unknown = verifier_problems(config)
     notices, refusals = _explain(foreign, values, False), _explain(foreign, values, True)
-    return Resolved(config, mistakes + conflicts + unknown, notices, refusals + unsupported)
+    return Resolved(config, mistakes + conflicts + unknown, notices, refusals)
+
+
+def given_settings(
+    recipe: str | None = None,
+    flags: Sequence[str] = (),
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    base: RunConfig,
+) -> dict[str, Any]:
+    """Only the settings that the layers name, by their full names, as they come out over `base`."""
+    leaves = load_config(recipe, flags, overrides=overrides, base=base).leaves()
+    return {name: leaves[name] for name in _layered(recipe, flags, overrides, []) if name in leaves}
+
+
+def _layered(
+    recipe: str | None, flags: Sequence[str], overrides: Mapping[str, Any] | None, mistakes: list[str]
+) -> dict[str, Given]:
+    given = _by_name(read_recipe(recipe), mistakes) if recipe is not None else {}
+    given |= _by_name(_flatten(overrides or {}), mistakes)
+    # On the command line the last of a repeated flag wins: launch scripts end in "$@" to allow that.
+    return given | _by_name(read_flags(flags, mistakes), mistakes, last_wins=True)
 
 
 def _flatten(settings: Mapping[str, Any]) -> Iterator[Given]:
@@ -122,7 +137,7 @@ def _by_name(layer: Iterable[Given], mistakes: list[str], last_wins: bool = Fals
 
 def _check_not_a_section(setting: Given) -> None:
     name, sections = plain_name(setting.name), RunConfig.sections()
-    if setting.where and name in sections:
+    if setting.where and name in sections and name not in all_leaves():
         raise ValueError(
             f"is a section; under it go settings such as {next(iter(sections[name].model_fields))}"
         )
