@@ -10,8 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-quick lint install constraints
 
 demo: .venv/demo.stamp
-	$(BIN)/grpo train quickstart --run_name quickstart
-	$(BIN)/grpo report output/quickstart
+	$(BIN)/grpo train quickstart
 
 test: install
 	$(BIN)/pytest

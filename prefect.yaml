@@ -23,3 +23,15 @@ deployments:
         output_dir: ~/grpo-runs
     work_pool:
       name: grpo
+
+  - name: replay
+    description: Train a new run on another's stored rollouts, with no engine.
+    entrypoint: grpo_flows.replay:replay
+    work_pool:
+      name: grpo
+
+  - name: rescore
+    description: Score a run's rollouts again, under other rewards or filters.
+    entrypoint: grpo_flows.rescoring:rescore_run
+    work_pool:
+      name: grpo

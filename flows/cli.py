@@ -34,10 +34,12 @@ def _in_module(name: str) -> Callable[..., None]:
 def _train(recipe: str | None, flags: list[str]) -> None:
     options = Options("train")
     options.add_argument("--from", dest="source")
-    options.add_argument("--step")
+    options.add_argument("--step", type=int)
     branch, flags = options.parse_known_args(flags)
     if branch.source is not None:
-        import_module("grpo_flows.branch").command(branch.source, branch.step, recipe, flags)
+        from grpo_flows.launch import launch_branch
+
+        launch_branch(branch.source, branch.step, recipe, flags)
         return
     if branch.step is not None:
         raise InputError("--step needs --from RUN: it says where to branch from that run.")
@@ -55,12 +57,23 @@ def _resume(run: str, flags: list[str]) -> None:
     if "imported" in folder.require_record():
         raise InputError(f"{run} holds imported traces. To train on them, run `grpo replay`.")
     stored = folder.stored_config()
-    if not stored.data.dataset_mixer_list:
+    if not stored.data.dataset_mixer_list and not folder.require_record().get("origin"):
         raise InputError(f"{run} holds an evaluation. To repeat it, run `grpo eval` again.")
     config = load_config(None, flags, base=stored)
     if config.run_url != stored.run_url:
         raise InputError("--run_name and --output_dir cannot be changed by `grpo resume`: RUN gives both.")
     launch_training(config)
+
+
+def _replay(run: str, flags: list[str]) -> None:
+    options = Options("replay")
+    for name in ("first_step", "last_step", "checkpoint"):
+        options.add_argument(f"--{name}", type=int)
+    options.add_argument("--rescored")
+    choices, flags = options.parse_known_args(flags)
+    from grpo_flows.launch import launch_replay
+
+    launch_replay(run, flags, **vars(choices))
 
 
 def _eval(model: str, flags: list[str]) -> None:
@@ -94,7 +107,18 @@ COMMANDS = {
         ],
     ),
     "resume": Command("RUN", "Resume the run at this path or URL, with its stored settings.", _resume),
-    "replay": Command("RUN", "Train a new run from stored rollouts, with no engine.", _in_module("replay")),
+    "replay": Command(
+        "RUN",
+        "Train a new run from stored rollouts, with no engine.",
+        _replay,
+        ("run", "model", "loss", "optimizer", "checkpoints", "learners", "cluster", "tracking"),
+        [
+            ("--first_step N", "The first of RUN's steps to train on. Unset: 0."),
+            ("--last_step N", "The last. Unset: the last that is stored."),
+            ("--checkpoint N", "Start from RUN's weights after N steps. Unset: those before the first step."),
+            ("--rescored NAME", "Train on this result of `grpo rescore`."),
+        ],
+    ),
     "plan": Command("[RECIPE]", "Check the settings with no GPU or network. --json prints JSON.", _plan),
     "eval": Command("MODEL [RECIPE]", "Measure pass@k of a model on dataset_mixer_eval_list.", _eval),
     "score": Command("FILE", "Score the responses in a file.", _score, ("rewards", "data", "model")),
@@ -131,8 +155,8 @@ COMMANDS = {
         _in_module("export"),
         (),
         [
-            ("--format model|traces|sft|dpo", "The default is model. Traces are open-instruct's JSONL."),
-            ("--step N", "model: the checkpoint. Unset: the newest."),
+            ("--format model|adapter|traces|sft|dpo", "Unset: model. Traces are open-instruct's JSONL."),
+            ("--step N", "model, adapter: the checkpoint. Unset: the newest."),
             ("--model_dtype float32|bfloat16", "model: the default is float32."),
             ("--output PATH", "traces: a folder. sft, dpo: a JSONL file. Unset: in RUN."),
             ("--rescored NAME", "traces, sft, dpo: take the rewards from this result of `grpo rescore`."),
@@ -147,6 +171,17 @@ COMMANDS = {
         "Make a run from open-instruct's traces: their folder, or any one of their files.",
         _in_module("import_traces"),
         ("run", "model", "sampling", "rewards"),
+    ),
+    "serve": Command(
+        "",
+        "Run a Prefect server, a worker and the deployments, to start runs from the browser.",
+        _in_module("serve"),
+        (),
+        [
+            ("--host HOST", "Unset: loopback. Any other needs PREFECT_SERVER_API_AUTH_STRING=USER:PASSWORD."),
+            ("--port PORT", "Unset: 4200."),
+            ("--limit N", "Runs at a time. Unset: 1, since each takes this machine's GPUs."),
+        ],
     ),
 }
 
@@ -190,7 +225,7 @@ def _dispatch(words: list[str]) -> None:
         print("\n\n".join(filter(None, parts)))
     else:
         subject = _take_subject(rest)
-        if subject is None and not command.subject.startswith("["):
+        if subject is None and command.subject[:1].isalpha():
             raise InputError(f"{command.subject.split()[0].rstrip('.')} is missing. {_usage(name)}")
         command.run(subject, rest)
 
@@ -200,7 +235,7 @@ def _take_subject(words: list[str]) -> str | None:
 
 
 def _usage(name: str) -> str:
-    return f"Usage: grpo {name} {COMMANDS[name].subject} [--flag VALUE ...]"
+    return " ".join(filter(None, ["Usage: grpo", name, COMMANDS[name].subject, "[--flag VALUE ...]"]))
 
 
 def _overview() -> str:

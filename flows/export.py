@@ -18,6 +18,7 @@ logger = logging.getLogger("grpo")
 
 _FLAGS_OF = {
     "model": ("step", "model_dtype"),
+    "adapter": ("step",),
     "traces": ("output", "rescored"),
     "sft": ("output", "rescored", "min_reward"),
     "dpo": ("output", "rescored", "min_reward"),
@@ -37,8 +38,9 @@ def command(url: str, flags: Sequence[str]) -> None:
         if value is not None and name not in ("format", *_FLAGS_OF[options.format]):
             parser.error(f"--{name} does not go with --format {options.format}")
 
-    if options.format == "model":
-        print(_export_model(RunFolder(url), options.step, options.model_dtype or "float32"))
+    if options.format in ("model", "adapter"):
+        is_adapter = options.format == "adapter"
+        print(_export_model(RunFolder(url), options.step, options.model_dtype or "float32", is_adapter))
         return
     run = open_run(url, options.rescored)
     if not run.steps:
@@ -52,7 +54,7 @@ def command(url: str, flags: Sequence[str]) -> None:
     print(written)
 
 
-def _export_model(folder: RunFolder, step: int | None, dtype: str) -> str:
+def _export_model(folder: RunFolder, step: int | None, dtype: str, is_adapter: bool) -> str:
     record = folder.require_record()
     versions = folder.checkpoints.versions()
     version = folder.checkpoints.latest() if step is None else step
@@ -60,15 +62,24 @@ def _export_model(folder: RunFolder, step: int | None, dtype: str) -> str:
         found = f"Its checkpoints: {', '.join(map(str, versions))}." if versions else "It has none."
         raise InputError(f"{folder.url} has no such checkpoint. {found}")
 
-    name = export_name(version)
+    if step is not None and (damage := folder.checkpoints.damage(version)):
+        raise InputError(f"Checkpoint {version} is damaged: {damage}.")
+    name = export_name(version) + ("-adapter" if is_adapter else "")
     with quiet_terminal(Path(os.devnull)):
         import torch
         from transformers import AutoConfig
 
         from grpo_core.learner.conversion import checkpoint_weights
         from grpo_core.learner.export import export_model
+        from grpo_core.learner.lora_export import export_adapter, merged_weights
 
-        config = AutoConfig.for_model(**json.loads(folder.storage.read("tokenizer/config.json")))
-        weights = checkpoint_weights(config, folder.checkpoints.url(version), getattr(torch, dtype))
+        if is_adapter:
+            export_adapter(folder, version, name)
+            return folder.storage.url_of(name)
+        if folder.stored_config().optimizer.use_peft:
+            weights = merged_weights(folder, version, getattr(torch, dtype))
+        else:
+            config = AutoConfig.for_model(**json.loads(folder.storage.read("tokenizer/config.json")))
+            weights = checkpoint_weights(config, folder.checkpoints.url(version), getattr(torch, dtype))
         export_model(weights, dtype, tuple(record["stop_token_ids"]), folder.storage, name)
     return folder.storage.url_of(name)

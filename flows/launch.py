@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from prefect.exceptions import Abort
+
 from grpo_core.config import RunConfig
 from grpo_core.errors import GrpoError, InputError, LeaseError, RunError, StorageError
 from grpo_core.run.deriving import changes_to, plan_branch, plan_replay
@@ -64,7 +66,8 @@ def launch_evaluation(config: RunConfig) -> None:
 
 def _show_results(folder: RunFolder) -> None:
     print(f"The run is in {folder.url}")
-    print("  model/     the trained model\n  rollouts/  every sample\n  metrics/   a row per step")
+    print("  model/       the trained model\n  report.html  what happened, and why")
+    print("  rollouts/    every sample\n  metrics/     a row per step")
 
 
 @contextmanager
@@ -92,6 +95,8 @@ def _logged(folder: RunFolder) -> Iterator[None]:
                     raise
         except InputError:
             raise
+        except Abort:
+            raise RunError("Cancelled. The same command resumes the run.") from None
         except Exception as error:
             message = str(error) if isinstance(error, GrpoError) else f"{type(error).__name__}: {error}"
             raise RunError(f"{message}\nThe log is {folder.storage.url_of(LOG_FILE)}") from error

@@ -68,6 +68,6 @@ def _as_text(plan: dict[str, Any], config: RunConfig) -> str:
         *(f"  --{name} {as_words(value)}" for name, value in plan["settings"].items()),
     ]
     if plan["unsupported"]:
-        lines += ["", "Training does not support these flags yet, so `grpo train` will refuse them:"]
+        lines += ["", "`grpo train` will refuse these flags:"]
         lines += [f"  {line}" for line in plan["unsupported"]]
     return "\n".join(lines)

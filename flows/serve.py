@@ -13,6 +13,7 @@ from contextlib import closing, suppress
 from importlib.resources import as_file, files
 
 import httpx
+import psutil
 
 from grpo_core.errors import InputError, RunError
 from grpo_core.run.janitor import Janitor
@@ -27,7 +28,7 @@ STOP_SECONDS = 35  # a run gets Prefect's 30 to save a checkpoint
 _PREFECT = [sys.executable, "-m", "prefect", "--no-prompt"]
 
 
-def command(subject: None, flags: Sequence[str]) -> None:
+def command(subject: str | None, flags: Sequence[str]) -> None:
     parser = Options("serve")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=4200)
@@ -50,7 +51,9 @@ def command(subject: None, flags: Sequence[str]) -> None:
         server = start("server", "start", "--host", options.host, "--port", options.port)
         _wait_until_up(server, url)
         _deploy(environment, janitor.folder)
-        worker = start("worker", "start", "--pool", POOL, "--limit", options.limit, "--install-policy", "never")
+        worker = start(
+            "worker", "start", "--pool", POOL, "--limit", options.limit, "--install-policy", "never"
+        )
         logger.info("Start a run at %s/deployments", url)
         try:
             while server.poll() is None and worker.poll() is None:
@@ -107,8 +110,6 @@ def _deploy(environment: dict[str, str], scratch: str) -> None:
 
 def _stop_runs(worker: subprocess.Popen[bytes]) -> None:
     """While the server is still up to hear how they end."""
-    import psutil
-
     with suppress(psutil.Error):
         runs = psutil.Process(worker.pid).children()
         for run in runs:

@@ -19,11 +19,10 @@ logger = logging.getLogger("grpo")
 START_SECONDS = 300
 MAX_FIRST_STARTS = 3
 
-_SERVER_ENVIRONMENT = {
+SERVER_SETTINGS = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
     "PREFECT_SERVER_UI_API_URL": "/api",
-    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
     # The graph of a long run would freeze its page.
     "PREFECT_SERVER_FLOW_RUN_GRAPH_MAX_NODES": "1000",
     # Recording tasks one by one takes three times the CPU, and falls behind a fast run.
@@ -97,6 +96,7 @@ class _Server:
     def _keep_running(self) -> None:
         home, socket_fd = self._janitor.folder, self._listener.fileno()
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+        environment["PREFECT_SERVER_REGISTER_BLOCKS_ON_START"] = "false"
         while True:
             with self._lock:
                 if self._closed:
@@ -104,7 +104,7 @@ class _Server:
                 self._starts += 1
                 process = subprocess.Popen(
                     [sys.executable, "-m", __name__, str(socket_fd)],
-                    env=environment | _SERVER_ENVIRONMENT | {"PREFECT_HOME": home},
+                    env=environment | SERVER_SETTINGS | {"PREFECT_HOME": home},
                     cwd=home,
                     stdin=subprocess.DEVNULL,
                     pass_fds=[socket_fd],

@@ -15,17 +15,22 @@ from grpo_core.config import RunConfig
 from grpo_core.run.deriving import plan_training
 from grpo_core.run.origin import Origin
 from grpo_flows.logs import logs_to_prefect
+from grpo_tasks.alerts import Alerts
 from grpo_tasks.checkpoint import checkpoint
 from grpo_tasks.evaluate import evaluate
 from grpo_tasks.export import export
 from grpo_tasks.fetch import fetch
 from grpo_tasks.filter import filter_groups
+from grpo_tasks.flow_run import watched_flow_run
 from grpo_tasks.generate import generate
+from grpo_tasks.page import run_page
 from grpo_tasks.prepare import prepare
 from grpo_tasks.push import push_to_hub
+from grpo_tasks.report import report
 from grpo_tasks.run import Batch, Run, Weights, start_run
 from grpo_tasks.score import score
 from grpo_tasks.sync_weights import sync_weights
+from grpo_tasks.traces import save_traces
 from grpo_tasks.train import train_on
 
 
@@ -51,12 +56,16 @@ def train(
 
 
 def run_to_the_end(config: RunConfig, origin: Origin | None) -> str:
-    setup = prepare(config, origin)
-    if not setup.is_finished:
-        with start_run(setup) as run:
-            train_steps(run)
-    if setup.config.tracking.push_to_hub:
-        push_to_hub(setup)
+    alerts = Alerts(config)
+    with watched_flow_run(alerts.block_id), alerts.of_the_outcome():
+        setup = prepare(config, origin)
+        with run_page(setup):
+            if not setup.is_finished:
+                with start_run(setup) as run, alerts.of_stalls(lambda: run.team.learners.version):
+                    train_steps(run)
+                report(setup)
+        if setup.config.tracking.push_to_hub:
+            push_to_hub(setup)
     return setup.folder.url
 
 
@@ -66,6 +75,8 @@ def train_steps(run: Run) -> None:
     run.journal.begin_training()
     for batch in batches(run, weights.version):
         weights = publish(run, train_on(run, batch))
+        if run.config.tracking.save_traces:
+            save_traces(run, batch)
         if run.needs_checkpoint(weights):
             checkpoint(run, weights)
         run.journal.end_step()

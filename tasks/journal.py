@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from grpo_core.run.setup import RunSetup
-from grpo_core.run.symptoms import Symptoms
+from grpo_core.run.symptoms import GAP, Symptoms
 from grpo_core.store.metrics import MetricsTable
 from grpo_core.tracking.trackers import Trackers
 
@@ -20,7 +20,7 @@ class Journal:
     def __init__(self, setup: RunSetup, trackers: Trackers, first_step: int) -> None:
         self._setup, self._trackers = setup, trackers
         self._table = MetricsTable(setup.folder.storage)
-        self._symptoms = Symptoms()
+        self._symptoms = Symptoms(is_replay=not setup.generates)
         self._step = first_step - 1  # what comes before the first step belongs to none
         self._pending: defaultdict[int, dict[str, float]] = defaultdict(
             lambda: {f"time/{task}": 0.0 for task in _TASKS}
@@ -82,6 +82,8 @@ class Journal:
             self.record(step, metrics)
 
         status = f"reward {metrics['unfiltered_scores']:.2f}, {speed:,.0f} tokens/s"
+        if not self._setup.generates:
+            status += f", logprob gap {metrics.get(GAP, 0):.3f}"
         if step < self._setup.stored_steps:
             status = "caught up from stored rollouts"
         total = self._setup.total_steps

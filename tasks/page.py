@@ -64,7 +64,9 @@ class _Page:
             for card in cards:
                 content = {"data": card.data, "description": card.description}
                 if card.key not in self._ids:
-                    new = ArtifactCreate(key=card.key, type=card.type, flow_run_id=self._flow_run_id, **content)
+                    new = ArtifactCreate(
+                        key=card.key, type=card.type, flow_run_id=self._flow_run_id, **content
+                    )
                     self._ids[card.key] = client.create_artifact(new).id
                 elif card not in self._shown:
                     client.update_artifact(self._ids[card.key], ArtifactUpdate(**content))

@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from prefect.exceptions import TerminationSignal
+
 from grpo_core.cluster.team import Team, start_team
 from grpo_core.cluster.waiting import in_background
 from grpo_core.run.setup import RunSetup, claim_run
 from grpo_core.store.folder import export_name
 from grpo_core.tracking.trackers import open_trackers
+from grpo_tasks.flow_run import ignore_sigterm
 from grpo_tasks.journal import Journal
-from grpo_tasks.signals import before_stopping
 
 logger = logging.getLogger("grpo")
 
@@ -110,5 +112,9 @@ def start_run(setup: RunSetup) -> Iterator[Run]:
         start_team(setup, lease.lost) as team,
     ):
         run = Run(setup, team, Journal(setup, trackers, first_step=team.learners.version))
-        with before_stopping(run.checkpoint_if_it_fits):
+        try:
             yield run
+        except (KeyboardInterrupt, TerminationSignal):
+            ignore_sigterm()
+            run.checkpoint_if_it_fits()
+            raise

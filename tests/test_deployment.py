@@ -59,7 +59,7 @@ def test_a_deployment_trains_on_the_given_servers_and_shows_its_tasks(
     own = {"flow_runs": {"id": {"any_": [flow_run["id"]]}}}
     assert flow_run["state_type"] == "COMPLETED", worker.stderr
     each_step = dict.fromkeys(("generate", "score", "filter", "train", "sync_weights"), 3)
-    expected = each_step | {"prepare": 1, "checkpoint": 1, "export": 1}
+    expected = each_step | {"prepare": 1, "checkpoint": 1, "export": 1, "report": 1}
     done = {"task_runs": {"state": {"type": {"any_": ["COMPLETED"]}}}} | own
     wait_until(
         lambda: Counter(run["name"].split()[0] for run in read(api, "task_runs", **done)) == expected, 60

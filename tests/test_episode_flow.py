@@ -43,14 +43,25 @@ def test_a_run_killed_in_mid_episode_resumes_and_plays_no_stored_episode_again(
     recipe = write_recipe(tmp_path, model_folder("llama", head_scale=0.3), **settings)
     run = tmp_path / "run"
 
-    first = grpo("train", recipe, "--engine", "builtin", "--tools", "game.py:Game", cwd=tmp_path, env=prefect_server.env)
+    first = grpo(
+        "train",
+        recipe,
+        "--engine",
+        "builtin",
+        "--tools",
+        "game.py:Game",
+        cwd=tmp_path,
+        env=prefect_server.env,
+    )
     first.wait_until((tmp_path / "held").exists)
     first.process.kill()
     wait_until(lambda: not first.processes(), seconds=120)
     stored = {path: path.read_bytes() for path in (run / "rollouts").glob("*.parquet")}
     for name in ("hold", "played"):
         (tmp_path / name).unlink()
-    grpo("resume", run, "--engine", "vllm", "--vllm_enforce_eager", env=vllm_environment | prefect_server.env).finish()
+    grpo(
+        "resume", run, "--engine", "vllm", "--vllm_enforce_eager", env=vllm_environment | prefect_server.env
+    ).finish()
 
     assert len(stored) == 2 and all(path.read_bytes() == content for path, content in stored.items())
     samples = ds.dataset(run / "rollouts").to_table().to_pylist()

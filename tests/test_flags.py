@@ -104,7 +104,7 @@ def test_a_secret_is_refused_and_not_repeated():
 def test_every_mistake_is_reported_at_once():
     found = mistakes(
         "--sede 1 --temperature hot --kl_estimator 9 --load_ref_policy false --use_vllm_logprobs "
-        "--pack_length 8 --tools python",
+        "--pack_length 8 --tokenizer_name other",
         required=["model_name_or_path"],
     )
     assert sorted(mistake.split()[0] for mistake in found) == [
@@ -112,7 +112,7 @@ def test_every_mistake_is_reported_at_once():
         "--model_name_or_path:",
         "--sede:",
         "--temperature:",
-        "--tools:",
+        "--tokenizer_name:",
         "beta",
         "pack_length",
         "use_vllm_logprobs",
@@ -171,20 +171,20 @@ def test_only_what_affects_learning_renames_a_run():
 
 
 def test_flags_with_no_effect_get_one_notice(caplog):
-    config = load("--deepspeed_stage 3 --deepspeed_zpg 8 --oe_eval_tasks a,b --try_beaker_x --save_traces")
+    config = load(
+        "--deepspeed_stage 3 --deepspeed_zpg 8 --oe_eval_tasks a,b --try_beaker_x --send_slack_alerts"
+    )
     [notice] = caplog.messages
     assert config == RunConfig()
     assert "--deepspeed_stage, --deepspeed_zpg: there is no DeepSpeed" in notice
     assert "--oe_eval_tasks, --try_beaker_x: nothing is sent" in notice
-    assert "--save_traces: rollouts are always stored" in notice
+    assert "--send_slack_alerts: alert_block names" in notice
 
 
 def test_training_refuses_a_feature_that_would_change_what_is_learnt():
-    assert mistakes("--tools python --max_steps 3 --apply_evolving_rubric_reward") == [
-        "--tools, --max_steps: tools and environments are not supported yet",
-        "--apply_evolving_rubric_reward: rubric rewards are not supported yet",
-    ]
-    assert load("--apply_evolving_rubric_reward False") == RunConfig()
+    (mistake,) = mistakes("--model_name_or_path org/model --tokenizer_name_or_path org/other")
+    assert "own tokenizer is always used" in mistake
+    assert load("--tokenizer_name_or_path none") == RunConfig()
 
 
 def test_each_name_has_one_meaning():

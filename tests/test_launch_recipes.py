@@ -61,16 +61,10 @@ def test_a_launch_is_accepted_as_typed_or_refused_for_its_own_errors(recipe, pla
 
 
 @each_recipe
-def test_training_refuses_exactly_what_the_plan_says_it_will(recipe, planned):
+def test_training_takes_every_launch_that_the_plan_takes(recipe, planned):
     result = planned(repaired(recipe))
-    needs_more = any(re.match("tools|code_|llm_judge", name) for name in recipe["flags"])
-    assert bool(result["unsupported"]) == needs_more
-    if needs_more:
-        with pytest.raises(InputError) as caught:
-            load_config(flags=repaired(recipe))
-        assert [line.strip() for line in str(caught.value).splitlines()[1:]] == result["unsupported"]
-    else:
-        assert load_config(flags=repaired(recipe)).run_url == result["run_folder"]
+    assert not result["unsupported"]
+    assert load_config(flags=repaired(recipe)).run_url == result["run_folder"]
 
 
 @pytest.mark.parametrize(
@@ -99,11 +93,11 @@ def test_the_text_shows_the_folder_what_is_unsupported_and_settings_that_can_be_
     supported = (
         MINIMAL + "--output_dir s3://b/runs --run_name a --stop_strings 'Q: ' --dataset_mixer_list o/d 1 "
     )
-    plan.run(None, shlex.split(supported + "--tools python"), as_json=False)
+    plan.run(None, shlex.split(supported + "--tokenizer_name org/other"), as_json=False)
     summary, settings, unsupported = capsys.readouterr().out.split("\n\n")
     assert "s3://b/runs/a" in summary
     assert "1,562, each of 16 prompts x 4 samples" in summary
-    assert "--tools: tools and environments are not supported yet" in unsupported
+    assert "--tokenizer_name: the model's own tokenizer" in unsupported
     config = load_config(flags=shlex.split(supported))
     assert load_config(flags=shlex.split(settings.partition("\n")[2])) == config
     assert config.data.warnings()
@@ -138,7 +132,6 @@ def test_unknown_verifiers_are_reported_with_other_mistakes_and_missing_files(pl
     assert caplog.messages == ["--reward_functions absent.py: no such file."]
 
 
-def test_a_remapped_verifier_is_known_and_a_judge_is_unsupported(planned):
+def test_a_remapped_verifier_is_known(planned):
     result = planned((MINIMAL + "--verifier Mine --remap_verifier mine=GSM8K other=rubric").split())
-    (line,) = result["unsupported"]
-    assert "'rubric' is not supported" in line
+    assert result["settings"]["verifier"].lower() == "mine"

@@ -45,7 +45,10 @@ class Digest:
         cards = [Card("progress", "progress", 100 * done / self._total_steps, progress)]
         if done:
             if self._samples[0] != done:
-                self._samples = (done, self._folder.storage.scan(self._folder.rollouts.name(done - 1), self._groups))
+                self._samples = (
+                    done,
+                    self._folder.storage.scan(self._folder.rollouts.name(done - 1), self._groups),
+                )
             cards += [
                 Card("reward", "image", _curve(self._rewards, self._held_out), "Mean reward, by step"),
                 Card("metrics", "markdown", _table(self._latest), f"The metrics of step {done - 1}"),
@@ -70,7 +73,9 @@ class Digest:
 
     def _groups(self, file: IO[bytes]) -> str:
         columns = ["group_id", "prompt_tokens", "response_tokens", "reward", "status"]
-        first_rows = next(pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(32, columns=columns))
+        first_rows = next(
+            pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(32, columns=columns)
+        )
         groups = itertools.groupby(first_rows.to_pylist(), lambda row: row["group_id"])
         parts = []
         for group_id, members in itertools.islice(groups, GROUPS):
@@ -83,7 +88,9 @@ class Digest:
 
     def _text(self, tokens: list[int]) -> str:
         text = self._tokenizer.decode(tokens, skip_special_tokens=False)
-        return text if len(text) <= CHARACTERS else f"{text[: CHARACTERS // 2]} […] {text[-CHARACTERS // 2 :]}"
+        return (
+            text if len(text) <= CHARACTERS else f"{text[: CHARACTERS // 2]} […] {text[-CHARACTERS // 2 :]}"
+        )
 
     def _files(self) -> str:
         folder, storage = self._folder, self._folder.storage

@@ -86,7 +86,7 @@ class EngineActor(_Supervised):
             MAX_SAMPLES,
             seed,
             source.trust_remote_code,
-            config.cluster.deterministic,
+            config.engines.deterministic,
         )
         if hardware.engine == "vllm":
             from grpo_core.generation.vllm_engine import VllmEngine

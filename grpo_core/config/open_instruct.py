@@ -37,45 +37,16 @@ FOREIGN_FLAGS = (
         "eval_priority eval_workspace gs_*",
         "nothing is sent to Ai2's cluster; evaluation runs here (see local_eval_every)",
     ),
-    ForeignFlags(
-        "save_traces rollouts_save_path", "rollouts are always stored, as Parquet in the run folder"
-    ),
     ForeignFlags("checkpoint_state_dir", "checkpoints live in the run folder (see output_dir)"),
     ForeignFlags("vllm_sync_backend", "weight_transport chooses how weights reach the engines"),
     ForeignFlags("backend_timeout", "task_timeout limits every wait"),
     ForeignFlags("verbose", "there is one level of logging, and every sample is in the run folder"),
-    ForeignFlags("send_slack_alerts", "no Slack alert is sent; a Prefect automation can send one"),
-    ForeignFlags(
-        "reward_aggregator mask_tool_use pass_tools_to_chat_template",
-        "a sample is one turn, with no tools or environment, so every value trains the same",
-    ),
+    ForeignFlags("send_slack_alerts", "alert_block names where alerts go"),
     ForeignFlags(
         "tokenizer_name*",
         "the model's own tokenizer is always used, so this can only repeat model_name_or_path",
         changes_learning=True,
         may_repeat="model_name_or_path",
-    ),
-    ForeignFlags(
-        "tools tool_call_names tool_configs tool_parser_type max_steps per_turn_max_tokens pool_size "
-        "only_reward_good_outputs",
-        "tools and environments are not supported yet",
-        changes_learning=True,
-    ),
-    ForeignFlags(
-        "code_api_url code_max_execution_time code_pass_rate_reward_threshold code_apply_perf_penalty",
-        "code rewards are not supported yet",
-        changes_learning=True,
-    ),
-    ForeignFlags(
-        "llm_judge_model llm_judge_max_tokens llm_judge_max_context_length llm_judge_temperature "
-        "llm_judge_timeout",
-        "LLM judges are not supported yet",
-        changes_learning=True,
-    ),
-    ForeignFlags(
-        "apply_evolving_rubric_reward max_active_rubrics",
-        "rubric rewards are not supported yet",
-        changes_learning=True,
     ),
 )
 
@@ -98,7 +69,12 @@ _SHARED = """
     total_episodes trust_remote_code use_rho_correction use_vllm_logprobs verification_reward
     vllm_enable_prefix_caching vllm_enforce_eager vllm_gpu_memory_utilization vllm_num_engines
     vllm_tensor_parallel_size vllm_top_p wandb_entity wandb_project_name warmup_ratio weight_decay
-    with_tracking gradient_checkpointing sequence_parallel_size
+    with_tracking gradient_checkpointing sequence_parallel_size save_traces rollouts_save_path
+    reward_aggregator mask_tool_use pass_tools_to_chat_template tools tool_call_names tool_configs
+    tool_parser_type max_steps per_turn_max_tokens pool_size only_reward_good_outputs code_api_url
+    code_max_execution_time code_pass_rate_reward_threshold code_apply_perf_penalty llm_judge_model
+    llm_judge_max_tokens llm_judge_max_context_length llm_judge_temperature llm_judge_timeout
+    apply_evolving_rubric_reward max_active_rubrics
 """
 SHARED_NAMES = frozenset(_SHARED.split())
 """Settings named as in open-instruct. A prefix tries these first, so a new setting breaks no old script."""

@@ -18,8 +18,6 @@ class ClusterConfig(Section):
     """Seconds of silence after which an actor is replaced, or a driver loses the run."""
     storage_timeout: float = Field(600.0, ge=0)
     """Seconds for which a failing read or write of the run folder is tried again."""
-    deterministic: bool = False
-    """Generate one group at a time, each sample from its own seed. Slower, and repeatable on a CPU."""
 
 
 class CheckpointConfig(Section):

@@ -8,7 +8,7 @@ _HUB_NAME = r"\w[\w.-]*"
 
 
 class TrackingConfig(Section):
-    """Trackers, traces and the Hugging Face Hub. Metrics always go to the run folder too."""
+    """Trackers, traces, alerts and the Hugging Face Hub. Metrics always go to the run folder too."""
 
     with_tracking: bool = False
     """Log to Weights & Biases. Needs the `wandb` extra, and `WANDB_API_KEY` or `wandb login`."""
@@ -22,6 +22,10 @@ class TrackingConfig(Section):
     """Also write the trained samples as open-instruct's trace JSONL, after each step."""
     rollouts_save_path: str | None = Field(None, min_length=1)
     """The folder or fsspec URL for `save_traces`. Unset: `traces/` in the run folder."""
+    alert_block: str | None = Field(None, pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")
+    """A Prefect notification block, as `slack-webhook/NAME`, to tell of a failure, a stall or the end."""
+    stall_alert_minutes: float = Field(60.0, ge=0)
+    """A step that has taken this long counts as a stall. 0 is never."""
     push_to_hub: bool = False
     """Upload the final model and a model card to the Hub. Needs `HF_TOKEN` or `hf auth login`."""
     hf_repo_id: str | None = Field(None, pattern=rf"^({_HUB_NAME}/)?{_HUB_NAME}$")

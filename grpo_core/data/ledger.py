@@ -1,5 +1,6 @@
 """Which prompt comes next."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Self
 
@@ -23,11 +24,17 @@ class Ledger:
         self._epoch, self._order = -1, np.arange(0)
 
     @classmethod
-    def after(cls, commits: Sequence[Footer], size: int, seed: int) -> Self:
+    def after(cls, commits: Sequence[Footer], size: int, seed: int, mixture: str) -> Self:
+        """A new `mixture` starts at an epoch that no earlier one has used, so `group_id` stays unique."""
         ledger = cls(size, seed)
         for commit in commits:
-            ledger.cursor = commit.cursor
-            ledger.retire(commit.retired)
+            if commit.mixture == mixture:
+                ledger.cursor = commit.cursor
+                ledger.retire(commit.retired)
+            else:
+                epochs = math.ceil(commit.cursor / commit.mixture_size) if commit.mixture_size else 1
+                used_ids = max(commit.cursor, epochs * commit.mixture_size)
+                ledger.cursor = size * max(epochs, math.ceil(used_ids / size))
         return ledger
 
     def retire(self, positions: Iterable[int]) -> None:

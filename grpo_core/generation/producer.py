@@ -33,10 +33,14 @@ class GroupProducer:
         self._idle_since: float | None = None  # until the first group, the engines are still loading
         self._idle_seconds = 0.0
 
-    def start(self, slot: Slot, prompt: Prompt, request: Request, memory: str | None = None, evolve: bool = False) -> PendingGroup:
+    def start(
+        self, slot: Slot, prompt: Prompt, request: Request, memory: str | None = None, evolve: bool = False
+    ) -> PendingGroup:
         """`memory` is what the rewards last remembered of this prompt, and `evolve` lets them add to it."""
         generated = asyncio.create_task(self._generate(prompt, request))
-        return PendingGroup(generated, asyncio.create_task(self._score(slot, prompt, generated, memory, evolve)))
+        return PendingGroup(
+            generated, asyncio.create_task(self._score(slot, prompt, generated, memory, evolve))
+        )
 
     def take_idle_seconds(self) -> float:
         """How long no engine had work, since this was last asked."""

@@ -53,7 +53,8 @@ class Sampler:
         self._config, self._prompts, self._stop_token_ids = config, prompts, stop_token_ids
         self._producer, self._log, self._reward_hashes = producer, log, dict(reward_hashes or {})
         commits = log.footers()
-        self._ledger = Ledger.after(commits, len(prompts), config.run.seed)
+        self._mixture = f"{prompts.fingerprint if isinstance(prompts, PromptSet) else ''}/{config.run.seed}"
+        self._ledger = Ledger.after(commits, len(prompts), config.run.seed, self._mixture)
         self._step = len(commits)  # the one being drawn
         self._admitted_until = self._step  # steps before this have had their prompts admitted
         self._queue: deque[_Admitted] = deque()
@@ -156,7 +157,16 @@ class Sampler:
         }
         memories = {g.group.prompt.prompt_id: memory for g in groups if (memory := g.group.scores[0].memory)}
         settings = config.model_dump(mode="json")
-        footer = Footer(settings, metrics, cursor, retired, self._reward_hashes, memories)
+        footer = Footer(
+            settings,
+            metrics,
+            cursor,
+            retired,
+            self._reward_hashes,
+            memories,
+            self._mixture,
+            len(self._prompts),
+        )
         await asyncio.to_thread(
             lambda: self._log.commit(step, to_table(step, groups, len(self._prompts)), footer)
         )

@@ -77,9 +77,11 @@ class TrainState:
         """Wraps a forward and backward pass, so that replicas exchange gradients only after the last."""
         return self._module._train_microbatch_context(index, count)
 
-    def apply_gradient(self, learning_rate: float, options: OptimizerConfig) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, the update is skipped."""
+    def apply_gradient(self, learning_rate: float, options: OptimizerConfig, loss: Tensor) -> float:
+        """Returns the gradient's norm before clipping. Unless that is finite, the update is skipped."""
         norm = self._module._clip_grad_norm(options.max_grad_norm).item()
+        if not math.isfinite(loss.item()):
+            norm = math.nan
         if math.isfinite(norm):
             for group in self.optimizer.param_groups:
                 group.update(lr=learning_rate, weight_decay=options.weight_decay)

@@ -43,6 +43,10 @@ def train_step(
     """`config` gives the algorithm: the settings stored with the step. Packing follows `state.config`."""
     started = time.perf_counter()
     options, temperature = config.optimizer, config.sampling.temperature
+    updates_per_step = options.num_epochs * options.num_mini_batches
+    if not samples:  # new rewards can leave a replayed step with none
+        rate = learning_rate(step * updates_per_step, config.num_training_steps * updates_per_step, options)
+        return {"lr": rate, "learner_loss_tokens": 0, "optim/skipped_updates": 0}
     parts = np.array_split(np.arange(len(samples)), options.num_mini_batches)
     minibatches = [_pack(state, [samples[i] for i in part]) for part in parts if len(part)]
 
@@ -55,20 +59,19 @@ def train_step(
                     micro.old_logprobs_T, _ = state.policy(micro.row, temperature)
 
     means = TokenMeans(state.device)
-    updates_per_step = options.num_epochs * options.num_mini_batches
     losses, norms = [], []
     for epoch in range(options.num_epochs):
         for index, minibatch in enumerate(minibatches):
             update = step * updates_per_step + epoch * options.num_mini_batches + index
             rate = learning_rate(update, config.num_training_steps * updates_per_step, options)
             losses.append(_accumulate_gradient(state, minibatch, config, means))
-            norms.append(state.apply_gradient(rate, options))
+            dist.all_reduce(losses[-1])
+            norms.append(state.apply_gradient(rate, options, losses[-1]))
 
     if (every := config.loss.ref_policy_update_freq) and (step + 1) % every == 0:
         state.move_reference(config.loss.alpha)
 
     mean_loss = torch.stack(losses).mean()
-    dist.all_reduce(mean_loss)
     metrics = means.over_all_ranks()
     seconds = time.perf_counter() - started
     loss_tokens = sum(minibatch.loss_tokens for minibatch in minibatches)

@@ -9,7 +9,8 @@ from grpo_core.run.inputs import Inputs
 from grpo_core.store.folder import RunFolder
 
 # Changing one of these would change what the stored steps do to the model.
-_FIXED = ("load_ref_policy", "ref_policy_update_freq")
+_FIXED: tuple[str, ...] = ("load_ref_policy", "ref_policy_update_freq", "optimizer_type")
+_FIXED += ("use_peft", "lora_r", "lora_alpha", "lora_target_modules")
 
 
 def changed_settings(folder: RunFolder, config: RunConfig) -> dict[str, str]:

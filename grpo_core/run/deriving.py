@@ -67,7 +67,7 @@ def plan_replay(
     checkpoint: int | None = None,
     rescored: str | None = None,
 ) -> tuple[RunConfig, Origin]:
-    """Trains on `first_step` to `last_step`, from the weights that the source had after `checkpoint` steps."""
+    """Trains on `first_step` to `last_step`, from the source's weights after `checkpoint` steps."""
     source = RunFolder(url)
     base, stored = _base(source, changes), _stored_steps(source)
     check_replay_takes(changes)

@@ -6,18 +6,25 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from tokenizers import Tokenizer
+
+from grpo_core.algorithm.checks import check_custom_code
+from grpo_core.algorithm.custom import CustomCode
 from grpo_core.config import RunConfig
 from grpo_core.config.lookups import missing_files, verifier_problems
+from grpo_core.config.rewards import RewardConfig
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.data.prompts import load_prompts
 from grpo_core.envs.toolbox import Toolbox
 from grpo_core.errors import InputError
+from grpo_core.generation.engine import check_vllm_installed
 from grpo_core.generation.episode import EpisodeSpec
 from grpo_core.generation.memory import ModelShape
 from grpo_core.models.families import check_supported
 from grpo_core.models.source import ModelSource, resolve_model
 from grpo_core.rewards.scorer import ScorerSpec, check_ground_truth, prepare_scoring
 from grpo_core.run.episodes import prepare_episodes
+from grpo_core.store.folder import MODEL_CONFIGS, RunFolder
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,9 @@ class Inputs:
     scoring: ScorerSpec
     tokenizer_files: dict[str, bytes] = field(repr=False)
     """With the chat template in use."""
-    episodes: EpisodeSpec = field(default_factory=EpisodeSpec)
+    episodes: EpisodeSpec
+    custom_code: dict[str, CustomCode] = field(repr=False)
+    """By the setting that names it."""
 
 
 def check_inputs(config: RunConfig) -> Inputs:
@@ -40,12 +49,11 @@ def check_inputs(config: RunConfig) -> Inputs:
     """
     if problems := [*verifier_problems(config), *missing_files(config)]:
         raise InputError("\n".join(problems))
+    if config.engines.engine == "vllm":
+        check_vllm_installed()
     trains = bool(config.data.dataset_mixer_list)
-    source = resolve_model(config.model)
-    if trains:
-        check_supported(source.name, source.read_json("config.json"))
-    hf_config, tokenizer = source.hf_config().get_text_config(), source.tokenizer()
-    _check_sizes(config, hf_config, tokenizer)
+    custom_code = check_custom_code(config) if trains else {}
+    source, tokenizer = _open_model(config, trains)
 
     check, remap = partial(check_ground_truth, config.rewards), config.rewards.remap
     toolbox = Toolbox(config.tools, config.rewards.allow_unsandboxed_code)
@@ -59,19 +67,61 @@ def check_inputs(config: RunConfig) -> Inputs:
     scoring = prepare_scoring(config.rewards, datasets, tokenizer_json, environment_rewards=rewarded)
     episodes = prepare_episodes(config, toolbox, prompts.tools | eval_prompts.tools, tokenizer)
 
-    with TemporaryDirectory() as scratch:
-        tokenizer.save_pretrained(scratch)
-        files = {path.name: path.read_bytes() for path in Path(scratch).iterdir() if path.is_file()}
+    shape, stop_token_ids = _check_weights(config, source, trains), source.stop_token_ids(tokenizer)
+    files = _files_of(tokenizer)
+    return Inputs(source, shape, stop_token_ids, prompts, eval_prompts, scoring, files, episodes, custom_code)
 
+
+def check_replay_inputs(config: RunConfig, sampled_in: RunFolder) -> Inputs:
+    """A replay needs no data, tools or rewards: only a model to which the stored ids mean the same."""
+    custom_code = check_custom_code(config)
+    source, tokenizer = _open_model(config, trains=True)
+    storage = sampled_in.storage
+    names = [name for name in storage.names("tokenizer") if name not in MODEL_CONFIGS and name[0] != "."]
+    files = {
+        name: storage.read(f"tokenizer/{name}") for name in names
+    }  # they have the template that was used
+    if "tokenizer.json" not in files:  # imported traces may have none
+        files = _files_of(tokenizer)
+    elif Tokenizer.from_buffer(files["tokenizer.json"]).get_vocab() != tokenizer.get_vocab():
+        raise InputError(
+            f"--model_name_or_path {source.name} has another tokenizer than {sampled_in.url}, so the stored "
+            "tokens would mean something else to it."
+        )
+    shape, stop_token_ids = _check_weights(config, source, trains=True), source.stop_token_ids(tokenizer)
+    no_scoring = prepare_scoring(RewardConfig(), (), "")
+    return Inputs(
+        source, shape, stop_token_ids, PromptSet(), PromptSet(), no_scoring, files, EpisodeSpec(), custom_code
+    )
+
+
+def _open_model(config: RunConfig, trains: bool) -> tuple[ModelSource, Any]:
+    source = resolve_model(config.model)
+    if trains:
+        check_supported(source.name, source.read_json("config.json"))
+    tokenizer = source.tokenizer()
+    _check_sizes(config, source.hf_config().get_text_config(), tokenizer)
+    return source, tokenizer
+
+
+def _check_weights(config: RunConfig, source: ModelSource, trains: bool) -> ModelShape:
+    hf_config = source.hf_config().get_text_config()
     if trains:
         # OLMo-core takes seconds to import, which an evaluation or an earlier mistake need not wait for.
         from grpo_core.learner.conversion import check_round_trip
+        from grpo_core.learner.layout import check_layout
 
+        check_layout(config, hf_config)
         check_round_trip(source)
     else:
         source.weight_files()  # fetches them, and refuses any that cannot be read
-    shape, stop_token_ids = ModelShape.of(hf_config), source.stop_token_ids(tokenizer)
-    return Inputs(source, shape, stop_token_ids, prompts, eval_prompts, scoring, files, episodes)
+    return ModelShape.of(hf_config)
+
+
+def _files_of(tokenizer: Any) -> dict[str, bytes]:
+    with TemporaryDirectory() as scratch:
+        tokenizer.save_pretrained(scratch)
+        return {path.name: path.read_bytes() for path in Path(scratch).iterdir() if path.is_file()}
 
 
 def _check_sizes(config: RunConfig, hf_config: Any, tokenizer: Any) -> None:

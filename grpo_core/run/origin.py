@@ -70,13 +70,15 @@ class Origin:
 
 
 def inherit(origin: Origin, folder: RunFolder) -> None:
-    """Copies the kept steps, their metrics, evaluations and last checkpoint. May be repeated after a crash."""
+    """Copies the kept steps, with their metrics, evaluations and last checkpoint. It may be repeated."""
     source, kept = origin.source, origin.kept_steps
     names = source.storage.files("code")  # of a custom loss
     if kept:
         logger.info("Taking the first %d steps of %s.", kept, source.url)
-        names += [f"rollouts/{step:06d}.parquet" for step in range(kept)]
-        names += [f"eval/{version:06d}.parquet" for version in source.evaluations.steps() if version <= kept]
+        names += [source.rollouts.name(step) for step in range(kept)]
+        names += [
+            source.evaluations.name(version) for version in source.evaluations.steps() if version <= kept
+        ]
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda name: folder.storage.copy(source.storage, name), names))
     if not kept:

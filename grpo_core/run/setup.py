@@ -116,6 +116,9 @@ def record_run(setup: RunSetup) -> None:
         "origin": setup.origin and asdict(setup.origin),
     }
     folder.write_record(record)
+    for code in inputs.custom_code.values():
+        for name, content in code.files.items():
+            folder.storage.write(name, content)
     if not setup.stored_steps:
         # An earlier start that never stored a step may have evaluated another model or other prompts.
         for name in ("eval", "metrics", "tokenizer"):
@@ -199,6 +202,7 @@ def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder) -> RunConfig:
             **config.data.with_absolute_paths().model_dump(),
             "reward_functions": config.rewards.with_absolute_paths().reward_functions,
             "tools": config.tools.with_absolute_paths().tools,
+            **{name: code.reference_in(folder.url) for name, code in inputs.custom_code.items()},
             "output_dir": folder.url.rpartition("/")[0] or "/",
             "model_name_or_path": inputs.source.name,
             "model_revision": inputs.source.revision,

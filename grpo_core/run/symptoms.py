@@ -8,11 +8,12 @@ from grpo_core.errors import RunError
 MAX_SKIPPED_STEPS = 10
 WINDOW_STEPS = 5
 HARMLESS_GAP = 0.1  # nats a token. bfloat16 kernels alone give 0.01 to 0.05.
-_GAP = "debug/vllm_vs_local_logprob_diff_mean"
+GAP = "debug/vllm_vs_local_logprob_diff_mean"
 
 
 class Symptoms:
-    def __init__(self) -> None:
+    def __init__(self, is_replay: bool = False) -> None:
+        self._is_replay = is_replay
         self._skipped_in_a_row = 0
         self._gaps: list[float] = []
         self._reported_gap = HARMLESS_GAP / 2
@@ -33,13 +34,17 @@ class Symptoms:
 
     def _gap(self, step: int, metrics: Mapping[str, float]) -> list[str]:
         """Speaks when the gap passes what is harmless, and again each time that it doubles."""
-        if _GAP not in metrics:
+        if GAP not in metrics:
             return []
-        self._gaps = [*self._gaps, metrics[_GAP]][-WINDOW_STEPS:]
+        self._gaps = [*self._gaps, metrics[GAP]][-WINDOW_STEPS:]
         if len(self._gaps) < WINDOW_STEPS or not (gap := median(self._gaps)) > 2 * self._reported_gap:
             return []
         self._reported_gap = gap
-        if (lag := metrics.get("num_steps_off_policy", 0)) >= 0.5:
+        if self._is_replay:
+            cause = (
+                "The replay has drifted from the policy that sampled its rollouts, which now teach it less."
+            )
+        elif (lag := metrics.get("num_steps_off_policy", 0)) >= 0.5:
             cause = (
                 f"The samples are {lag:.1f} steps old, so the policy is probably moving too fast for that: "
                 "lower --learning_rate or --async_steps."

@@ -36,6 +36,9 @@ class Footer:
     """Of the code of the user's reward functions that scored this step."""
     memories: dict[str, str] = field(default_factory=dict)
     """By `prompt_id`: each `Score.memory` that this step changed."""
+    mixture: str = ""
+    """Stands for the prompts and the seed that `cursor` and `retired` refer to. A branch may change them."""
+    mixture_size: int = 0
 
 
 class StepLog:
@@ -45,21 +48,21 @@ class StepLog:
         self._storage, self._folder = storage, folder
 
     def __contains__(self, step: int) -> bool:
-        return self._storage.exists(self._name(step))
+        return self._storage.exists(self.name(step))
 
     def steps(self) -> list[int]:
         names = self._storage.names(self._folder)
         return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"(\d+)\.parquet", name)))
 
     def url(self, step: int) -> str:
-        return self._storage.url_of(self._name(step))
+        return self._storage.url_of(self.name(step))
 
     def commit(self, step: int, table: pa.Table, footer: Footer) -> None:
         sink = pa.BufferOutputStream()
         table = table.replace_schema_metadata({_FOOTER_KEY: json.dumps(asdict(footer))})
         pq.write_table(table, sink, compression="zstd", write_page_checksum=True, **_ENCODINGS)
         try:
-            self._storage.create(self._name(step), sink.getvalue().to_pybytes())
+            self._storage.create(self.name(step), sink.getvalue().to_pybytes())
         except FileExistsError:
             raise RunError(
                 f"Another driver has already written {self.url(step)}, so this one "
@@ -67,7 +70,7 @@ class StepLog:
             ) from None
 
     def read(self, step: int, columns: list[str] | None = None) -> tuple[pa.Table, Footer]:
-        data = self._storage.read(self._name(step))
+        data = self._storage.read(self.name(step))
         try:
             file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
             return file.read(columns), _footer_of(file)
@@ -75,7 +78,7 @@ class StepLog:
             raise self._damaged(step, error) from error
 
     def footer(self, step: int) -> Footer:
-        with self._storage.open(self._name(step)) as stream:
+        with self._storage.open(self.name(step)) as stream:
             try:
                 return _footer_of(pq.ParquetFile(stream))
             except (pa.ArrowInvalid, KeyError) as error:
@@ -89,7 +92,7 @@ class StepLog:
         with ThreadPoolExecutor(16) as pool:
             return list(pool.map(self.footer, steps))
 
-    def _name(self, step: int) -> str:
+    def name(self, step: int) -> str:
         return f"{self._folder}/{step:06d}.parquet"
 
     def _damaged(self, step: int, error: Exception) -> RunError:

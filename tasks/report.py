@@ -1,0 +1,19 @@
+import logging
+
+from grpo_core.analysis.report import write_report
+from grpo_core.run.replay_summary import describe_drift
+from grpo_core.run.setup import RunSetup
+from grpo_tasks.base import run_task
+
+logger = logging.getLogger("grpo")
+
+
+@run_task("report", "")
+def report(setup: RunSetup) -> None:
+    """Write report.html. The model is safe by now, so a failure here does not fail the run."""
+    if not setup.generates:
+        logger.info(describe_drift(setup))
+    try:
+        write_report(setup.folder.url)
+    except Exception as error:
+        logger.warning("The report could not be written (%s). `grpo report` tries again.", error)
