@@ -31,7 +31,7 @@ class Alerts:
 
     @property
     def block_id(self) -> UUID | None:
-        return self._block and self._block._block_document_id
+        return self._block._block_document_id if self._block else None
 
     @contextmanager
     def of_the_outcome(self) -> Iterator[None]:

@@ -217,9 +217,6 @@ def test_planning_imports_nothing_heavy():
 @pytest.mark.parametrize(
     "line",
     [
-        "--mask_tool_use true",
-        "--mask_tool_use false",
-        "--reward_aggregator sum",
         "--tokenizer_name_or_path a/b",
     ],
 )

@@ -6,9 +6,9 @@ import pytest
 import ray
 
 from grpo_core import InputError, RunConfig, RunError
+from grpo_core.cluster.actors import spawn
 from grpo_core.cluster.placement import reserve
 from grpo_core.cluster.startup import connect
-from grpo_core.cluster.team import _spawn
 
 pytestmark = pytest.mark.slow
 
@@ -29,8 +29,8 @@ def visible_gpus(**settings):
         def devices(self):
             return os.environ["CUDA_VISIBLE_DEVICES"].split(",")
 
-    with reserve(RunConfig().with_leaves(settings), is_private=True, with_learners=True) as placement:
-        probes = [_spawn(Probe, options) for options in placement.learners + placement.engines]
+    with reserve(RunConfig().with_leaves(settings), True, with_learners=True, generates=True) as placement:
+        probes = [spawn(Probe, options) for options in placement.learners + placement.engines]
         return ray.get([probe.devices.remote() for probe in probes], timeout=120)
 
 
@@ -47,7 +47,10 @@ def test_single_gpu_mode_puts_both_on_the_same_one():
 
 def test_too_few_gpus_are_reported_at_once_here_and_after_a_wait_on_a_shared_cluster():
     config = RunConfig().with_leaves({"vllm_num_engines": 5, "resource_timeout": 0.5})
-    with pytest.raises(InputError, match=r"needs 6 GPUs.*has 5"), reserve(config, True, True):
+    with pytest.raises(InputError, match=r"needs 6 GPUs.*has 5"), reserve(config, True, True, True):
         pass
-    with pytest.raises(RunError, match=r"needs 6 GPUs.*after 0.5 s.*of 5"), reserve(config, False, True):
+    with (
+        pytest.raises(RunError, match=r"needs 6 GPUs.*after 0.5 s.*of 5"),
+        reserve(config, False, True, True),
+    ):
         pass

@@ -141,9 +141,7 @@ def custom_objective(function: Callable, inputs: LossInputs, old_T: Tensor) -> T
                 f"--custom_loss must return a tensor of one value a token, ({length},), not {got}."
             )
         parts.append(part)
-    loss_T = torch.cat(parts)
-    # A loss that is not finite may have a finite gradient. Spoil that too, so that the update is skipped.
-    return loss_T + inputs.new_logprobs_T * (loss_T.detach() * 0)
+    return torch.cat(parts)
 
 
 def kl_estimates(new_T: Tensor, ref_T: Tensor, ratio_T: Tensor) -> tuple[Tensor, ...]:

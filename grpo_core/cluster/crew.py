@@ -72,3 +72,10 @@ class Crew:
 
     def _ping(self, actor: ActorHandle) -> futures.Future:
         return actor.ping.options(concurrency_group="pulse").remote(self._limits.heartbeat_timeout).future()
+
+
+def first_loss(crews: Sequence[Crew], limits: ClusterConfig) -> BaseException | None:
+    """After a failed collective. Its members can see that one of them has died before our pings do."""
+    seconds = 2.5 * Pulse(limits.heartbeat_timeout).interval
+    lost, _ = futures.wait([crew.lost for crew in crews], seconds, futures.FIRST_COMPLETED)
+    return next((loss.exception() for loss in lost), None)

@@ -9,7 +9,7 @@ from typing import Any
 from ray.actor import ActorHandle
 
 from grpo_core.cluster.actors import LearnerActor, spawn
-from grpo_core.cluster.crew import Crew
+from grpo_core.cluster.crew import Crew, first_loss
 from grpo_core.cluster.placement import Placement
 from grpo_core.cluster.supervisor import Post, Supervisor
 from grpo_core.cluster.waiting import Faulted
@@ -75,13 +75,10 @@ class Learners:
             version, damage = crew.call(
                 what, "start", address, setup.inputs.source, setup.folder, self.version
             )
-        except Faulted:
-            self._supervisor.pause(2)  # a rank can see that its peer has died before we do
-            if crew.lost.done():
-                crew.lost.result()
-            raise
-        for fault in damage:
-            logger.warning("Passing over a damaged checkpoint: %s.", fault)
+        except Faulted as fault:
+            raise first_loss([crew], self._supervisor.limits) or fault from fault
+        for reason in damage:
+            logger.warning("Passing over a damaged checkpoint: %s.", reason)
         if not self._versions:
             self.version = self._supervisor.step = version
         elif version < self.version:

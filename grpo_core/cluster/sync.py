@@ -3,7 +3,7 @@
 import threading
 from contextlib import suppress
 
-from grpo_core.cluster.crew import Crew
+from grpo_core.cluster.crew import Crew, first_loss
 from grpo_core.cluster.learners import Learners
 from grpo_core.cluster.sampling import Sampling
 from grpo_core.cluster.supervisor import Supervisor
@@ -70,7 +70,7 @@ class WeightSync:
         except Overdue as hang:
             raise learner.give_up(str(hang)) from hang
         except RunError as failure:
-            if not any(crew.lost.done() for crew in everyone):  # or the strike is theirs
+            if not first_loss(everyone, self._supervisor.limits):  # or the strike is theirs
                 self._supervisor.strike("a weight transfer", str(failure))
             raise_any([self._supervisor.stopped])
             raise ProcessLost(str(failure)) from failure

@@ -188,7 +188,8 @@ def _resumed(setup: RunSetup, record: dict[str, Any]) -> RunSetup:
         setup = replace(setup, origin=setup.origin.with_changed(set(filter(is_replayed, names))))
     if changes:
         logger.warning("\n  ".join([f"Changed from step {steps} on:", *changes.values()]))
-    if (checkpointed := max(folder.checkpoints.versions(), default=0)) > steps:
+    checkpointed = max(folder.checkpoints.versions(), default=0)
+    if checkpointed > len(folder.rollouts.steps()):  # counted again, since a live driver may have gone on
         raise InputError(
             f"{folder.url} has a checkpoint of {checkpointed} steps, but only {steps} are stored."
         )
