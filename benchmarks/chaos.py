@@ -52,6 +52,11 @@ ROLES = {
 }
 
 
+def role_of(process: psutil.Process) -> str:
+    title = " ".join(process.cmdline()[:4])
+    return next((role for sign, role in ROLES.items() if sign in title), "other part of Ray")
+
+
 class Trial:
     """One run, from its first start to its finished model."""
 
@@ -77,10 +82,9 @@ class Trial:
     def strike(self, rng: random.Random) -> tuple[str, str] | None:
         with suppress(psutil.Error, IndexError):
             victim = rng.choice([one for one in self.processes() if one.status() != psutil.STATUS_STOPPED])
-            title, fault = " ".join(victim.cmdline()[:4]), rng.choice([signal.SIGKILL, signal.SIGSTOP])
+            role, fault = role_of(victim), rng.choice([signal.SIGKILL, signal.SIGSTOP])
             victim.send_signal(fault)
-            role = next((role for sign, role in ROLES.items() if sign in title), "other part of Ray")
-            self.note(f"{fault.name} to the {role} ({victim.pid}: {title[-60:]})")
+            self.note(f"{fault.name} to the {role} ({victim.pid})")
             if fault == signal.SIGSTOP and (driver := {d.pid: d for d in self._drivers}.get(victim.pid)):
                 self._frozen.append((driver, self.audit.look() + HORIZON))
                 if driver is self._drivers[-1]:

@@ -136,8 +136,8 @@ def _stored_steps(source: RunFolder) -> int:
     if not steps:
         raise InputError(f"{source.url} has no stored steps.")
     if missing := set(range(len(steps))) - set(steps):
-        raise InputError(f"{source.rollouts.url(min(missing))} is missing, but later steps exist.")
-    return len(steps)
+        logger.warning("%s is missing, so later steps cannot be used.", source.rollouts.url(min(missing)))
+    return min(missing, default=len(steps))
 
 
 def _within(flag: str, value: int | None, default: int, least: int, most: int) -> int:
