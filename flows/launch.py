@@ -1,5 +1,6 @@
 """Running a flow from the command line: a Prefect server, a quiet terminal, and a log file."""
 
+import gc
 import json
 import logging
 import signal
@@ -72,6 +73,7 @@ def _show_results(folder: RunFolder) -> None:
 
 @contextmanager
 def _launched(config: RunConfig, origin: Origin | None = None) -> Iterator[RunFolder]:
+    gc.set_threshold(50_000)  # at the default, collecting takes a sixth of the time to import torch
     folder = RunFolder.of(config)
     with _logged(folder), prefect_server() as wait_for_server:
         logger.info("Checking the model and the data.")

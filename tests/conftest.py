@@ -93,14 +93,16 @@ def s3():
 
 @pytest.fixture(scope="session")
 def prefect_server(tmp_path_factory):
-    """A real one. Its `env` points a command at it, which spares that starting its own."""
-    from running import free_port, server
+    """`grpo serve`. Its `env` points a command at the server, which spares that starting its own."""
+    from running import answers, free_port, grpo
 
     port = free_port()
-    url = f"http://127.0.0.1:{port}/api"
-    env = {"PREFECT_HOME": str(tmp_path_factory.mktemp("server")), "PREFECT_UI_ENABLED": "false"}
-    env["PREFECT_SERVER_ANALYTICS_ENABLED"] = "false"
-    words = ("prefect", "server", "start", "--host", "127.0.0.1", "--port", port)
-    with server(f"{url}/health", *words, env=env) as command:
-        command.url, command.env = url, {"PREFECT_API_URL": url}
+    env = {"PREFECT_HOME": str(tmp_path_factory.mktemp("server")), "PREFECT_WORKER_QUERY_SECONDS": "5"}
+    command = grpo("serve", "--port", port, env=env, quiet=True)
+    command.url = f"http://127.0.0.1:{port}/api"
+    command.env = {"PREFECT_API_URL": command.url}
+    try:
+        command.wait_until(lambda: answers(f"{command.url}/deployments/name/grpo-rescore/rescore"))
         yield command
+    finally:
+        command.kill_all()

@@ -10,6 +10,7 @@ import urllib.request
 import uuid
 from contextlib import contextmanager, suppress
 
+import httpx
 import psutil
 import yaml
 
@@ -111,6 +112,10 @@ def wait_until(condition, seconds=400):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def read_from_prefect(api, kind, **filters):
+    return httpx.post(f"{api}/{kind}/filter", json=filters, timeout=60).raise_for_status().json()
 
 
 def answers(url):

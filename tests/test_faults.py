@@ -51,11 +51,12 @@ def battered(tmp_path_factory, model_folder, s3, prefect_server):
             first.find(title)[0 if fault == signal.SIGKILL else -1].send_signal(fault)
         seen.rival = rival.finish(status=1)
 
-        prefect_server.process.send_signal(signal.SIGSTOP)
+        (server,) = prefect_server.find("server start")
+        server.suspend()
         try:
             go_on()
         finally:
-            prefect_server.process.send_signal(signal.SIGCONT)
+            server.resume()
 
         first.process.send_signal(signal.SIGSTOP)
         wait_until(lambda: not first.find("Actor"))

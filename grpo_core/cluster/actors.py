@@ -5,6 +5,7 @@ imported there too: the number of threads must be set first, and the sampler nev
 """
 
 import asyncio
+import gc
 import os
 import threading
 import time
@@ -49,7 +50,9 @@ def spawn(shell: type, options: ActorOptions, *args: Any) -> ActorHandle:
 class _Supervised:
     """Exits when the pings stop, so that a frozen driver does not keep its GPUs."""
 
-    _pinged: threading.Event | None = None
+    def __init__(self) -> None:
+        self._pinged: threading.Event | None = None
+        gc.set_threshold(50_000)  # at the default, collecting takes a sixth of the time to import torch
 
     def ping(self, timeout: float) -> None:
         if self._pinged is None:
@@ -176,6 +179,7 @@ class LearnerActor(_Supervised):
     """Not async, so a repeated call queues behind the first and then finds its work done."""
 
     def __init__(self, config: RunConfig, hardware: Hardware, rank: int) -> None:
+        super().__init__()
         _use_share_of_cores(config, config.learners.world_size)
         self._config, self._hardware, self._rank = config, hardware, rank
         self._timeout = timedelta(seconds=config.cluster.task_timeout)
