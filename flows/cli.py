@@ -49,7 +49,6 @@ def _train(recipe: str | None, flags: list[str]) -> None:
 
 def _resume(run: str, flags: list[str]) -> None:
     from grpo_core.store.folder import RunFolder
-    from grpo_flows.launch import launch_training
 
     folder = RunFolder(run)
     if "imported" in folder.require_record():
@@ -60,6 +59,8 @@ def _resume(run: str, flags: list[str]) -> None:
     config = load_config(None, flags, base=stored)
     if config.run_url != stored.run_url:
         raise InputError("--run_name and --output_dir cannot be changed by `grpo resume`: RUN gives both.")
+    from grpo_flows.launch import launch_training
+
     launch_training(config)
 
 

@@ -180,7 +180,7 @@ def test_runs_are_compared_even_if_empty_or_without_text(tmp_path, visit, monkey
 
     expect(page.locator("nav .run")).to_have_text(["first", "second", "empty", "first (fixed)"])
     expect(page.locator("figure[data-curves^=truncated] > svg .line")).to_have_count(3)
-    expect(page.locator("#settings tbody td:first-child")).to_have_text(["run_name", "beta"])
+    expect(page.locator("#settings tbody td:first-child")).to_have_text(["beta"])
     page.get_by_label("Any verdict").select_option("lost")
     expect(page.locator(".timelines .run")).to_have_text(["first", "second", "first (fixed)"])
     page.get_by_label("Run", exact=True).select_option(label="second")

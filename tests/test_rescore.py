@@ -4,6 +4,7 @@ import uuid
 
 import pytest
 from stored import Writer, episode, group, small_run
+from test_judges import CALL_DOLLARS, MODEL, SEVEN, judge  # noqa: F401
 
 from grpo_core import InputError, RunError, RunReader
 from grpo_core.analysis.rescore import rescore
@@ -128,3 +129,21 @@ def test_a_mistake_is_refused_before_any_scoring(flags, message, tmp_path, capsy
     assert main(["rescore", run.url, *flags.split()]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run" / "rescored").exists()
+
+
+@pytest.mark.slow
+def test_a_judges_budget_stops_a_rescore_and_still_counts_when_it_goes_on(judge, tmp_path):  # noqa: F811
+    judge.script(SEVEN)
+    run = Writer(tmp_path / "run")
+    for _ in range(6):
+        run.step(group("q", ("7", 10.0), ("1", 0.0)))
+    settings = {"remap_verifier": "gsm8k=general-quality", "llm_judge_model": MODEL}
+
+    for _ in range(2):
+        with pytest.raises(RunError, match="llm_judge_budget"):
+            rescore(run.url, settings | {"llm_judge_budget": CALL_DOLLARS}, "judged")
+    assert len(judge.requests) <= 6
+
+    log = run.folder.rescored(rescore(run.url, settings, "judged"))
+    assert log.read(5)[0]["reward"].to_pylist() == [7, 7]
+    assert [one.metrics["cost/total"] for one in log.footers()] == pytest.approx([2 * CALL_DOLLARS] * 6)

@@ -135,10 +135,11 @@ def test_saving_traces_survives_repeats_gaps_and_crashes(place, tmp_path, reques
 
 def test_an_import_mends_what_open_instruct_leaves_and_says_so(tmp_path, caplog):
     nan, tool_logprobs = math.nan, [0.0, -1.0, 0.0, 0.0, 0.0, 0.0, -1.0]
+    called = {"num_calls": 1, "tool_call_stats": [{"tool_name": "f", "success": True, "runtime": 0}]}
     lines = [
         line(7, 0, reward=0.25),  # before a crash
         line(7, 0, logprobs=[nan, nan, nan, -1.0, -2.0], dataset="gsm8k", ground_truth=7),
-        line(9, 0, response_tokens=[1] * 7, logprobs=tool_logprobs, request_info={"num_calls": 1}),
+        line(9, 0, response_tokens=[1] * 7, logprobs=tool_logprobs, request_info=called),
         line(7, 1, logprobs=[nan, -3.0]),
         line(9, 1, prompt_tokens=[1]),  # after a truncated sample was dropped
         line(9, 2, prompt_tokens=[1]),
@@ -184,6 +185,7 @@ def test_an_import_mends_what_open_instruct_leaves_and_says_so(tmp_path, caplog)
         ({"logprobs": [-1.0]}, "1 logprobs for 2"),
         ({"response_tokens": []}, "response_tokens"),
         ({"reward": "high"}, "reward"),
+        ({"request_info": {"tool_call_stats": [{"tool_name": "f"}]}}, "tool_call_stats"),
         ({"dataset": ["a", "b"]}, "1 ground truths for 2"),
         ({"ground_truth": ["\ud800"]}, "not valid Unicode"),
     ],

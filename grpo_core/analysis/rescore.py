@@ -15,13 +15,20 @@ from importlib.metadata import version
 from typing import Any
 
 from grpo_core.analysis.reader import RunReader
-from grpo_core.analysis.step_scorer import SCORING_SECTIONS, STEPS_IN_FLIGHT, RescoreJob, StepScorer
+from grpo_core.analysis.step_scorer import (
+    SCORING_SECTIONS,
+    STEPS_IN_FLIGHT,
+    RescoreJob,
+    ScoredStep,
+    StepScorer,
+)
 from grpo_core.analysis.stored_run import StoredRun, open_run
 from grpo_core.config import RunConfig
 from grpo_core.config.leaves import all_leaves
 from grpo_core.config.loading import load_config
 from grpo_core.config.run_config import NOT_LEARNING
 from grpo_core.errors import InputError, RunError
+from grpo_core.rewards.costs import check_budget
 from grpo_core.rewards.scorer import ScorerSpec, check_ground_truth, prepare_scoring
 
 logger = logging.getLogger("grpo")
@@ -54,10 +61,9 @@ def rescore(url: str, settings: Sequence[str] | dict[str, Any] = (), name: str |
             raise InputError(f"The rescore {name} has other settings or reward code. Choose another --name.")
     if steps := sorted(set(run.steps) - set(done)):
         logger.info("Scoring %d of %d steps into rescored/%s.", len(steps), len(run.steps), name)
-        job, on_done = (
-            RescoreJob(run.folder, name, config, scoring, _memory_steps(run)),
-            _progress(len(steps)),
-        )
+        spent = sum(log.footer(step).metrics.get("cost/total", 0.0) for step in done)
+        on_done = _progress(len(steps), spent, config)
+        job = RescoreJob(run.folder, name, config, scoring, _memory_steps(run))
         if config.cluster.ray_address:
             from grpo_core.cluster.rescoring import rescore_on_cluster
 
@@ -116,14 +122,18 @@ def _identity(config: RunConfig, hashes: dict[str, str]) -> str:
     return json.dumps([chosen, list(hashes.items())], sort_keys=True)
 
 
-def _progress(total: int) -> Callable[[list[str]], None]:
+def _progress(total: int, spent: float, config: RunConfig) -> Callable[[ScoredStep], None]:
+    """What to do after each step. Its error stops the rescore once the judges' budget is spent."""
     done, shown_at = 0, time.monotonic()
+    check_budget(spent, config.rewards)
 
-    def on_done(warnings: list[str]) -> None:
-        nonlocal done, shown_at
-        done += 1
-        for warning in warnings:
+    def on_done(step: ScoredStep) -> None:
+        nonlocal done, shown_at, spent
+        done, spent = done + 1, spent + step.dollars
+        for warning in step.warnings:
             logger.warning(warning)
+        if done < total:
+            check_budget(spent, config.rewards)
         if time.monotonic() - shown_at > _PROGRESS_SECONDS:
             shown_at = time.monotonic()
             logger.info("Scored %d of %d steps.", done, total)
@@ -131,7 +141,7 @@ def _progress(total: int) -> Callable[[list[str]], None]:
     return on_done
 
 
-async def _rescore_here(job: RescoreJob, steps: Iterator[int], on_done: Callable[[list[str]], None]) -> None:
+async def _rescore_here(job: RescoreJob, steps: Iterator[int], on_done: Callable[[ScoredStep], None]) -> None:
     seconds = job.config.cluster.task_timeout
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -12,6 +12,7 @@ from grpo_core.algorithm.filters import check_error_share, filter_group
 from grpo_core.algorithm.metrics import batch_metrics
 from grpo_core.analysis.stored_run import tool_tokens
 from grpo_core.config import RunConfig
+from grpo_core.rewards.costs import cost_metrics
 from grpo_core.rewards.scorer import Scorer, ScorerSpec
 from grpo_core.rollouts import FilteredGroup, Group, Status
 from grpo_core.store.folder import RunFolder
@@ -33,6 +34,13 @@ class RescoreJob:
     """By `prompt_id`: the steps whose footers changed the rewards' memory of it, such as its rubrics."""
 
 
+@dataclass(frozen=True)
+class ScoredStep:
+    warnings: list[str]
+    """About the rewards, and not given before."""
+    dollars: float
+
+
 class StepScorer:
     def __init__(self, job: RescoreJob, cores: int) -> None:
         workers = job.scoring.config.num_reward_workers or cores
@@ -40,8 +48,7 @@ class StepScorer:
         self._job, self._scorer = job, Scorer(replace(job.scoring, config=rewards))
         self._slots = asyncio.Semaphore(max(_GROUPS_IN_FLIGHT, workers))
 
-    async def rescore(self, step: int) -> list[str]:
-        """Returns any new warnings about the rewards."""
+    async def rescore(self, step: int) -> ScoredStep:
         job = self._job
         table, footer = await asyncio.to_thread(job.folder.rollouts.read, step)
         before = RunConfig.model_validate(footer.settings)
@@ -60,7 +67,7 @@ class StepScorer:
         )
         log = job.folder.rescored(job.name)
         await asyncio.to_thread(log.commit, step, _with_scores(table, filtered), footer)
-        return self._scorer.take_warnings()
+        return ScoredStep(self._scorer.take_warnings(), footer.metrics.get("cost/total", 0.0))
 
     def close(self) -> None:
         self._scorer.close()
@@ -82,7 +89,7 @@ class StepScorer:
         async with self._slots:
             memory = await self._memory(group.prompt.prompt_id, step)
             started = time.monotonic()
-            scores = await self._scorer.score(group.prompt, completions, memory)
+            scores = await self._scorer.score(group.prompt, completions, memory, evolve=False)
         return replace(group, scores=tuple(scores), scoring_seconds=time.monotonic() - started)
 
     async def _memory(self, prompt_id: str, step: int) -> str | None:
@@ -100,10 +107,12 @@ def _metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfig) ->
         return batch_metrics(filtered, step, config)
     statuses = [status for one in filtered for status in one.statuses]
     rewards = np.concatenate([one.group.rewards_G for one in filtered])
-    return {
+    return cost_metrics(score for one in filtered for score in one.group.scores) | {
         "unfiltered_scores": float("nan" if np.isnan(rewards).all() else np.nanmean(rewards)),
         "real_batch_size_ratio": 0.0,
-        "batch/generated_tokens": float(sum(len(c.tokens_T) for g in filtered for c in g.group.completions)),
+        "batch/generated_tokens": float(
+            sum(c.sampled_T.sum() for g in filtered for c in g.group.completions)
+        ),
         "batch/filtered_prompts": float(len(filtered)),
         "batch/filtered_prompts_pct": 100.0,
         "batch/error_rate": statuses.count(Status.ERROR) / len(statuses),

@@ -30,6 +30,27 @@ class TraceFiles:
     metadata: dict[str, Any]
 
 
+class _ToolCall(BaseModel, strict=True):
+    tool_name: str
+    success: bool
+    runtime: float
+
+
+class _RolloutState(BaseModel, strict=True):
+    rewards: list[FiniteFloat] | None = None
+    info: dict[str, Any] | None = None
+
+
+class _RequestInfo(BaseModel, strict=True):
+    """The parts that are read. All of it is stored as it came."""
+
+    num_calls: int = 0
+    tool_call_stats: list[_ToolCall] | None = None
+    rollout_state: _RolloutState | None = None
+    turn_rewards: list[FiniteFloat] | None = None
+    tool_spans: list[Annotated[list[NonNegativeInt], Field(min_length=2, max_length=2)]] | None = None
+
+
 class _Line(BaseModel):
     step: NonNegativeInt
     sample_idx: NonNegativeInt
@@ -111,19 +132,14 @@ class SortedTraces:
 
     def _sample(self, line: _Line, row: Row) -> TracedSample:
         tokens_T, info = np.array(line.response_tokens, np.int32), dict(line.request_info or NO_TOOLS)
-        if not isinstance(info.get("num_calls", 0), int):
-            raise InputError(f"{row.where}: num_calls should be a whole number.")
         logprobs_T = self._logprobs(line, row)
         mask_T = ~np.isnan(logprobs_T)
         if (tool_spans := info.pop("tool_spans", None)) is None and info.get("num_calls"):
             # They give a tool's tokens a logprob of exactly 0, which a few sampled ones may have too.
             tool_spans = [[start, end] for start, end in spans(logprobs_T == 0) if end - start >= 4]
             self.mended["tools"] += 1
-        try:
-            for start, end in tool_spans or ():
-                mask_T[start:end] = False
-        except (TypeError, ValueError):
-            raise InputError(f"{row.where}: tool_spans should be pairs of token positions.") from None
+        for start, end in tool_spans or ():
+            mask_T[start:end] = False
         reason: Any = line.finish_reason
         tool_info = None if info == NO_TOOLS else json.dumps(info)
         completion = Completion(tokens_T, logprobs_T, np.empty(0, np.int32), reason, mask_T, (), tool_info)
@@ -149,7 +165,9 @@ class SortedTraces:
 
 def _checked(row: Row) -> _Line:
     try:
-        return _Line.model_validate({name: row.get(name) for name in _Line.model_fields if row.find(name)})
+        line = _Line.model_validate({name: row.get(name) for name in _Line.model_fields if row.find(name)})
+        _RequestInfo.model_validate(line.request_info or {})
+        return line
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{row.where}: {first['loc'][0]}: {first['msg'].lower()}.") from None

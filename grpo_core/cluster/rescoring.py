@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from grpo_core.analysis.step_scorer import STEPS_IN_FLIGHT, RescoreJob, StepScorer
+from grpo_core.analysis.step_scorer import STEPS_IN_FLIGHT, RescoreJob, ScoredStep, StepScorer
 from grpo_core.cluster.startup import connect
 from grpo_core.cluster.waiting import wait_for
 from grpo_core.errors import InputError, RunError
@@ -23,14 +23,14 @@ class RescoreActor:
             raise InputError(f"A node of the cluster cannot see {job.folder.url}. All must share it.")
         self._scorer = StepScorer(job, cores)
 
-    async def rescore(self, step: int) -> list[str]:
+    async def rescore(self, step: int) -> ScoredStep:
         return await self._scorer.rescore(step)
 
     async def close(self) -> None:
         self._scorer.close()
 
 
-def rescore_on_cluster(job: RescoreJob, steps: Sequence[int], on_done: Callable[[list[str]], None]) -> None:
+def rescore_on_cluster(job: RescoreJob, steps: Sequence[int], on_done: Callable[[ScoredStep], None]) -> None:
     seconds = job.config.cluster.task_timeout
     with connect(job.config.cluster.ray_address), ExitStack() as stack:
         actors, starts = [], []
