@@ -11,7 +11,7 @@ from grpo_core.analysis.traces import write_traces
 from grpo_core.analysis.training_rows import write_training_rows
 from grpo_core.errors import InputError
 from grpo_core.store.folder import RunFolder, export_name
-from grpo_flows.options import Options, writing
+from grpo_flows.options import Options
 from grpo_flows.terminal import quiet_terminal
 
 logger = logging.getLogger("grpo")
@@ -43,11 +43,10 @@ def command(url: str, flags: Sequence[str]) -> None:
     run = open_run(url, options.rescored)
     if not run.steps:
         raise InputError(f"{run.folder.url} has no rollouts to export.")
-    with writing(options.output or run.folder.url):
-        if options.format == "traces":
-            written, count = write_traces(run, options.output)
-        else:
-            written, count = write_training_rows(run, options.format, options.output, options.min_reward)
+    if options.format == "traces":
+        written, count = write_traces(run, options.output)
+    else:
+        written, count = write_training_rows(run, options.format, options.output, options.min_reward)
     logger.info(f"{count:,} rows are in:")
     print(written)
 

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 
 from grpo_core.analysis.importing import import_traces
-from grpo_core.errors import InputError
 
 logger = logging.getLogger("grpo")
 
@@ -19,10 +18,7 @@ _INFERRED = (
 
 
 def command(traces: str, flags: Sequence[str]) -> None:
-    try:
-        folder = import_traces(traces, flags)
-    except OSError as error:
-        raise InputError(f"Cannot import {traces}: {error}") from error
+    folder = import_traces(traces, flags)
     settings = folder.stored_config().leaves()
     logger.info("Traces hold no settings. A flag corrects any that is wrong, such as these:")
     logger.info("\n".join(f"  --{name} {settings[name]}" for name in _INFERRED))

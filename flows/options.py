@@ -1,8 +1,6 @@
 """Flags that belong to one command and are not settings, such as `--format`."""
 
 import argparse
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NoReturn
 
 from grpo_core.errors import InputError
@@ -16,11 +14,3 @@ class Options(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
-
-
-@contextmanager
-def writing(destination: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot write to {destination}: {error}. --output names another place.") from error

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from grpo_core.analysis.report import write_report
-from grpo_flows.options import Options, writing
+from grpo_flows.options import Options
 
 
 def command(first_run: str, words: Sequence[str]) -> None:
@@ -12,6 +12,4 @@ def command(first_run: str, words: Sequence[str]) -> None:
     parser.add_argument("--output")
     parser.add_argument("--rescored")
     options = parser.parse_intermixed_args(words)
-    with writing(options.output or "report.html"):
-        url = write_report(first_run, *options.other_runs, output=options.output, rescored=options.rescored)
-    print(url)
+    print(write_report(first_run, *options.other_runs, output=options.output, rescored=options.rescored))

@@ -200,6 +200,10 @@ def test_one_file_picks_its_run_from_a_folder_of_several(tmp_path):
     for name, step in (("a_rollouts_000000", 0), ("a_rollouts_000001", 1), ("b_rollouts_000000", 0)):
         (tmp_path / f"{name}.jsonl.gz").write_bytes(gzip.compress(json.dumps(line(step)).encode()))
     flags = ["--output_dir", str(tmp_path / "out")]
+    with pytest.raises(InputError, match="no such file"):
+        import_traces(str(tmp_path / "c.jsonl"), flags)
+    (tmp_path / "plain.jsonl").write_text(json.dumps(line()))
+    assert import_traces(str(tmp_path / "plain.jsonl"), flags).url.endswith("out/plain")
     with pytest.raises(InputError, match="traces of a, b"):
         import_traces(str(tmp_path), flags)
     assert import_traces(str(tmp_path / "a_rollouts_000001.jsonl.gz"), flags).rollouts.steps() == [0, 1]
@@ -219,6 +223,11 @@ def test_with_its_model_an_import_has_text_and_messages(tmp_path, model_folder):
     assert main(["export", folder.url, "--format", "sft"]) == 0
     (row,) = rows(tmp_path / "out" / "old" / "sft.jsonl")
     assert row["messages"] == [{"role": "user", "content": "3+4?"}, {"role": "assistant", "content": "7"}]
+    (tmp_path / "other.jinja").write_text("{{ bos_token }}3{{ messages[0].content }}\n:")
+    other = imported(
+        tmp_path, lines, "--run_name", "templated", "--chat_template_name", f"{tmp_path}/other.jinja"
+    )
+    assert json.loads(other.rollouts.read(0)[0]["columns"][0].as_py())["messages"][0]["content"] == "+4?"
     with pytest.raises(InputError, match="has the token 5000"):
         imported(tmp_path, [line(response_tokens=[5000, 1])], "--run_name", "other")
 
@@ -241,5 +250,6 @@ def test_sft_takes_each_prompts_best_finished_sample_and_dpo_its_widest_contrast
     ]
     assert main(["export", url, "--format", "dpo", "--min_reward", "11"]) == 2
     assert main(["export", url, "--format", "sft", "--step", "1"]) == 2
+    assert main(["export", url, "--format", "sft", "--output", url]) == 2
     errors = capsys.readouterr().err
     assert "no rows to write" in errors and "--step does not go with" in errors

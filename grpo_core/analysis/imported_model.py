@@ -9,10 +9,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 from numpy.typing import NDArray
 
-from grpo_core.config.run_config import ModelConfig
+from grpo_core.config import RunConfig
+from grpo_core.config.data import DataConfig
+from grpo_core.data.templates import apply_template_settings, render
 from grpo_core.errors import InputError
 from grpo_core.models.source import ModelSource, resolve_model
 from grpo_core.store.folder import MODEL_CONFIGS
@@ -21,13 +22,15 @@ logger = logging.getLogger("grpo")
 
 
 class ImportedModel:
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: ModelSource, config: DataConfig) -> None:
         self.source, self._tokenizer = source, source.tokenizer()
         self.vocab_size: int = source.hf_config().get_text_config().vocab_size
+        if config.chat_template_name or self._tokenizer.chat_template:
+            apply_template_settings(self._tokenizer, config)
         self._layouts = []
         for roles in (["user"], ["system", "user"]):
-            with suppress(TemplateError, ValueError):  # it has no template, or one that refuses a role
-                self._layouts.append(self._layout(roles))
+            with suppress(ValueError):  # it has no template, or one that refuses a role
+                self._layouts.append(self._layout(roles, config))
 
     def record(self) -> dict[str, Any]:
         return {
@@ -43,7 +46,7 @@ class ImportedModel:
         return files | {name: json.dumps(self.source.read_json(name)).encode() for name in MODEL_CONFIGS}
 
     def messages(self, tokens_P: NDArray[np.int32]) -> list[dict[str, str]] | None:
-        """Traces keep only tokens. This undoes the model's own chat template, for a prompt of one turn."""
+        """Traces keep only tokens. This undoes the chat template, for a prompt of one turn."""
         text = self._tokenizer.decode(tokens_P.tolist(), clean_up_tokenization_spaces=False)
         for layout in self._layouts:
             if match := layout.fullmatch(text):
@@ -52,21 +55,20 @@ class ImportedModel:
                     return [{"role": role, "content": content} for role, content in turns.items()]
         return None
 
-    def _layout(self, roles: list[str]) -> re.Pattern:
+    def _layout(self, roles: list[str], config: DataConfig) -> re.Pattern:
         turns = [{"role": role, "content": f"CONTENT0{role}"} for role in roles]
-        text = self._tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-        pattern = re.escape(text)
+        pattern = re.escape(render(self._tokenizer, turns, config))
         for role in roles:
             pattern = pattern.replace(f"CONTENT0{role}", f"(?P<{role}>.*?)", 1)
         return re.compile(pattern, re.DOTALL)
 
 
-def load_model(config: ModelConfig, is_guess: bool) -> ImportedModel | None:
+def load_model(config: RunConfig, is_guess: bool) -> ImportedModel | None:
     """The name in the traces is often a folder on another cluster, so only a name from a flag must load."""
     reason = "The traces name no model."
-    if config.model_name_or_path:
+    if config.model.model_name_or_path:
         try:
-            return ImportedModel(resolve_model(config))
+            return ImportedModel(resolve_model(config.model), config.data)
         except InputError as error:
             if not is_guess:
                 raise

@@ -48,7 +48,7 @@ def import_traces(url: str, flags: Sequence[str] = ()) -> RunFolder:
     config = load_config(None, flags, overrides=told)
     folder = RunFolder.of(config)
     _check_unused(folder)
-    model = load_model(config.model, is_guess=config.model.model_name_or_path == traced_model)
+    model = load_model(config, is_guess=config.model.model_name_or_path == traced_model)
 
     with TemporaryDirectory(prefix="grpo-import-") as scratch:
         traces = SortedTraces(files, Path(scratch))

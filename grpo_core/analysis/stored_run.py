@@ -94,7 +94,9 @@ def rescores_of(runs: Sequence[StoredRun], name: str) -> list[StoredRun]:
 
 def storage_of(file_url: str) -> tuple[Storage, str]:
     """The folder of a file to write, and its name there."""
-    parent, _, name = Storage(file_url).url.rpartition("/")
+    if (file := Storage(file_url)).is_local and os.path.isdir(file.url):
+        raise InputError(f"--output {file_url} is a folder. Name a file in it.")
+    parent, _, name = file.url.rpartition("/")
     return Storage(parent or "/"), name
 
 

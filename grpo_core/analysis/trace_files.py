@@ -82,7 +82,9 @@ def find_traces(url: str) -> TraceFiles:
     storage = Storage(url)
     parent, _, name = storage.url.rpartition("/")
     wanted = _FILE.fullmatch(name)
-    if not wanted and storage.names("") in ([], [name]):  # a file of another name, or nothing
+    if not Storage(parent or "/").exists(name):
+        raise InputError(f"{url}: no such file or folder.")
+    if not wanted and "." in name and storage.names("") in ([], [name]):  # a file of another name
         return TraceFiles(name.partition(".")[0], [storage.url], {})
     storage = Storage(parent or "/") if wanted else storage
     files = [match for match in map(_FILE.fullmatch, storage.names("")) if match]

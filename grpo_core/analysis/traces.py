@@ -14,7 +14,7 @@ from pydantic_core import to_json
 
 from grpo_core.analysis.stored_run import StoredRun, spans, tool_tokens
 from grpo_core.config import RunConfig
-from grpo_core.errors import InputError
+from grpo_core.errors import InputError, StorageError
 from grpo_core.rollouts import Completion, Status
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.schema import to_groups
@@ -112,12 +112,15 @@ def _read_progress(storage: Storage, run: StoredRun) -> _Progress:
 def _write_at(storage: Storage, name: str, offset: int, data: bytes) -> None:
     """Makes `data` the end of the file. An object store can only do that by writing it all again."""
     if storage.is_local and offset:
-        with Path(storage.url_of(name)).open("r+b") as file:
-            file.seek(offset)
-            file.write(data)
-            file.truncate()
-            file.flush()
-            os.fsync(file.fileno())
+        try:
+            with Path(storage.url_of(name)).open("r+b") as file:
+                file.seek(offset)
+                file.write(data)
+                file.truncate()
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise StorageError(f"Could not write {storage.url_of(name)}: {error}.") from error
     else:
         storage.write(name, (storage.read(name)[:offset] if offset else b"") + data)
 

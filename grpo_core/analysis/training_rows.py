@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,7 +39,7 @@ def write_training_rows(
 ) -> tuple[str, int]:
     """Returns the file's URL and its number of rows."""
     if min_reward is None:
-        min_reward = run.config.rewards.full_score if kind == "sft" else float("-inf")
+        min_reward = run.config.rewards.full_score if kind == "sft" else -math.inf
     default = f"{kind}_{run.rescore_name}.jsonl" if run.rescore_name else f"{kind}.jsonl"
     storage, name = storage_of(url) if url else (run.folder.storage, default)
     count, left_out = 0, Counter[str]()
@@ -58,12 +59,12 @@ def write_training_rows(
                 count += 1
         for reason_text, prompts in left_out.items():
             logger.warning(f"Left out {prompts:,} prompt(s): {reason_text}.")
+        if not count and left_out:
+            raise InputError("No rows are left to write.")
         if not count:
-            needs = "" if kind == "sft" else ", and a worse one in its group"
-            raise InputError(
-                f"There are no rows to write. Each needs a finished response with a reward of at least "
-                f"--min_reward ({min_reward:g}){needs}."
-            )
+            needs = [f" with at least --min_reward {min_reward:g}"] * (min_reward > -math.inf)
+            needs += [" that beats another of its group"] * (kind == "dpo")
+            raise InputError(f"There are no rows to write. Each needs a finished response{''.join(needs)}.")
         storage.upload(path, name)
     return storage.url_of(name), count
 
@@ -89,7 +90,7 @@ def _conversation(run: StoredRun, group: Group, index: int) -> list[dict[str, An
     """Raises LookupError, with the reason, for a sample that cannot be told as messages."""
     completion = group.completions[index]
     if not (messages := json.loads(group.prompt.columns).get("messages")):
-        raise LookupError("their messages could not be recovered from the imported tokens")
+        raise LookupError("the import found no messages in their tokens. It may need --chat_template_name")
     turns = json.loads(completion.tool_info or "{}").get("turns")
     if not turns and tool_tokens(completion.sampled_T, completion.logprobs_T).any():
         raise LookupError("their imported responses hold tool output, but no record of their turns")
