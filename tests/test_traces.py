@@ -135,10 +135,11 @@ def test_saving_traces_survives_repeats_gaps_and_crashes(place, tmp_path, reques
 
 def test_an_import_mends_what_open_instruct_leaves_and_says_so(tmp_path, caplog):
     nan, tool_logprobs = math.nan, [0.0, -1.0, 0.0, 0.0, 0.0, 0.0, -1.0]
+    called = {"num_calls": 1, "tool_call_stats": [{"tool_name": "f", "success": True, "runtime": 0}]}
     lines = [
         line(7, 0, reward=0.25),  # before a crash
         line(7, 0, logprobs=[nan, nan, nan, -1.0, -2.0], dataset="gsm8k", ground_truth=7),
-        line(9, 0, response_tokens=[1] * 7, logprobs=tool_logprobs, request_info={"num_calls": 1}),
+        line(9, 0, response_tokens=[1] * 7, logprobs=tool_logprobs, request_info=called),
         line(7, 1, logprobs=[nan, -3.0]),
         line(9, 1, prompt_tokens=[1]),  # after a truncated sample was dropped
         line(9, 2, prompt_tokens=[1]),
@@ -184,6 +185,7 @@ def test_an_import_mends_what_open_instruct_leaves_and_says_so(tmp_path, caplog)
         ({"logprobs": [-1.0]}, "1 logprobs for 2"),
         ({"response_tokens": []}, "response_tokens"),
         ({"reward": "high"}, "reward"),
+        ({"request_info": {"tool_call_stats": [{"tool_name": "f"}]}}, "tool_call_stats"),
         ({"dataset": ["a", "b"]}, "1 ground truths for 2"),
         ({"ground_truth": ["\ud800"]}, "not valid Unicode"),
     ],
@@ -198,6 +200,10 @@ def test_one_file_picks_its_run_from_a_folder_of_several(tmp_path):
     for name, step in (("a_rollouts_000000", 0), ("a_rollouts_000001", 1), ("b_rollouts_000000", 0)):
         (tmp_path / f"{name}.jsonl.gz").write_bytes(gzip.compress(json.dumps(line(step)).encode()))
     flags = ["--output_dir", str(tmp_path / "out")]
+    with pytest.raises(InputError, match="no such file"):
+        import_traces(str(tmp_path / "c.jsonl"), flags)
+    (tmp_path / "plain.jsonl").write_text(json.dumps(line()))
+    assert import_traces(str(tmp_path / "plain.jsonl"), flags).url.endswith("out/plain")
     with pytest.raises(InputError, match="traces of a, b"):
         import_traces(str(tmp_path), flags)
     assert import_traces(str(tmp_path / "a_rollouts_000001.jsonl.gz"), flags).rollouts.steps() == [0, 1]
@@ -217,6 +223,11 @@ def test_with_its_model_an_import_has_text_and_messages(tmp_path, model_folder):
     assert main(["export", folder.url, "--format", "sft"]) == 0
     (row,) = rows(tmp_path / "out" / "old" / "sft.jsonl")
     assert row["messages"] == [{"role": "user", "content": "3+4?"}, {"role": "assistant", "content": "7"}]
+    (tmp_path / "other.jinja").write_text("{{ bos_token }}3{{ messages[0].content }}\n:")
+    other = imported(
+        tmp_path, lines, "--run_name", "templated", "--chat_template_name", f"{tmp_path}/other.jinja"
+    )
+    assert json.loads(other.rollouts.read(0)[0]["columns"][0].as_py())["messages"][0]["content"] == "+4?"
     with pytest.raises(InputError, match="has the token 5000"):
         imported(tmp_path, [line(response_tokens=[5000, 1])], "--run_name", "other")
 
@@ -239,5 +250,6 @@ def test_sft_takes_each_prompts_best_finished_sample_and_dpo_its_widest_contrast
     ]
     assert main(["export", url, "--format", "dpo", "--min_reward", "11"]) == 2
     assert main(["export", url, "--format", "sft", "--step", "1"]) == 2
+    assert main(["export", url, "--format", "sft", "--output", url]) == 2
     errors = capsys.readouterr().err
     assert "no rows to write" in errors and "--step does not go with" in errors
