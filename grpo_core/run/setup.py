@@ -18,6 +18,7 @@ from grpo_core.run.inputs import Inputs, check_inputs, check_replay_inputs
 from grpo_core.run.origin import Origin, inherit
 from grpo_core.store.folder import LOG_FILE, MODEL_CONFIGS, RunFolder
 from grpo_core.store.lease import Lease, hold_lease
+from grpo_core.store.storage import Storage
 from grpo_core.tracking.trackers import check_tracking
 
 logger = logging.getLogger("grpo")
@@ -204,6 +205,7 @@ def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder) -> RunConfig:
             "reward_functions": config.rewards.with_absolute_paths().reward_functions,
             "tools": config.tools.with_absolute_paths().tools,
             **{name: code.reference_in(folder.url) for name, code in inputs.custom_code.items()},
+            "rollouts_save_path": (traces := config.tracking.rollouts_save_path) and Storage(traces).url,
             "output_dir": folder.url.rpartition("/")[0] or "/",
             "model_name_or_path": inputs.source.name,
             "model_revision": inputs.source.revision,
