@@ -47,7 +47,7 @@ def cancel_the_running_flow(api):
     return lambda: httpx.get(f"{api}/flow_runs/{newest}", timeout=60).json()["state_type"]
 
 
-def test_three_kills_a_damaged_checkpoint_and_a_signal_change_no_bit(recipe, calm, prefect_server, tmp_path):
+def test_kills_a_damaged_checkpoint_and_a_signal_change_no_bit(recipe, calm, prefect_server, tmp_path):
     run, folder = tmp_path / "run", RunFolder(str(tmp_path / "run"))
 
     def train_until(step):
@@ -55,7 +55,7 @@ def test_three_kills_a_damaged_checkpoint_and_a_signal_change_no_bit(recipe, cal
         wait_until(lambda: step in folder.rollouts or command.process.poll() is not None)
         return command
 
-    for step in (4, 11, 20):
+    for step in (4, 11, 18):
         command = train_until(step)
         command.process.send_signal(signal.SIGSTOP)  # to list its processes before it goes further
         command.processes()
@@ -64,11 +64,15 @@ def test_three_kills_a_damaged_checkpoint_and_a_signal_change_no_bit(recipe, cal
     shard = run / "checkpoints/000016/__0_0.distcp"
     shard.write_bytes(shard.read_bytes()[::-1])
 
-    command = train_until(26)
+    command = train_until(22)
+    command.find("LearnerActor")[0].kill()
+    stored = len(folder.rollouts.steps())
+    command.wait_until(lambda: len(folder.rollouts.steps()) > max(26, stored + 2))
     os.killpg(command.process.pid, signal.SIGTERM)
     said = command.finish(status=1).stderr
     assert "000016/__0_0.distcp is not as it was written" in said
     assert "Resuming from a checkpoint of 8 steps" in said
+    assert "Replaced the learner" in said
     assert command.processes() == []
     stopped_at = folder.checkpoints.latest()
     assert stopped_at >= max(len(folder.rollouts.steps()) - 1, 26)
