@@ -66,15 +66,15 @@ def command(subject: str | None, flags: Sequence[str]) -> None:
 def _address(host: str, port: int) -> str:
     """Where this machine reaches the server. Whoever else reaches it can run code here."""
     try:
-        with socket.create_server((host, port)) as probe:
-            bound = ipaddress.ip_address(probe.getsockname()[0])
-    except (OSError, OverflowError) as error:
+        bound = ipaddress.ip_address(socket.gethostbyname(host))
+        user, _, password = os.environ.get(CREDENTIALS, "").partition(":")
+        if not bound.is_loopback and not (user and password):
+            raise InputError(f"--host {host} is open to other machines: set {CREDENTIALS} to USER:PASSWORD.")
+        if not 0 < port < 2**16:
+            raise InputError("--port must be from 1 to 65535.")
+        socket.create_server((host, port)).close()
+    except OSError as error:
         raise InputError(f"Cannot listen on --host {host}, --port {port}: {error}") from error
-    user, _, password = os.environ.get(CREDENTIALS, "").partition(":")
-    if not bound.is_loopback and not (user and password):
-        raise InputError(f"--host {host} is open to other machines, so set {CREDENTIALS} to USER:PASSWORD.")
-    if not port:
-        raise InputError("--port must be 1 or more.")
     return f"http://{'127.0.0.1' if bound.is_unspecified else bound}:{port}"
 
 

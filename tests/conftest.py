@@ -1,4 +1,5 @@
 import os
+import shutil
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -106,3 +107,13 @@ def prefect_server(tmp_path_factory):
         yield command
     finally:
         command.kill_all()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)

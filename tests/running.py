@@ -16,6 +16,18 @@ import yaml
 
 PROMPTS = 40
 
+# Once the step `after` is stored, scoring makes the file `waiting` and waits for the file `go`.
+HOLDING_REWARD = """
+import pathlib, time
+HERE = pathlib.Path({folder!r})
+
+def reward(samples):
+    while any(HERE.glob("*/rollouts/{after:06d}.parquet")) and not (HERE / "go").exists():
+        (HERE / "waiting").touch()
+        time.sleep(0.05)
+    return [sum(sample.response.encode()) % 5 for sample in samples]
+"""
+
 
 def write_recipe(folder, model, prompts=PROMPTS, **settings):
     """Numbered prompts whose answer is always 7, which a tiny model can learn in a few steps."""

@@ -7,23 +7,11 @@ import psutil
 import pyarrow.dataset as ds
 import pytest
 import ray
-from running import grpo, read_from_prefect, wait_until, write_recipe
+from running import HOLDING_REWARD, grpo, read_from_prefect, wait_until, write_recipe
 
 from grpo_core.cluster.startup import connect
 
 pytestmark = pytest.mark.slow
-
-# Step 1 cannot be scored until the test has had its turn.
-REWARD = """
-import pathlib, time
-HERE = pathlib.Path({folder!r})
-
-def reward(samples):
-    while (HERE / "run/rollouts/000000.parquet").exists() and not (HERE / "go").exists():
-        (HERE / "waiting").touch()
-        time.sleep(0.05)
-    return [sum(sample.response.encode()) % 5 for sample in samples]
-"""
 
 
 def engine_cores():
@@ -33,7 +21,7 @@ def engine_cores():
 def test_it_survives_the_death_of_vllms_own_process_and_shows_its_tasks(
     prefect_server, tmp_path, model_folder, vllm_environment
 ):
-    (tmp_path / "held.py").write_text(REWARD.format(folder=str(tmp_path)))
+    (tmp_path / "held.py").write_text(HOLDING_REWARD.format(folder=str(tmp_path), after=0))
     settings = {"total_episodes": 3 * 32, "async_steps": 0, "engine": "vllm", "vllm_enforce_eager": True}
     settings |= {"filter_zero_std_samples": False, "stop_strings": ["77"], "reward_functions": ["held.py"]}
     settings |= {"reward_function_timeout": 300, "deterministic": True}

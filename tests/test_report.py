@@ -21,16 +21,6 @@ def data_of(page):
     return json.loads(re.search(rb'id="data">(.*?)</script>', page, re.DOTALL)[1])
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs chromium on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
 @pytest.fixture
 def visit(browser):
     """Opens a report with no network. It must raise no error, and ask for nothing but itself."""

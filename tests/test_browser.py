@@ -1,0 +1,130 @@
+"""Starting, watching, retrying and cancelling runs in Prefect's UI, under `grpo serve`."""
+
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import pytest
+from prefect.blocks.notifications import CustomWebhookNotificationBlock
+from prefect.settings import PREFECT_API_URL, temporary_settings
+from running import HOLDING_REWARD, free_port, read_from_prefect, wait_until, write_recipe
+
+from grpo_core.store.folder import RunFolder
+from grpo_flows.cli import main
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def alerts(prefect_server):
+    """The subjects that reach the block custom-webhook/test."""
+    subjects = []
+
+    class Hook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            subjects.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["subject"])
+            self.send_response(204)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hook) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        block = CustomWebhookNotificationBlock(
+            name="test", url=f"http://127.0.0.1:{server.server_port}", json_data={"subject": "{{subject}}"}
+        )
+        with temporary_settings({PREFECT_API_URL: prefect_server.url}):
+            block.save("test", overwrite=True)
+        yield subjects
+        server.shutdown()
+
+
+def test_a_run_is_started_killed_retried_cancelled_and_finished(
+    prefect_server, browser, alerts, tmp_path, model_folder
+):
+    api, site = prefect_server.url, prefect_server.url.removesuffix("/api")
+    (tmp_path / "held.py").write_text(HOLDING_REWARD.format(folder=str(tmp_path), after=2))
+    settings = {"total_episodes": 5 * 32, "async_steps": 0, "reward_functions": ["held.py"]}
+    settings |= {"reward_function_timeout": 500, "alert_block": "custom-webhook/test", "run_name": "watched"}
+    recipe = write_recipe(
+        tmp_path, model_folder("llama", head_scale=0.3), stall_alert_minutes=0.1, **settings
+    )
+    deployment = httpx.get(f"{api}/deployments/name/grpo-train/train").json()["id"]
+    httpx.patch(f"{api}/deployments/{deployment}", json={"parameters": {"recipe": recipe, "overrides": {}}})
+    folder, waiting = RunFolder(str(tmp_path / "watched")), tmp_path / "waiting"
+    page = browser.new_page(viewport={"width": 1400, "height": 1000})
+    page.set_default_timeout(120_000)
+
+    def flow_runs():
+        return read_from_prefect(api, "flow_runs", deployments={"id": {"any_": [deployment]}})
+
+    def reaches(state):
+        wait_until(lambda: [run["state_type"] for run in flow_runs()] == [state], 200)
+
+    def press(button):
+        page.goto(url)
+        page.get_by_role("button", name=button).first.click()
+        page.get_by_role("dialog").get_by_role("button", name=re.compile(f"{button}|Confirm")).last.click()
+
+    page.goto(f"{site}/deployments/deployment/{deployment}")
+    page.get_by_role("button", name="Run", exact=True).click()
+    page.get_by_text("Quick run").click()
+    wait_until(flow_runs, 60)
+    url = f"{site}/runs/flow-run/{flow_runs()[0]['id']}"
+    page.goto("about:blank")  # an open page polls, and would take a core from the run
+    wait_until(lambda: "watched has stalled" in alerts and waiting.exists())
+    wait_until(
+        lambda: read_from_prefect(
+            api,
+            "artifacts",
+            artifacts={"key": {"any_": ["samples"]}},
+            flow_runs={"id": {"any_": [flow_runs()[0]["id"]]}},
+        ),
+        60,
+    )
+    page.goto(f"{url}?tab=Task Runs")
+    page.get_by_text("train 2").first.wait_for()
+    page.goto(f"{url}?tab=Artifacts")
+    for key in ("progress", "reward", "metrics", "samples", "files"):
+        page.get_by_text(key, exact=True).first.wait_for()
+    page.screenshot(path=tmp_path / "artifacts.png", full_page=True)
+
+    (driver,) = prefect_server.find("prefect.engine")
+    driver.kill()
+    reaches("CRASHED")
+    waiting.unlink()
+    press("Retry")
+    reaches("RUNNING")
+    page.goto("about:blank")
+    wait_until(waiting.exists)
+
+    press("Cancel")
+    reaches("CANCELLED")
+    wait_until(lambda: not prefect_server.find("ray"), 30)
+    assert folder.checkpoints.versions() == [3]
+
+    (tmp_path / "go").touch()
+    press("Retry")
+    reaches("RUNNING")
+    page.goto("about:blank")
+    reaches("COMPLETED")
+    assert (flow_runs()[0]["run_count"], folder.rollouts.steps()) == (3, list(range(5)))
+    assert alerts[-1] == "watched has finished"
+    page.goto(url)
+    page.get_by_text("Step 4 (5/5)").first.wait_for()
+    page.screenshot(path=tmp_path / "run.png")
+    page.close()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--host 0.0.0.0", "PREFECT_SERVER_API_AUTH_STRING"),
+        ("--port 99999", "--port"),
+        ("--limit 0", "--limit"),
+    ],
+)
+def test_serve_refuses_an_open_door_or_a_bad_flag(flags, message, capsys, monkeypatch):
+    monkeypatch.delenv("PREFECT_SERVER_API_AUTH_STRING", raising=False)
+    assert main(["serve", "--port", str(free_port()), *flags.split()]) == 2
+    assert message in capsys.readouterr().err
