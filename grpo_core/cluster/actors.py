@@ -6,6 +6,7 @@ imported there too: the number of threads must be set first, and the sampler nev
 
 import asyncio
 import gc
+import inspect
 import os
 import threading
 import time
@@ -41,7 +42,9 @@ UNLIMITED_CALLS = 1_000_000
 
 def spawn(shell: type, options: ActorOptions, *args: Any) -> ActorHandle:
     """Pings get a thread of their own, so that a busy actor still answers."""
-    calls = {} if shell is LearnerActor else {"max_concurrency": UNLIMITED_CALLS}
+    # For an actor that is not async, Ray would start a thread for each call that it is allowed.
+    is_async = inspect.getmembers(shell, inspect.iscoroutinefunction)
+    calls = {"max_concurrency": UNLIMITED_CALLS} if is_async else {}
     actor = ray.remote(concurrency_groups={"pulse": 1})(shell)
     # Ray's head would keep an event for every call.
     return actor.options(num_cpus=0, enable_task_events=False, **calls, **options).remote(*args)
