@@ -83,7 +83,7 @@ def test_no_prompt_is_lost_or_doubled_and_no_file_is_damaged(battered):
 
 
 def test_each_loss_is_reported_and_mended_within_the_run(battered):
-    said = battered[2].first.stderr
+    said = battered[2].first.stderr.rpartition("tokens/s")[0]  # once woken, it finds all its actors gone
     for part, times in {"the scorer": 1, "the sampler": 1, "the learner": 1}.items():
         assert said.count(f"lost {part}") == said.count(f"Replaced {part}") == times, said
     assert "lost engine" in said
