@@ -7,13 +7,16 @@ DEMO_EXTRAS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[vllm]')
 # Every actor is a new process, and without cached bytecode each would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint install constraints
+.PHONY: demo test test-long test-quick lint install constraints
 
 demo: .venv/demo.stamp
 	$(BIN)/grpo train quickstart
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not long" --numprocesses 2 --dist loadfile
+
+test-long: install
+	$(BIN)/pytest -m long
 
 test-quick: install
 	$(BIN)/pytest --quiet -m "not slow"

@@ -14,6 +14,64 @@ deployments:
     work_pool:
       name: grpo
 
+  - name: sft
+    description: Train on the assistant's turns of conversations, or on a teacher's logprobs.
+    entrypoint: grpo_flows.supervised:sft
+    parameters:
+      recipe: quickstart_sft
+      overrides:
+        output_dir: ~/grpo-runs
+    work_pool:
+      name: grpo
+
+  - name: dpo
+    description: Train on pairs of a chosen and a rejected answer.
+    entrypoint: grpo_flows.supervised:dpo
+    parameters:
+      recipe: quickstart_dpo
+      overrides:
+        output_dir: ~/grpo-runs
+    work_pool:
+      name: grpo
+
+  - name: distill
+    description: Store a teacher's top-k logprobs of conversations, for a student's SFT.
+    entrypoint: grpo_flows.distill:distill
+    parameters:
+      overrides:
+        output_dir: ~/grpo-runs
+    work_pool:
+      name: grpo
+
+  - name: sft
+    description: Train on the assistant's turns of conversations, or on a teacher's logprobs.
+    entrypoint: grpo_flows.supervised:sft
+    parameters:
+      recipe: quickstart_sft
+      overrides:
+        output_dir: ~/grpo-runs
+    work_pool:
+      name: grpo
+
+  - name: dpo
+    description: Train on pairs of a chosen and a rejected answer.
+    entrypoint: grpo_flows.supervised:dpo
+    parameters:
+      recipe: quickstart_dpo
+      overrides:
+        output_dir: ~/grpo-runs
+    work_pool:
+      name: grpo
+
+  - name: distill
+    description: Store a teacher's top-k logprobs of conversations, for a student's SFT.
+    entrypoint: grpo_flows.distill:distill
+    parameters:
+      overrides:
+        output_dir: ~/grpo-runs
+    work_pool:
+      name: grpo
+
   - name: eval
     description: Measure pass@k of a model, with no training.
     entrypoint: grpo_flows.evaluate:evaluate_model

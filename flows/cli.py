@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from importlib import import_module
 from importlib.metadata import version
 
-from grpo_core.config.loading import REQUIRED_TO_TRAIN, load_config, shipped_recipes
+from grpo_core.config.loading import REQUIRED_TO_TRAIN, load_config, load_for, shipped_recipes
 from grpo_core.config.reference import flags_help
 from grpo_core.errors import GrpoError, InputError
 from grpo_flows.options import Options
@@ -25,6 +25,8 @@ class Command:
     """The settings that `--help` lists; None is all of them."""
     options: Sequence[tuple[str, str]] = ()
     """The command's own flags, each with its help."""
+    objective: str | None = None
+    """`--help` leaves out the settings that it does not take."""
 
 
 def _in_module(name: str) -> Callable[..., None]:
@@ -47,6 +49,16 @@ def _train(recipe: str | None, flags: list[str]) -> None:
     from grpo_flows.launch import launch_training
 
     launch_training(config)
+
+
+def _supervised(objective: str, summary: str) -> Command:
+    def run(recipe: str | None, flags: list[str]) -> None:
+        config = load_for(objective, recipe, flags)
+        from grpo_flows.launch import launch_training
+
+        launch_training(config)
+
+    return Command("[RECIPE]", summary, run, objective=objective)
 
 
 def _resume(run: str, flags: list[str]) -> None:
@@ -106,7 +118,11 @@ COMMANDS = {
             ("--from RUN", "Branch from this run, with its settings under the recipe and flags."),
             ("--step N", "With --from: how many of its steps to keep."),
         ],
+        objective="grpo",
     ),
+    "sft": _supervised("sft", "Train on the assistant's turns of conversations, or on a teacher's logprobs."),
+    "dpo": _supervised("dpo", "Train on pairs of a chosen and a rejected answer."),
+    "distill": _supervised("distill", "Store a teacher's top-k logprobs of conversations, for `grpo sft`."),
     "resume": Command("RUN", "Resume the run at this path or URL, with its stored settings.", _resume),
     "replay": Command(
         "RUN",
@@ -222,7 +238,7 @@ def _dispatch(words: list[str]) -> None:
         raise InputError(f"There is no command {name!r}.{guess} The commands are {', '.join(COMMANDS)}.")
     elif {"-h", "--help"} & set(rest):
         options = "\n".join(f"  {flag}\n      {text}" for flag, text in command.options)
-        parts = [_usage(name), command.summary, options, flags_help(command.sections)]
+        parts = [_usage(name), command.summary, options, flags_help(command.sections, command.objective)]
         print("\n\n".join(filter(None, parts)))
     else:
         subject = _take_subject(rest)

@@ -43,6 +43,7 @@ def command(url: str, flags: Sequence[str]) -> None:
         print(_export_model(RunFolder(url), options.step, options.model_dtype or "float32", is_adapter))
         return
     run = open_run(url, options.rescored)
+    run.folder.require_sampled("export")
     if not run.steps:
         raise InputError(f"{run.folder.url} has no rollouts to export.")
     if options.format == "traces":

@@ -29,10 +29,16 @@ logger = logging.getLogger("grpo")
 
 def launch_training(config: RunConfig) -> None:
     with _launched(config) as folder:
+        from grpo_flows.distill import distill
+        from grpo_flows.supervised import dpo, sft
         from grpo_flows.train import train
 
-        train(config=config)
-    _show_results(folder)
+        flows: dict[str, Any] = {"grpo": train, "sft": sft, "dpo": dpo, "distill": distill}
+        flows[config.objective](config=config)
+    if config.objective == "distill":
+        print(f"The teacher's logprobs are in {folder.url}\nGive that to `grpo sft` in --dataset_mixer_list.")
+    else:
+        _show_results(folder)
 
 
 def launch_branch(source: str, step: int | None, recipe: str | None, flags: list[str]) -> None:

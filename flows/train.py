@@ -26,6 +26,8 @@ from grpo_tasks.generate import generate
 from grpo_tasks.page import run_page
 from grpo_tasks.prepare import prepare
 from grpo_tasks.push import push_to_hub
+from grpo_tasks.read import read
+from grpo_tasks.reference import cache_references
 from grpo_tasks.report import report
 from grpo_tasks.run import Batch, Run, Weights, start_run
 from grpo_tasks.score import score
@@ -71,6 +73,7 @@ def run_to_the_end(config: RunConfig, origin: Origin | None) -> str:
 
 def train_steps(run: Run) -> None:
     """From the last checkpoint to the end."""
+    cache_references(run)
     weights = publish(run, Weights(run.team.learners.version))
     run.journal.begin_training()
     for batch in batches(run, weights.version):
@@ -89,7 +92,8 @@ def batches(run: Run, first: int) -> Iterator[Batch]:
     new_steps = range(run.setup.stored_steps, run.setup.total_steps)
     # Unless training is synchronous, the next step is collected and committed while this one trains.
     each = run.map_one_ahead if run.config.sampling.async_steps else map
-    yield from each(partial(collect if run.setup.generates else fetch, run), new_steps)
+    source = collect if run.setup.generates else fetch if run.setup.is_replay else read
+    yield from each(partial(source, run), new_steps)
 
 
 def collect(run: Run, step: int) -> Batch:
@@ -104,7 +108,7 @@ def publish(run: Run, weights: Weights) -> Weights:
     """Sync, evaluate and export, as due. While catching up, the engines need weights only to evaluate."""
     evaluating = run.needs_evaluation(weights)
     caught_up = weights.version >= run.setup.stored_steps
-    if evaluating or (run.setup.generates and caught_up and not run.is_final(weights)):
+    if run.setup.generates and (evaluating or (caught_up and not run.is_final(weights))):
         weights = sync_weights(run, weights)
     if evaluating:
         evaluate(run, weights)

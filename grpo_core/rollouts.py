@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 FinishReason = Literal["stop", "length"]
+TopTokens = tuple[NDArray[np.int32], NDArray[np.float32]]
+"""A model's K likeliest tokens at each of T positions, and their logprobs. Both are T x K."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,3 +125,7 @@ class Sample:
     logprobs_T: NDArray[np.float32]
     loss_mask_T: NDArray[np.bool_]
     advantage: float
+    reference_logprob: float = 0.0
+    """In DPO: of the tokens in the loss together, under the starting model."""
+    teacher: TopTokens | None = None
+    """At each token in the loss."""

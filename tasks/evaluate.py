@@ -1,5 +1,6 @@
 import logging
 
+from grpo_core.run.held_out import held_out_metrics
 from grpo_tasks.base import run_task
 from grpo_tasks.run import Run, Weights
 
@@ -8,13 +9,23 @@ logger = logging.getLogger("grpo")
 
 @run_task("evaluate", "{weights.version}")
 def evaluate(run: Run, weights: Weights) -> dict[str, float]:
-    """Sample and score the held-out prompts under the weights that the engines hold."""
+    """Sample and score the held-out prompts on the engines; in SFT and DPO, take the held-out loss."""
+    inputs = run.setup.inputs
     if not weights.version:
-        logger.info("Evaluating on %d held-out prompts.", len(run.setup.inputs.eval_prompts))
+        logger.info("Evaluating on %d held-out prompts.", len(inputs.eval_prompts or inputs.eval_examples))
     with run.journal.timed("evaluate"):
-        metrics = run.team.sampling.evaluate(weights.version)
+        if run.config.is_grpo:
+            metrics = run.team.sampling.evaluate(weights.version)
+        else:
+            reference, logprobs = run.references.get("eval"), run.team.learners.logprobs
+            metrics = held_out_metrics(run.config, inputs.eval_examples, reference, logprobs)
     run.journal.record(weights.version, metrics)
-    shown = {"pass@1": "eval/pass_at_1", "reward": "eval/scores"}
+    shown = {
+        "pass@1": "eval/pass_at_1",
+        "reward": "eval/scores",
+        "loss": "eval/loss",
+        "accuracy": "eval/accuracy",
+    }
     summary = ", ".join(f"{label} {metrics[name]:.3f}" for label, name in shown.items() if name in metrics)
     logger.info("Held out, after %d steps: %s", weights.version, summary or "nothing could be scored")
     return metrics

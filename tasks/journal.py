@@ -20,7 +20,7 @@ class Journal:
     def __init__(self, setup: RunSetup, trackers: Trackers, first_step: int) -> None:
         self._setup, self._trackers = setup, trackers
         self._table = MetricsTable(setup.folder.storage)
-        self._symptoms = Symptoms(is_replay=not setup.generates)
+        self._symptoms = Symptoms(is_replay=setup.is_replay)
         self._step = first_step - 1  # what comes before the first step belongs to none
         self._pending: defaultdict[int, dict[str, float]] = defaultdict(
             lambda: {f"time/{task}": 0.0 for task in _TASKS}
@@ -56,7 +56,8 @@ class Journal:
         self._sampled_tokens = sampled_tokens
 
     def has_evaluation(self, version: int) -> bool:
-        return version in self._setup.folder.evaluations and "eval/stop_rate" in self._table.row(version)
+        row = self._table.row(version)
+        return "eval/loss" in row or ("eval/stop_rate" in row and version in self._setup.folder.evaluations)
 
     def flush(self) -> None:
         """Store what is known of the step so far."""
@@ -74,15 +75,21 @@ class Journal:
         self._step, self._step_started = step + 1, now
         self._trained_tokens += metrics["learner_loss_tokens"]
         pauses = sum(metrics[f"time/{task}"] for task in ("evaluate", "checkpoint", "export"))
-        speed = metrics["batch/generated_tokens"] / (seconds - pauses)
+        is_grpo = self._setup.config.is_grpo
+        speed = metrics["batch/generated_tokens" if is_grpo else "batch/tokens"] / (seconds - pauses)
         metrics["time/total"] = seconds
-        metrics["val/actor_tokens_per_second"] = speed
+        metrics["val/actor_tokens_per_second" if is_grpo else "tokens_per_second"] = speed
         metrics["learner_tokens_per_second_overall"] = self._trained_tokens / (now - self._started)
         if "time/total" not in self._table.row(step):
             self.record(step, metrics)
 
-        status = f"reward {metrics['unfiltered_scores']:.2f}, {speed:,.0f} tokens/s"
-        if not self._setup.generates:
+        status = (
+            f"reward {metrics['unfiltered_scores']:.2f}"
+            if is_grpo
+            else f"loss {metrics['loss/total_avg']:.3f}"
+        )
+        status += f", {speed:,.0f} tokens/s"
+        if self._setup.is_replay:
             status += f", logprob gap {metrics.get(GAP, 0):.3f}"
         if step < self._setup.stored_steps:
             status = "caught up from stored rollouts"

@@ -50,7 +50,7 @@ def run_page(setup: RunSetup) -> Iterator[None]:
 class _Page:
     def __init__(self, flow_run_id: UUID, setup: RunSetup) -> None:
         self._flow_run_id, self._name = flow_run_id, setup.config.name
-        self._digest = Digest(setup.folder, setup.total_steps)
+        self._digest = Digest(setup.folder, setup.total_steps, setup.config.is_grpo)
         self._ids: dict[str | None, UUID] | None = None
         self._shown: set[Card] = set()
 

@@ -11,7 +11,7 @@ logger = logging.getLogger("grpo")
 @run_task("report", "")
 def report(setup: RunSetup) -> None:
     """Write report.html. The model is safe by now, so a failure here does not fail the run."""
-    if not setup.generates:
+    if setup.is_replay:
         logger.info(describe_drift(setup))
     try:
         write_report(setup.folder.url)

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from prefect.exceptions import TerminationSignal
 
 from grpo_core.cluster.team import Team, start_team
 from grpo_core.cluster.waiting import in_background
+from grpo_core.run.reference_cache import ReferenceCache
 from grpo_core.run.setup import RunSetup, claim_run
 from grpo_core.store.folder import export_name
 from grpo_core.tracking.trackers import open_trackers
@@ -45,6 +46,17 @@ class Run:
     def __init__(self, setup: RunSetup, team: Team, journal: Journal) -> None:
         self.setup, self.config, self.team, self.journal = setup, setup.config, team, journal
         self._last_checkpoint_time = time.monotonic()
+
+    @cached_property
+    def references(self) -> dict[str, ReferenceCache]:
+        """DPO's, for `train` and `eval`."""
+        if not self.config.supervised.needs_reference:
+            return {}
+        inputs, storage, seed = self.setup.inputs, self.setup.folder.storage, self.config.run.seed
+        model, splits = inputs.source.fingerprint(), {"train": inputs.examples, "eval": inputs.eval_examples}
+        return {
+            split: ReferenceCache(storage, pairs, model, seed) for split, pairs in splits.items() if pairs
+        }
 
     def map_one_ahead(self, collect: Callable[[int], Batch], steps: Iterable[int]) -> Iterator[Batch]:
         """Like `map`, but each call starts, on another thread, before the previous result is handed out."""
@@ -98,9 +110,8 @@ class Run:
     def needs_evaluation(self, weights: Weights) -> bool:
         options = self.config.evaluation
         due = self.is_due(options.local_eval_every, weights) if weights.version else options.eval_on_step_0
-        return (
-            due and bool(self.setup.inputs.eval_prompts) and not self.journal.has_evaluation(weights.version)
-        )
+        held_out = self.setup.inputs.eval_prompts or self.setup.inputs.eval_examples
+        return due and bool(held_out) and not self.journal.has_evaluation(weights.version)
 
 
 @contextmanager

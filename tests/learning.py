@@ -8,6 +8,7 @@ from grpo_core import RunConfig
 from grpo_core.algorithm.loss import LossInputs, grpo_loss, loss_denominator
 from grpo_core.learner.conversion import gather_weights, hf_parameters
 from grpo_core.learner.state import TrainState
+from grpo_core.learner.supervised import supervised_step
 from grpo_core.learner.trainer import train_step
 from grpo_core.models.source import ModelSource
 
@@ -17,7 +18,8 @@ BASE |= {"max_grad_norm": 1e9, "lr_scheduler_type": "constant", "temperature": 0
 
 
 def config(**settings):
-    return RunConfig().with_leaves(BASE | settings)
+    in_dpo = {"load_ref_policy": True} if settings.get("objective") == "dpo" else {}  # which `beta` needs
+    return RunConfig().with_leaves(BASE | in_dpo | settings)
 
 
 def forget_mesh():
@@ -47,7 +49,8 @@ def gradient(train_state, samples):
         seen.update({name: p.grad.full_tensor().clone() for name, p in parameters if p.requires_grad})
 
     with train_state.optimizer.register_step_pre_hook(remember):
-        metrics = train_step(train_state, samples, 0, train_state.config)
+        step = train_step if train_state.config.is_grpo else supervised_step
+        metrics = step(train_state, samples, 0, train_state.config)
     return seen, metrics
 
 

@@ -39,6 +39,7 @@ def alerts(prefect_server):
         server.shutdown()
 
 
+@pytest.mark.long
 def test_a_run_is_started_killed_retried_cancelled_and_finished(
     prefect_server, browser, alerts, tmp_path, model_folder
 ):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from transformers import AutoModelForCausalLM
 
 from grpo_core.config.hardware import EngineConfig
 from grpo_core.generation.builtin import BuiltinEngine
@@ -97,7 +98,7 @@ def started(request, tmp_path_factory, vllm_environment):
         "repetition_penalty": 2.0,
     }
     Path(folder, "generation_config.json").write_text(json.dumps(ignored | {"eos_token_id": [1, 5, 6, 7]}))
-    spec = EngineSpec(folder, "bfloat16" if ON_GPU else "float32", max_length=512, max_samples=64)
+    spec = EngineSpec(folder, "bfloat16" if ON_GPU else "float32", max_length=512, max_samples=64, top_k=5)
     source = ModelSource(folder)
     policy = Policy(source.hf_config())
     policy.init_weights(device=torch.device("cpu"))
@@ -267,3 +268,16 @@ def test_the_builtin_engine_seeds_each_sample(model_folder):
 
     (alone,), (other, together) = asyncio.run(tokens(1)), asyncio.run(tokens(2, 1))
     assert alone == together != other
+
+
+def test_top_tokens_are_the_models_likeliest_at_each_token_in_the_loss(rig):
+    rig.generate(PROMPT[:200])  # a cached prefix must not hide its positions
+    model = AutoModelForCausalLM.from_pretrained(rig.source.folder())
+    mask_T = np.arange(len(PROMPT) - 3) % 4 > 0
+    sample = Sample(0, PROMPT[:3], PROMPT[3:], np.zeros(len(mask_T), np.float32), mask_T, 0)
+
+    tokens_TK, logprobs_TK = rig.start(rig.engine.top_tokens(sample)).result(120)
+
+    expected_TV = tiny.all_logprobs(model, sample.prompt_P, sample.response_T).detach().numpy()[mask_T]
+    assert np.abs(logprobs_TK - np.sort(expected_TV)[:, :-6:-1]).mean() < TOLERANCE
+    assert np.abs(logprobs_TK - np.take_along_axis(expected_TV, tokens_TK, 1)).mean() < TOLERANCE

@@ -11,7 +11,7 @@ from running import HOLDING_REWARD, grpo, read_from_prefect, wait_until, write_r
 
 from grpo_core.cluster.startup import connect
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
 def engine_cores():

@@ -29,7 +29,7 @@ def visible_gpus(**settings):
         def devices(self):
             return os.environ["CUDA_VISIBLE_DEVICES"].split(",")
 
-    with reserve(RunConfig().with_leaves(settings), True, with_learners=True, generates=True) as placement:
+    with reserve(RunConfig().with_leaves(settings), True, with_learners=True, with_engines=True) as placement:
         probes = [spawn(Probe, options) for options in placement.learners + placement.engines]
         return ray.get([probe.devices.remote() for probe in probes], timeout=120)
 

@@ -3,6 +3,7 @@
 import pickle
 import shutil
 from datetime import timedelta
+from itertools import product
 
 import learning
 import pytest
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from grpo_core.learner.conversion import gather_weights
 from grpo_core.learner.learner import Learner, join_ranks
+from grpo_core.learner.supervised import sample_logprobs
 from grpo_core.learner.trainer import train_step
 from grpo_core.models.source import ModelSource
 from grpo_core.store.folder import RunFolder
@@ -46,6 +48,12 @@ SCENARIOS = {
         TENSOR | SEQUENCE | {"gradient_checkpointing_modules": ["attention"]},
     ),
 }
+PAIRS = tiny.samples((20, [2, 9]), (7, [10, 19]), (3, [5, 30]))
+SUPERVISED = {
+    "distillation": (tiny.conversations(), {"objective": "sft", "distill_weight": 0.7, "max_seq_length": 50}),
+    "wpo": (PAIRS, {"objective": "dpo", "loss_type": "wpo", "beta": 0.1, "max_seq_length": 36}),
+}
+SPLITS = {"sharded": {}, "tensor and sequence": TENSOR | SEQUENCE}
 MOVING_REFERENCE = {"load_ref_policy": True, "beta": 0.5, "ref_policy_update_freq": 1}
 LORA = {"load_ref_policy": True, "beta": 0.5, "use_peft": True, "lora_r": 3}
 # What is learnt, and the layout that saves the checkpoint.
@@ -82,6 +90,10 @@ def rank_main(rank, address, models, run):
             "step": gradient(state, samples),
             "trained": dict(gather_weights(state.policy, torch.float32)),
         }
+
+    for (name, (samples, settings)), (split, layout) in product(SUPERVISED.items(), SPLITS.items()):
+        state = learning.state(models["qwen2-tied"], **ranks, **SETTINGS, **settings, **layout)
+        results[name, split] = sample_logprobs(state, samples, False), *gradient(state, samples)
 
     for name, (settings, layout) in RESUMES.items():
         learner = learner_of(models["qwen2-tied"], f"{run}/{name}", **ranks, **settings, **layout)
@@ -126,6 +138,19 @@ def test_ranks_give_one_ranks_gradient_and_metrics(spawned, model_folder, one_ra
         del one["learner_tokens_per_second_step"]
     assert metrics == pytest.approx(alone, rel=1e-4, abs=1e-6)
     assert metrics["learner_loss_tokens"] == sum(len(sample.response_T) for sample in samples)
+
+
+@pytest.mark.parametrize(("name", "split"), list(product(SUPERVISED, SPLITS)))
+def test_ranks_give_one_ranks_result_in_sft_and_dpo(spawned, model_folder, one_rank, name, split):
+    (samples, settings), (logprobs, got, metrics) = SUPERVISED[name], spawned[1][name, split]
+    state = learning.state(model_folder("qwen2-tied", **ODD), **SETTINGS, **settings)
+
+    assert logprobs == pytest.approx(sample_logprobs(state, samples, False), rel=1e-5)
+    expected, alone = gradient(state, samples)
+    assert relative_error(got, expected) < 1e-4
+    for one in (alone, metrics):
+        del one["learner_tokens_per_second_step"]
+    assert metrics == pytest.approx(alone, rel=1e-4, abs=1e-6)
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

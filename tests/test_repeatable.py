@@ -47,6 +47,7 @@ def cancel_the_running_flow(api):
     return lambda: httpx.get(f"{api}/flow_runs/{newest}", timeout=60).json()["state_type"]
 
 
+@pytest.mark.long
 def test_kills_a_damaged_checkpoint_and_a_signal_change_no_bit(recipe, calm, prefect_server, tmp_path):
     run, folder = tmp_path / "run", RunFolder(str(tmp_path / "run"))
 

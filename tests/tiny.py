@@ -1,6 +1,7 @@
 """Tiny real models with peaked logits, and plain transformers code to compare against."""
 
 import string
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -74,11 +75,15 @@ def save(built, folder):
     return str(folder)
 
 
-def logprobs(built, prompt, response, temperature=1.0):
-    """One unpacked sample through transformers."""
+def all_logprobs(built, prompt, response, temperature=1.0):
+    """One unpacked sample through transformers: of every word, at each of the response's positions."""
     tokens = torch.tensor(np.concatenate([prompt, response]), dtype=torch.int64, device=built.device)
-    logits = built(tokens[None]).logits[0, len(prompt) - 1 : -1].float()
-    return (logits / temperature).log_softmax(-1).gather(1, tokens[len(prompt) :, None])[:, 0]
+    return (built(tokens[None]).logits[0, len(prompt) - 1 : -1].float() / temperature).log_softmax(-1)
+
+
+def logprobs(built, prompt, response, temperature=1.0):
+    targets = torch.tensor(response, dtype=torch.int64, device=built.device)
+    return all_logprobs(built, prompt, response, temperature).gather(1, targets[:, None])[:, 0]
 
 
 def samples(*groups, seed=0):
@@ -96,4 +101,15 @@ def samples(*groups, seed=0):
             made.append(
                 Sample(group_id, prompt, tokens(n), engine_logprobs, np.ones(n, bool), random.normal())
             )
+    return made
+
+
+def conversations():
+    """For SFT: with turns that are not in the loss, and teachers that kept 5, 3 or no tokens."""
+    random, made = np.random.default_rng(0), []
+    for sample, top_k in zip(samples((6, [40]), (9, [30]), (3, [1]), (20, [25])), (5, 0, 3, 5), strict=True):
+        mask = np.arange(len(sample.response_T)) % 10 < 7
+        tokens = random.random((mask.sum(), len(VOCABULARY))).argsort()[:, :top_k].astype(np.int32)
+        teacher = tokens, random.uniform(-6, -1, tokens.shape).astype(np.float32)
+        made.append(replace(sample, loss_mask_T=mask, teacher=teacher if top_k else None))
     return made

@@ -30,6 +30,17 @@ _FROM_METRICS = {
         for name in (*TIMES, "total", "score", "generation_waiting_for_trainer")
     },
 }
+_SUPERVISED = {
+    "loss": "loss/total_avg",
+    "eval_loss": "eval/loss",
+    "cross_entropy": "loss/cross_entropy",
+    "teacher_kl": "loss/teacher_kl",
+    "top_k_mass": "teacher/top_k_mass",
+    "eval_accuracy": "eval/accuracy",
+    "learning_rate": "lr",
+    "training_speed": "tokens_per_second",
+    **{name: f"rewards/{name}" for name in ("accuracy", "chosen", "rejected")},
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +85,7 @@ def curves_of(run: StoredRun, training: Scan, held_out: Scan) -> dict[str, Curve
         found[f"dataset:{dataset}"] = reward_by_step(training.groups, dataset)
 
     metrics = run.metrics()
-    for name, column in _FROM_METRICS.items():
+    for name, column in (_FROM_METRICS | ({} if run.config.is_grpo else _SUPERVISED)).items():
         if column in metrics.column_names:
             found[name] = dict(zip(metrics["step"].to_pylist(), metrics[column].to_pylist(), strict=True))
 

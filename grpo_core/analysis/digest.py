@@ -31,16 +31,18 @@ class Card:
 class Digest:
     """Reads each step's metrics once, so a refresh costs the same however long the run."""
 
-    def __init__(self, folder: RunFolder, total_steps: int) -> None:
+    def __init__(self, folder: RunFolder, total_steps: int, is_grpo: bool = True) -> None:
         self._folder, self._total_steps = folder, total_steps
-        self._rewards: list[float] = []
+        self._name = "reward" if is_grpo else "loss"
+        self._columns = ("unfiltered_scores", "eval/scores") if is_grpo else ("loss/total_avg", "eval/loss")
+        self._values: list[float] = []
         self._held_out: dict[int, float] = {}
         self._latest: dict[str, float] = {}
         self._samples: tuple[int, str] = (-1, "")
 
     def cards(self) -> list[Card]:
         self._catch_up()
-        done = len(self._rewards)
+        done = len(self._values)
         progress = f"{done:,} of {self._total_steps:,} steps"
         cards = [Card("progress", "progress", 100 * done / self._total_steps, progress)]
         if done:
@@ -49,22 +51,23 @@ class Digest:
                     done,
                     self._folder.storage.scan(self._folder.rollouts.name(done - 1), self._groups),
                 )
+            curve = _curve(self._values, self._held_out, self._name)
             cards += [
-                Card("reward", "image", _curve(self._rewards, self._held_out), "Mean reward, by step"),
+                Card(self._name, "image", curve, f"Mean {self._name}, by step"),
                 Card("metrics", "markdown", _table(self._latest), f"The metrics of step {done - 1}"),
                 Card("samples", "markdown", self._samples[1], f"Groups of step {done - 1}"),
             ]
         return [*cards, Card("files", "markdown", self._files(), "Checkpoints, the model and the report")]
 
     def _catch_up(self) -> None:
-        table = MetricsTable(self._folder.storage)
-        for step in itertools.count(len(self._rewards)):
+        table, (training, held_out) = MetricsTable(self._folder.storage), self._columns
+        for step in itertools.count(len(self._values)):
             row = table.row(step)
-            if "eval/scores" in row:
-                self._held_out[step] = row["eval/scores"]
-            if "unfiltered_scores" not in row:
+            if held_out in row:
+                self._held_out[step] = row[held_out]
+            if training not in row:
                 return
-            self._rewards.append(row["unfiltered_scores"])
+            self._values.append(row[training])
             self._latest = row
 
     @cached_property
@@ -81,9 +84,11 @@ class Digest:
         for group_id, members in itertools.islice(groups, GROUPS):
             rows: list[dict[str, Any]] = list(members)
             parts += [f"### Group {group_id}", _verbatim(self._text(rows[0]["prompt_tokens"]))]
-            for row in rows[:SAMPLES]:
-                reward = "No reward" if row["reward"] is None else f"Reward {row['reward']:g}"
-                parts += [f"**{reward}**, `{row['status']}`", _verbatim(self._text(row["response_tokens"]))]
+            for index, row in enumerate(rows[:SAMPLES]):
+                label = "No reward" if row["reward"] is None else f"Reward {row['reward']:g}"
+                if self._name == "loss":
+                    label = ("Chosen", "Rejected")[index] if len(rows) == 2 else "Answer"
+                parts += [f"**{label}**, `{row['status']}`", _verbatim(self._text(row["response_tokens"]))]
         return "\n\n".join(parts)
 
     def _text(self, tokens: list[int]) -> str:
@@ -115,13 +120,13 @@ def _table(metrics: Mapping[str, float]) -> str:
     return "\n".join(["| Metric | Value |", "|---|---|", *rows])
 
 
-def _curve(rewards: Sequence[float], held_out: Mapping[int, float]) -> str:
+def _curve(by_step: Sequence[float], held_out: Mapping[int, float], name: str) -> str:
     """An SVG, as a data URL. A long run is drawn as the means of equal stretches."""
-    stretches = np.array_split(np.arange(len(rewards)), min(len(rewards), CURVE_POINTS))
-    values = np.nan_to_num(rewards)
+    stretches = np.array_split(np.arange(len(by_step)), min(len(by_step), CURVE_POINTS))
+    values = np.nan_to_num(by_step)
     line = [(steps.mean(), values[steps].mean()) for steps in stretches]
     heights = [height for _, height in [*line, *held_out.items()]]
-    low, high, last = min(heights), max(heights), max(len(rewards), *held_out, 1)
+    low, high, last = min(heights), max(heights), max(len(by_step), *held_out, 1)
 
     def x(step: float) -> float:
         return _LEFT + (_WIDTH - _LEFT - _EDGE) * step / last
@@ -139,7 +144,7 @@ def _curve(rewards: Sequence[float], held_out: Mapping[int, float]) -> str:
     parts.append(f'<polyline points="{points}" fill="none" stroke="#2563eb" stroke-width="2"/>')
     parts += [f'<circle cx="{x(s):.1f}" cy="{y(v):.1f}" r="4" fill="#d97706"/>' for s, v in held_out.items()]
     legend = '<tspan fill="#d97706" dx="16">held out</tspan>' if held_out else ""
-    parts.append(f'<text x="{_LEFT}" y="20"><tspan fill="#2563eb">training reward</tspan>{legend}</text>')
+    parts.append(f'<text x="{_LEFT}" y="20"><tspan fill="#2563eb">training {name}</tspan>{legend}</text>')
     svg = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" '
         f'font-family="sans-serif" font-size="13">{"".join(parts)}</svg>'

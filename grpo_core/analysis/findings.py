@@ -116,6 +116,10 @@ def _levels(curves: Mapping[str, Curve]) -> Iterator[Finding]:
 
 
 def _held_out(curves: Mapping[str, Curve]) -> Iterator[Finding]:
+    if "eval_loss" in curves and (losses := curves["eval_loss"].values)[-1] > 1.05 * losses.min():
+        best = curves["eval_loss"].steps[losses.argmin()]
+        text = f"It was {losses.min():.3g} after {best:.0f} steps, and is now {losses[-1]:.3g}."
+        yield Finding("The held-out loss is rising", f"{text} Train less, or on more data.", "loss")
     first, last = _moved(curves, "reward")
     values = curves["eval_reward"].values if "eval_reward" in curves else np.empty(0)
     if last > first and len(values) >= 2 and values[-1] <= values[0]:

@@ -44,7 +44,7 @@ def write_report(*urls: str | os.PathLike, output: str | None = None, rescored: 
 
 def _describe(run: StoredRun, budget: int) -> dict[str, Any]:
     record, evaluations = run.folder.require_record(), run.folder.evaluations
-    training = scan(run.log, run.steps)
+    training = scan(run.log, run.steps if run.config.is_grpo else [])
     held_out = scan(evaluations, [] if run.rescore_name else evaluations.steps())
     curves, defaults = curves_of(run, training, held_out), RunConfig().leaves()
     groups = {"training": training.groups, "held-out": held_out.groups}
@@ -79,6 +79,10 @@ def _describe(run: StoredRun, budget: int) -> dict[str, Any]:
             for name, value in run.config.leaves().items()
         },
     }
+    if not run.config.is_grpo:
+        totals = [run.log.footer(step).metrics for step in run.steps]
+        summary["samples"] = sum(one["batch/examples"] for one in totals)
+        summary["tokens"] = sum(one["batch/tokens"] for one in totals)
     return summary | browse(run, groups, budget - len(embeddable(summary)) - 1000)
 
 

@@ -44,6 +44,7 @@ def rescore(url: str, settings: Sequence[str] | dict[str, Any] = (), name: str |
     Steps that an earlier call wrote are kept, so it can be interrupted, and can follow a live run.
     """
     run = open_run(url)
+    run.folder.require_sampled("score")
     if not run.steps:
         raise InputError(f"{run.folder.url} has no rollouts to score.")
     if name is not None and not re.fullmatch(r"\w[\w.+=-]{0,99}", name):

@@ -15,8 +15,10 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import psutil
 import ray
+from numpy.typing import NDArray
 from ray.actor import ActorHandle
 from ray.exceptions import RayActorError
 
@@ -32,7 +34,7 @@ from grpo_core.generation.producer import GroupProducer
 from grpo_core.generation.sampler import Draw, Sampler
 from grpo_core.models.source import ModelSource
 from grpo_core.rewards.scorer import Scorer, ScorerSpec
-from grpo_core.rollouts import Completion, Prompt, Score
+from grpo_core.rollouts import Completion, Prompt, Sample, Score, TopTokens
 from grpo_core.run.recovery import Pulse
 from grpo_core.store.folder import RunFolder
 
@@ -93,6 +95,7 @@ class EngineActor(_Supervised):
             seed,
             source.trust_remote_code,
             config.engines.deterministic,
+            config.supervised.distill_top_k if config.objective == "distill" else 0,
         )
         if hardware.engine == "vllm":
             from grpo_core.generation.vllm_engine import VllmEngine
@@ -108,6 +111,9 @@ class EngineActor(_Supervised):
 
     async def generate(self, request: Request) -> list[Completion]:
         return await self._engine.generate(request)
+
+    async def top_tokens(self, samples: Sequence[Sample]) -> list[TopTokens]:
+        return await asyncio.gather(*map(self._engine.top_tokens, samples))
 
     async def begin_update(self, drain: bool) -> None:
         await self._engine.begin_update(drain)
@@ -231,6 +237,12 @@ class LearnerActor(_Supervised):
     def train(self, step: int) -> dict[str, float]:
         return self._learner.train(step)
 
+    def logprobs(self, samples: Sequence[Sample]) -> NDArray[np.float64]:
+        return self._learner.logprobs(samples)
+
+    def reference_logprobs(self, samples: Sequence[Sample], release: bool) -> NDArray[np.float64]:
+        return self._learner.reference_logprobs(samples, release)
+
     def checkpoint(self, version: int, wait: bool) -> None:
         self._learner.checkpoint(version, wait)
 
@@ -267,5 +279,5 @@ def _has_frozen_child() -> bool:
 def _use_share_of_cores(config: RunConfig, peers: int) -> None:
     """Ray allows an actor one thread. Learners and engines take turns only when `async_steps` is 0."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
-    sharers = peers * (2 if config.sampling.async_steps else 1)
+    sharers = peers * (2 if config.is_grpo and config.sampling.async_steps else 1)
     os.environ["OMP_NUM_THREADS"] = str(min(max(cores // sharers, 1), 16))

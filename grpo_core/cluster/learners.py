@@ -2,10 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from ray.actor import ActorHandle
 
 from grpo_core.cluster.actors import LearnerActor, spawn
@@ -13,6 +15,7 @@ from grpo_core.cluster.crew import Crew, first_loss
 from grpo_core.cluster.placement import Placement
 from grpo_core.cluster.supervisor import Post, Supervisor
 from grpo_core.cluster.waiting import Faulted
+from grpo_core.rollouts import Sample
 from grpo_core.run.setup import RunSetup
 
 logger = logging.getLogger("grpo")
@@ -39,6 +42,12 @@ class Learners:
             self.step_in_training = None
             return metrics
 
+    def logprobs(self, samples: Sequence[Sample]) -> NDArray[np.float64]:
+        return self._call(f"the evaluation of policy version {self.version}", "logprobs", samples)
+
+    def reference_logprobs(self, samples: Sequence[Sample], release: bool) -> NDArray[np.float64]:
+        return self._call("the reference's logprobs", "reference_logprobs", samples, release)
+
     def checkpoint(self, version: int, wait: bool) -> None:
         self._call(f"checkpoint {version}", "checkpoint", version, wait)
 
@@ -59,9 +68,9 @@ class Learners:
         self._versions[crew] = step + 1
         return metrics
 
-    def _call(self, what: str, method: str, *args: Any) -> None:
+    def _call(self, what: str, method: str, *args: Any) -> Any:
         with self.turn() as crew:
-            crew.insist(what, crew.submit(method, *args))
+            return crew.insist(what, crew.submit(method, *args))[0]
 
     def _hire(self) -> list[ActorHandle]:
         config, hardware = self._setup.config, self._placement.hardware

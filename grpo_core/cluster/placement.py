@@ -29,8 +29,10 @@ class Hardware:
     transport: str
 
     @classmethod
-    def detect(cls, config: RunConfig, gpus: int, with_learners: bool = True, generates: bool = True) -> Self:
-        if not generates:
+    def detect(
+        cls, config: RunConfig, gpus: int, with_learners: bool = True, with_engines: bool = True
+    ) -> Self:
+        if not with_engines:
             return cls(gpus > 0, False, None, "cpu")
         engines = config.engines
         needed = config.learners.world_size + engines.vllm_num_engines * engines.vllm_tensor_parallel_size
@@ -67,12 +69,14 @@ class Placement:
 
 
 @contextmanager
-def reserve(config: RunConfig, is_private: bool, with_learners: bool, generates: bool) -> Iterator[Placement]:
+def reserve(
+    config: RunConfig, is_private: bool, with_learners: bool, with_engines: bool
+) -> Iterator[Placement]:
     """All of a run's GPUs are reserved at once, so two runs cannot each hold half and wait."""
     gpus = _count_gpus(ray.cluster_resources())
-    hardware = Hardware.detect(config, gpus, with_learners, generates)
+    hardware = Hardware.detect(config, gpus, with_learners, with_engines)
     per_node = config.learners.num_learners_per_node if with_learners else []
-    count, width = config.engines.vllm_num_engines * generates, config.engines.vllm_tensor_parallel_size
+    count, width = config.engines.vllm_num_engines * with_engines, config.engines.vllm_tensor_parallel_size
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     beside_driver = {"scheduling_strategy": here}
     if not hardware.on_gpu:

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from grpo_core.cluster.supervisor import Post, Supervisor
 from grpo_core.cluster.waiting import wait_for
 from grpo_core.errors import GrpoError, ProcessLost
 from grpo_core.generation.sampler import Draw
+from grpo_core.rollouts import Sample, TopTokens
 from grpo_core.run.setup import RunSetup
 
 logger = logging.getLogger("grpo")
@@ -44,7 +45,7 @@ class Sampling:
         )
         self._scorer = Post(supervisor, "the scorer", scorer, self._start_scorer, self._brief)
         self._sampler = Post(supervisor, "the sampler", sampler, self._start_sampler, self._brief)
-        self.posts = [*self._engines, self._scorer, self._sampler]
+        self.posts = [*self._engines, *[self._scorer, self._sampler] * setup.generates] * setup.has_engines
         self._serving: set[Crew] = set()  # engines that have been given weights
         self._version: int | None = None  # up to which the sampler may admit prompts
         self._introduced: set[tuple[Crew, Crew]] = set()  # (sampler, engine or scorer)
@@ -79,6 +80,16 @@ class Sampling:
         metrics = self._call(f"the evaluation of policy version {version}", "evaluate", prompts, version)
         self._show_reward_warnings()
         return metrics
+
+    def top_tokens(self, step: int, samples: Sequence[Sample]) -> list[TopTokens]:
+        """For distillation, which needs no sampler: each engine reads a share of the samples."""
+        while not (engines := self.engines()):
+            self._supervisor.pause()
+        shares = [samples[index :: len(engines)] for index in range(len(engines))]
+        calls = [engine.submit("top_tokens", share) for engine, share in zip(engines, shares, strict=True)]
+        what = f"the teacher's logprobs for step {step}"
+        tops = [engine.insist(what, refs)[0] for engine, refs in zip(engines, calls, strict=True)]
+        return [tops[index % len(engines)][index // len(engines)] for index in range(len(samples))]
 
     def close(self) -> None:
         """Tools may hold something outside their process, so the sampler is asked before it is killed."""

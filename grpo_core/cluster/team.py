@@ -21,9 +21,9 @@ logger = logging.getLogger("grpo")
 class Team:
     supervisor: Supervisor
     learners: Learners
-    """Never started in an evaluation."""
+    """Never started in an evaluation or a distillation."""
     sampling: Sampling
-    """Never started in a replay."""
+    """Never started in a replay, SFT or DPO."""
     weights: WeightSync
 
 
@@ -33,7 +33,7 @@ def start_team(setup: RunSetup, *alarms: Future) -> Iterator[Team]:
     config = setup.config
     with (
         connect(config.cluster.ray_address) as is_private,
-        reserve(config, is_private, setup.trains, setup.generates) as placement,
+        reserve(config, is_private, setup.trains, setup.has_engines) as placement,
         closing(Supervisor(config.cluster)) as supervisor,
         closing(Sampling(setup, placement, supervisor)) as sampling,
     ):
@@ -44,7 +44,7 @@ def start_team(setup: RunSetup, *alarms: Future) -> Iterator[Team]:
         weights = WeightSync(config, learners, sampling, supervisor)
         if setup.trains:
             learners.on_ready = sampling.on_new_engine = weights.request
-        posts = [learners.post] * setup.trains + sampling.posts * setup.generates
+        posts = [learners.post] * setup.trains + sampling.posts
         for post in posts:
             post.open()
         for post in posts:

@@ -90,7 +90,7 @@ class LossConfig(Section):
     loss_denominator: Literal["token", "sample"] | PositiveFloat = "token"
     """Average over the minibatch's tokens, or in each sample and then over samples; or divide by a number."""
     beta: float = Field(0.05, ge=0)
-    """Weight of the KL penalty against the reference policy."""
+    """Weight of the KL penalty against the reference policy. In DPO it scales the margin (default 5)."""
     kl_estimator: int = Field(2, ge=0, le=3)
     """With x = new - ref: 0 is x, 1 is x²/2, 2 is exp(-x) - 1 + x, 3 is x times the ratio."""
     load_ref_policy: bool = True
@@ -147,7 +147,7 @@ class OptimizerConfig(Section):
     optimizer_type: Literal["adamw", "muon"] = "adamw"
     """AdamW has betas 0.9 and 0.999 and epsilon 1e-8. `muon` leaves it all but the blocks' matrices."""
     learning_rate: float = Field(2e-5, ge=0)
-    """The peak learning rate."""
+    """The peak learning rate. In DPO the default is 5e-7."""
     lr_scheduler_type: Literal["linear", "constant", "cosine"] = "linear"
     """How the learning rate falls after the warm-up."""
     warmup_ratio: float = Field(0.0, ge=0, le=1)
@@ -184,7 +184,7 @@ class OptimizerConfig(Section):
 
 
 class EvaluationConfig(Section):
-    """pass@k on the prompts of `dataset_mixer_eval_list`."""
+    """pass@k on the prompts of `dataset_mixer_eval_list`; in SFT and DPO, the loss on them."""
 
     local_eval_every: int = Field(100, ge=-1)
     """Evaluate every this many steps, and after the last. -1 is never."""

@@ -12,10 +12,19 @@ from grpo_core.config.lookups import missing_files, verifier_problems
 from grpo_core.config.open_instruct import foreign_row
 from grpo_core.config.recipes import locate_files, read_recipe, shipped_recipes
 from grpo_core.config.run_config import RunConfig
+from grpo_core.config.supervised import DEFAULTS, takes, why_not_taken
 from grpo_core.config.validation import validate
 from grpo_core.errors import InputError
 
-__all__ = ["REQUIRED_TO_TRAIN", "Resolved", "given_settings", "load_config", "resolve", "shipped_recipes"]
+__all__ = [
+    "REQUIRED_TO_TRAIN",
+    "Resolved",
+    "given_settings",
+    "load_config",
+    "load_for",
+    "resolve",
+    "shipped_recipes",
+]
 
 log = logging.getLogger("grpo")
 
@@ -63,6 +72,22 @@ def load_config(
     return resolve(recipe, flags, overrides=overrides, base=base, required=required).check()
 
 
+def load_for(
+    objective: str,
+    recipe: str | None = None,
+    flags: Sequence[str] = (),
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    base: RunConfig | None = None,
+) -> RunConfig:
+    """As `load_config`, for a command or flow that has only one objective."""
+    named = _layered(recipe, flags, overrides, []).get("objective")
+    if named and (other := all_leaves()["objective"].read(named.value)) != objective:
+        raise InputError(_mistake(named, f"is {other}, but this is {objective}"))
+    flags = [*flags, "--objective", objective]
+    return load_config(recipe, flags, overrides=overrides, base=base, required=REQUIRED_TO_TRAIN)
+
+
 def resolve(
     recipe: str | None = None,
     flags: Sequence[str] = (),
@@ -84,7 +109,11 @@ def resolve(
             except ValueError as error:
                 faults[name] = str(error)
     faults |= {name: "is required" for name in required if name not in faults and not values.get(name)}
+    keeps_objective = base is not None and base.objective == values["objective"]
+    values |= {} if keeps_objective else _objective_defaults(values, given)
     config, conflicts = validate(values, faults)
+    if "objective" not in faults:
+        faults |= _ignored(config, given if keeps_objective else values)
     mistakes += [_mistake(given.get(name, Given(name, None)), fault) for name, fault in faults.items()]
     foreign = [setting for name, setting in given.items() if name not in all_leaves()]
     unknown = verifier_problems(config)
@@ -102,6 +131,23 @@ def given_settings(
     """Only the settings that the layers name, by their full names, as they come out over `base`."""
     leaves = load_config(recipe, flags, overrides=overrides, base=base).leaves()
     return {name: leaves[name] for name in _layered(recipe, flags, overrides, []) if name in leaves}
+
+
+def _objective_defaults(values: Mapping[str, Any], given: Mapping[str, Given]) -> dict[str, Any]:
+    own, usual = DEFAULTS.get(str(values.get("objective")), {}), RunConfig().leaves()
+    return {n: value for n, value in own.items() if n not in given and values.get(n, usual[n]) == usual[n]}
+
+
+def _ignored(config: RunConfig, names: Iterable[str]) -> dict[str, str]:
+    """Those of the settings that were changed, though the objective takes no notice of them."""
+    leaves, usual = config.leaves(), RunConfig().leaves()
+    return {
+        name: why_not_taken(config.objective, name)
+        for name in names
+        if name in leaves
+        and leaves[name] != usual[name]
+        and not takes(config.objective, all_leaves()[name].section, name)
+    }
 
 
 def _layered(

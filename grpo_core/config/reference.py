@@ -11,6 +11,7 @@ from grpo_core.config.leaves import Leaf, all_leaves
 from grpo_core.config.open_instruct import FOREIGN_FLAGS
 from grpo_core.config.recipe_yaml import MAX_BYTES, MAX_DEPTH
 from grpo_core.config.run_config import NOT_LEARNING, RunConfig
+from grpo_core.config.supervised import DEFAULTS, takes
 
 _TYPE_NAMES = {bool: "true|false", int: "INT", float: "NUMBER", str: "TEXT", dict: "KEY=VALUE ..."}
 _BOUNDS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
@@ -63,13 +64,16 @@ UTF-16, at most {MAX_BYTES // 1024} KiB with its aliases written out, and nested
 """
 
 
-def flags_help(sections: Sequence[str] | None = None) -> str:
+def flags_help(sections: Sequence[str] | None = None, objective: str | None = None) -> str:
     """The flags of some sections of `RunConfig`, or of all, as plain text."""
     lines = []
     for name, summary, leaves in _sections(sections):
-        lines += ["", f"{name}: {summary}"]
+        if objective:
+            leaves = [x for x in leaves if takes(objective, name, x.name) and x.name != "objective"]
+        lines += ["", f"{name}: {summary}"] if leaves else []
         for leaf in leaves:
-            lines.append(f"  --{leaf.name} {_accepts(leaf)}  [{_default(leaf)}]")
+            own = DEFAULTS[objective or "grpo"].get(leaf.name)
+            lines.append(f"  --{leaf.name} {_accepts(leaf)}  [{_default(leaf) if own is None else own}]")
             lines += textwrap.wrap(_help(leaf), 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines[1:])
 

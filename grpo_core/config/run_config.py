@@ -22,6 +22,7 @@ from grpo_core.config.paths import portable_paths
 from grpo_core.config.recovery import CheckpointConfig, ClusterConfig
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.config.section import Section
+from grpo_core.config.supervised import SupervisedConfig
 from grpo_core.config.tools import ToolConfig
 from grpo_core.config.tracking import TrackingConfig
 
@@ -33,6 +34,7 @@ _SECTIONS_THAT_AFFECT_LEARNING = (
     "sampling",
     "filters",
     "loss",
+    "supervised",
     "optimizer",
 )
 # Someone who changes one of these after a crash means to resume the run, not to start another.
@@ -102,6 +104,7 @@ class RunConfig(Section):
     sampling: SamplingConfig = Field(default_factory=SamplingConfig)
     filters: FilterConfig = Field(default_factory=FilterConfig)
     loss: LossConfig = Field(default_factory=LossConfig)
+    supervised: SupervisedConfig = Field(default_factory=SupervisedConfig)
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     evaluation: EvaluationConfig = Field(default_factory=EvaluationConfig)
     checkpoints: CheckpointConfig = Field(default_factory=CheckpointConfig)
@@ -129,11 +132,27 @@ class RunConfig(Section):
         return self.model_validate(nested)
 
     @property
+    def objective(self) -> str:
+        return self.supervised.objective
+
+    @property
+    def is_grpo(self) -> bool:
+        return self.objective == "grpo"
+
+    @property
+    def keeps_reference(self) -> bool:
+        """In memory. DPO needs the reference only once, before it trains."""
+        return self.is_grpo and self.loss.load_ref_policy
+
+    @property
     def samples_per_step(self) -> int:
+        if not self.is_grpo:
+            return self.supervised.examples_per_step
         return self.sampling.num_unique_prompts_rollout * self.sampling.num_samples_per_prompt_rollout
 
     @property
     def num_training_steps(self) -> int:
+        """Except in GRPO, the run sets `total_episodes` itself, once it has counted its examples."""
         return self.run.total_episodes // self.samples_per_step
 
     @property
@@ -142,12 +161,16 @@ class RunConfig(Section):
 
     @property
     def max_sample_length(self) -> int:
-        """The most tokens in a training sample, prompt included."""
+        """The most tokens in a training sample, prompt included, or in both sides of a pair."""
+        if not self.is_grpo:
+            return self.supervised.max_seq_length * (2 if self.objective == "dpo" else 1)
         return self.data.max_prompt_token_length + self.sampling.response_length
 
     @property
     def max_request_length(self) -> int:
-        """The same, over training and evaluation."""
+        """The most positions that the model is asked for, in training and evaluation."""
+        if not self.is_grpo:  # vLLM reads a text only by adding a token to it
+            return self.supervised.max_seq_length + (self.objective == "distill")
         return max(self.max_sample_length, self.data.max_prompt_token_length + self.eval_response_length)
 
     def micro_batch_tokens(self, on_gpu: bool) -> int:
@@ -183,6 +206,8 @@ class RunConfig(Section):
 
     def conflicts(self) -> list[str]:
         """Disagreements between sections. Each names every setting that it depends on."""
+        if not self.is_grpo:
+            return self._supervised_conflicts()
         step = f"num_unique_prompts_rollout x num_samples_per_prompt_rollout ({self.samples_per_step})"
         problems = []
         if self.num_training_steps < 1:
@@ -203,6 +228,19 @@ class RunConfig(Section):
                 "single_gpu_mode needs num_learners_per_node, vllm_num_engines "
                 "and vllm_tensor_parallel_size to be 1"
             )
+        return problems
+
+    def _supervised_conflicts(self) -> list[str]:
+        options, problems = self.supervised, []
+        if (self.learners.pack_length or self.max_sample_length) < self.max_sample_length:
+            times = "twice " * (self.objective == "dpo")
+            problems.append(
+                f"pack_length must be at least {times}max_seq_length ({self.max_sample_length}), or unset"
+            )
+        if self.objective == "dpo" and not self.loss.beta:
+            problems.append("beta must be above 0 in DPO, or the loss is constant")
+        if options.loss_type != "simpo" and options.gamma_beta_ratio != SupervisedConfig().gamma_beta_ratio:
+            problems.append("gamma_beta_ratio needs loss_type simpo")
         return problems
 
     def tool_conflicts(self) -> list[str]:

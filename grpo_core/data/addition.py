@@ -18,6 +18,25 @@ _WORDINGS = (
 
 
 def addition_rows(split: str) -> list[dict[str, Any]]:
+    return [
+        {"messages": [{"role": "user", "content": question}], "dataset": "gsm8k", "ground_truth": str(a + b)}
+        for question, a, b in _problems(split)
+    ]
+
+
+def addition_pair_rows(split: str) -> list[dict[str, Any]]:
+    """The same sums with a right answer for SFT, and for DPO also one that is off by one or two."""
+    rows = []
+    for index, (question, a, b) in enumerate(_problems(split)):
+        wrong = a + b + ((1, -1, 2, -2)[index % 4] if a + b > 1 else 1)
+        right = f"{a}+{b} is {a + b}."
+        rows.append(
+            {"prompt": question, "completion": right, "chosen": right, "rejected": f"{a}+{b} is {wrong}."}
+        )
+    return rows
+
+
+def _problems(split: str) -> list[tuple[str, int, int]]:
     """`test` holds 24 pairs in both orders, one wording each; `train` every wording of all other pairs."""
     pairs = list(itertools.combinations(_OPERANDS, 2))
     # RandomState, because NumPy promises that its stream never changes.
@@ -30,11 +49,4 @@ def addition_rows(split: str) -> list[dict[str, Any]]:
     else:
         others = [pair for pair in itertools.product(_OPERANDS, repeat=2) if pair not in held_out]
         problems = list(itertools.product(others, _WORDINGS))
-    return [
-        {
-            "messages": [{"role": "user", "content": wording.format(a=a, b=b)}],
-            "dataset": "gsm8k",
-            "ground_truth": str(a + b),
-        }
-        for (a, b), wording in problems
-    ]
+    return [(wording.format(a=a, b=b), a, b) for (a, b), wording in problems]

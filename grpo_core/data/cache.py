@@ -30,11 +30,15 @@ def tokenizer_digest(tokenizer: "PreTrainedTokenizerBase") -> str:
     return _digest([rules, tokenizer.special_tokens_map, splits_special, tokenizer.get_chat_template()])
 
 
-def cached(key: Any, write: Callable[[Path], None]) -> CachedSource:
-    """The entry for `key`, made by `write` if it is missing or damaged."""
+def entry_folder(key: Any) -> Path:
     # This package's code is in the key, so that no release reads what another one made of a row.
     code = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
-    folder = cache_root() / _digest([key, code])[:32]
+    return cache_root() / _digest([key, code])[:32]
+
+
+def cached(key: Any, write: Callable[[Path], None]) -> CachedSource:
+    """The entry for `key`, made by `write` if it is missing or damaged."""
+    folder = entry_folder(key)
     if entry := _open(folder):
         return entry
     try:
@@ -49,10 +53,14 @@ def cached(key: Any, write: Callable[[Path], None]) -> CachedSource:
             draft.rename(folder)
     except OSError as error:
         if not _open(folder):  # Otherwise another run finished the same entry first.
-            raise RunError(
-                f"The prompt cache {folder.parent} cannot be written: {error}. Set XDG_CACHE_HOME to move it."
-            ) from error
+            raise unwritable(error) from error
     return CachedSource(folder)
+
+
+def unwritable(error: OSError) -> RunError:
+    return RunError(
+        f"The prompt cache {cache_root()} cannot be written: {error}. Set XDG_CACHE_HOME to move it."
+    )
 
 
 def _open(folder: Path) -> CachedSource | None:

@@ -2,12 +2,20 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from grpo_core.rollouts import Slot
 from grpo_core.store.log import Footer
+
+
+@lru_cache(maxsize=1)
+def epoch_order(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    """RandomState's stream is frozen, so a stored cursor means the same under any NumPy."""
+    return np.random.RandomState(seed + epoch).permutation(size)
 
 
 class Ledger:
@@ -45,11 +53,7 @@ class Ledger:
         while len(self._retired) < self._size:
             epoch, offset = divmod(self.cursor, self._size)
             if epoch != self._epoch:
-                # RandomState's stream is frozen, so a stored cursor means the same under any NumPy.
-                self._epoch, self._order = (
-                    epoch,
-                    np.random.RandomState(self._seed + epoch).permutation(self._size),
-                )
+                self._epoch, self._order = epoch, epoch_order(self._size, self._seed, epoch)
             self.cursor += 1
             if (position := int(self._order[offset])) not in self._retired:
                 return Slot(epoch, position)

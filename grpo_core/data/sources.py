@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grpo_core.data.addition import addition_rows
+from grpo_core.data.addition import addition_pair_rows, addition_rows
 from grpo_core.data.files import open_bytes
 from grpo_core.data.games import running_total_rows, wordle_rows
 from grpo_core.data.mixer import HUB_ID, Source
@@ -17,6 +17,7 @@ from grpo_core.errors import InputError
 
 _BUILT_IN = {
     "builtin:addition": addition_rows,
+    "builtin:addition_answers": addition_pair_rows,
     "builtin:running_total": running_total_rows,
     "builtin:wordle": wordle_rows,
 }

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from grpo_core.config.data import DataConfig
-from grpo_core.data.columns import Message
 from grpo_core.data.files import read_text
+from grpo_core.data.messages import Message
 from grpo_core.data.named_templates import NAMED_TEMPLATES, OLMO_CUES, olmo_template
 from grpo_core.envs.interface import Schema
 from grpo_core.errors import InputError
@@ -60,13 +60,12 @@ def render(
     messages: list[Message],
     config: DataConfig,
     tools: Sequence[Schema] = (),
+    cue: bool = True,
 ) -> str:
-    """The prompt's whole text, special tokens and the cue to answer included."""
+    """The whole text, special tokens included. It ends with the cue to answer, unless told not to."""
     arguments = config.template_kwargs | ({"tools": [*tools]} if tools else {})
     try:
-        return tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, **arguments
-        )
+        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=cue, **arguments)
     # A template is a program of the user's or the model's, so it can fail in any way.
     except Exception as error:
         line = f" on its line {error.lineno}" if hasattr(error, "lineno") else ""

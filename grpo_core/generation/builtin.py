@@ -11,12 +11,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from grpo_core.generation.engine import Engine, EngineSpec, Request
 from grpo_core.generation.memory import ModelShape
-from grpo_core.rollouts import Completion, FinishReason
+from grpo_core.rollouts import Completion, FinishReason, TopTokens
 from grpo_core.weights.transports import WeightReceiver
 
 CACHE_BYTES = 4 * 2**30
@@ -87,6 +88,17 @@ class BuiltinEngine(Engine):
         if self._server is None or self._server.done():
             self._server = asyncio.create_task(self._serve())
         return await sequence.result
+
+    async def _read(self, tokens_S: NDArray[np.int32], targets_T: NDArray[np.int64]) -> TopTokens:
+        def read() -> TopTokens:
+            tokens, predictors = (
+                torch.tensor(x, device=self._device).long() for x in (tokens_S, targets_T - 1)
+            )
+            logits_TV = self._model(tokens[None], use_cache=False, logits_to_keep=predictors).logits[0]
+            logprobs_TK, tokens_TK = logits_TV.float().log_softmax(dim=1).topk(self._top_k)
+            return tokens_TK.int().cpu().numpy(), logprobs_TK.cpu().numpy()
+
+        return await asyncio.wrap_future(self._thread.submit(read))
 
     async def _serve(self) -> None:
         while self._waiting:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from grpo_core.errors import InputError
 from grpo_core.generation.gate import Gate
-from grpo_core.rollouts import Completion
+from grpo_core.rollouts import Completion, Sample, TopTokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +44,8 @@ class EngineSpec:
     trust_remote_code: bool = False
     deterministic: bool = False
     """Serve one request at a time, since what shares a batch changes how its sums are rounded."""
+    top_k: int = 0
+    """How many tokens `top_tokens` gives at each position."""
 
 
 class Engine(ABC):
@@ -53,7 +55,7 @@ class Engine(ABC):
     """
 
     def __init__(self, spec: EngineSpec, cache_tokens: int, shares_prompts: bool) -> None:
-        self.version = 0
+        self.version, self._top_k = 0, spec.top_k
         self._gate = Gate(0 if spec.deterministic else cache_tokens, spec.max_samples)
         self._requests: set[asyncio.Task] = set()
         self._shares_prompts = shares_prompts
@@ -66,6 +68,15 @@ class Engine(ABC):
         self._requests.add(task)
         task.add_done_callback(self._requests.discard)
         return await task
+
+    async def top_tokens(self, sample: Sample) -> TopTokens:
+        """The likeliest first, at each token in the sample's loss."""
+        tokens_S = np.concatenate([sample.prompt_P, sample.response_T])
+        await self._gate.enter(len(tokens_S), 1, False)
+        try:
+            return await self._read(tokens_S, len(sample.prompt_P) + np.flatnonzero(sample.loss_mask_T))
+        finally:
+            self._gate.leave(len(tokens_S), 1)
 
     async def abandon(self) -> None:
         """Drop every request, because whoever made them has died."""
@@ -123,6 +134,10 @@ class Engine(ABC):
 
     @abstractmethod
     async def _sample(self, request: Request, index: int) -> Completion: ...
+
+    @abstractmethod
+    async def _read(self, tokens_S: NDArray[np.int32], targets_T: NDArray[np.int64]) -> TopTokens:
+        """What the model would have put at each of the indices `targets_T`."""
 
     @abstractmethod
     async def _pause(self) -> None: ...

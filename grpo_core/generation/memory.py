@@ -107,7 +107,7 @@ def _model_bytes(shape: ModelShape, config: RunConfig) -> int:
         )
         return shape.parameters * value + adapters * (16 + value)
     per_parameter = 16 + value  # float32 weights, gradients and two moments; the copy that computes
-    if config.loss.load_ref_policy:
+    if config.keeps_reference:
         per_parameter += 4 if config.loss.ref_policy_update_freq else value
     one_moment = shape.parameters - shape.embedding_parameters if options.optimizer_type == "muon" else 0
     return shape.parameters * per_parameter - 4 * one_moment

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from vllm import SamplingParams
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.sampling_params import RequestOutputKind
@@ -15,7 +16,7 @@ from grpo_core.config.hardware import EngineConfig
 from grpo_core.errors import ProcessLost
 from grpo_core.generation.engine import Engine, EngineSpec, Request
 from grpo_core.generation.memory import EngineMemory
-from grpo_core.rollouts import Completion
+from grpo_core.rollouts import Completion, TopTokens
 
 
 class VllmEngine(Engine):
@@ -30,7 +31,9 @@ class VllmEngine(Engine):
                 trust_remote_code=spec.trust_remote_code,
                 max_model_len=spec.max_length,
                 max_num_seqs=spec.max_samples,
-                max_num_batched_tokens=8192,
+                # A prompt's logprobs take a batch of float32 logits, for which vLLM sets no room aside.
+                max_num_batched_tokens=2048 if spec.top_k else 8192,
+                max_logprobs=max(spec.top_k, 1),
                 tensor_parallel_size=config.vllm_tensor_parallel_size,
                 distributed_executor_backend="mp" if config.vllm_tensor_parallel_size > 1 else "uni",
                 gpu_memory_utilization=memory.utilization,
@@ -93,6 +96,23 @@ class VllmEngine(Engine):
         finally:
             del self._version_changes[request_id]
         return _completion(final.outputs[0], changes)
+
+    async def _read(self, tokens_S: NDArray[np.int32], targets_T: NDArray[np.int64]) -> TopTokens:
+        parameters = SamplingParams(
+            max_tokens=1,
+            prompt_logprobs=self._top_k,
+            flat_logprobs=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        with self._while_alive():
+            outputs = self._llm.generate(
+                {"prompt_token_ids": tokens_S.tolist()}, parameters, str(next(self._ids))
+            )
+            (flat,) = [output.prompt_logprobs async for output in outputs]
+        # A position's entries begin with the token that is really there.
+        indices_TK = np.array(flat.start_indices)[targets_T, None] + np.arange(1, self._top_k + 1)
+        return np.array(flat.token_ids, np.int32)[indices_TK], np.array(flat.logprobs, np.float32)[indices_TK]
 
     @contextmanager
     def _while_alive(self) -> Iterator[None]:

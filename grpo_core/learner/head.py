@@ -24,12 +24,16 @@ def token_logprobs(
     Under tensor parallelism each rank has some of the vocabulary, and gives `hidden_TD` only the gradient
     that comes through those words.
     """
-    group = None
-    if isinstance(weight_VD, DTensor):
-        group = weight_VD.device_mesh.get_group()
-        targets_T = targets_T - group.rank() * -(-len(weight_VD) // group.size())
-        weight_VD = weight_VD.to_local()
-    return _ChunkedHead.apply(hidden_TD, weight_VD, targets_T, temperature, with_entropy, group)
+    weight_VD, first, group = own_words(weight_VD)
+    return _ChunkedHead.apply(hidden_TD, weight_VD, targets_T - first, temperature, with_entropy, group)
+
+
+def own_words(weight_VD: Tensor) -> tuple[Tensor, int, dist.ProcessGroup | None]:
+    """This rank's rows of the head, the id of the first, and the ranks that hold the others."""
+    if not isinstance(weight_VD, DTensor):
+        return weight_VD, 0, None
+    group = weight_VD.device_mesh.get_group()
+    return weight_VD.to_local(), group.rank() * -(-len(weight_VD) // group.size()), group
 
 
 def _normalise(

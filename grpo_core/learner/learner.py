@@ -1,11 +1,13 @@
 """One learner rank: trains on committed steps, and saves, exports and hands out its weights."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 from grpo_core.config import RunConfig
@@ -14,8 +16,11 @@ from grpo_core.learner.checkpointing import Checkpointer
 from grpo_core.learner.conversion import gather_weights
 from grpo_core.learner.export import export_model
 from grpo_core.learner.state import TrainState
+from grpo_core.learner.supervised import sample_logprobs, supervised_step
 from grpo_core.learner.trainer import train_step
 from grpo_core.models.source import ModelSource
+from grpo_core.rollouts import Sample
+from grpo_core.store.examples import example_samples
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.schema import SAMPLE_COLUMNS, trained_samples
 from grpo_core.weights.buckets import BUCKET_BYTES
@@ -62,11 +67,13 @@ class Learner:
             return self._last_metrics
         self._expect(step)
         self._checkpointer.raise_if_failed()
-        table, footer = self._folder.rollouts.read(step, SAMPLE_COLUMNS)
+        is_grpo = self.state.config.is_grpo
+        table, footer = self._folder.rollouts.read(step, SAMPLE_COLUMNS if is_grpo else None)
+        update, samples = (train_step, trained_samples) if is_grpo else (supervised_step, example_samples)
         config = RunConfig.model_validate(footer.settings)
         self.version = None
         try:
-            self._last_metrics = footer.metrics | train_step(self.state, trained_samples(table), step, config)
+            self._last_metrics = footer.metrics | update(self.state, samples(table), step, config)
         except torch.OutOfMemoryError as error:
             raise RunError(
                 f"The learner ran out of GPU memory in step {step}. Lower --pack_length, "
@@ -75,6 +82,18 @@ class Learner:
             ) from error
         self.version = step + 1
         return self._last_metrics
+
+    def logprobs(self, samples: Sequence[Sample]) -> NDArray[np.float64]:
+        return sample_logprobs(self.state, samples, of_reference=False)
+
+    def reference_logprobs(self, samples: Sequence[Sample], release: bool) -> NDArray[np.float64]:
+        """Until the first update the policy is the starting model, and no second copy is needed."""
+        if self.version != 0:
+            self.state.load_reference()
+        logprobs = sample_logprobs(self.state, samples, of_reference=True)
+        if release:
+            self.state.release_reference()
+        return logprobs
 
     def checkpoint(self, version: int, wait: bool = True) -> None:
         """Unless told to wait, returns while the shards are still on their way to the run folder."""

@@ -2,7 +2,7 @@
 
 A row is a list of blocks. A block is a prompt followed by one or more of its responses, each of
 which sees that prompt and itself only. A response's last token predicts nothing, so it is left out.
-S counts a row's tokens and T the tokens in its loss.
+S counts a row's tokens and T the tokens in its loss. K counts a teacher's tokens at one position.
 """
 
 from collections.abc import Sequence
@@ -37,6 +37,9 @@ class PackedRow:
     engine_logprobs_T: Tensor
     advantages_T: Tensor
     sample_T: Tensor
+    teacher_tokens_TK: Tensor
+    teacher_probs_TK: Tensor
+    """Renormalised over the K tokens. Zeros where there is no teacher."""
 
     def to(self, device: torch.device) -> Self:
         return type(self)(*(getattr(self, f.name).to(device, non_blocking=True) for f in fields(self)))
@@ -66,6 +69,27 @@ def pack(samples: Sequence[Sample], capacity: int, share_prompts: bool) -> list[
                 free[index] -= prompt
             blocks[index].append(sample)
             free[index] -= response
+    return rows
+
+
+def whole_groups(samples: Sequence[Sample], share_prompts: bool) -> list[Row]:
+    """Each group as the blocks that hold it, with its samples in their order."""
+    groups = [list(members) for _, members in groupby(samples, key=lambda sample: sample.group_id)]
+    return [[group] if share_prompts else [[sample] for sample in group] for group in groups]
+
+
+def pack_groups(groups: Sequence[Row], capacity: int) -> list[Row]:
+    """First fit, longest first, for losses that need a whole group in one row."""
+    rows: list[Row] = []
+    free: list[int] = []
+    for group in sorted(groups, key=row_length, reverse=True):
+        length = row_length(group)
+        index = next((i for i, room in enumerate(free) if room >= length), len(rows))
+        if index == len(rows):
+            rows.append([])
+            free.append(capacity)
+        rows[index] += group
+        free[index] -= length
     return rows
 
 
@@ -123,6 +147,7 @@ def collate(row: Row, length: int) -> PackedRow:
     def join(parts: list[np.ndarray], dtype: torch.dtype) -> Tensor:
         return torch.from_numpy(np.concatenate(parts) if parts else np.empty(0)).to(dtype)
 
+    teacher_tokens_TK, teacher_probs_TK = _teacher(samples)
     return PackedRow(
         tokens_S=torch.from_numpy(tokens_S),
         positions_S=torch.from_numpy(positions_S),
@@ -134,4 +159,18 @@ def collate(row: Row, length: int) -> PackedRow:
         engine_logprobs_T=join([s.logprobs_T[s.loss_mask_T] for s in samples], torch.float32),
         advantages_T=join([np.full(s.loss_mask_T.sum(), s.advantage) for s in samples], torch.float32),
         sample_T=join([np.full(count, i) for i, count in enumerate(counts)], torch.int64),
+        teacher_tokens_TK=teacher_tokens_TK,
+        teacher_probs_TK=teacher_probs_TK,
     )
+
+
+def _teacher(samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+    ends = np.cumsum([0, *(sample.loss_mask_T.sum() for sample in samples)])
+    width = max((sample.teacher[0].shape[1] for sample in samples if sample.teacher), default=0)
+    tokens_TK, probs_TK = torch.zeros(ends[-1], width, dtype=torch.int64), torch.zeros(ends[-1], width)
+    for sample, start, end in zip(samples, ends, ends[1:], strict=False):
+        if sample.teacher:
+            own_tokens, own_logprobs = map(torch.tensor, sample.teacher)
+            tokens_TK[start:end, : own_tokens.shape[1]] = own_tokens
+            probs_TK[start:end, : own_tokens.shape[1]] = own_logprobs.softmax(dim=1).nan_to_num()
+    return tokens_TK, probs_TK

@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig
 from grpo_core.config.algorithm import OptimizerConfig
 from grpo_core.learner.attention import PackedAttention, attention_mask, uses_flex
 from grpo_core.learner.head import token_logprobs
+from grpo_core.learner.head_extras import Extra
 from grpo_core.learner.lora import add_adapters
 from grpo_core.learner.packing import PackedRow
 from grpo_core.learner.rope import rope_of
@@ -78,18 +79,26 @@ class Policy(Transformer):
         self.ropes = {kind: rope_of(hf, kind, self.head_dim) for kind in self.windows}
 
     def forward(
-        self, row: PackedRow, temperature: float, with_entropy: bool = False
+        self, row: PackedRow, temperature: float, with_entropy: bool = False, extra: Extra | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Logprobs and entropies of the row's targets. The head is in here so that FSDP gathers it."""
+        """Logprobs of the row's targets, and their entropies or `extra`.
+
+        The head is in here so that FSDP gathers it.
+        """
         masks = {kind: attention_mask(row, window, self._flex) for kind, window in self.windows.items()}
         if self._sequence_group is None:
-            return self._logprobs(row, masks, temperature, with_entropy)
+            return self._logprobs(row, masks, temperature, with_entropy, extra)
         stretch = Stretch.of(row, self._sequence_group)
-        logprobs, entropies = self._logprobs(stretch.row, masks, temperature, with_entropy)
-        return stretch.joined(logprobs), stretch.joined(entropies)
+        logprobs, others = self._logprobs(stretch.row, masks, temperature, with_entropy, extra)
+        return stretch.joined(logprobs), stretch.joined(others)
 
     def _logprobs(
-        self, row: PackedRow, masks: dict[str, Any], temperature: float, with_entropy: bool
+        self,
+        row: PackedRow,
+        masks: dict[str, Any],
+        temperature: float,
+        with_entropy: bool,
+        extra: Extra | None,
     ) -> tuple[Tensor, Tensor]:
         angles = {kind: rope.sin_cos(row.positions_S) for kind, rope in self.ropes.items()}
         hidden_1SD = self.embeddings(row.tokens_S[None])
@@ -103,7 +112,9 @@ class Policy(Transformer):
             hidden_TD = whole_1SD[0].index_select(0, row.predictors_T)
         else:
             hidden_TD = self.lm_head.norm(hidden_1SD[0].index_select(0, row.predictors_T))
-        return token_logprobs(hidden_TD, self.lm_head.w_out.weight, row.targets_T, temperature, with_entropy)
+        weight_VD = self.lm_head.w_out.weight
+        logprobs_T, entropy_T = token_logprobs(hidden_TD, weight_VD, row.targets_T, temperature, with_entropy)
+        return logprobs_T, extra(hidden_TD, weight_VD, row, logprobs_T) if extra else entropy_T
 
     def trained(self) -> dict[str, nn.Parameter]:
         """The parameters that are not frozen, named as in a checkpoint."""

@@ -55,6 +55,8 @@ class Stretch:
             positions_S=row.positions_S[start : start + length],
             predictors_T=row.predictors_T[own_T] - start,
             targets_T=row.targets_T[own_T],
+            teacher_tokens_TK=row.teacher_tokens_TK[own_T],
+            teacher_probs_TK=row.teacher_probs_TK[own_T],
         )
         return cls(part, own_T, group)
 

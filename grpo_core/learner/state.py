@@ -1,5 +1,6 @@
 """What training changes: the sharded policy, its optimiser and the reference policy."""
 
+import gc
 import math
 from contextlib import AbstractContextManager
 from typing import Any
@@ -16,6 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
+from torch.distributed.fsdp import FSDPModule
 
 from grpo_core.config import RunConfig
 from grpo_core.config.algorithm import OptimizerConfig
@@ -58,20 +60,35 @@ class TrainState:
         if dist.get_world_size() == 1 and not frozen:
             self.policy.set_reshard_after_forward(False)
 
+        self._source, self._layout = source, layout
         self.reference: Policy | None = None
-        if config.loss.load_ref_policy and not frozen:
-            # Small moves would be rounded away in bfloat16; a reference that never moves loses nothing.
-            reference = Policy(
-                hf, DType.float32 if config.loss.ref_policy_update_freq else compute, attention
-            )
-            self.reference = parallelize_model(reference, world_mesh=self._module.world_mesh, **layout)
-            load_pretrained(reference, source)
+        if config.keeps_reference:
+            self.load_reference()
 
-    def reference_logprobs(self, row: PackedRow, temperature: float) -> Tensor | None:
-        if not self.config.loss.load_ref_policy:
-            return None
+    def load_reference(self) -> None:
+        """A second copy of the starting model. Under LoRA the frozen weights are that already."""
+        if self.reference is not None or self.policy.adapters:
+            return
+        config = self.config
+        # Small moves would be rounded away in bfloat16; a reference that never moves loses nothing.
+        dtype = DType.float32 if config.loss.ref_policy_update_freq else DType.from_pt(self.dtype)
+        reference = Policy(self._source.hf_config(), dtype, config.learners.attention_backend)
+        self.reference = parallelize_model(reference, world_mesh=self._module.world_mesh, **self._layout)
+        load_pretrained(reference, self._source)
+
+    def release_reference(self) -> None:
+        self.reference = None
+        gc.collect()  # FSDP's hooks form cycles
+
+    def reference_logprobs(self, row: PackedRow, temperature: float) -> Tensor:
         with switched_off(self.policy.adapters):
             return (self.policy if self.reference is None else self.reference)(row, temperature)[0]
+
+    def reshard(self) -> None:
+        """After forward passes alone: it is the backward pass that would let go of gathered weights."""
+        for module in self.policy.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
 
     def micro_batch(self, index: int, count: int) -> AbstractContextManager[None]:
         """Wraps a forward and backward pass, so that replicas exchange gradients only after the last."""

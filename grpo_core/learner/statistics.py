@@ -11,7 +11,7 @@ _PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 
 
 
 class TokenMeans:
-    """Means over tokens. The sums stay on the device until the end, so no row waits for a copy.
+    """Means over tokens, or pairs. The sums stay on the device until the end, so no row waits for a copy.
 
     Ranks that share a row each add all of it, which leaves every mean as it is.
     """
@@ -21,19 +21,23 @@ class TokenMeans:
         self._sums = torch.zeros((), dtype=torch.float64, device=device)
         self._largest_gap = torch.zeros(1, device=device)
 
-    def add(self, terms: Mapping[str, Tensor], gap_T: Tensor) -> None:
-        """`gap_T` is the distance between the engine's logprobs and the learner's."""
-        terms = {**terms, "count": torch.ones_like(gap_T), "gap": gap_T, "gap_squared": gap_T**2}
+    def add(self, terms: Mapping[str, Tensor], gap_T: Tensor | None = None) -> None:
+        """`gap_T` is the distance between an engine's logprobs and the learner's."""
+        terms = {**terms, "count": torch.ones_like(next(iter(terms.values())))}
+        if gap_T is not None:
+            terms |= {"gap": gap_T, "gap_squared": gap_T**2}
+            self._largest_gap = torch.cat((self._largest_gap, gap_T)).amax(dim=0, keepdim=True)
         self._names = list(terms)
         self._sums = self._sums + torch.stack([term.double() for term in terms.values()]).sum(dim=1)
-        self._largest_gap = torch.cat((self._largest_gap, gap_T)).amax(dim=0, keepdim=True)
 
     def over_all_ranks(self) -> dict[str, float]:
         dist.all_reduce(self._sums)
-        dist.all_reduce(self._largest_gap, dist.ReduceOp.MAX)
         sums = dict(zip(self._names, self._sums.tolist(), strict=True))
         count = max(sums.pop("count"), 1)
         means = {name: total / count for name, total in sums.items()}
+        if "gap" not in means:
+            return means
+        dist.all_reduce(self._largest_gap, dist.ReduceOp.MAX)
         gap, gap_squared = means.pop("gap"), means.pop("gap_squared")
         return means | {
             "debug/vllm_vs_local_logprob_diff_mean": gap,

@@ -11,6 +11,7 @@ from grpo_core.store.folder import RunFolder
 # Changing one of these would change what the stored steps do to the model.
 _FIXED: tuple[str, ...] = ("load_ref_policy", "ref_policy_update_freq", "optimizer_type")
 _FIXED += ("use_peft", "lora_r", "lora_alpha", "lora_target_modules")
+_FIXED += ("objective", "examples_per_step", "distill_top_k")
 
 
 def changed_settings(folder: RunFolder, config: RunConfig) -> dict[str, str]:
@@ -27,15 +28,16 @@ def check_resume(config: RunConfig, inputs: Inputs, folder: RunFolder) -> dict[s
         changes["reward_hashes"] = "the code of the reward functions"
     if record["tool_hashes"] != inputs.episodes.hashes:
         changes["tool_hashes"] = "the code of the tools"
-    if record["eval_fingerprint"] != inputs.eval_prompts.fingerprint:
+    if record["eval_fingerprint"] != inputs.eval_fingerprint:
         changes["eval_fingerprint"] = "the held-out prompts"
     if "seed" in changes:
         refused.append(changes["seed"])
-    if record["data_fingerprint"] != inputs.prompts.fingerprint:
+    if record["data_fingerprint"] != inputs.data_fingerprint:
         refused.append("the training prompts (their files, mixture, template or length limit)")
     if refused:
         heading = f"{folder.url} has stored steps, which these changes would invalidate:"
         advice = "Undo them, choose another --run_name, or for new data branch with `grpo train --from`."
+        advice = advice if config.is_grpo else "Undo them, or choose another --run_name."
         raise InputError("\n  ".join([heading, *refused]) + f"\n{advice}")
     return changes
 

@@ -41,7 +41,10 @@ def plan_training(
     # A replay of imported traces has no data set, and may yet be resumed.
     is_replay = config is not None and Origin.of(RunFolder.of(config).read_record())
     required = () if is_replay else REQUIRED_TO_TRAIN
-    return load_config(recipe, overrides=overrides, base=config, required=required), None
+    config = load_config(recipe, overrides=overrides, base=config, required=required)
+    if not config.is_grpo:
+        raise InputError(f"These settings are for the flow {config.objective}, and this one is for GRPO.")
+    return config, None
 
 
 def plan_branch(url: str, step: int | None, changes: Mapping[str, Any]) -> tuple[RunConfig, Origin]:
@@ -120,6 +123,9 @@ def check_replay_takes(names: Mapping[str, Any]) -> None:
 
 def _base(source: RunFolder, changes: Mapping[str, Any]) -> RunConfig:
     """The new run must not land in the source's folder, or in its place on the Hub."""
+    source.require_sampled("branch from or replay")
+    if changes.get("objective", "grpo") != "grpo":
+        raise InputError("--objective cannot be changed by a branch or a replay.")
     fresh: dict[str, Any] = {
         "run_name": None,
         "push_to_hub": False,

@@ -10,6 +10,8 @@ from grpo_core.errors import InputError
 
 def for_evaluation(config: RunConfig) -> RunConfig:
     """Drop the training prompts, or use them if there are no others, and give the run a name of its own."""
+    if not config.is_grpo:
+        raise InputError(f"`grpo eval` samples and scores, but the settings are for {config.objective}.")
     data = config.data
     if data.dataset_mixer_eval_list:
         sources, splits = data.dataset_mixer_eval_list, data.dataset_mixer_eval_list_splits

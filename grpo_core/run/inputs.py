@@ -1,6 +1,6 @@
 """A run's model, prompts, tools and rewards, loaded and checked."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,8 +13,11 @@ from grpo_core.algorithm.custom import CustomCode
 from grpo_core.config import RunConfig
 from grpo_core.config.lookups import missing_files, verifier_problems
 from grpo_core.config.rewards import RewardConfig
+from grpo_core.data.example_set import ExampleSet
+from grpo_core.data.examples import load_examples
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.data.prompts import load_prompts
+from grpo_core.data.spans import turn_closers
 from grpo_core.envs.toolbox import Toolbox
 from grpo_core.errors import InputError
 from grpo_core.generation.engine import check_vllm_installed
@@ -40,6 +43,17 @@ class Inputs:
     episodes: EpisodeSpec
     custom_code: dict[str, CustomCode] = field(repr=False)
     """By the setting that names it."""
+    examples: ExampleSet = field(default_factory=ExampleSet)
+    """In place of prompts, in every objective but GRPO."""
+    eval_examples: ExampleSet = field(default_factory=ExampleSet)
+
+    @property
+    def data_fingerprint(self) -> str:
+        return (self.examples or self.prompts).fingerprint
+
+    @property
+    def eval_fingerprint(self) -> str:
+        return (self.eval_examples or self.eval_prompts).fingerprint
 
 
 def check_inputs(config: RunConfig) -> Inputs:
@@ -51,6 +65,8 @@ def check_inputs(config: RunConfig) -> Inputs:
         raise InputError("\n".join(problems))
     if config.engines.engine == "vllm":
         check_vllm_installed()
+    if not config.is_grpo:
+        return _check_examples(config)
     trains = bool(config.data.dataset_mixer_list)
     custom_code = check_custom_code(config) if trains else {}
     source, tokenizer = _open_model(config, trains)
@@ -88,7 +104,29 @@ def check_replay_inputs(config: RunConfig, sampled_in: RunFolder) -> Inputs:
             f"--model_name_or_path {source.name} has another tokenizer than {sampled_in.url}, so the stored "
             "tokens would mean something else to it."
         )
-    shape, stop_token_ids = _check_weights(config, source, trains=True), source.stop_token_ids(tokenizer)
+    return _unscored(config, source, tokenizer, files, custom_code)
+
+
+def _check_examples(config: RunConfig) -> Inputs:
+    source, tokenizer = _open_model(config, trains=config.objective != "distill")
+    if config.objective == "distill" and config.supervised.distill_top_k > len(tokenizer):
+        raise InputError(f"--distill_top_k is more than the {len(tokenizer)} tokens of {source.name}.")
+    examples, held_out = load_examples(config, tokenizer, "train"), load_examples(config, tokenizer, "eval")
+    inputs = _unscored(config, source, tokenizer, _files_of(tokenizer), {})
+    # A base model's files may not name the token with which the template ends a turn.
+    stop_token_ids = tuple(dict.fromkeys([*inputs.stop_token_ids, *turn_closers(tokenizer, config.data)]))
+    return replace(inputs, stop_token_ids=stop_token_ids, examples=examples, eval_examples=held_out)
+
+
+def _unscored(
+    config: RunConfig,
+    source: ModelSource,
+    tokenizer: Any,
+    files: dict[str, bytes],
+    custom_code: dict[str, CustomCode],
+) -> Inputs:
+    shape = _check_weights(config, source, trains=config.objective != "distill")
+    stop_token_ids = source.stop_token_ids(tokenizer)
     no_scoring = prepare_scoring(RewardConfig(), (), "")
     return Inputs(
         source, shape, stop_token_ids, PromptSet(), PromptSet(), no_scoring, files, EpisodeSpec(), custom_code
@@ -127,9 +165,13 @@ def _files_of(tokenizer: Any) -> dict[str, bytes]:
 def _check_sizes(config: RunConfig, hf_config: Any, tokenizer: Any) -> None:
     name, longest = config.model.model_name_or_path, config.max_request_length
     if longest > getattr(hf_config, "max_position_embeddings", longest):
+        limit = (
+            "max_prompt_token_length plus the response length is"
+            if config.is_grpo
+            else "--max_seq_length needs"
+        )
         raise InputError(
-            f"max_prompt_token_length plus the response length is {longest} tokens, but "
-            f"{name} has only {hf_config.max_position_embeddings} positions."
+            f"{limit} {longest} tokens, but {name} has only {hf_config.max_position_embeddings} positions."
         )
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(f"The tokenizer of {name} is not backed by the `tokenizers` library.")

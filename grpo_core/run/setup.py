@@ -15,6 +15,7 @@ from grpo_core.errors import InputError
 from grpo_core.run.changes import changed_settings, check_inheritance, check_resume
 from grpo_core.run.deriving import check_replay_takes, is_replayed
 from grpo_core.run.inputs import Inputs, check_inputs, check_replay_inputs
+from grpo_core.run.lessons import count_steps
 from grpo_core.run.origin import Origin, inherit
 from grpo_core.store.folder import LOG_FILE, MODEL_CONFIGS, RunFolder
 from grpo_core.store.lease import Lease, hold_lease
@@ -44,11 +45,19 @@ class RunSetup:
 
     @property
     def trains(self) -> bool:
-        return bool(self.origin or self.config.data.dataset_mixer_list)
+        return self.config.objective != "distill" and bool(self.origin or self.config.data.dataset_mixer_list)
+
+    @property
+    def is_replay(self) -> bool:
+        return bool(self.origin and self.origin.replay)
 
     @property
     def generates(self) -> bool:
-        return not (self.origin and self.origin.replay)
+        return self.config.is_grpo and not self.is_replay
+
+    @property
+    def has_engines(self) -> bool:
+        return self.generates or self.config.objective == "distill"
 
     def mark(self, **facts: Any) -> None:
         self.folder.write_record(self.folder.require_record() | facts)
@@ -109,8 +118,8 @@ def record_run(setup: RunSetup) -> None:
         "model": {"name": inputs.source.name, "revision": inputs.source.revision},
         "model_fingerprint": inputs.source.fingerprint(),
         "stop_token_ids": inputs.stop_token_ids,
-        "data_fingerprint": inputs.prompts.fingerprint,
-        "eval_fingerprint": inputs.eval_prompts.fingerprint,
+        "data_fingerprint": inputs.data_fingerprint,
+        "eval_fingerprint": inputs.eval_fingerprint,
         "reward_hashes": inputs.scoring.hashes,
         "tool_hashes": inputs.episodes.hashes,
         "versions": _versions(),
@@ -174,7 +183,8 @@ def _resumed(setup: RunSetup, record: dict[str, Any]) -> RunSetup:
         raise InputError(
             f"{folder.url} has {steps} stored steps, but would have only {setup.total_steps} steps."
         )
-    if record.get("model_steps") == setup.total_steps and folder.storage.exists("model/config.json"):
+    has_model = record.get("model_steps") == setup.total_steps and folder.storage.exists("model/config.json")
+    if has_model or (config.objective == "distill" and steps == setup.total_steps):
         # The record must go on describing the model that is there. Only a push is still to be done.
         tracking = config.tracking.model_dump()
         if ignored := [change for name, change in changes.items() if name not in tracking]:
@@ -184,7 +194,7 @@ def _resumed(setup: RunSetup, record: dict[str, Any]) -> RunSetup:
             logger.warning("\n  ".join([heading, *ignored]))
         return replace(setup, config=folder.stored_config().with_leaves(tracking), is_finished=True)
 
-    if setup.origin and not setup.generates:
+    if setup.origin and setup.is_replay:
         check_replay_takes(names := changed_settings(folder, config))
         setup = replace(setup, origin=setup.origin.with_changed(set(filter(is_replayed, names))))
     if changes:
@@ -199,6 +209,9 @@ def _resumed(setup: RunSetup, record: dict[str, Any]) -> RunSetup:
 
 def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder) -> RunConfig:
     """A copy that means the same from any directory and on any day."""
+    if not config.is_grpo:
+        total = count_steps(config, inputs.examples) * config.samples_per_step
+        config = config.with_leaves({"total_episodes": total})
     return config.with_leaves(
         {
             **config.data.with_absolute_paths().model_dump(),

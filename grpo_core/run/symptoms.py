@@ -27,8 +27,8 @@ class Symptoms:
         if self._skipped_in_a_row == MAX_SKIPPED_STEPS:
             raise RunError(
                 f"Steps {step - MAX_SKIPPED_STEPS + 1} to {step} all had a loss or gradient that was not "
-                "finite. The policy has probably diverged: go back with `grpo train --from RUN --step N` "
-                "and a lower --learning_rate."
+                "finite. The policy has probably diverged, and needs a lower --learning_rate. "
+                "A GRPO run can go back with `grpo train --from RUN --step N`."
             )
         return [f"Step {step} skipped an update: its loss or gradient was not finite."] if skipped else []
 

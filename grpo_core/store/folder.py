@@ -53,6 +53,11 @@ class RunFolder:
             raise InputError(f"{self.url} is not a run: it has no run.json.")
         return record
 
+    def require_sampled(self, purpose: str) -> None:
+        objective = RunConfig.model_validate(self.require_record()["settings"]).objective
+        if objective != "grpo":
+            raise InputError(f"{self.url} is a run of `grpo {objective}`. It has no rollouts to {purpose}.")
+
     def write_record(self, record: dict[str, Any]) -> None:
         text = json.dumps({**record, "format_version": FORMAT_VERSION}, indent=2, ensure_ascii=False)
         self.storage.write("run.json", f"{text}\n".encode())

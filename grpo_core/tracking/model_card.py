@@ -14,7 +14,11 @@ _FOLDERS = re.compile(r"(^|=)(/|~/|\.\.?/|[\w:+-]+://)([^?]*/)?(?P<name>[^/?]*)(
 
 def model_card(config: RunConfig, metrics: Mapping[str, float]) -> str:
     base = config.model.model_name_or_path
-    header = ["library_name: transformers", "pipeline_tag: text-generation", "tags: [grpo, grpo-flow]"]
+    header = [
+        "library_name: transformers",
+        "pipeline_tag: text-generation",
+        f"tags: [{config.objective}, grpo-flow]",
+    ]
     if _HUB_ID.fullmatch(base) and not Path(base).exists():
         header.append(f"base_model: {json.dumps(base)}")
     leaves = config.leaves()  # As written, since a leading ./ is what tells a path from a Hub id.
@@ -22,7 +26,7 @@ def model_card(config: RunConfig, metrics: Mapping[str, float]) -> str:
     parts = [
         "\n".join(["---", *header, "---"]),
         f"# `{config.name}`",
-        f"Trained with GRPO by grpo-flow, for {config.num_training_steps:,} steps "
+        f"Trained with {config.objective.upper()} by grpo-flow, for {config.num_training_steps:,} steps "
         f"of {config.samples_per_step:,} samples.",
         "## Settings",
         "Those that affect learning and are not grpo-flow's defaults. Files are given without their folders.",

@@ -14,6 +14,10 @@ const HEADLINES = [
   ["Held-out pass@1", "eval_pass_1", percent],
   ["Response tokens", "length", number],
   ["Cut off", "truncated", percent],
+  ["Loss", "loss", number],
+  ["Held-out loss", "eval_loss", number],
+  ["Chosen ranked first", "accuracy", percent],
+  ["Held-out ranking", "eval_accuracy", percent],
 ].filter(([, key]) => RUNS.some((run) => run.ends[key]));
 
 // Labels for the curves whose keys start with `prefix`.
@@ -77,6 +81,12 @@ function curves() {
   return [
     h("p.note", {}, averaged, "Click a legend to hide or show its line. ", h("label", {}, h("input", { type: "checkbox", checked: smoothing, onchange }), "Smooth")),
     h("div.charts", {},
+      chart("Loss", "Mean over tokens, or over pairs.", { loss: "training", eval_loss: "held-out" }),
+      RUNS.some((run) => run.curves.teacher_kl) && chart("Parts of the loss", "Nats a token.", { teacher_kl: "KL to the teacher", cross_entropy: "cross-entropy" }),
+      chart("The teacher's top tokens", "Their share of its probability.", { top_k_mass: "share" }, shares),
+      chart("Ranking", "Pairs whose chosen side has the higher reward.", { accuracy: "training", eval_accuracy: "held-out" }, shares),
+      chart("Implicit rewards", "Beta times the gain in logprob.", { chosen: "chosen", rejected: "rejected" }),
+      chart("Learning rate", "Of each update.", { learning_rate: "rate" }),
       chart("Reward", "Mean of every sample drawn, filtered or not.", { reward: "training", eval_reward: "held-out" }),
       chart("pass@k", "Prompts with the full score in any of k samples.", passes, shares),
       chart("Response length", "Mean tokens.", { length: "all", eval_length: "held-out", length_solved: "solved", length_unsolved: "unsolved" }),
@@ -109,6 +119,7 @@ function time() {
       chart("Seconds a step", "With any evaluation or checkpoint.", { "time:total": "whole step", "time:training": "training", "time:weight_sync": "weight sync" }),
       chart("Who waits", "Seconds a step.", waits),
       chart("Speed", "Response tokens a second.", { speed: "tokens/s" }),
+      chart("Speed", "Tokens a second, prompts included.", { training_speed: "tokens/s" }),
     ),
   ];
 }

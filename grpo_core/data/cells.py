@@ -1,0 +1,77 @@
+"""Finding a row's columns and reading its cells, which a spreadsheet or pandas may have reshaped."""
+
+import ast
+import hashlib
+import json
+import math
+import re
+from decimal import Decimal
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, from_json, to_json
+
+from grpo_core.data.names import fold_name
+from grpo_core.data.readers import Row
+
+_MAX_LITERAL_CHARS = 2**20
+
+
+def row_id(row: Row) -> str:
+    """Of the row alone, so no setting changes it; nor does the order of columns, or one left blank."""
+    content = {fold_name(name): value for name, value in row.values.items() if not is_blank(value)}
+    try:
+        return hashlib.sha256(as_json(sorted(content.items())).encode()).hexdigest()[:16]
+    except (UnicodeEncodeError, PydanticSerializationError):
+        raise ValueError("it holds half of a UTF-16 pair, such as \\ud83d: an emoji cut in two?") from None
+
+
+def find_column(row: Row, what: str, setting: str, *names: str) -> str:
+    """The first of `names` that is filled in, as a table of mixed rows has them all; else the first."""
+    present = [column for name in names if (column := row.find(name)) is not None]
+    if not present:
+        raise ValueError(
+            f"it has no {what}: looked for {' or '.join(map(repr, names))} among the columns "
+            f"{', '.join(map(repr, row.values))[:300]}. Name the column with --{setting}"
+        )
+    return next((column for column in present if not is_blank(row.values[column])), present[0])
+
+
+def list_from_text(value: Any, column: str) -> Any:
+    """A CSV cell holds a list as JSON, or as Python's `repr` when pandas wrote it."""
+    if not (isinstance(value, str) and re.match(r"""\s*\[\s*([\[\]{"'\d-]|None|null)""", value)):
+        return value
+    try:
+        return from_json(value)
+    except ValueError as error:
+        problem = f"{column!r} starts like a list but is not valid JSON: {error}"
+    try:
+        return ast.literal_eval(value.strip()[:_MAX_LITERAL_CHARS])
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        raise ValueError(problem) from None
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        return value.decode()
+    if is_blank(value):
+        return ""
+    if isinstance(value, float | Decimal):
+        # A spreadsheet or pandas turns 18 into 18.0, which `gsm8k` would never match.
+        digits = f"{Decimal(str(value)):f}"
+        return digits.rstrip("0").removesuffix(".") if "." in digits else digits
+    return as_json(value) if isinstance(value, list | dict | bool) else str(value)
+
+
+def as_json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError):  # NaN, dates and bytes have no JSON form of their own.
+        return to_json(value, inf_nan_mode="null", bytes_mode="base64", fallback=str).decode()

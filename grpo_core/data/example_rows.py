@@ -1,0 +1,101 @@
+"""From a source's rows to the tokens that SFT, DPO and distillation train on, and the rules for odd ones."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from grpo_core.config import RunConfig
+from grpo_core.data.cells import as_json, row_id
+from grpo_core.data.conversations import demonstration, preference, tool_schemas
+from grpo_core.data.messages import Message, with_system_prompt
+from grpo_core.data.readers import Row
+from grpo_core.data.spans import AnswerFinder, Marked, Tokens
+from grpo_core.data.teacher_run import Teaching
+from grpo_core.data.templates import read_system_prompt
+from grpo_core.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Record = dict[str, Any]
+Outcome = tuple[str, list[Record]]
+"""A row's fate, and if it is kept its records: the columns of `example_set.SCHEMA`, or `teacher` for two."""
+
+# Few tokens are this long. It keeps a giant cell from taking gigabytes to tokenise, only to be cut.
+_MAX_CHARS_PER_TOKEN = 64
+
+
+class ExampleMaker:
+    def __init__(self, config: RunConfig, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._config, self._limit = config, config.supervised.max_seq_length
+        self._finder, self._vocabulary = AnswerFinder(tokenizer, config.data), len(tokenizer)
+        self.system_prompt = read_system_prompt(config.data)
+
+    def make(self, rows: Sequence[Row]) -> list[Outcome]:
+        read = [self._read(row) for row in rows]
+        tokens = iter(self._finder.tokenise([side for _, sides in read for side in sides]))
+        outcomes = []
+        for row, (shared, sides) in zip(rows, read, strict=True):
+            own = [next(tokens) for _ in sides]
+            fate, records = self._pair(*own) if len(own) == 2 else self._single(own[0], row)
+            outcomes.append((fate, [record | shared for record in records]))
+        return outcomes
+
+    def _read(self, row: Row) -> tuple[Record, list[Marked]]:
+        data, is_pair = self._config.data, self._config.objective == "dpo"
+        try:
+            sides, tools = preference(row, data) if is_pair else [demonstration(row, data)], tool_schemas(row)
+            sides = [with_system_prompt(side, self.system_prompt) for side in sides]
+            first_turn = _first_difference(*sides) if is_pair else 0
+            marked = [self._finder.mark(side, tools, first_turn) for side in sides]
+            teaching = row.get("teaching")
+            shared = {"prompt_id": teaching.prompt_id if isinstance(teaching, Teaching) else row_id(row)}
+        except ValueError as error:
+            raise InputError(f"{row.where}: {error}") from error
+        if self._config.objective == "distill":  # for the student, whose template may be another
+            shared["columns"] = as_json({"messages": sides[0], "tools": tools})
+        most = (self._limit + 1) * _MAX_CHARS_PER_TOKEN
+        return shared, [Marked(side.text[:most], side.spans) for side in marked]
+
+    def _single(self, tokens: Tokens, row: Row) -> Outcome:
+        if not tokens.is_target_S.any() and len(tokens.ids_S) <= self._limit:
+            return "no_answer", []
+        targets = np.flatnonzero(tokens.is_target_S[: self._limit])
+        if not len(targets):
+            return "too_long", []
+        taught = {}
+        if isinstance(teaching := row.get("teaching"), Teaching):
+            targets = targets[: len(teaching.targets_T)]  # the teacher's limit may have been lower
+            taught = {"teacher": teaching.top_for(tokens.ids_S[targets], self._vocabulary, row.where)}
+        record = _record(tokens, targets[0], targets[-1] + 1, 0) | taught
+        return "whole" if record["finish_reason"] == "stop" else "cut", [record]
+
+    def _pair(self, chosen: Tokens, rejected: Tokens) -> Outcome:
+        sides = (chosen, rejected)
+        if max(len(side.ids_S) for side in sides) > self._limit:
+            return "too_long", []
+        if not all(side.is_target_S.any() for side in sides):
+            return "no_answer", []
+        # The prompt is what both sides have before either's first target.
+        start = min(int(side.is_target_S.argmax()) for side in sides)
+        start = int(np.append(chosen.ids_S[:start] != rejected.ids_S[:start], True).argmax())
+        if not start or np.array_equal(chosen.ids_S, rejected.ids_S):
+            return "no_contrast", []
+        return "whole", [_record(side, start, len(side.ids_S), index) for index, side in enumerate(sides)]
+
+
+def _first_difference(chosen: list[Message], rejected: list[Message]) -> int:
+    """Of equal conversations, the last turn."""
+    pairs = enumerate(zip(chosen, rejected, strict=False))
+    return next((turn for turn, (a, b) in pairs if a != b), min(len(chosen), len(rejected)) - 1)
+
+
+def _record(tokens: Tokens, start: int, end: int, sample_idx: int) -> Record:
+    return {
+        "sample_idx": sample_idx,
+        "prompt_tokens": tokens.ids_S[:start],
+        "response_tokens": tokens.ids_S[start:end],
+        "loss_mask": tokens.is_target_S[start:end],
+        "finish_reason": "stop" if end == len(tokens.ids_S) else "length",
+    }

@@ -1,0 +1,88 @@
+"""Tokenised conversations and pairs, memory-mapped from the cache. Reading needs only NumPy and Arrow."""
+
+import bisect
+import hashlib
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+CHOSEN_FILE = "chosen.npy"
+ROWS_PER_PART = 1024
+SCHEMA = pa.schema(
+    {
+        "prompt_id": pa.string(),
+        "sample_idx": pa.int32(),
+        "prompt_tokens": pa.list_(pa.int32()),
+        "response_tokens": pa.list_(pa.int32()),
+        "loss_mask": pa.list_(pa.bool_()),
+        "finish_reason": pa.string(),
+        "columns": pa.string(),
+        "teacher_tokens": pa.list_(pa.list_(pa.int32())),
+        "teacher_logprobs": pa.list_(pa.list_(pa.float32())),
+    }
+)
+"""A row for each conversation, or two for each pair, under the names that they have in a step's file."""
+
+
+def part_file(folder: Path, index: int) -> Path:
+    return folder / f"{index:06d}.arrow"
+
+
+class CachedExamples:
+    """One source. Each part holds so many of its distinct rows, and notes what became of each."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        distinct, taken = np.unique(np.load(folder / CHOSEN_FILE), return_inverse=True)
+        parts = [read_part(part_file(folder, i)) for i in range(-(-len(distinct) // ROWS_PER_PART))]
+        notes = [json.loads(part.schema.metadata[b"notes"]) for part in parts]
+        fates = np.array([fate for note in notes for fate in note["fates"]], object)
+        is_kept = (fates == "whole") | (fates == "cut")
+        self.fates: dict[str, int] = Counter(fates[taken].tolist())
+        """How many of the mixture's rows are `whole`, `cut`, or dropped for some reason."""
+        self._order = (is_kept.cumsum() - 1)[taken[is_kept[taken]]]
+        self._rows = pa.concat_tables([SCHEMA.empty_table(), *parts]).replace_schema_metadata()
+        self._sides = len(self._rows) // max(int(is_kept.sum()), 1)
+        digest = hashlib.sha256("".join(note["digest"] for note in notes).encode())
+        digest.update(self._order.astype("<i8").data)
+        self.fingerprint = digest.hexdigest()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.folder,)
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, position: int) -> pa.Table:
+        return self._rows.slice(self._order[position] * self._sides, self._sides)
+
+
+class ExampleSet:
+    """A mixture, source after source."""
+
+    def __init__(self, sources: Sequence[CachedExamples] = ()) -> None:
+        self._sources = tuple(sources)
+        self._starts = [0, *itertools.accumulate(map(len, sources))]
+        self.fingerprint = hashlib.sha256("".join(s.fingerprint for s in sources).encode()).hexdigest()
+        """Covers tokens, masks, a teacher's logprobs and order, and no file's path."""
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def take(self, positions: Iterable[int]) -> pa.Table:
+        rows = []
+        for position in positions:
+            index = bisect.bisect_right(self._starts, position) - 1
+            rows.append(self._sources[index][position - self._starts[index]])
+        return pa.concat_tables(rows).combine_chunks()
+
+
+def read_part(path: Path) -> pa.Table:
+    with pa.memory_map(str(path)) as file:  # the mapping outlives its descriptor
+        return pa.ipc.open_file(file).read_all()

@@ -1,0 +1,69 @@
+"""A row's conversation as a list of messages, whichever column holds it and in whichever form."""
+
+import re
+from typing import Any
+
+from grpo_core.config.data import DataConfig
+from grpo_core.data.cells import as_json, as_text, find_column, is_blank, list_from_text
+from grpo_core.data.names import fold_name
+from grpo_core.data.readers import Row
+
+Message = dict[str, Any]
+
+PROMPT_COLUMNS = ("messages", "prompt", "question", "problem")
+_ROLES = {"system", "developer", "user", "assistant", "tool", "environment", "function", "ipython"}
+_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\]\s*""", re.DOTALL | re.IGNORECASE)
+
+
+def prompt_messages(row: Row, config: DataConfig) -> list[Message]:
+    """A final assistant turn is the reference answer, which the policy must not see."""
+    messages = row_messages(row, config)
+    return messages[:-1] if len(messages) > 1 and messages[-1]["role"] == "assistant" else messages
+
+
+def row_messages(row: Row, config: DataConfig) -> list[Message]:
+    if config.prompt_key:
+        column = find_column(row, "prompt", "prompt_key", config.prompt_key)
+    elif config.sft_messages_key != "messages":
+        column = find_column(row, "conversation", "sft_messages_key", config.sft_messages_key)
+    else:
+        column = find_column(row, "prompt", "prompt_key", *PROMPT_COLUMNS)
+    is_list = fold_name(column) == fold_name(config.sft_messages_key)
+    return cell_messages(row, column, "user", is_list)
+
+
+def cell_messages(row: Row, column: str, role: str, is_list: bool = False) -> list[Message]:
+    """Plain text becomes one turn of `role`."""
+    value = row.values[column]
+    if is_list or (isinstance(value, str) and _CONVERSATION.fullmatch(value)):
+        value = list_from_text(value, column)
+    if not isinstance(value, list | dict):
+        return [] if is_blank(value) else [{"role": role, "content": as_text(value)}]
+    messages = [_message(turn, column) for turn in (value if isinstance(value, list) else [value])]
+    roles = {message["role"] for message in messages}
+    # Many templates skip a role that they do not know, which would leave a prompt with no question.
+    if role not in roles and (unknown := sorted(roles - _ROLES)):
+        raise ValueError(f"{column!r} has no turn with the role {role!r}, but has the role {unknown[0]!r}")
+    return messages
+
+
+def with_system_prompt(messages: list[Message], system_prompt: str | None) -> list[Message]:
+    if system_prompt is None or not messages:
+        return messages
+    rest = messages[1:] if messages[0]["role"] == "system" else messages
+    return [{"role": "system", "content": system_prompt}, *rest]
+
+
+def _message(turn: Any, column: str) -> Message:
+    # Parquet gives every turn every key, as null, and templates test for keys such as `tool_calls`.
+    message = {k.lower(): v for k, v in turn.items() if v is not None} if isinstance(turn, dict) else {}
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str) or not {"content", "tool_calls"} & {key.lower() for key in turn}:
+        raise ValueError(
+            f"each turn in {column!r} needs a role and a content, but one is {as_json(turn)[:80]}"
+        )
+    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
+        content = "".join(as_text(part["text"]) for part in content)
+    if isinstance(content, list | dict):
+        raise ValueError(f"the content of a turn in {column!r} must be text, not {as_json(content)[:80]}")
+    return {**message, "role": role.strip().lower(), "content": as_text(content)}

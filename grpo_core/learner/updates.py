@@ -1,0 +1,71 @@
+"""What every objective's step shares: this rank's rows, the backward passes, and the update's metrics."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from grpo_core.learner.attention import TILE
+from grpo_core.learner.packing import PackedRow, Row, collate, row_length, rows_of_rank
+from grpo_core.learner.state import TrainState
+from grpo_core.learner.statistics import gpu_metrics
+
+T = TypeVar("T")
+
+
+def row_capacity(state: TrainState, longest: int) -> int:
+    """A step stored before a length limit was lowered still has to fit."""
+    return max(state.config.micro_batch_tokens(state.device.type == "cuda"), longest)
+
+
+def own_rows(state: TrainState, rows: Sequence[Row], capacity: int) -> list[tuple[Row, PackedRow]]:
+    """This rank's share, each also laid out on its device."""
+    on_gpu = state.device.type == "cuda"
+    together = state.config.learners.ranks_per_row  # neighbouring ranks, which split a row evenly
+    own = []
+    for row in rows_of_rank(rows, dist.get_rank() // together, dist.get_world_size() // together):
+        length, unit = (capacity, math.lcm(TILE, together)) if on_gpu else (row_length(row) or 1, together)
+        own.append((row, collate(row, length + -length % unit).to(state.device)))
+    return own
+
+
+def accumulate_gradient(state: TrainState, parts: Sequence[T], loss_of: Callable[[T], Tensor]) -> Tensor:
+    """Of the sum of the parts' losses over all ranks, which it returns."""
+    # FSDP averages over all ranks but the tensor-parallel ones, and we want the sum.
+    averaged = dist.get_world_size() // state.config.learners.tensor_parallel_size
+    total = torch.zeros((), device=state.device)
+    for index, part in enumerate(parts):
+        with state.micro_batch(index, len(parts)):
+            loss = loss_of(part)
+            (loss * averaged).backward()
+        total += loss.detach()
+    dist.all_reduce(total)
+    return total / state.config.learners.ranks_per_row
+
+
+def update_metrics(losses: Sequence[Tensor], norms: Sequence[float], rate: float) -> dict[str, float]:
+    return {
+        "lr": rate,
+        "loss/total_avg": torch.stack([*losses]).mean().item(),
+        "optim/grad_norm": float(np.mean(norms)),
+        "optim/skipped_updates": float(np.sum(~np.isfinite(norms))),
+    }
+
+
+def speed_metrics(
+    state: TrainState, started: float, row_tokens: int, loss_tokens: int, passes: int = 1
+) -> dict[str, float]:
+    """`started` is from `time.perf_counter`. The counts are over all ranks."""
+    seconds = time.perf_counter() - started
+    flops = passes * state.matmul_flops(row_tokens, loss_tokens)
+    return {
+        "learner_loss_tokens": loss_tokens,
+        "learner_row_tokens": row_tokens,
+        "learner_tokens_per_second_step": loss_tokens / seconds,
+        **gpu_metrics(state.device, flops / seconds / dist.get_world_size()),
+    }

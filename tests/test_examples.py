@@ -1,0 +1,160 @@
+"""SFT's and DPO's data and settings: the forms of a row, the rules for odd ones, the cache and the steps."""
+
+import json
+
+import numpy as np
+import pytest
+import tiny
+
+from grpo_core import InputError
+from grpo_core.config.loading import load_config, load_for
+from grpo_core.data import example_rows, example_set, examples
+from grpo_core.data.examples import load_examples
+from grpo_core.run.lessons import count_steps, examples_of_step
+from grpo_core.store.examples import example_samples
+
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(objective, rows, amount="1.0", name="rows.jsonl", **settings):
+        content = rows if isinstance(rows, bytes) else "\n".join(map(json.dumps, rows)).encode()
+        (tmp_path / name).write_bytes(content)
+        settings |= {"model_name_or_path": "m", "dataset_mixer_list": [str(tmp_path / name), amount]}
+        config = load_for(objective, overrides=settings | {"chat_template_name": "simple_concat_with_space"})
+        return config, load_examples(config, tiny.tokenizer(), "train")
+
+    return load
+
+
+def shown(found):
+    """Each sample as text: a bar ends its prompt, and what is in the loss is in capitals."""
+
+    def show(row):
+        pairs = zip(row["response_tokens"], row["loss_mask"], strict=True)
+        response = (tiny.VOCABULARY[token].upper() if on else tiny.VOCABULARY[token] for token, on in pairs)
+        return "".join(tiny.VOCABULARY[token] for token in row["prompt_tokens"]) + "|" + "".join(response)
+
+    return list(map(show, found.take(range(len(found))).to_pylist()))
+
+
+def test_an_sft_row_is_a_conversation_or_a_prompt_and_its_answer(load):
+    rows = [
+        {"messages": chat("q", "a", "r", "b", "unanswered")},
+        {"prompt": "q", "completion": "a"},
+        {"question": "q", "answer": 18.0},
+        {"prompt": chat("q"), "completion": [{"role": "assistant", "content": "a"}]},
+    ]
+    assert shown(load("sft", rows)[1]) == ["q| A r B</S>", "q| A</S>", "q| 18</S>", "q| A</S>"]
+
+
+def test_a_spreadsheets_file_reads_like_a_clean_one(load):
+    saved = "\ufeffPrompt;Chosen;REJECTED\r\nq;a;b\r\n;;\r\n\r\n".encode()
+    assert shown(load("dpo", saved, name="rows.csv")[1]) == ["q| A</S>", "q| B</S>"]
+
+
+def test_a_long_conversation_is_cut_and_one_left_with_no_answer_is_dropped(load, caplog):
+    rows = [{"messages": chat(*texts)} for texts in (["q", "abcdefg"], ["qqqqqqq", "a"], ["q", " "], ["q"])]
+    rows += [{"messages": chat("q", "a", "rrrr", "b")}]
+
+    assert shown(load("sft", rows, max_seq_length=6)[1]) == ["q| ABCD", "q| A"]
+    assert "cut 2 to max_seq_length (6); dropped 1 that max_seq_length (6)" in caplog.text
+    assert "dropped 2 with no assistant text" in caplog.text
+
+
+def test_a_pair_shares_its_prompt_and_trains_only_from_where_its_sides_differ(load):
+    rows = [
+        {"prompt": "q", "chosen": "ab", "rejected": "ac"},
+        {"prompt": "q", "chosen": chat("q", "a", "r", "b"), "rejected": chat("q", "a", "r", "c", "s", "d")},
+    ]
+    assert shown(load("dpo", rows)[1]) == ["q| AB</S>", "q| AC</S>", "q a r| B</S>", "q a r| C s D</S>"]
+
+
+def test_a_pair_with_a_long_blank_or_equal_side_is_dropped_whole(load, caplog):
+    sides = [("a", "b"), ("a", "bbbbbbb"), ("a", ""), ("", "b"), ("a", "a")]
+    rows = [{"prompt": "q", "chosen": chosen, "rejected": rejected} for chosen, rejected in sides]
+
+    assert len(load("dpo", rows, max_seq_length=6)[1]) == 1
+    assert "dropped 1 that max_seq_length" in caplog.text
+    assert "dropped 2 with no assistant text; dropped 1 whose sides are equal" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("objective", "row", "message"),
+    [
+        ("sft", {"prompt": "q"}, "rows.jsonl, line 1: it has a prompt but no answer"),
+        ("sft", {"messages": chat("q")}, "No training examples are left"),
+        ("dpo", {"messages": chat("q", "a")}, "line 1: DPO needs the columns 'chosen' and 'rejected'"),
+        ("dpo", {"chosen": "a", "rejected": "b"}, "line 1: it has no prompt"),
+    ],
+)
+def test_a_row_of_the_wrong_kind_is_named(load, objective, row, message):
+    with pytest.raises(InputError, match=message):
+        load(objective, [row])
+
+
+def test_tokenising_goes_on_from_the_last_whole_part(load, monkeypatch):
+    for module in (examples, example_set):
+        monkeypatch.setattr(module, "ROWS_PER_PART", 4)
+    rows = [{"prompt": f"resumed {i}", "completion": "a" * (i % 5)} for i in range(19)]
+    make, batches = example_rows.ExampleMaker.make, []
+
+    def make_or_crash(self, batch):
+        batches.append(batch[0].place)
+        if len(batches) == 3:
+            raise KeyboardInterrupt
+        return make(self, batch)
+
+    monkeypatch.setattr(example_rows.ExampleMaker, "make", make_or_crash)
+    with pytest.raises(KeyboardInterrupt):
+        load("sft", rows, "2.0")
+    found = load("sft", rows, "2.0")[1]
+
+    assert batches == [f"line {line}" for line in (1, 5, 9, 9, 13, 17)]
+    assert shown(found) == 2 * [f"resumed {i}| {'A' * (i % 5)}</S>" for i in range(19) if i % 5]
+    assert load("sft", rows, "2.0")[1].fingerprint == found.fingerprint
+    assert len(batches) == 6
+
+
+def test_each_epoch_takes_every_pair_once_in_an_order_of_its_own(load):
+    rows = [{"prompt": f"q{i}", "chosen": "a", "rejected": "b"} for i in range(11)]
+    config, found = load("dpo", rows, examples_per_step=4, num_train_epochs=2)
+
+    steps = [examples_of_step(config, found, step) for step in range(count_steps(config, found))]
+
+    assert [len(example_samples(table)) // 2 for table in steps] == [4, 4, 3, 4, 4, 3]
+    first, second = np.concatenate([table["position"].to_numpy()[::2] for table in steps]).reshape(2, 11)
+    assert sorted(first) == sorted(second) == list(range(11))
+    assert list(first) != list(second)
+    assert count_steps(config.with_leaves({"max_train_steps": 5}), found) == 5
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (
+            "--objective sft --num_epochs 3",
+            "--num_epochs: changes nothing in SFT; did you mean --num_train_epochs",
+        ),
+        ("--objective sft --beta 0.1", "--beta: changes nothing in SFT"),
+        ("--objective distill --learning_rate 1", "--learning_rate: changes nothing in distillation"),
+        ("--num_train_epochs 2", "changes nothing in GRPO; did you mean --total_episodes"),
+        ("--objective dpo --gamma_beta_ratio 1", "needs loss_type simpo"),
+        ("--objective dpo --beta 0", "beta must be above 0"),
+        ("--objective dpo --pack_length 2048", "at least twice max_seq_length"),
+    ],
+)
+def test_a_setting_that_the_objective_would_ignore_is_refused(flags, message):
+    with pytest.raises(InputError, match=message):
+        load_config(None, flags.split())
+
+
+def test_an_objective_has_its_own_defaults_which_a_resume_does_not_put_back():
+    assert load_config(None, ["--objective", "dpo"]).loss.beta == 5
+    stored = load_config(None, ["--objective", "dpo", "--beta", "0.05"]).with_leaves({"total_episodes": 64})
+    assert load_config(base=stored) == stored
+    with pytest.raises(InputError, match="objective: is sft, but this is dpo"):
+        load_for("dpo", "quickstart_sft")
