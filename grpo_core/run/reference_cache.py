@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -36,11 +37,12 @@ class ReferenceCache:
         return sorted(set(needed) - set(self._log.steps()))
 
     def fill(self, part: int, logprobs: Logprobs) -> None:
+        started = time.monotonic()
         positions = self._order[part * PAIRS_PER_PART : (part + 1) * PAIRS_PER_PART]
         table = step_table(self._pairs.take(positions), 0, 0, positions, len(self._pairs))
         chosen, rejected = logprobs(example_samples(table)).reshape(-1, 2).T
         stored = pa.table({"position": positions, "chosen": chosen, "rejected": rejected})
-        self._log.commit(part, stored, Footer({}, {}))
+        self._log.commit(part, stored, Footer({}, {"time/total": time.monotonic() - started}))
 
     def added_to(self, table: pa.Table) -> pa.Table:
         positions = table["position"].to_numpy()
