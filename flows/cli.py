@@ -97,12 +97,6 @@ def _eval(model: str, flags: list[str]) -> None:
     launch_evaluation(config)
 
 
-def _plan(recipe: str | None, flags: list[str]) -> None:
-    from grpo_flows import plan
-
-    plan.run(recipe, [flag for flag in flags if flag != "--json"], as_json="--json" in flags)
-
-
 def _score(file: str, flags: list[str]) -> None:
     from grpo_flows import score
 
@@ -136,7 +130,17 @@ COMMANDS = {
             ("--rescored NAME", "Train on this result of `grpo rescore`."),
         ],
     ),
-    "plan": Command("[RECIPE]", "Check the settings with no GPU or network. --json prints JSON.", _plan),
+    "plan": Command(
+        "[RECIPE]",
+        "Check the settings, and show the GPUs, memory and storage needed, with no GPU or network.",
+        _in_module("plan"),
+        options=[
+            ("--json", "Print JSON."),
+            ("--nodes N", "Warn if a cluster of this size is too small, or would have idle nodes."),
+            ("--gpus_per_node N", "Unset: 8."),
+            ("--gpu_gib NUMBER", "Warn if a process needs more than this of a GPU. Unset: 80."),
+        ],
+    ),
     "eval": Command("MODEL [RECIPE]", "Measure pass@k of a model on dataset_mixer_eval_list.", _eval),
     "score": Command("FILE", "Score the responses in a file.", _score, ("rewards", "data", "model")),
     "rescore": Command(

@@ -2,67 +2,75 @@
 
 import json
 import logging
-import math
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from grpo_core.config import RunConfig
 from grpo_core.config.loading import REQUIRED_TO_TRAIN, resolve
 from grpo_core.config.lookups import missing_files
 from grpo_core.config.reference import as_words
+from grpo_core.models.sizes import shape_at_hand
+from grpo_core.run.needs import Cluster, Needs, misfits, needs_of
 from grpo_core.tracking.trackers import tracking_problems
-
-GPUS_PER_NODE = 8
+from grpo_flows.options import Options
 
 log = logging.getLogger("grpo")
 
 
-def run(recipe: str | None, flags: Sequence[str], as_json: bool) -> None:
+def command(recipe: str | None, flags: Sequence[str]) -> None:
     """The plan goes to stdout; notices and warnings are logged. Raises InputError for mistakes."""
-    resolved = resolve(recipe, flags, required=REQUIRED_TO_TRAIN)
+    parser = Options("plan")
+    parser.add_argument("--json", action="store_true")
+    for name, default in asdict(Cluster()).items():
+        parser.add_argument(f"--{name}", type=float if name == "gpu_gib" else int, default=default)
+    options, flags = parser.parse_known_args(flags)
+    sizes = {name: value for name, value in vars(options).items() if name != "json"}
+    for name, value in sizes.items():
+        if value is not None and not 0 < value < 10**6:
+            parser.error(f"--{name} must be above 0, and under a million")
+    resolved, cluster = resolve(recipe, flags, required=REQUIRED_TO_TRAIN), Cluster(**sizes)
     config = resolved.check(allow_unsupported=True)
+    shape = shape_at_hand(config.model)
     # The run may start on another machine, so what this one lacks is only a warning.
     warnings = [*config.data.warnings(), *missing_files(config), *tracking_problems(config)]
+    warnings += misfits(config, shape, cluster)
     for warning in warnings:
         log.warning(warning)
-    defaults = RunConfig().leaves()
+    needs, defaults = needs_of(config, shape, cluster), RunConfig().leaves()
     plan = {
         "run_folder": config.run_url,
-        "num_training_steps": config.num_training_steps,
-        "learner_gpus": config.learners.world_size,
-        "engine_gpus": config.engines.vllm_num_engines * config.engines.vllm_tensor_parallel_size,
-        "nodes": count_nodes(config),
+        "num_training_steps": config.num_training_steps if config.is_grpo else None,
+        **asdict(needs),
         "settings": {name: value for name, value in config.leaves().items() if value != defaults[name]},
         "unsupported": resolved.unsupported,
         "notices": resolved.notices,
         "warnings": warnings,
     }
-    print(json.dumps(plan, indent=2) if as_json else _as_text(plan, config))
+    print(json.dumps(plan, indent=2) if options.json else _as_text(plan, config, needs, cluster))
 
 
-def count_nodes(config: RunConfig) -> int:
-    """Each entry of `num_learners_per_node` has a node. Engines fill what is left, and never span nodes."""
-    learners, width = config.learners.num_learners_per_node, config.engines.vllm_tensor_parallel_size
-    nodes = sum(math.ceil(ranks / GPUS_PER_NODE) for ranks in learners)
-    if config.engines.single_gpu_mode:
-        return nodes
-    beside_learners = sum(-ranks % GPUS_PER_NODE // width for ranks in learners)
-    remaining = max(0, config.engines.vllm_num_engines - beside_learners)
-    if width > GPUS_PER_NODE:
-        return nodes + remaining * math.ceil(width / GPUS_PER_NODE)
-    return nodes + math.ceil(remaining / (GPUS_PER_NODE // width))
-
-
-def _as_text(plan: dict[str, Any], config: RunConfig) -> str:
-    prompts = config.sampling.num_unique_prompts_rollout
+def _as_text(plan: dict[str, Any], config: RunConfig, needs: Needs, cluster: Cluster) -> str:
+    sampling = config.sampling
+    steps = (
+        f"{config.num_training_steps:,}, each of {sampling.num_unique_prompts_rollout} prompts "
+        f"x {sampling.num_samples_per_prompt_rollout} samples"
+        if config.is_grpo
+        else f"as many as the data makes, each of {config.samples_per_step} examples"
+    )
+    learner = f", each using about {_size(needs.learner_gpu_bytes)}" if needs.learner_gpu_bytes else ""
+    engine = f", each using at least {_size(needs.engine_gpu_bytes)}" if needs.engine_gpu_bytes else ""
     shared = ", shared with the learner" if config.engines.single_gpu_mode else ""
+    checkpoint = f", and {_size(needs.checkpoint_bytes)} a checkpoint" if needs.checkpoint_bytes else ""
+    unknown = "not on this machine, so its memory is not estimated"
     lines = [
         f"Run folder    {plan['run_folder']}",
-        f"Steps         {plan['num_training_steps']:,}, each of {prompts} prompts "
-        f"x {config.sampling.num_samples_per_prompt_rollout} samples",
-        f"Learner GPUs  {plan['learner_gpus']}",
-        f"Engine GPUs   {plan['engine_gpus']}{shared}",
-        f"Nodes         {plan['nodes']}, of {GPUS_PER_NODE} GPUs",
+        f"Model         {f'{needs.parameters / 1e9:.2f}B parameters' if needs.parameters else unknown}",
+        f"Steps         {steps}",
+        f"Learner GPUs  {needs.learner_gpus}{learner}",
+        f"Engine GPUs   {needs.engine_gpus}{shared}{engine}",
+        f"Nodes         {needs.nodes}, of {cluster.gpus_per_node} GPUs",
+        f"Storage       up to {_size(needs.step_bytes)} a step{checkpoint}",
         "",
         "Settings that differ from the defaults:",
         *(f"  --{name} {as_words(value)}" for name, value in plan["settings"].items()),
@@ -71,3 +79,7 @@ def _as_text(plan: dict[str, Any], config: RunConfig) -> str:
         lines += ["", "`grpo train` will refuse these flags:"]
         lines += [f"  {line}" for line in plan["unsupported"]]
     return "\n".join(lines)
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.2f} MiB"

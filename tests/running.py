@@ -52,13 +52,13 @@ def write_recipe(folder, model, prompts=PROMPTS, **settings):
 class Command:
     """A process and all that it starts, found by a mark in their environment even once orphaned."""
 
-    def __init__(self, *words, env=None, cwd=None, quiet=False):
+    def __init__(self, *words, env=None, cwd=None, quiet=False, inside=()):
         self._mark = uuid.uuid4().hex
         self._seen = set()
         self.listening = set()
         environment = os.environ | (env or {}) | {"GRPO_TEST_MARK": self._mark}
         output = subprocess.DEVNULL if quiet else subprocess.PIPE
-        command = [sys.executable, "-m", *map(str, words)]
+        command = [*inside, sys.executable, "-m", *map(str, words)]
         self.process = subprocess.Popen(
             command, env=environment, cwd=cwd, text=True, stdout=output, stderr=output, process_group=0
         )
@@ -147,11 +147,11 @@ def server(health_url, *words, env=None):
 
 
 @contextmanager
-def s3_bucket():
+def s3_bucket(host="127.0.0.1"):
     """A bucket on a local S3 server: its URL, and the environment that points at it."""
     port = free_port()
-    endpoint = f"http://127.0.0.1:{port}"
-    with server(endpoint, "moto.server", "--host", "127.0.0.1", "--port", port):
+    endpoint = f"http://{host}:{port}"
+    with server(endpoint, "moto.server", "--host", host, "--port", port):
         urllib.request.urlopen(urllib.request.Request(f"{endpoint}/runs", method="PUT")).close()
         yield (
             "s3://runs",

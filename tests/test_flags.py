@@ -206,11 +206,11 @@ def test_our_own_settings_break_no_prefix_of_open_instruct():
 def test_planning_imports_nothing_heavy():
     code = (
         "import sys, grpo_flows.plan as plan;"
-        "plan.run(None, '--model_name_or_path m --dataset_mixer_list d 1.0 --with_tracking'.split(), True);"
+        "plan.command(None, '--model_name_or_path m --dataset_mixer_list d 1.0 --with_tracking'.split());"
         "print(*sys.modules)"
     )
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    heavy = {"torch", "ray", "prefect", "pyarrow", "fsspec", "transformers", "wandb", "huggingface_hub"}
+    heavy = {"torch", "ray", "prefect", "pyarrow", "fsspec", "transformers", "wandb"}
     assert heavy.isdisjoint(modules.split())
 
 

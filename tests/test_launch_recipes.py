@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import tiny
 
 from grpo_core.config.loading import load_config
 from grpo_core.errors import InputError
@@ -38,8 +39,8 @@ def repaired(recipe):
 
 @pytest.fixture
 def planned(capsys):
-    def planned(flags):
-        plan.run(None, flags, as_json=True)
+    def planned(flags, recipe=None):
+        plan.command(recipe, [*flags, "--json"])
         return json.loads(capsys.readouterr().out)
 
     return planned
@@ -84,6 +85,40 @@ def test_nodes(layout, nodes, planned):
     assert planned(shlex.split(MINIMAL + layout))["nodes"] == nodes
 
 
+@pytest.mark.parametrize(
+    ("recipe", "billions", "nodes"),
+    [
+        ("single_gpu", 1.7, 1),
+        ("multi_node", 8.2, 2),
+        ("qwen3_4b_dapo", 4.0, 1),
+        ("olmo3_7b_rlzero", 7.3, 9),
+        ("olmo3_32b_think", 32.2, 18),
+        ("olmo3_32b_rlzero", 32.2, 9),
+    ],
+)
+def test_a_large_recipe_fits_its_cluster_and_no_other(recipe, billions, nodes, planned):
+    def misfits(*flags):
+        return [line for line in planned(flags, recipe)["warnings"] if "template" not in line]
+
+    result = planned([], recipe)
+    assert (round(result["parameters"] / 1e9, 1), result["nodes"]) == (billions, nodes)
+    assert misfits("--nodes", str(nodes)) == []
+    assert misfits("--nodes", str(nodes + 10)) == [f"10 of the {nodes + 10} nodes would be idle."]
+    assert "learner needs about" in misfits("--gpu_gib", "16")[0]
+
+
+def test_a_small_cluster_or_node_is_warned_of(planned):
+    warnings = planned(["--nodes", "16", "--gpus_per_node", "4"], "olmo3_32b_think")["warnings"]
+    assert "The cluster is too small: the run needs 36 nodes, and it has 16." in warnings
+    assert "--num_learners_per_node asks for 8 GPUs on one node, but a node has 4." in warnings
+
+
+def test_a_local_models_size_is_read_and_sft_needs_no_engine(planned, model_folder):
+    result = planned(["--model_name_or_path", model_folder("llama")], "quickstart_sft")
+    assert result["parameters"] == sum(p.numel() for p in tiny.model("llama").parameters() if p.ndim == 2)
+    assert (result["learner_gpus"], result["engine_gpus"], result["engine_gpu_bytes"]) == (1, 0, 0)
+
+
 def test_a_plan_needs_a_model_and_data(planned):
     with pytest.raises(InputError, match=r"(?s)--model_name_or_path: is required.*--dataset_mixer_list: is"):
         planned([])
@@ -93,7 +128,7 @@ def test_the_text_shows_the_folder_what_is_unsupported_and_settings_that_can_be_
     supported = (
         MINIMAL + "--output_dir s3://b/runs --run_name a --stop_strings 'Q: ' --dataset_mixer_list o/d 1 "
     )
-    plan.run(None, shlex.split(supported + "--tokenizer_name org/other"), as_json=False)
+    plan.command(None, shlex.split(supported + "--tokenizer_name org/other"))
     summary, settings, unsupported = capsys.readouterr().out.split("\n\n")
     assert "s3://b/runs/a" in summary
     assert "1,562, each of 16 prompts x 4 samples" in summary

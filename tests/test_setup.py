@@ -231,7 +231,7 @@ def test_a_shared_gpu_is_split_so_that_both_sides_fit():
 @pytest.mark.parametrize("recipe", shipped_recipes())
 def test_shipped_recipes_are_valid(recipe, capsys):
     assert main(["plan", recipe, "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["num_training_steps"] > 1
+    assert json.loads(capsys.readouterr().out)["learner_gpus"] >= 1
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
-"""How much of a GPU an engine may take."""
+"""How much of a GPU the learner takes, and an engine may."""
 
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from grpo_core.config import RunConfig
+from grpo_core.config.algorithm import OptimizerConfig
 from grpo_core.config.hardware import LearnerConfig
 from grpo_core.errors import InputError
 
@@ -32,6 +33,13 @@ class ModelShape:
     """Values in the KV cache."""
     adapter_widths: dict[str, int] = field(default_factory=dict)
     """For each kind of matrix, the parameters of its LoRA adapters at rank 1."""
+    least_share_kept: float = 0.2
+    """Of the activations, when all are recomputed: the blocks' inputs, and one block's with gradients."""
+
+    def adapter_parameters(self, options: OptimizerConfig) -> int:
+        return options.lora_r * sum(
+            self.adapter_widths.get(name, 0) for name in set(options.lora_target_modules)
+        )
 
     @classmethod
     def of(cls, hf: Any) -> Self:
@@ -46,7 +54,10 @@ class ModelShape:
         sides = {"q": queries, "k": keys, "v": keys, "o": queries, "gate": mlp, "up": mlp, "down": mlp}
         adapters = {f"{name}_proj": layers * (width + side) for name, side in sides.items()}
         parameters = layers * block + embeddings
-        return cls(hf.vocab_size, parameters, embeddings, layers * activations, layers * 2 * keys, adapters)
+        least = min(width / activations + 2 / layers, 1.0)
+        return cls(
+            hf.vocab_size, parameters, embeddings, layers * activations, layers * 2 * keys, adapters, least
+        )
 
 
 def learner_bytes(shape: ModelShape, config: RunConfig) -> int:
@@ -57,7 +68,7 @@ def learner_bytes(shape: ModelShape, config: RunConfig) -> int:
     gathered = 2 * value if config.optimizer.use_peft else 8
     parts = (
         _model_bytes(shape, config) / learners.shard_degree,
-        shape.activations_per_token * tokens * value * _share_kept(learners) / learners.ranks_per_row,
+        shape.activations_per_token * tokens * value * _share_kept(shape, learners) / learners.ranks_per_row,
         gathered * shape.embedding_parameters / learners.tensor_parallel_size,
         2 * min(tokens * shape.vocabulary, 2**28) * value,  # a chunk of logits, and its gradient
         min(shape.parameters * value, GIB),  # the bucket that carries weights
@@ -72,7 +83,7 @@ def engine_memory(shape: ModelShape, config: RunConfig, gpu_bytes: int | None, s
     value = _value_bytes(config, on_gpu=gpu_bytes is not None)
     longest = config.max_request_length
     outstanding = (config.sampling.async_steps + 1) * config.samples_per_step
-    least = 2 * (longest + 256) * shape.cache_per_token * value
+    fixed, least = _engine_parts(shape, config, value)
     most = max(outstanding * longest * shape.cache_per_token * value, least, GIB // 4)
     if gpu_bytes is None:
         return EngineMemory(0.05, max(min(most, 4 * GIB), least))
@@ -80,8 +91,6 @@ def engine_memory(shape: ModelShape, config: RunConfig, gpu_bytes: int | None, s
         return EngineMemory(asked or 0.9)
 
     learner = learner_bytes(shape, config)
-    sampling = 8 * MAX_SAMPLES * shape.vocabulary * 4  # several float32 copies of the logits
-    fixed = shape.parameters * value + sampling + CONTEXT_BYTES * 3 // 2  # CUDA graphs and activations too
     cache = int(asked * gpu_bytes) - fixed if asked else min(gpu_bytes - learner - fixed, most)
     if cache >= least:
         return EngineMemory((fixed + cache) / gpu_bytes, cache)
@@ -98,14 +107,25 @@ def engine_memory(shape: ModelShape, config: RunConfig, gpu_bytes: int | None, s
     )
 
 
+def least_engine_bytes(shape: ModelShape, config: RunConfig) -> int:
+    """On each of an engine's GPUs."""
+    return sum(_engine_parts(shape, config, _value_bytes(config, on_gpu=True)))
+
+
+def _engine_parts(shape: ModelShape, config: RunConfig, value: int) -> tuple[int, int]:
+    """For one GPU: all but the cache, and the least cache."""
+    width = config.engines.vllm_tensor_parallel_size
+    sampling = 8 * MAX_SAMPLES * shape.vocabulary * 4  # several float32 copies of the logits
+    context = CONTEXT_BYTES * 3 // 2  # CUDA graphs and activations too
+    cache = 2 * (config.max_request_length + 256) * shape.cache_per_token * value
+    return shape.parameters * value // width + sampling + context, cache // width
+
+
 def _model_bytes(shape: ModelShape, config: RunConfig) -> int:
     """Of the weights, gradients, optimiser and reference, over all the ranks of a replica."""
     options, value = config.optimizer, _value_bytes(config, on_gpu=True)
     if options.use_peft:
-        adapters = options.lora_r * sum(
-            shape.adapter_widths.get(name, 0) for name in set(options.lora_target_modules)
-        )
-        return shape.parameters * value + adapters * (16 + value)
+        return shape.parameters * value + shape.adapter_parameters(options) * (16 + value)
     per_parameter = 16 + value  # float32 weights, gradients and two moments; the copy that computes
     if config.keeps_reference:
         per_parameter += 4 if config.loss.ref_policy_update_freq else value
@@ -113,11 +133,11 @@ def _model_bytes(shape: ModelShape, config: RunConfig) -> int:
     return shape.parameters * per_parameter - 4 * one_moment
 
 
-def _share_kept(learners: LearnerConfig) -> float:
-    """Of the activations. Some stay however many are recomputed: the blocks' inputs, and one block's all."""
-    least = 0.2
+def _share_kept(shape: ModelShape, learners: LearnerConfig) -> float:
+    """Of the activations."""
+    least = shape.least_share_kept
     if learners.compile_model and learners.activation_memory_budget < 1:
-        return max(learners.activation_memory_budget, least)
+        return least + learners.activation_memory_budget * (1 - least)
     # Uncompiled norms and rotations keep their float32 intermediates as well.
     whole = 1.0 if learners.compile_model else 2.0
     if modules := set(learners.gradient_checkpointing_modules):
