@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 from grpo_core.analysis.stored_run import open_run
@@ -69,17 +70,19 @@ def _export_model(folder: RunFolder, step: int | None, dtype: str, is_adapter: b
         import torch
         from transformers import AutoConfig
 
-        from grpo_core.learner.conversion import checkpoint_weights
+        from grpo_core.learner.conversion import StoredWeights, checkpoint_weights
         from grpo_core.learner.export import export_model
-        from grpo_core.learner.lora_export import export_adapter, merged_weights
+        from grpo_core.learner.lora_export import export_adapter, merged_weights, starting_model
 
         if is_adapter:
             export_adapter(folder, version, name)
             return folder.storage.url_of(name)
+        config = AutoConfig.for_model(**json.loads(folder.storage.read("tokenizer/config.json")))
         if folder.stored_config().optimizer.use_peft:
             weights = merged_weights(folder, version, getattr(torch, dtype))
         else:
-            config = AutoConfig.for_model(**json.loads(folder.storage.read("tokenizer/config.json")))
             weights = checkpoint_weights(config, folder.checkpoints.url(version), getattr(torch, dtype))
+        if config.get_text_config() is not config:
+            weights = chain(weights, StoredWeights(starting_model(folder)).untrained())
         export_model(weights, dtype, tuple(record["stop_token_ids"]), folder.storage, name)
     return folder.storage.url_of(name)

@@ -34,7 +34,7 @@ def alerts(prefect_server):
             name="test", url=f"http://127.0.0.1:{server.server_port}", json_data={"subject": "{{subject}}"}
         )
         with temporary_settings({PREFECT_API_URL: prefect_server.url}):
-            block.save("test", overwrite=True)
+            block.save("test", overwrite=True, _sync=True)  # Playwright keeps an event loop running
         yield subjects
         server.shutdown()
 

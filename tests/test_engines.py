@@ -48,7 +48,7 @@ class Rig:
         return self.start(self.engine.generate(Request(prompt, samples, max_tokens, **options))).result(120)
 
     def connect(self, transport):
-        buffer = torch.empty(40_000, dtype=torch.bfloat16 if ON_GPU else torch.float32, device=DEVICE)
+        buffer = torch.empty(70_000, dtype=torch.bfloat16 if ON_GPU else torch.float32, device=DEVICE)
 
         def post(index, message):
             return self.start(self.engine.receive(message))
@@ -66,11 +66,10 @@ class Rig:
                 parameter.data = parameter.data.flip(0) * (0.5 if "norm" in name else 1)
 
     def gap(self, completions, prompt=PROMPT[:10], temperature=1.0):
+        masks = [np.ones(len(c.tokens_T), bool) for c in completions]
         row = [
-            [
-                Sample(0, prompt, c.tokens_T, c.logprobs_T, np.ones(len(c.tokens_T), bool), 0)
-                for c in completions
-            ]
+            [Sample(0, prompt, c.tokens_T, c.logprobs_T, m, 0)]
+            for c, m in zip(completions, masks, strict=True)
         ]
         packed = collate(row, row_length(row))
         with torch.no_grad():
@@ -82,6 +81,9 @@ class Rig:
     params=[
         ("builtin", "llama-tied"),
         pytest.param(("builtin", "olmo3-sliding"), marks=pytest.mark.slow),
+        pytest.param(("builtin", "olmo-hybrid"), marks=pytest.mark.slow),
+        pytest.param(("builtin", "qwen3.5"), marks=pytest.mark.slow),
+        pytest.param(("vllm", "olmo-hybrid"), marks=[pytest.mark.slow, pytest.mark.gpu]),
         pytest.param(("vllm", "qwen2-tied"), marks=pytest.mark.slow),
         pytest.param(("vllm", "olmo3-sliding"), marks=pytest.mark.slow),
     ],
@@ -99,7 +101,7 @@ def started(request, tmp_path_factory, vllm_environment):
     }
     Path(folder, "generation_config.json").write_text(json.dumps(ignored | {"eos_token_id": [1, 5, 6, 7]}))
     spec = EngineSpec(folder, "bfloat16" if ON_GPU else "float32", max_length=512, max_samples=64, top_k=5)
-    source = ModelSource(folder)
+    spec, source = replace(spec, is_recurrent=variant in tiny.HYBRIDS), ModelSource(folder)
     policy = Policy(source.hf_config())
     policy.init_weights(device=torch.device("cpu"))
 
@@ -215,7 +217,7 @@ def test_the_weights_outside_the_blocks_are_synced(rig, part):
 
 def flatten_the_head(rig):
     """Every token sampled under these weights has the same, known logprob."""
-    rig.policy.lm_head.norm.weight.data.zero_()
+    rig.policy.lm_head.norm.weight.data.fill_(-1 if rig.policy.family.gated else 0)  # a scale of 0
     return -np.log(len(tiny.VOCABULARY))
 
 

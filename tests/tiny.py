@@ -18,6 +18,8 @@ SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_atten
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 PLAIN = {"rope_type": "default", "rope_theta": 1e4}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
 
 VARIANTS = {
     "llama": ("llama", {}),
@@ -31,6 +33,11 @@ VARIANTS = {
     "qwen2-tied": ("qwen2", {"tie_word_embeddings": True}),
     "qwen2-sliding": ("qwen2", {**SLIDING, "use_sliding_window": True}),
     "qwen3": ("qwen3", {"head_dim": 64}),
+}
+HYBRIDS = {
+    "olmo-hybrid": ("olmo_hybrid", {**HYBRID, "rope_parameters": PLAIN}),
+    "olmo-hybrid-nope": ("olmo_hybrid", {**HYBRID, "rope_parameters": {**PLAIN, "rope_theta": None}}),
+    "qwen3.5": ("qwen3_5_text", {**HYBRID, "head_dim": 64, "tie_word_embeddings": True}),
 }
 
 
@@ -46,7 +53,7 @@ def tokenizer():
 
 def model(variant, seed=0, head_scale=3.0, spare_words=0):
     """On a flat random model every bug gives the same logprobs, so no weight is left near its default."""
-    model_type, options = VARIANTS[variant]
+    model_type, options = (VARIANTS | HYBRIDS)[variant]
     sizes = {"hidden_size": 128, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = AutoConfig.for_model(
         model_type,

@@ -96,6 +96,7 @@ class EngineActor(_Supervised):
             source.trust_remote_code,
             config.engines.deterministic,
             config.supervised.distill_top_k if config.objective == "distill" else 0,
+            shape.is_recurrent,
         )
         if hardware.engine == "vllm":
             from grpo_core.generation.vllm_engine import VllmEngine

@@ -84,7 +84,7 @@ class ModelConfig(Section):
     """The model to start from."""
 
     model_name_or_path: str = ""
-    """A Hub id, a folder or an OLMo-core checkpoint: Llama, OLMo 2, Olmo 3, Qwen2.5 or Qwen3."""
+    """A Hub id, a folder or an OLMo-core checkpoint. docs/running.md lists the families."""
     model_revision: str | None = None
     """A branch, tag or commit on the Hub."""
     trust_remote_code: bool = False

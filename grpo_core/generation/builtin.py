@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from grpo_core.generation.engine import Engine, EngineSpec, Request
 from grpo_core.generation.memory import ModelShape
+from grpo_core.models.tensor_names import tensor_in
 from grpo_core.rollouts import Completion, FinishReason, TopTokens
 from grpo_core.weights.transports import WeightReceiver
 
@@ -129,7 +130,7 @@ class BuiltinEngine(Engine):
         for row, request in enumerate(requests):
             tokens[row, -len(request.prompt_P) :] = torch.tensor(request.prompt_P)
             mask[row, -len(request.prompt_P) :] = 1
-        cache = DynamicCache()
+        cache = DynamicCache(config=self._model.config)
         logits_UV = self._forward(tokens, mask, cache)
         rows = [requests.index(sequence.request) for sequence in batch]
         logits_BV = logits_UV[rows]
@@ -140,7 +141,7 @@ class BuiltinEngine(Engine):
             rows = [row for row, sequence in zip(rows, batch, strict=True) if not sequence.finish_reason]
             batch = [sequence for sequence in batch if not sequence.finish_reason]
             if rows != list(range(len(mask))):
-                cache.batch_select_indices(torch.tensor(rows, device=self._device))
+                cache.reorder_cache(torch.tensor(rows, device=self._device))
             mask = torch.nn.functional.pad(mask[rows], (0, 1), value=1)
             rows = list(range(len(batch)))
             logits_BV = self._forward(
@@ -180,7 +181,7 @@ class BuiltinEngine(Engine):
 
     def _load(self, weights: list[tuple[str, Tensor]]) -> None:
         for name, tensor in weights:
-            self._model.get_parameter(name).copy_(tensor)
+            tensor_in(self._model, name).copy_(tensor)
 
 
 def _nucleus(logprobs_V: Tensor, top_p: float) -> Tensor:

@@ -46,6 +46,7 @@ class EngineSpec:
     """Serve one request at a time, since what shares a batch changes how its sums are rounded."""
     top_k: int = 0
     """How many tokens `top_tokens` gives at each position."""
+    is_recurrent: bool = False
 
 
 class Engine(ABC):

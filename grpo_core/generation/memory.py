@@ -35,6 +35,7 @@ class ModelShape:
     """For each kind of matrix, the parameters of its LoRA adapters at rank 1."""
     least_share_kept: float = 0.2
     """Of the activations, when all are recomputed: the blocks' inputs, and one block's with gradients."""
+    is_recurrent: bool = False
 
     def adapter_parameters(self, options: OptimizerConfig) -> int:
         return options.lora_r * sum(
@@ -43,7 +44,7 @@ class ModelShape:
 
     @classmethod
     def of(cls, hf: Any) -> Self:
-        """Exact for the families that can be trained, and near enough for a model that is only evaluated."""
+        """Exact for the attention-only families that can be trained, and near enough for other models."""
         width, layers, heads = hf.hidden_size, hf.num_hidden_layers, hf.num_attention_heads
         head = getattr(hf, "head_dim", None) or width // heads
         queries, keys = head * heads, head * getattr(hf, "num_key_value_heads", heads)
@@ -54,9 +55,20 @@ class ModelShape:
         sides = {"q": queries, "k": keys, "v": keys, "o": queries, "gate": mlp, "up": mlp, "down": mlp}
         adapters = {f"{name}_proj": layers * (width + side) for name, side in sides.items()}
         parameters = layers * block + embeddings
+        if recurrent := (getattr(hf, "layer_types", None) or []).count("linear_attention"):
+            delta_keys = hf.linear_num_key_heads * hf.linear_key_head_dim
+            delta_values = hf.linear_num_value_heads * hf.linear_value_head_dim
+            parameters += recurrent * width * (2 * delta_keys + 3 * delta_values - 2 * queries - 2 * keys)
         least = min(width / activations + 2 / layers, 1.0)
         return cls(
-            hf.vocab_size, parameters, embeddings, layers * activations, layers * 2 * keys, adapters, least
+            hf.vocab_size,
+            parameters,
+            embeddings,
+            layers * activations,
+            layers * 2 * keys,
+            adapters,
+            least,
+            bool(recurrent),
         )
 
 

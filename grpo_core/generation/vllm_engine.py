@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,10 @@ class VllmEngine(Engine):
     """Construct it inside the event loop that will call it."""
 
     def __init__(self, spec: EngineSpec, config: EngineConfig, memory: EngineMemory) -> None:
+        shares_prompts = config.vllm_enable_prefix_caching and not spec.is_recurrent
+        hybrid: dict[str, Any] = {"language_model_only": True} if spec.is_recurrent else {}
+        if spec.is_recurrent and not find_spec("flashinfer"):
+            hybrid["gdn_prefill_backend"] = "triton"
         self._llm = AsyncLLM.from_engine_args(
             AsyncEngineArgs(
                 model=spec.model_folder,
@@ -39,15 +44,16 @@ class VllmEngine(Engine):
                 gpu_memory_utilization=memory.utilization,
                 kv_cache_memory_bytes=memory.cache_bytes,
                 enforce_eager=config.vllm_enforce_eager,
-                enable_prefix_caching=config.vllm_enable_prefix_caching,
+                enable_prefix_caching=shares_prompts,
                 logprobs_mode="processed_logprobs",
                 generation_config="vllm",  # not the model's
                 worker_extension_cls="grpo_core.generation.vllm_worker.WorkerExtension",
                 disable_log_stats=True,
+                **hybrid,
             )
         )
         cache_tokens = self._llm.vllm_config.cache_config.kv_cache_size_tokens
-        super().__init__(spec, cache_tokens, shares_prompts=config.vllm_enable_prefix_caching)
+        super().__init__(spec, cache_tokens, shares_prompts)
         self._is_seeded = spec.deterministic  # a generator for each sample slows the sampling kernel
         self._ids = itertools.count()
         self._updates = 0

@@ -1,5 +1,6 @@
 """Moving weights between a `Policy` and Hugging Face's layout. The two differ in names only."""
 
+import math
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -11,10 +12,17 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from grpo_core.errors import InputError
 from grpo_core.learner.lora import first_value, is_adapter, merged
-from grpo_core.learner.policy import CHECKPOINTED, Policy
+from grpo_core.learner.policy import CHECKPOINTED, RECURRENT, Policy
 from grpo_core.learner.shards import load_shards
-from grpo_core.models.families import Family
 from grpo_core.models.source import ModelSource
+from grpo_core.models.tensor_names import (
+    CONVOLUTION,
+    TEXT_PREFIX,
+    UNTRAINED_PREFIXES,
+    convolution_part,
+    plain_name,
+    tensor_in,
+)
 
 _ROOT_MODULES = {"embeddings": "model.embed_tokens", "lm_head.norm": "model.norm", "lm_head.w_out": "lm_head"}
 _BLOCK_MODULES = {
@@ -35,30 +43,61 @@ _NORMS_AFTER = {
 }
 
 
-def hf_name(name: str, family: Family) -> str:
+def hf_name(name: str, policy: Policy) -> str:
     module, _, leaf = name.replace(f"{CHECKPOINTED}.", "").rpartition(".")
     if module in _ROOT_MODULES:
-        return f"{_ROOT_MODULES[module]}.{leaf}"
-    _, layer, inner = module.split(".", 2)
-    block_modules = _BLOCK_MODULES | (_NORMS_AFTER if family.norm_after else _NORMS_BEFORE)
-    return f"model.layers.{layer}.{block_modules[inner]}.{leaf}"
+        path = _ROOT_MODULES[module]
+    else:
+        _, layer, inner = module.split(".", 2)
+        is_recurrent = policy.layer_types[int(layer)] == RECURRENT
+        norms = _NORMS_AFTER if policy.family.norm_after and not is_recurrent else _NORMS_BEFORE
+        theirs = (_BLOCK_MODULES | norms).get(inner) or inner.replace("attention", "linear_attn", 1)
+        path = f"model.layers.{layer}.{theirs}"
+    return f"{path}.{leaf}".replace("model.", TEXT_PREFIX if policy.is_part_of_more else "model.", 1)
 
 
 def hf_parameters(policy: Policy) -> dict[str, nn.Parameter]:
     """Every parameter under its Hugging Face name, in order. A tied head appears once, as the embedding."""
-    return {hf_name(name, policy.family): parameter for name, parameter in policy.named_parameters()}
+    return {hf_name(name, policy): parameter for name, parameter in policy.named_parameters()}
+
+
+class StoredWeights:
+    """A model's files, by any spelling of a tensor's name."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self._places = {plain_name(name): (path, name) for name, path in source.weight_files().items()}
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        if (place := self._places.get(plain_name(name))) is None:
+            return None
+        if CONVOLUTION.fullmatch(name):
+            return tuple(self.read(name).shape)
+        with safe_open(place[0], "pt") as file:
+            return tuple(file.get_slice(place[1]).get_shape())
+
+    def read(self, name: str) -> Tensor:
+        if not (parts := CONVOLUTION.fullmatch(name)):
+            return self._as_stored(name)
+        # transformers holds these three as one, and saves that in equal thirds, whatever their true sizes.
+        whole = torch.cat([self._as_stored(f"{parts[1]}.{letter}_conv1d.weight") for letter in "qkv"])
+        return convolution_part(whole, parts[2], keys=len(self._as_stored(f"{parts[1]}.k_proj.weight")))
+
+    def _as_stored(self, name: str) -> Tensor:
+        path, stored_name = self._places[plain_name(name)]
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(stored_name)
+
+    def untrained(self) -> Iterator[tuple[str, Tensor]]:
+        """Such as a vision tower, without which an export would not load as its original does."""
+        return ((name, self.read(name)) for name in self._places if name.startswith(UNTRAINED_PREFIXES))
 
 
 @torch.no_grad()
 def load_pretrained(policy: Policy, source: ModelSource, seed: int = 0) -> None:
     """One tensor at a time, each rank keeping its shard. `seed` draws any adapters."""
-    files = source.weight_files()
+    stored = StoredWeights(source)
     for name, parameter in hf_parameters(policy).items():
-        if is_adapter(name):
-            tensor = first_value(name, parameter.shape, seed)
-        else:
-            with safe_open(files[name], "pt") as file:
-                tensor = file.get_tensor(name)
+        tensor = first_value(name, parameter.shape, seed) if is_adapter(name) else stored.read(name)
         tensor = tensor.to(parameter.device, parameter.dtype)
         if isinstance(parameter, DTensor):
             tensor = distribute_tensor(
@@ -102,18 +141,15 @@ def check_round_trip(source: ModelSource) -> None:
     ours = {name: tuple(parameter.shape) for name, parameter in hf_parameters(Policy(config)).items()}
     with torch.device("meta"):
         hf_model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    theirs = {name: tuple(parameter.shape) for name, parameter in hf_model.named_parameters()}
-    if differing := sorted({name for name, _ in ours.items() ^ theirs.items()}):
-        raise InputError(
-            f"The model {source.name} could not be exported: OLMo-core differs in {differing[0]}."
-        )
-
-    files = source.weight_files()
+    stored = StoredWeights(source)
     for name, shape in ours.items():
-        if name not in files:
+        if (found := stored.shape(name)) is None:
             raise InputError(f"The weights of {source.name} lack {name}.")
-        with safe_open(files[name], "pt") as file:
-            if (stored := tuple(file.get_slice(name).get_shape())) != shape:
-                raise InputError(
-                    f"In {source.name}, {name} has shape {stored}, but config.json gives {shape}."
-                )
+        if found != shape:
+            raise InputError(f"In {source.name}, {name} has shape {found}, but config.json gives {shape}.")
+    try:
+        is_same = all(tensor_in(hf_model, name).shape == shape for name, shape in ours.items())
+    except AttributeError:
+        is_same = False
+    if not is_same or sum(map(math.prod, ours.values())) != hf_model.num_parameters():
+        raise InputError(f"The model {source.name} could not be exported: OLMo-core's has other tensors.")

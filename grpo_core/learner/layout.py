@@ -19,6 +19,7 @@ from transformers import PreTrainedConfig
 from grpo_core.config import RunConfig
 from grpo_core.config.hardware import LearnerConfig
 from grpo_core.errors import InputError
+from grpo_core.models.families import FAMILIES
 
 
 def check_layout(config: RunConfig, hf: PreTrainedConfig) -> None:
@@ -32,6 +33,8 @@ def check_layout(config: RunConfig, hf: PreTrainedConfig) -> None:
         for size, (setting, ranks) in needs.items()
         if getattr(hf, size) % ranks
     ]
+    if FAMILIES[hf.model_type].delta_net and learners.ranks_per_row > 1:
+        problems.append("tensor_parallel_size and sequence_parallel_size must be 1 for recurrent layers.")
     if config.optimizer.use_peft and config.loss.ref_policy_update_freq:
         problems.append(
             "ref_policy_update_freq cannot go with use_peft, whose reference is the frozen model."

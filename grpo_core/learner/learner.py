@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from itertools import chain
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from grpo_core.config import RunConfig
 from grpo_core.errors import RunError
 from grpo_core.learner.checkpointing import Checkpointer
-from grpo_core.learner.conversion import gather_weights
+from grpo_core.learner.conversion import StoredWeights, gather_weights
 from grpo_core.learner.export import export_model
 from grpo_core.learner.state import TrainState
 from grpo_core.learner.supervised import sample_logprobs, supervised_step
@@ -107,7 +108,8 @@ class Learner:
     def export(self, version: int, name: str, stop_token_ids: tuple[int, ...]) -> None:
         """Write a Hugging Face model to the folder `name` of the run."""
         dtype, storage = str(self.state.dtype).removeprefix("torch."), self._folder.storage
-        self.gather(version, lambda weights: export_model(weights, dtype, stop_token_ids, storage, name))
+        rest = StoredWeights(self.state.source).untrained() if self.state.policy.is_part_of_more else ()
+        self.gather(version, lambda own: export_model(chain(own, rest), dtype, stop_token_ids, storage, name))
 
     def gather(self, version: int, consume: Callable[[NamedTensors], None]) -> None:
         """Streams the whole weights through `consume`, on the first rank."""

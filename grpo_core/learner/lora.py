@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 import torch
 import torch.nn.functional as F
@@ -44,7 +45,14 @@ def add_adapters(model: Transformer, options: OptimizerConfig) -> list[LoraLinea
     model.requires_grad_(False)
     adapters = []
     for block in model.blocks.values():
-        for path in (path for target, path in _TARGETS.items() if target in options.lora_target_modules):
+        present = dict(block.named_modules())
+        chosen = [
+            (path, f"attention.{name}")
+            for name, path in _TARGETS.items()
+            if name in options.lora_target_modules
+        ]
+        # A recurrent layer's matrices have Hugging Face's names, and are adapted if PEFT would take them.
+        for path in filter(present.__contains__, chain.from_iterable(chosen)):
             adapters.append(LoraLinear(block.get_submodule(path), options))
             block.set_submodule(path, adapters[-1])
     return adapters

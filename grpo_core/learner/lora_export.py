@@ -5,28 +5,28 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 from transformers import AutoConfig
 
 from grpo_core.errors import InputError
-from grpo_core.learner.conversion import hf_name, hf_parameters
+from grpo_core.learner.conversion import StoredWeights, hf_name, hf_parameters
 from grpo_core.learner.export import copy_tokenizer
 from grpo_core.learner.lora import is_adapter, merged
 from grpo_core.learner.policy import Policy
 from grpo_core.learner.shards import load_shards
 from grpo_core.models.source import ModelSource
+from grpo_core.models.tensor_names import plain_name
 from grpo_core.store.folder import RunFolder
 
 
 def export_adapter(run: RunFolder, version: int, folder: str) -> None:
     """A folder that PEFT loads. adapter_config.json comes last: a folder that has one is whole."""
-    options, base = run.stored_config().optimizer, _base(run)
+    options, base = run.stored_config().optimizer, starting_model(run)
     if not options.use_peft:
         raise InputError(f"{run.url} has no adapter: it was trained without --use_peft.")
     adapters = _adapters(run, version, _policy(run))
-    tensors = {f"base_model.model.{name}.weight": tensor for name, tensor in adapters.items()}
+    tensors = {f"base_model.model.{plain_name(name)}.weight": tensor for name, tensor in adapters.items()}
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -45,16 +45,15 @@ def export_adapter(run: RunFolder, version: int, folder: str) -> None:
 
 def merged_weights(run: RunFolder, version: int, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """One tensor at a time. The base is checked at once, before an export can replace anything."""
-    base, policy, scale = _base(run), _policy(run), run.stored_config().optimizer.lora_scale
+    base, policy, scale = starting_model(run), _policy(run), run.stored_config().optimizer.lora_scale
     if base.fingerprint() != run.require_record()["model_fingerprint"]:
         raise InputError(
             f"{base.name} is not the model that {run.url} began with, so cannot take its adapter."
         )
-    adapters, files = _adapters(run, version, policy), base.weight_files()
+    adapters, stored = _adapters(run, version, policy), StoredWeights(base)
 
     def read(name: str) -> Tensor:
-        with safe_open(files[name], "pt") as file:
-            tensor = file.get_tensor(name)
+        tensor = stored.read(name)
         if (a := adapters.get(f"{name.removesuffix('.weight')}.lora_A")) is not None:
             tensor = merged(tensor, a, adapters[f"{name.removesuffix('.weight')}.lora_B"], scale)
         return tensor.to(dtype)
@@ -62,7 +61,7 @@ def merged_weights(run: RunFolder, version: int, dtype: torch.dtype) -> Iterator
     return ((name, read(name)) for name in hf_parameters(policy) if not is_adapter(name))
 
 
-def _base(run: RunFolder) -> ModelSource:
+def starting_model(run: RunFolder) -> ModelSource:
     model = run.stored_config().model
     return ModelSource(model.model_name_or_path, model.model_revision, model.trust_remote_code)
 
@@ -75,4 +74,4 @@ def _policy(run: RunFolder) -> Policy:
 def _adapters(run: RunFolder, version: int, policy: Policy) -> dict[str, Tensor]:
     tensors = {name: torch.empty(parameter.shape) for name, parameter in policy.trained().items()}
     load_shards({"model": tensors}, run.checkpoints.url(version), alone=True)
-    return {hf_name(name, policy.family): tensor for name, tensor in tensors.items()}
+    return {hf_name(name, policy): tensor for name, tensor in tensors.items()}

@@ -1,10 +1,12 @@
 """An OLMo-core transformer, shaped by a Hugging Face config, that turns packed rows into logprobs."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from olmo_core.config import DType
+from olmo_core.nn.attention import Attention
 from olmo_core.nn.feed_forward import FeedForwardConfig
 from olmo_core.nn.transformer import Transformer, TransformerBlockType, TransformerConfig
 from torch import Tensor, nn
@@ -14,6 +16,8 @@ from transformers import PreTrainedConfig
 
 from grpo_core.config.algorithm import OptimizerConfig
 from grpo_core.learner.attention import PackedAttention, attention_mask, uses_flex
+from grpo_core.learner.delta_net import OlmoDeltaNet, QwenDeltaNet, Sequences
+from grpo_core.learner.gated import GatedAttention, centre_norms
 from grpo_core.learner.head import token_logprobs
 from grpo_core.learner.head_extras import Extra
 from grpo_core.learner.lora import add_adapters
@@ -23,6 +27,7 @@ from grpo_core.learner.sequence import Stretch
 from grpo_core.models.families import FAMILIES
 
 CHECKPOINTED = "_checkpoint_wrapped_module"  # what activation checkpointing adds to a module's path
+RECURRENT = "linear_attention"  # a layer's type
 
 
 class Policy(Transformer):
@@ -38,6 +43,9 @@ class Policy(Transformer):
         self._attention_backend = attention
         self._sequence_group: dist.ProcessGroup | None = None
         self.family = family = FAMILIES[hf.model_type]
+        self.is_part_of_more = hf.get_text_config() is not hf
+        is_tied, hf = hf.tie_word_embeddings, hf.get_text_config()
+        self.layer_types = getattr(hf, "layer_types", None) or ["full_attention"] * hf.num_hidden_layers
         self.head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
         config = TransformerConfig.llama_like(
             d_model=hf.hidden_size,
@@ -58,6 +66,7 @@ class Policy(Transformer):
             dtype=dtype,
         )
         config.block.sequence_mixer.bias = family.qkv_bias or getattr(hf, "attention_bias", False)
+        norm_first = replace(config.block, name=TransformerBlockType.default)
         super().__init__(
             d_model=config.d_model,
             vocab_size=config.vocab_size,
@@ -65,18 +74,32 @@ class Policy(Transformer):
             block=config.block,
             lm_head=config.lm_head,
             dtype=dtype.as_pt(),
-            tie_word_embeddings=hf.tie_word_embeddings,
+            tie_word_embeddings=is_tied,
+            block_overrides={i: norm_first for i, kind in enumerate(self.layer_types) if kind == RECURRENT},
             init_device="meta",
         )
-        for block in self.blocks.values():
-            block.attention.backend = PackedAttention()
-            if family.qkv_bias:
-                block.attention.w_out.bias = None
+        attending = [kind for kind in self.layer_types if kind != RECURRENT]
+        self.windows = {
+            kind: hf.sliding_window if kind == "sliding_attention" else None for kind in attending
+        }
+        self.ropes = {kind: rope_of(hf, kind, self.head_dim) for kind in self.windows}
+        for block, kind in zip(self.blocks.values(), self.layer_types, strict=True):
+            block.attention = self._mixer(block.attention, kind, hf, dtype)
+        if family.gated:
+            centre_norms(self)
         self.adapters = add_adapters(self, lora) if lora and lora.use_peft else []
 
-        self.layer_types = getattr(hf, "layer_types", None) or ["full_attention"] * hf.num_hidden_layers
-        self.windows = {k: hf.sliding_window if k == "sliding_attention" else None for k in self.layer_types}
-        self.ropes = {kind: rope_of(hf, kind, self.head_dim) for kind in self.windows}
+    def _mixer(self, attention: Attention, kind: str, hf: PreTrainedConfig, dtype: DType) -> nn.Module:
+        """What a layer has in the place of OLMo-core's attention."""
+        if kind == RECURRENT:
+            delta_net = OlmoDeltaNet if self.family.delta_net == "olmo" else QwenDeltaNet
+            return delta_net(hf, device="meta", dtype=dtype.as_pt())
+        attention.backend = PackedAttention()
+        if self.ropes[kind] is None:
+            attention.rope = None
+        if self.family.qkv_bias:
+            attention.w_out.bias = None
+        return GatedAttention(attention) if self.family.gated else attention
 
     def forward(
         self, row: PackedRow, temperature: float, with_entropy: bool = False, extra: Extra | None = None
@@ -85,7 +108,10 @@ class Policy(Transformer):
 
         The head is in here so that FSDP gathers it.
         """
-        masks = {kind: attention_mask(row, window, self._flex) for kind, window in self.windows.items()}
+        masks: dict[str, Any] = {
+            kind: attention_mask(row, window, self._flex) for kind, window in self.windows.items()
+        }
+        masks |= {RECURRENT: Sequences.of(row)} if self.family.delta_net else {}
         if self._sequence_group is None:
             return self._logprobs(row, masks, temperature, with_entropy, extra)
         stretch = Stretch.of(row, self._sequence_group)
@@ -100,13 +126,16 @@ class Policy(Transformer):
         with_entropy: bool,
         extra: Extra | None,
     ) -> tuple[Tensor, Tensor]:
-        angles = {kind: rope.sin_cos(row.positions_S) for kind, rope in self.ropes.items()}
+        angles = {kind: rope.sin_cos(row.positions_S) for kind, rope in self.ropes.items() if rope}
         hidden_1SD = self.embeddings(row.tokens_S[None])
         if self.adapters and torch.is_grad_enabled():
             hidden_1SD.requires_grad_()  # or the first block would compile to a graph of its own
         for block, kind in zip(self.blocks.values(), self.layer_types, strict=True):
-            block.attention.backend.mask = masks[kind]
-            hidden_1SD = block(hidden_1SD, **angles[kind])
+            if kind == RECURRENT:
+                getattr(block.attention, CHECKPOINTED, block.attention).sequences = masks[kind]
+            else:
+                block.attention.backend.mask = masks[kind]
+            hidden_1SD = block(hidden_1SD, **angles.get(kind, {}))
         if isinstance(hidden_1SD, DTensor):  # between blocks, tensor parallelism splits the tokens
             whole_1SD = self.lm_head.norm(hidden_1SD).full_tensor(grad_placements=[Partial()])
             hidden_TD = whole_1SD[0].index_select(0, row.predictors_T)

@@ -25,13 +25,18 @@ class Rope:
         return {"pos_sin": angles.sin() * self.scale, "pos_cos": angles.cos() * self.scale}
 
 
-def rope_of(config: PreTrainedConfig, layer_type: str, head_dim: int) -> Rope:
+def rope_of(config: PreTrainedConfig, layer_type: str, head_dim: int) -> Rope | None:
     """Olmo 3 scales only its full-attention layers, so the parameters may depend on the layer's type."""
+    if not config.rope_parameters:
+        return None
     per_layer = layer_type in config.rope_parameters
     parameters = config.rope_parameters[layer_type] if per_layer else config.rope_parameters
+    if parameters.get("rope_theta") is None:  # Olmo-Hybrid may leave positions to its recurrent layers
+        return None
     kind = parameters.get("rope_type", "default")
     if kind == "default":
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        rotated = int(head_dim * parameters.get("partial_rotary_factor", 1))
+        exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
         return Rope(1.0 / parameters["rope_theta"] ** exponents, 1.0)
     if kind not in _SCALINGS:
         raise InputError(f"The model's RoPE scaling {kind!r} is not supported, only {', '.join(_SCALINGS)}.")

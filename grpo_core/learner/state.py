@@ -40,7 +40,7 @@ class TrainState:
         compute = DType(config.dtype_name(on_gpu))
         self.dtype = compute.as_pt()
         hf, attention = source.hf_config(), config.learners.attention_backend
-        check_layout(config, hf)
+        check_layout(config, hf.get_text_config())
         layout = layout_options(config.learners, compute, device)
         adam: dict[str, Any] = {"betas": (0.9, 0.999), "eps": 1e-8}
         is_muon = config.optimizer.optimizer_type == "muon"
@@ -60,7 +60,9 @@ class TrainState:
         if dist.get_world_size() == 1 and not frozen:
             self.policy.set_reshard_after_forward(False)
 
-        self._source, self._layout = source, layout
+        # A recurrent layer reads the row in order, so one response would see the one before.
+        self.shares_prompts = config.learners.share_prompts and not self.policy.family.delta_net
+        self.source, self._layout = source, layout
         self.reference: Policy | None = None
         if config.keeps_reference:
             self.load_reference()
@@ -72,9 +74,9 @@ class TrainState:
         config = self.config
         # Small moves would be rounded away in bfloat16; a reference that never moves loses nothing.
         dtype = DType.float32 if config.loss.ref_policy_update_freq else DType.from_pt(self.dtype)
-        reference = Policy(self._source.hf_config(), dtype, config.learners.attention_backend)
+        reference = Policy(self.source.hf_config(), dtype, config.learners.attention_backend)
         self.reference = parallelize_model(reference, world_mesh=self._module.world_mesh, **self._layout)
-        load_pretrained(reference, self._source)
+        load_pretrained(reference, self.source)
 
     def release_reference(self) -> None:
         self.reference = None

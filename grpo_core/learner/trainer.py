@@ -83,7 +83,7 @@ def train_step(
 
 def _pack(state: TrainState, samples: Sequence[Sample]) -> _MiniBatch:
     capacity = row_capacity(state, max(len(sample.prompt_P) + len(sample.response_T) for sample in samples))
-    rows = pack(samples, capacity, state.config.learners.share_prompts)
+    rows = pack(samples, capacity, state.shares_prompts)
     micro_batches = [_MicroBatch(packed) for _, packed in own_rows(state, rows, capacity)]
     counts = [int(sample.loss_mask_T.sum()) for sample in samples]
     return _MiniBatch(micro_batches, sum(counts), sum(map(bool, counts)), sum(map(row_length, rows)))

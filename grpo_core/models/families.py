@@ -15,8 +15,13 @@ class Family:
     """The norms act on the outputs of attention and the MLP, not on their inputs."""
     qk_norm: Literal["per_head", "whole"] | None = None
     qkv_bias: bool = False
+    delta_net: Literal["olmo", "qwen"] | None = None
+    """The kind of its recurrent layers, whose norms always come first."""
+    gated: bool = False
+    """Attention has a gate, and norms store their scale less 1."""
 
 
+_QWEN3_5: dict[str, Any] = {"qk_norm": "per_head", "delta_net": "qwen", "gated": True}
 # By `model_type` in config.json.
 FAMILIES = {
     "llama": Family("Llama", "LlamaForCausalLM"),
@@ -24,6 +29,11 @@ FAMILIES = {
     "olmo3": Family("Olmo 3", "Olmo3ForCausalLM", norm_after=True, qk_norm="whole"),
     "qwen2": Family("Qwen2.5", "Qwen2ForCausalLM", qkv_bias=True),
     "qwen3": Family("Qwen3", "Qwen3ForCausalLM", qk_norm="per_head"),
+    "olmo_hybrid": Family(
+        "Olmo-Hybrid", "OlmoHybridForCausalLM", norm_after=True, qk_norm="whole", delta_net="olmo"
+    ),
+    "qwen3_5": Family("Qwen3.5", "Qwen3_5ForConditionalGeneration", **_QWEN3_5),
+    "qwen3_5_text": Family("Qwen3.5's text part", "Qwen3_5ForCausalLM", **_QWEN3_5),
 }
 
 

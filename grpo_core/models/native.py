@@ -146,7 +146,7 @@ def _write_weights(checkpoint: Path, config: "PreTrainedConfig", folder: Path) -
         except (dcp.CheckpointException, OSError) as error:
             reason = str(error).strip().splitlines()[-1]
             raise InputError(f"The weights in {checkpoint / SHARDS} cannot be read: {reason}") from error
-        renamed = {hf_name(name, policy.family): tensor for name, tensor in tensors.items()}
+        renamed = {hf_name(name, policy): tensor for name, tensor in tensors.items()}
         save_file(renamed, folder / (file := f"model-{number:05d}.safetensors"), metadata={"format": "pt"})
         files |= dict.fromkeys(renamed, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))

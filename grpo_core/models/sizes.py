@@ -29,7 +29,8 @@ def shape_at_hand(model: ModelConfig) -> ModelShape | None:
         path = Path(name, "config.json").expanduser()
         if not path.exists():
             path = Path(str(try_to_load_from_cache(name, path.name, revision=model.model_revision)))
-        return ModelShape.of(SimpleNamespace(**json.loads(path.read_text())))
+        config = json.loads(path.read_text())
+        return ModelShape.of(SimpleNamespace(**config | config.get("text_config", {})))
     for starts, sizes in _PUBLISHED.items():
         if name.startswith(starts):
             return ModelShape.of(SimpleNamespace(**dict(zip(_FIELDS, sizes, strict=True))))

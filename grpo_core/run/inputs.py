@@ -1,5 +1,6 @@
 """A run's model, prompts, tools and rewards, loaded and checked."""
 
+import logging
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -23,11 +24,13 @@ from grpo_core.errors import InputError
 from grpo_core.generation.engine import check_vllm_installed
 from grpo_core.generation.episode import EpisodeSpec
 from grpo_core.generation.memory import ModelShape
-from grpo_core.models.families import check_supported
+from grpo_core.models.families import FAMILIES, check_supported
 from grpo_core.models.source import ModelSource, resolve_model
 from grpo_core.rewards.scorer import ScorerSpec, check_ground_truth, prepare_scoring
 from grpo_core.run.episodes import prepare_episodes
 from grpo_core.store.folder import MODEL_CONFIGS, RunFolder
+
+logger = logging.getLogger("grpo")
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ def check_inputs(config: RunConfig) -> Inputs:
     episodes = prepare_episodes(config, toolbox, prompts.tools | eval_prompts.tools, tokenizer)
 
     shape, stop_token_ids = _check_weights(config, source, trains), source.stop_token_ids(tokenizer)
-    files = _files_of(tokenizer)
+    files = _files_of(tokenizer, source)
     return Inputs(source, shape, stop_token_ids, prompts, eval_prompts, scoring, files, episodes, custom_code)
 
 
@@ -98,7 +101,7 @@ def check_replay_inputs(config: RunConfig, sampled_in: RunFolder) -> Inputs:
         name: storage.read(f"tokenizer/{name}") for name in names
     }  # they have the template that was used
     if "tokenizer.json" not in files:  # imported traces may have none
-        files = _files_of(tokenizer)
+        files = _files_of(tokenizer, source)
     elif Tokenizer.from_buffer(files["tokenizer.json"]).get_vocab() != tokenizer.get_vocab():
         raise InputError(
             f"--model_name_or_path {source.name} has another tokenizer than {sampled_in.url}, so the stored "
@@ -112,7 +115,7 @@ def _check_examples(config: RunConfig) -> Inputs:
     if config.objective == "distill" and config.supervised.distill_top_k > len(tokenizer):
         raise InputError(f"--distill_top_k is more than the {len(tokenizer)} tokens of {source.name}.")
     examples, held_out = load_examples(config, tokenizer, "train"), load_examples(config, tokenizer, "eval")
-    inputs = _unscored(config, source, tokenizer, _files_of(tokenizer), {})
+    inputs = _unscored(config, source, tokenizer, _files_of(tokenizer, source), {})
     # A base model's files may not name the token with which the template ends a turn.
     stop_token_ids = tuple(dict.fromkeys([*inputs.stop_token_ids, *turn_closers(tokenizer, config.data)]))
     return replace(inputs, stop_token_ids=stop_token_ids, examples=examples, eval_examples=held_out)
@@ -151,15 +154,23 @@ def _check_weights(config: RunConfig, source: ModelSource, trains: bool) -> Mode
 
         check_layout(config, hf_config)
         check_round_trip(source)
+        if (
+            FAMILIES[hf_config.model_type].delta_net
+            and config.learners.share_prompts
+            and config.objective != "sft"
+        ):
+            logger.info("%s has recurrent layers, so share_prompts is off.", source.name)
     else:
         source.weight_files()  # fetches them, and refuses any that cannot be read
     return ModelShape.of(hf_config)
 
 
-def _files_of(tokenizer: Any) -> dict[str, bytes]:
+def _files_of(tokenizer: Any, source: ModelSource) -> dict[str, bytes]:
+    """With the settings for images of a model that also takes those."""
     with TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
-        return {path.name: path.read_bytes() for path in Path(scratch).iterdir() if path.is_file()}
+        paths = [*Path(scratch).iterdir(), *source.folder(weights=False).glob("*preprocessor_config.json")]
+        return {path.name: path.read_bytes() for path in paths if path.is_file()}
 
 
 def _check_sizes(config: RunConfig, hf_config: Any, tokenizer: Any) -> None:
