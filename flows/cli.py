@@ -191,7 +191,7 @@ COMMANDS = {
         "TRACES",
         "Make a run from open-instruct's traces: their folder, or any one of their files.",
         _in_module("import_traces"),
-        ("run", "model", "sampling", "rewards"),
+        ("run", "model", "sampling", "rewards", "loss", "optimizer"),
     ),
     "serve": Command(
         "",

@@ -14,6 +14,9 @@ _INFERRED = (
     "verification_reward",
     "advantage_normalization_type",
     "temperature",
+    "learning_rate",
+    "loss_fn",
+    "beta",
 )
 
 

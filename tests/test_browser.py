@@ -51,7 +51,8 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished(
         tmp_path, model_folder("llama", head_scale=0.3), stall_alert_minutes=0.1, **settings
     )
     deployment = httpx.get(f"{api}/deployments/name/grpo-train/train").json()["id"]
-    httpx.patch(f"{api}/deployments/{deployment}", json={"parameters": {"recipe": recipe, "overrides": {}}})
+    chosen = {"parameters": {"recipe": recipe, "overrides": {}}}
+    wait_until(lambda: httpx.patch(f"{api}/deployments/{deployment}", json=chosen, timeout=60).is_success, 60)
     folder, waiting = RunFolder(str(tmp_path / "watched")), tmp_path / "waiting"
     page = browser.new_page(viewport={"width": 1400, "height": 1000})
     page.set_default_timeout(120_000)

@@ -36,6 +36,7 @@ def source(tmp_path_factory, model_folder):
         MetricsTable(folder.storage).record(step, {"scores": step, "eval/scores": step})
         if step < 4:
             table = table.set_column(1, "reward", [[-step]])
+            config = config.with_leaves({"verification_reward": 3})
             folder.rescored("fixed").commit(step, table, Footer(config.model_dump(mode="json"), {}))
     (scratch / "staged").mkdir()
     (scratch / "staged/shard").write_bytes(b"weights")
@@ -108,6 +109,15 @@ def test_a_replay_that_makes_no_sense_is_refused(source, tmp_path, flags, choice
     with pytest.raises(InputError, match=message):
         replayed(source, tmp_path, flags, **choices)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_replay_of_a_rescore_records_its_rewards_and_is_never_continued_from_another_run(source, tmp_path):
+    first = replayed(source, tmp_path, "--run_name first", rescored="fixed")
+    assert first.folder.stored_config().rewards.verification_reward == 3
+
+    replayed(source, tmp_path, "--run_name second", last_step=1)
+    with pytest.raises(InputError, match="from another run"):
+        replayed(first.folder, tmp_path, "--run_name second", last_step=2)
 
 
 def test_another_model_starts_from_its_own_weights_and_needs_the_same_tokenizer(

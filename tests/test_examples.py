@@ -73,6 +73,13 @@ def test_a_pair_shares_its_prompt_and_trains_only_from_where_its_sides_differ(lo
     assert shown(load("dpo", rows)[1]) == ["q| AB</S>", "q| AC</S>", "q a r| B</S>", "q a r| C s D</S>"]
 
 
+def test_an_empty_answer_can_be_rejected(load):
+    assert shown(load("dpo", [{"chosen": chat("q", "a"), "rejected": chat("q", "")}])[1]) == [
+        "q| A</S>",
+        "q| </S>",
+    ]
+
+
 def test_a_pair_with_a_long_blank_or_equal_side_is_dropped_whole(load, caplog):
     sides = [("a", "b"), ("a", "bbbbbbb"), ("a", ""), ("", "b"), ("a", "a")]
     rows = [{"prompt": "q", "chosen": chosen, "rejected": rejected} for chosen, rejected in sides]

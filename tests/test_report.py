@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import uuid
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from grpo_core.analysis import report
 from grpo_core.analysis.curves import Curve
 from grpo_core.analysis.findings import findings_of
 from grpo_core.analysis.report import write_report
+from grpo_core.run.origin import Origin, Replay
 from grpo_flows.cli import main
 
 
@@ -66,6 +68,21 @@ def test_the_numbers_are_those_of_the_samples(place, tmp_path, request):
     assert data["groups_shown"] == data["groups"] == 9
 
 
+def test_a_replay_says_where_it_comes_from_and_shows_no_lag(tmp_path):
+    folder = small_run(tmp_path / "run").folder
+    origin = Origin("/runs/source", "", 0, Replay(3, 4, None, (), of_traces=True))
+    folder.write_record(folder.require_record() | {"origin": asdict(origin)})
+
+    (run,) = data_of(Path(write_report(folder.url)).read_bytes())
+
+    assert (run["origin"], run["planned_steps"], run["imported"]) == (
+        "replays steps 3 to 4 of source",
+        2,
+        True,
+    )
+    assert "lag" not in run["curves"]
+
+
 def test_diversity_and_length_are_measured_within_groups(tmp_path):
     run = Writer(tmp_path / "run")
     run.step(group("a", ("same", 0.0), ("same", 0.0)), group("b", ("longer", 10.0), ("longer", 10.0)))
@@ -94,7 +111,7 @@ def test_diversity_and_length_are_measured_within_groups(tmp_path):
         ({"reward": (0.6, 0.3)}, "The reward is falling"),
         ({"length_correlation": (0.1, 0.8)}, "The reward tracks length"),
         ({"tied_solved": (0.1, 0.7)}, "Most samples teach nothing"),
-        ({"gap": (0.02, 0.3)}, "The engines are far from the learner"),
+        ({"gap": (0.02, 0.3)}, "The learner is far from the policy that sampled"),
         ({"eval_reward": (0.5, 0.3)}, "Held-out prompts do not improve"),
         ({"skipped": (0.1, 1)}, "Updates were skipped"),
         ({}, None),

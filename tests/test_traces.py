@@ -176,6 +176,9 @@ def test_an_import_mends_what_open_instruct_leaves_and_says_so(tmp_path, caplog)
     with pytest.raises(InputError, match="already exists"):
         imported(tmp_path, lines)
     folder.storage.remove("rollouts/000001.parquet")
+    with pytest.raises(InputError, match="already exists"):
+        imported(tmp_path, lines)
+    folder.write_record(folder.require_record() | {"is_importing": True})
     assert imported(tmp_path, lines).rollouts.steps() == [0, 1], "one that was cut short starts again"
 
 
@@ -253,3 +256,22 @@ def test_sft_takes_each_prompts_best_finished_sample_and_dpo_its_widest_contrast
     assert main(["export", url, "--format", "sft", "--output", url]) == 2
     errors = capsys.readouterr().err
     assert "no rows to write" in errors and "--step does not go with" in errors
+
+
+def test_a_shard_that_was_cut_is_written_again(tmp_path):
+    run = open_run(small_run(tmp_path / "run").url)
+    whole = contents(url := write_traces(run, None)[0])
+    (shard,) = tmp_path.glob("run/traces/*rollouts*")
+    shard.write_bytes(shard.read_bytes()[:100])
+
+    write_traces(run, None)
+
+    assert contents(url) == whole
+    assert import_traces(run.folder.url, ["--output_dir", str(tmp_path / "again")]).rollouts.steps() == [0, 1]
+
+
+def test_an_output_never_replaces_a_file_of_another_kind(tmp_path, capsys):
+    run = small_run(tmp_path / "run")
+    for words in (["report", run.url], ["export", run.url, "--format", "sft"]):
+        assert main([*words, "--output", f"{run.url}/run.json"]) == 2
+        assert "exists, and is not a" in capsys.readouterr().err

@@ -107,8 +107,9 @@ def _levels(curves: Mapping[str, Curve]) -> Iterator[Finding]:
         text = f"{share:.1%} of samples have no reward. The error column of rollouts says why."
         yield Finding("Scoring often fails", text, "tied_solved")
     if (gap := _lately(curves, "gap")) > 0.1:
-        text = f"Their logprobs lately differ by {gap:.2f} a token. Lower async_steps or learning_rate."
-        yield Finding("The engines are far from the learner", text, "gap")
+        advice = "Lower learning_rate, or in a live run async_steps."
+        text = f"Its logprobs lately differ from the stored ones by {gap:.2f} a token. {advice}"
+        yield Finding("The learner is far from the policy that sampled", text, "gap")
     if "skipped" in curves and (skipped := curves["skipped"].values.sum()):
         yield Finding(
             "Updates were skipped", f"{skipped:.0f} had a gradient that was not finite.", "grad_norm"

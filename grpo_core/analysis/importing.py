@@ -62,12 +62,14 @@ def import_traces(url: str, flags: Sequence[str] = ()) -> RunFolder:
             pinned = {"model_name_or_path": model.source.name, "model_revision": model.source.revision}
             config = config.with_leaves(pinned)
             record |= model.record()
-        for name in ("rollouts", "metrics", "tokenizer", "rescored"):  # of an import that was cut short
+        for name in ("rollouts", "metrics", "tokenizer"):  # of an import that was cut short
             folder.storage.remove(name)
-        folder.write_record(record | {"settings": config.model_dump(mode="json"), "reward_hashes": {}})
+        record |= {"settings": config.model_dump(mode="json"), "reward_hashes": {}}
+        folder.write_record(record | {"is_importing": True})
         for name, content in model.files().items() if model else ():
             folder.storage.write(f"tokenizer/{name}", content)
         _write_steps(traces, folder, config, model)
+        folder.write_record(record)
 
     for kind, allowance in _ALLOWANCES.items():
         if count := traces.mended[kind]:
@@ -79,8 +81,7 @@ def import_traces(url: str, flags: Sequence[str] = ()) -> RunFolder:
 
 
 def _check_unused(folder: RunFolder) -> None:
-    traced_steps = (folder.read_record() or {}).get("imported", {}).get("steps", [])
-    was_cut_short = len(folder.rollouts.steps()) < len(traced_steps)
+    was_cut_short = "is_importing" in (folder.read_record() or {}) and not folder.storage.names("rescored")
     if folder.storage.names("") and not was_cut_short:
         raise InputError(f"{folder.url} already exists. Choose another --run_name or --output_dir.")
 

@@ -70,7 +70,9 @@ class RunReader:
                 yield result.to_arrow_reader(_BATCH_ROWS)
             except (duckdb.Error, pa.ArrowException, OSError) as error:
                 kind = RunError if _is_about_storage(error) else InputError
-                raise kind(f"The query failed. {error}") from None
+                lacks_rescore = "name rescored does not exist" in str(error)
+                reason = "The table rescored needs --rescored NAME." if lacks_rescore else error
+                raise kind(f"The query failed. {reason}") from None
 
     def _define_tables(self, connection: duckdb.DuckDBPyConnection, sql: str) -> None:
         remote = RemoteFiles()

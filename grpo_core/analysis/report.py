@@ -20,6 +20,7 @@ from grpo_core.analysis.stored_run import StoredRun, open_runs, rescores_of, sto
 from grpo_core.config import RunConfig
 from grpo_core.config.reference import as_words
 from grpo_core.errors import InputError
+from grpo_core.run.origin import Origin, holds_traces
 
 MAX_BYTES, MAX_RUNS = 15_000_000, 20
 _PAGE_BYTES = 100_000  # set aside for the styles and the script
@@ -37,7 +38,7 @@ def write_report(*urls: str | os.PathLike, output: str | None = None, rescored: 
         )
     storage, name = (runs[0].folder.storage, "report.html")
     if output or len(runs) > 1:
-        storage, name = storage_of(output or name)
+        storage, name = storage_of(output or name, ".html")
     storage.write(name, _page([_describe(run, (MAX_BYTES - _PAGE_BYTES) // len(runs)) for run in runs]))
     return storage.url_of(name)
 
@@ -48,15 +49,17 @@ def _describe(run: StoredRun, budget: int) -> dict[str, Any]:
     held_out = scan(evaluations, [] if run.rescore_name else evaluations.steps())
     curves, defaults = curves_of(run, training, held_out), RunConfig().leaves()
     groups = {"training": training.groups, "held-out": held_out.groups}
+    origin = Origin.of(record)
     most_points = min(500, budget // 5000)
     summary = {
         "name": f"{run.name} ({run.rescore_name})" if run.rescore_name else run.name,
         "model": run.config.model.model_name_or_path,
         "started": record.get("start_time"),
-        "imported": "imported" in record,
+        "imported": holds_traces(record),
+        "origin": origin and origin.in_words(),
         "has_text": run.tokenizer is not None,
         "steps": len(run.steps),
-        "planned_steps": run.config.num_training_steps,
+        "planned_steps": origin.total_steps(run.config) if origin else run.config.num_training_steps,
         "samples": sum(pc.sum(table["samples"], min_count=0).as_py() for table in groups.values()),
         "tokens": sum(pc.sum(table["tokens"], min_count=0).as_py() for table in groups.values()),
         "k": {split: pc.max(table["samples"]).as_py() for split, table in groups.items()},

@@ -102,6 +102,8 @@ def _scoring(run: StoredRun, config: RunConfig) -> ScorerSpec:
                     check_ground_truth(config.rewards, dataset, truth)
                 except ValueError as error:
                     raise InputError(f"{run.log.url(row['step'])}, a row of {dataset}: {error}") from error
+    for name in sorted(config.rewards.remap.keys() - run.config.rewards.remap.keys() - datasets):
+        logger.warning("--remap_verifier changes nothing for %s: no stored row has that verifier.", name)
     return prepare_scoring(config.rewards, datasets, tokenizer.to_str(), environment_rewards=has_episodes)
 
 

@@ -1,5 +1,6 @@
 """A run as analysis sees it: the steps that were there when it was opened, and the means to decode them."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ from grpo_core.errors import GrpoError, InputError, RunError
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import StepLog
 from grpo_core.store.storage import Storage
+
+logger = logging.getLogger("grpo")
 
 
 @dataclass(frozen=True)
@@ -92,12 +95,17 @@ def rescores_of(runs: Sequence[StoredRun], name: str) -> list[StoredRun]:
     return found
 
 
-def storage_of(file_url: str) -> tuple[Storage, str]:
+def storage_of(file_url: str, suffix: str) -> tuple[Storage, str]:
     """The folder of a file to write, and its name there."""
     if (file := Storage(file_url)).is_local and os.path.isdir(file.url):
         raise InputError(f"--output {file_url} is a folder. Name a file in it.")
     parent, _, name = file.url.rpartition("/")
-    return Storage(parent or "/"), name
+    storage = Storage(parent or "/")
+    if storage.exists(name):
+        if not name.lower().endswith(suffix):
+            raise InputError(f"--output {file_url} exists, and is not a {suffix} file. Name another.")
+        logger.warning("Replacing %s.", file.url)
+    return storage, name
 
 
 def tool_tokens(loss_mask_T: NDArray[np.bool_], logprobs_T: NDArray[np.float32]) -> NDArray[np.bool_]:

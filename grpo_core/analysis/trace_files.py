@@ -90,6 +90,8 @@ def find_traces(url: str) -> TraceFiles:
     files = [match for match in map(_FILE.fullmatch, storage.names("")) if match]
     files = [file for file in files if not wanted or file["run"] == wanted["run"]]
     runs = sorted({file["run"] for file in files if file["kind"] == "rollouts"})
+    if not runs and "traces" in storage.names(""):  # a run's folder
+        return find_traces(storage.url_of("traces"))
     if not runs:
         raise InputError(f"{url}: found no traces, which are named like NAME_rollouts_000000.jsonl.")
     if len(runs) > 1:

@@ -103,7 +103,8 @@ def _read_progress(storage: Storage, run: StoredRun) -> _Progress:
     if f".{name}_progress.json" in present:
         progress = _Progress(**json.loads(storage.read(f".{name}_progress.json")))
         if progress.origin == origin:
-            return progress if progress.sizes.keys() <= present else _Progress(origin)
+            is_intact = all(n in present and storage.size(n) >= size for n, size in progress.sizes.items())
+            return progress if is_intact else _Progress(origin)
     if any(file.startswith(f"{name}_rollouts_") for file in present):
         raise InputError(f"{storage.url} holds other traces named {name}. Move them, or use another folder.")
     return _Progress(origin)

@@ -41,7 +41,7 @@ def write_training_rows(
     if min_reward is None:
         min_reward = run.config.rewards.full_score if kind == "sft" else -math.inf
     default = f"{kind}_{run.rescore_name}.jsonl" if run.rescore_name else f"{kind}.jsonl"
-    storage, name = storage_of(url) if url else (run.folder.storage, default)
+    storage, name = storage_of(url, ".jsonl") if url else (run.folder.storage, default)
     count, left_out = 0, Counter[str]()
     with TemporaryDirectory(prefix="grpo-export-") as scratch:
         with (path := Path(scratch, "rows")).open("w") as file:
@@ -57,6 +57,8 @@ def write_training_rows(
                 source = {"dataset": group.prompt.datasets, "prompt_id": group.prompt.prompt_id, "step": step}
                 file.write(json.dumps(row | source) + "\n")
                 count += 1
+        if kind == "sft" and (cut := _solved_only_when_cut_off(run, min_reward)):
+            logger.info(f"Left out {cut:,} prompt(s) whose only good responses were cut off.")
         for reason_text, prompts in left_out.items():
             logger.warning(f"Left out {prompts:,} prompt(s): {reason_text}.")
         if not count and left_out:
@@ -67,6 +69,12 @@ def write_training_rows(
             raise InputError(f"There are no rows to write. Each needs a finished response{''.join(needs)}.")
         storage.upload(path, name)
     return storage.url_of(name), count
+
+
+def _solved_only_when_cut_off(run: StoredRun, min_reward: float) -> int:
+    sql = f"""SELECT prompt_id FROM {"rescored" if run.rescore_name else "rollouts"} WHERE reward >= $1 - 1e-8
+        GROUP BY ALL HAVING bool_and(finish_reason != 'stop')"""
+    return len(RunReader(run.folder.url, rescored=run.rescore_name).query(sql, [min_reward]))
 
 
 def _picks(run: StoredRun, kind: str, min_reward: float) -> Iterator[tuple[int, Group, dict[str, int]]]:

@@ -48,7 +48,10 @@ class ExampleMaker:
             sides, tools = preference(row, data) if is_pair else [demonstration(row, data)], tool_schemas(row)
             sides = [with_system_prompt(side, self.system_prompt) for side in sides]
             first_turn = _first_difference(*sides) if is_pair else 0
-            marked = [self._finder.mark(side, tools, first_turn) for side in sides]
+            # To stop at once is a real answer to reject.
+            marked = [
+                self._finder.mark(side, tools, first_turn, index == 1) for index, side in enumerate(sides)
+            ]
             teaching = row.get("teaching")
             shared = {"prompt_id": teaching.prompt_id if isinstance(teaching, Teaching) else row_id(row)}
         except ValueError as error:

@@ -40,10 +40,16 @@ class AnswerFinder:
         longest_first = sorted(special, key=len, reverse=True)
         self._closer = re.compile(rf"\s*({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
-    def mark(self, messages: list[Message], tools: Sequence[Schema], first_turn: int = 0) -> Marked:
+    def mark(
+        self,
+        messages: list[Message],
+        tools: Sequence[Schema],
+        first_turn: int = 0,
+        may_be_blank: bool = False,
+    ) -> Marked:
         """The text up to the end of its last answer. Answers before `first_turn` are only context."""
         turns = [i for i in range(max(first_turn, 1), len(messages)) if messages[i]["role"] == "assistant"]
-        if not any(_says_something(messages[turn]) for turn in turns):
+        if not any(may_be_blank or _says_something(messages[turn]) for turn in turns):
             return Marked("", [])
         messages = messages[: turns[-1] + 1]
         text = self._render(messages, tools)

@@ -10,7 +10,7 @@ from grpo_core.config import RunConfig
 from grpo_core.config.leaves import all_leaves
 from grpo_core.config.loading import REQUIRED_TO_TRAIN, given_settings, load_config
 from grpo_core.errors import InputError
-from grpo_core.run.origin import Origin, Replay
+from grpo_core.run.origin import Origin, Replay, holds_traces
 from grpo_core.store.folder import RunFolder
 
 logger = logging.getLogger("grpo")
@@ -19,6 +19,7 @@ logger = logging.getLogger("grpo")
 REPLAYED_SECTIONS = ("model", "loss", "optimizer")
 _RUNNING_SECTIONS = ("run", "checkpoints", "learners", "cluster", "tracking")
 _FOR_RESCORE = ("rewards", "filters")
+_NOT_IN_TRACES = ("learning_rate", "lr_scheduler_type", "loss_fn", "beta", "temperature")
 
 
 def changes_to(
@@ -59,7 +60,7 @@ def plan_branch(url: str, step: int | None, changes: Mapping[str, Any]) -> tuple
             f"that the branch keeps. Raise --total_episodes above {kept * config.samples_per_step}."
         )
     name = _name(config, f"from{kept}", source, config.learning_settings())
-    return config.with_leaves({"run_name": name}), Origin(source.url, kept)
+    return config.with_leaves({"run_name": name}), Origin(source.url, source.identity(), kept)
 
 
 def plan_replay(
@@ -87,6 +88,9 @@ def plan_replay(
     last = _within("--last_step", last_step, max(end, first), first, stored - 1)
     if rescored is not None and (missing := set(range(first, last + 1)) - done):
         raise InputError(f"The rescore {rescored} lacks step {min(missing)}. Run `grpo rescore` again.")
+    if rescored is not None:  # so that a later rescore or branch starts from the rewards that were trained on
+        scored = RunConfig.model_validate(source.rescored(rescored).footer(last).settings)
+        config = config.model_copy(update={name: getattr(scored, name) for name in _FOR_RESCORE})
     kept = _within("--checkpoint", checkpoint, 0 if "model_name_or_path" in changes else first, 0, stored)
     if (steps := kept + last + 1 - first) > config.num_training_steps:
         raise InputError(
@@ -103,7 +107,11 @@ def plan_replay(
     leaves = config.leaves()
     choices = [first, last_step, kept, rescored, {name: leaves[name] for name in changed}]
     config = config.with_leaves({"run_name": _name(config, "replay", source, choices)})
-    return config, Origin(source.url, kept, Replay(first, last, rescored, tuple(sorted(changed))))
+    replay = Replay(first, last, rescored, tuple(sorted(changed)), holds_traces(source.require_record()))
+    if replay.of_traces:
+        shown = ", ".join(f"{name} {leaves[name]}" for name in _NOT_IN_TRACES)
+        logger.info("Traces hold no settings. This replay uses %s.", shown)
+    return config, Origin(source.url, source.identity(), kept, replay)
 
 
 def is_replayed(name: str) -> bool:

@@ -25,12 +25,16 @@ class Replay:
     rescored: str | None
     changed: tuple[str, ...]
     """Settings in which the new run's value holds. In the others, each step keeps its own."""
+    of_traces: bool = False
+    """The samples were imported, so lack policy versions and rejected groups."""
 
 
 @dataclass(frozen=True)
 class Origin:
     run: str
     """The source's URL."""
+    identity: str
+    """The source's, which a move does not change."""
     kept_steps: int
     """The new run's log begins with so many of the source's steps, unchanged."""
     replay: Replay | None = None
@@ -42,7 +46,7 @@ class Origin:
         replay = fields["replay"] and Replay(
             **fields["replay"] | {"changed": tuple(fields["replay"]["changed"])}
         )
-        return cls(fields["run"], fields["kept_steps"], replay)
+        return cls(fields["run"], fields["identity"], fields["kept_steps"], replay)
 
     @property
     def source(self) -> RunFolder:
@@ -53,11 +57,24 @@ class Origin:
         assert self.replay
         return self.source.rescored(self.replay.rescored) if self.replay.rescored else self.source.rollouts
 
+    def total_steps(self, config: RunConfig) -> int:
+        if self.replay:
+            return self.kept_steps + self.replay.last_step + 1 - self.replay.first_step
+        return config.num_training_steps
+
+    def in_words(self) -> str:
+        source = self.run.rpartition("/")[2]
+        if not (replay := self.replay):
+            return f"branches from {source} after {self.kept_steps} steps"
+        rewards = f", with the rewards of {replay.rescored}" if replay.rescored else ""
+        return f"replays steps {replay.first_step} to {replay.last_step} of {source}{rewards}"
+
     def starts_like(self, other: Self | None) -> bool:
         """A replay may be taken further, and the source may have moved."""
 
         def start(origin: Origin) -> object:
-            return origin.kept_steps, origin.replay and (origin.replay.first_step, origin.replay.rescored)
+            replayed = origin.replay and (origin.replay.first_step, origin.replay.rescored)
+            return origin.identity, origin.kept_steps, replayed
 
         return other is not None and start(self) == start(other)
 
@@ -67,6 +84,11 @@ class Origin:
         return replace(
             self, replay=replace(self.replay, changed=tuple(sorted({*self.replay.changed, *names})))
         )
+
+
+def holds_traces(record: dict[str, Any]) -> bool:
+    origin = Origin.of(record)
+    return "imported" in record or bool(origin and origin.replay and origin.replay.of_traces)
 
 
 def inherit(origin: Origin, folder: RunFolder) -> None:
@@ -107,6 +129,8 @@ def copy_replayed_step(origin: Origin, folder: RunFolder, config: RunConfig, ste
         raise InputError(
             f"{origin.replayed_log.url(source_step)}, which this run replays, is gone."
         ) from None
+    if origin.source.identity() != origin.identity:
+        raise InputError(f"{origin.run} now holds another run than the one that this replays.")
     leaves = config.leaves()
     changes = {name: leaves[name] for name in (*origin.replay.changed, "run_name", "output_dir")}
     settings = RunConfig.model_validate(footer.settings).with_leaves(changes).model_dump(mode="json")

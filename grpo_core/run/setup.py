@@ -39,9 +39,7 @@ class RunSetup:
 
     @property
     def total_steps(self) -> int:
-        if self.origin and (replay := self.origin.replay):
-            return self.origin.kept_steps + replay.last_step + 1 - replay.first_step
-        return self.config.num_training_steps
+        return self.origin.total_steps(self.config) if self.origin else self.config.num_training_steps
 
     @property
     def trains(self) -> bool:
@@ -165,7 +163,7 @@ def _check_folder(
     elif trained != bool(origin or stored_origin or config.data.dataset_mixer_list):
         problem = "cannot hold both training and `grpo eval`"
     elif origin and has_steps and not origin.starts_like(stored_origin):
-        problem = "already holds a run that began in another way"
+        problem = "already holds a run that began in another way, or from another run"
     elif not has_steps and (found := {"checkpoints", "exports", "model"} & set(folder.storage.names(""))):
         problem = (
             f"has {min(found)}/ but no rollouts, so it cannot be resumed, and starting again would "

@@ -1,6 +1,8 @@
 """A run's folder, and `run.json`, the record of how the run was set up."""
 
+import hashlib
 import json
+from dataclasses import asdict
 from typing import Any, Self
 
 from grpo_core.config import RunConfig
@@ -52,6 +54,11 @@ class RunFolder:
         if (record := self.read_record()) is None:
             raise InputError(f"{self.url} is not a run: it has no run.json.")
         return record
+
+    def identity(self) -> str:
+        """Tells a run that has stored a step from any other, wherever either is moved."""
+        first = [self.require_record().get("start_time"), asdict(self.rollouts.footer(0))]
+        return hashlib.sha256(json.dumps(first, sort_keys=True).encode()).hexdigest()[:16]
 
     def require_sampled(self, purpose: str) -> None:
         objective = RunConfig.model_validate(self.require_record()["settings"]).objective

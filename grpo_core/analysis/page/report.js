@@ -59,7 +59,8 @@ function overview() {
   return [
     summary,
     h("p.note", {}, "Arrows go from the first fifth of the steps to the last, or from the first evaluation to the last."),
-    RUNS.filter((one) => one.imported).map((one) => h("p.note", {}, `${one.name} was imported from traces, which hold only the samples trained on.`)),
+    RUNS.filter((one) => one.imported).map((one) => h("p.note", {}, `${one.name} comes from imported traces, which hold only the samples trained on.`)),
+    RUNS.filter((one) => one.origin).map((one) => h("p.note", {}, `${one.name} ${one.origin}.`)),
     findings.length ? findings : h("p.calm", {}, RUNS.some((one) => one.samples) ? "No warnings." : "No samples are stored yet."),
   ];
 }
