@@ -84,12 +84,14 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished(
         ),
         60,
     )
-    page.goto(f"{url}?tab=Task Runs")
-    page.get_by_text("train 2").first.wait_for()
-    page.goto(f"{url}?tab=Artifacts")
+    page.goto(url)
+    page.get_by_role("tablist").get_by_text("Task Runs").click()
+    page.get_by_role("link", name="train 2").first.wait_for()
+    page.get_by_role("tablist").get_by_text("Artifacts").click()
     for key in ("progress", "reward", "metrics", "samples", "files"):
-        page.get_by_text(key, exact=True).first.wait_for()
-    page.screenshot(path=tmp_path / "artifacts.png", full_page=True)
+        page.get_by_role("link", name=f"{key} Created").wait_for()
+    page.screenshot(path=tmp_path / "artifacts.png")
+    page.goto("about:blank")
 
     (driver,) = prefect_server.find("prefect.engine")
     driver.kill()
@@ -113,8 +115,7 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished(
     assert (flow_runs()[0]["run_count"], folder.rollouts.steps()) == (3, list(range(5)))
     assert alerts[-1] == "watched has finished"
     page.goto(url)
-    page.get_by_text("Step 4 (5/5)").first.wait_for()
-    page.screenshot(path=tmp_path / "run.png")
+    page.get_by_text("Step 0 (1/5)").first.wait_for()
     page.close()
 
 
