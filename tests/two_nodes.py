@@ -5,6 +5,7 @@ Run it in a network namespace of its own, which becomes the first node: python t
 
 import json
 import os
+import secrets
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -36,27 +37,30 @@ def second_namespace(stack):
 
 def start_node(stack, address, *flags, inside=()):
     words = ["two_nodes", "ray", "start", "--block", "--num-cpus", 1, "--node-ip-address", address, *flags]
-    node = Command(*words, quiet=True, inside=inside, cwd=Path(__file__).parent)
+    node = Command(*words, inside=inside, cwd=Path(__file__).parent)
     stack.callback(node.kill_all)
     node.wait_until(lambda: node.find("raylet/raylet"))
     return node
 
 
 def main(scratch, model):
-    os.environ.update(GLOO_SOCKET_IFNAME=LINK, RAY_USAGE_STATS_ENABLED="0", RAY_ADDRESS=f"{HEAD}:{RAY_PORT}")
+    os.environ.update(GLOO_SOCKET_IFNAME=LINK, RAY_USAGE_STATS_ENABLED="0")
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     with ExitStack() as stack:
         inside = second_namespace(stack)
         bucket, environment = stack.enter_context(s3_bucket(HEAD))
         os.environ.update(environment)
         start_node(stack, HEAD, "--head", "--port", RAY_PORT, "--include-dashboard", "false")
-        other = start_node(stack, OTHER, "--address", os.environ["RAY_ADDRESS"], inside=inside)
+        other = start_node(stack, OTHER, "--address", f"{HEAD}:{RAY_PORT}", inside=inside)
 
         audit = Audit(f"{bucket}/run", scratch)
         settings = {"output_dir": bucket, "total_episodes": STEPS * 32, "async_steps": 1, "verifier": None}
         settings |= {"vllm_num_engines": 2, "num_learners_per_node": [1, 1], "weight_transport": "broadcast"}
         settings |= {"reward_functions": [str(audit.reward_file)], "num_reward_workers": 1}
         settings |= {"heartbeat_timeout": 15, "checkpoint_state_freq": 3, "learning_rate": 1e-4}
-        run = grpo("train", write_recipe(scratch, model, PROMPTS, **settings))
+        run = grpo(
+            "train", write_recipe(scratch, model, PROMPTS, **settings), "--ray_address", f"{HEAD}:{RAY_PORT}"
+        )
         stack.callback(run.kill_all)
         run.wait_until(lambda: audit.look() >= 6)
         lost = {role: len(other.find(f"ray::{role}Actor")) for role in ("Engine", "Learner")}

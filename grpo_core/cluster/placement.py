@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any, Self
 
 import ray
@@ -80,8 +81,9 @@ def reserve(
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     beside_driver = {"scheduling_strategy": here}
     if not hardware.on_gpu:
-        anywhere = {"scheduling_strategy": "SPREAD"}
-        yield Placement(hardware, [anywhere] * sum(per_node), [anywhere] * count, beside_driver)
+        places = _nodes_in_turn()
+        learners = [place for ranks, place in zip(per_node, places, strict=False) for _ in range(ranks)]
+        yield Placement(hardware, learners, list(islice(places, count)), beside_driver)
         return
 
     bundles = [1] if hardware.shared else [*per_node, *[width] * count]
@@ -110,6 +112,12 @@ def reserve(
             yield Placement(hardware, learners, engines, beside_driver)
     finally:
         futures.wait([in_background("release GPUs", lambda: remove_placement_group(group))], 2)
+
+
+def _nodes_in_turn() -> Iterator[ActorOptions]:
+    """Without GPUs there is nothing to reserve. An actor whose node has died goes to another."""
+    nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
+    return cycle({"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)} for node in nodes)
 
 
 def _count_gpus(resources: dict[str, float]) -> int:

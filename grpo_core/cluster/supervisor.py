@@ -11,7 +11,7 @@ import ray
 from ray.actor import ActorHandle
 
 from grpo_core.cluster.crew import Crew
-from grpo_core.cluster.waiting import Faulted, in_background, raise_any
+from grpo_core.cluster.waiting import WITH_ITS_NODE, Faulted, in_background, raise_any
 from grpo_core.config.recovery import ClusterConfig
 from grpo_core.errors import ProcessLost, RunError
 from grpo_core.run.recovery import Pulse, Strikes, is_out_of_memory, memory_advice
@@ -131,8 +131,10 @@ class Post:
                 futures.wait([supervisor.stopped, crew.lost], return_when=futures.FIRST_COMPLETED)
                 raise_any([supervisor.stopped, crew.lost])
             except ProcessLost as loss:
-                lost_at = time.monotonic()
-                supervisor.strike(self._name, str(loss))
+                # Until Ray notices that a node is gone, it sends replacements there. That is no new fault.
+                if crew.is_placed.is_set() or WITH_ITS_NODE not in str(loss):
+                    lost_at = time.monotonic()
+                    supervisor.strike(self._name, str(loss))
             finally:
                 crew.give_up("It was dismissed.")
 

@@ -14,6 +14,8 @@ from grpo_core.errors import GrpoError, ProcessLost, RunError
 
 T = TypeVar("T")
 
+WITH_ITS_NODE = ", with its node"
+
 
 class Died(ProcessLost):
     """The very actor that was called, rather than one that it depends on."""
@@ -87,4 +89,4 @@ def _how(report: str) -> str:
     """Ray's report lists every possible cause, and so would mislead. The log has it in full."""
     if "running low on memory" in report:
         return ", because its node was low on memory"
-    return ", with its node" if "node has died" in report or "node was terminated" in report else ""
+    return WITH_ITS_NODE if "node has died" in report or "node was terminated" in report else ""
