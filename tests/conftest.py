@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from datetime import timedelta
@@ -9,8 +10,12 @@ from hypothesis import settings
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 os.environ.update(DO_NOT_TRACK="1", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+# Tests go two at a time, and torch's idle threads would spin on the other test's core.
+os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 for inherited in ("PREFECT_API_URL", "RAY_ADDRESS"):
     os.environ.pop(inherited, None)
+
+gc.set_threshold(50_000)  # at the default, collecting takes a sixth of the time to import torch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

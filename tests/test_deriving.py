@@ -18,6 +18,8 @@ from grpo_core.run.setup import check_run, claim_run, record_run
 from grpo_core.store.log import Footer
 from grpo_core.store.metrics import MetricsTable
 
+pytestmark = pytest.mark.slow
+
 STEPS = 6
 
 

@@ -25,6 +25,8 @@ from grpo_core.models.source import ModelSource
 from grpo_core.rollouts import Sample
 from grpo_core.weights.transports import WeightSender
 
+pytestmark = pytest.mark.slow
+
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 TOLERANCE = 0.1 if ON_GPU else 1e-4  # mean gap in nats; stale weights give more than 1
@@ -80,12 +82,12 @@ class Rig:
     scope="module",
     params=[
         ("builtin", "llama-tied"),
-        pytest.param(("builtin", "olmo3-sliding"), marks=pytest.mark.slow),
-        pytest.param(("builtin", "olmo-hybrid"), marks=pytest.mark.slow),
-        pytest.param(("builtin", "qwen3.5"), marks=pytest.mark.slow),
-        pytest.param(("vllm", "olmo-hybrid"), marks=[pytest.mark.slow, pytest.mark.gpu]),
-        pytest.param(("vllm", "qwen2-tied"), marks=pytest.mark.slow),
-        pytest.param(("vllm", "olmo3-sliding"), marks=pytest.mark.slow),
+        ("builtin", "olmo3-sliding"),
+        ("builtin", "olmo-hybrid"),
+        ("builtin", "qwen3.5"),
+        pytest.param(("vllm", "olmo-hybrid"), marks=pytest.mark.gpu),
+        ("vllm", "qwen2-tied"),
+        ("vllm", "olmo3-sliding"),
     ],
     ids="-".join,
 )
@@ -241,7 +243,6 @@ def test_running_requests_go_on_under_new_weights_and_each_token_knows_which(rig
         assert not is_flat[versions == old].any()
 
 
-@pytest.mark.slow
 def test_with_drain_running_requests_finish_under_the_old_weights(rig):
     old = rig.engine.version
     long = start_a_long_request(rig)

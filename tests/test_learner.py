@@ -22,7 +22,7 @@ from grpo_core.models.source import ModelSource
 from grpo_core.rollouts import Prompt, Score
 from grpo_core.store.folder import RunFolder
 
-pytestmark = pytest.mark.usefixtures("one_rank")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_rank")]
 
 SETTINGS = {
     "num_unique_prompts_rollout": 2,
@@ -143,7 +143,6 @@ def test_half_updated_weights_are_never_saved_or_served(new_learner):
             call()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_every_family_exports_in_shards_and_loads_in_transformers(
     new_learner, folder, model_folder, monkeypatch, variant

@@ -18,6 +18,8 @@ from grpo_core.learner.packing import collate, pack, row_length, rows_of_rank
 from grpo_core.learner.policy import Policy
 from grpo_core.models.source import ModelSource
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = tiny.samples((9, [1, 14, 5]), (2, [20, 3]), (1, [8]))
 GROUPS = st.lists(
     st.tuples(st.integers(1, 150), st.lists(st.integers(1, 200), min_size=1, max_size=5)),

@@ -22,6 +22,8 @@ from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import Footer
 from grpo_flows.cli import main
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def model(tmp_path, model_folder):

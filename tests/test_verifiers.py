@@ -12,6 +12,8 @@ from grpo_core.data.readers import read_rows
 from grpo_core.rewards.scorer import check_ground_truth
 from grpo_core.rewards.verifiers import catalogue, ifeval, ifeval_old, prose
 
+pytestmark = pytest.mark.slow
+
 DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
