@@ -87,7 +87,7 @@ class Rig:
         ("builtin", "qwen3.5"),
         pytest.param(("vllm", "olmo-hybrid"), marks=pytest.mark.gpu),
         ("vllm", "qwen2-tied"),
-        ("vllm", "olmo3-sliding"),
+        pytest.param(("vllm", "olmo3-sliding"), marks=pytest.mark.long),
     ],
     ids="-".join,
 )

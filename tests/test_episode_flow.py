@@ -8,7 +8,7 @@ import pytest
 import tiny
 from running import grpo, wait_until, write_recipe
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]  # two starts of the flow, one with vLLM
+pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.timeout(1200)]
 
 GAME = """
 import pathlib, time

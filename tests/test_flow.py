@@ -128,6 +128,7 @@ def test_old_checkpoints_are_pruned_and_any_other_can_be_exported(trained, capsy
     assert "20, 30" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_the_final_model_is_served_by_vllm_in_grpo_eval(trained, vllm_environment, tmp_path):
     run = trained[0]
     flags = ["--dataset_mixer_eval_list", run.parent / "prompts.jsonl", "1.0", "--verifier", "gsm8k"]

@@ -12,7 +12,7 @@ from running import grpo, wait_until, write_recipe
 
 from grpo_core.store.folder import RunFolder
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.timeout(1200)]
 
 STEPS = 40
 
@@ -47,7 +47,6 @@ def cancel_the_running_flow(api):
     return lambda: httpx.get(f"{api}/flow_runs/{newest}", timeout=60).json()["state_type"]
 
 
-@pytest.mark.long
 def test_kills_a_damaged_checkpoint_and_a_signal_change_no_bit(recipe, calm, prefect_server, tmp_path):
     run, folder = tmp_path / "run", RunFolder(str(tmp_path / "run"))
 

@@ -12,7 +12,7 @@ from grpo_core.errors import ProcessLost
 from grpo_core.generation.sampler import Draw
 from grpo_core.run.setup import check_run, record_run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 GAP = "debug/vllm_vs_local_logprob_diff_max"
 

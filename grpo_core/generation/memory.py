@@ -153,7 +153,7 @@ def _share_kept(shape: ModelShape, learners: LearnerConfig) -> float:
     # Uncompiled norms and rotations keep their float32 intermediates as well.
     whole = 1.0 if learners.compile_model else 2.0
     if modules := set(learners.gradient_checkpointing_modules):
-        return whole * (1 - 0.3 * len(modules))
+        return least + (whole - least) * (1 - 0.3 * len(modules))
     return least if learners.gradient_checkpointing else whole
 
 
