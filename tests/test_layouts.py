@@ -72,7 +72,9 @@ def test_recomputing_keeps_fewer_activations_and_the_same_gradient(model_folder,
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             got, _ = gradient(state, SAMPLES)
-        return got, sum(saved), learner_bytes(ModelShape.of(tiny.model("olmo2").config), state.config)
+        deep = tiny.model("olmo2").config
+        deep.num_hidden_layers = 16  # with two, the block being recomputed is half of them
+        return got, sum(saved), learner_bytes(ModelShape.of(deep), state.config)
 
     parts = [{"gradient_checkpointing_modules": m} for m in (["feed_forward"], ["attention", "feed_forward"])]
     gradients, *sizes = zip(
