@@ -88,14 +88,10 @@ def _open(source: Source, config: RunConfig) -> tuple[Table, bool]:
 def _cached(folder: Path, source: Source, table: Table, maker: ExampleMaker) -> CachedExamples:
     with suppress(*_UNREADABLE):
         return CachedExamples(folder)
-    num_rows = table.num_rows or sum(1 for _ in table.rows())
-    if not num_rows:
-        raise InputError(f"{table.label} has no rows.")
-    chosen = source.choose_rows(num_rows)
+    chosen = table.rows_to_tokenise(source)
     is_wanted = np.zeros(chosen.max(initial=-1) + 1, bool)
     is_wanted[chosen] = True
     rows = itertools.compress(table.rows(), is_wanted)
-    logger.info(f"Tokenising {table.label}, which has {num_rows:,} row(s).")
     for index, batch in enumerate(iter(lambda: list(itertools.islice(rows, ROWS_PER_PART)), [])):
         try:
             read_part(part_file(folder, index))

@@ -69,11 +69,7 @@ def load_prompts(
     ]
 
     def write(source: Source, table: Table, folder: Path) -> None:
-        num_rows = table.num_rows or sum(1 for _ in table.rows())
-        if not num_rows:
-            raise InputError(f"{table.label} has no rows.")
-        logger.info(f"Tokenising {table.label}, which has {num_rows:,} row(s).")
-        chosen = source.choose_rows(num_rows)
+        chosen = table.rows_to_tokenise(source)
         write_source(folder, table.rows(), chosen, tokenizer, config, system_prompt, remap, toolbox)
 
     parts, reports = [], []

@@ -2,11 +2,15 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from grpo_core.data.addition import addition_pair_rows, addition_rows
 from grpo_core.data.files import open_bytes
@@ -14,6 +18,8 @@ from grpo_core.data.games import running_total_rows, wordle_rows
 from grpo_core.data.mixer import HUB_ID, Source
 from grpo_core.data.readers import Row, read_rows
 from grpo_core.errors import InputError
+
+logger = logging.getLogger("grpo")
 
 _BUILT_IN = {
     "builtin:addition": addition_rows,
@@ -34,6 +40,14 @@ class Table:
     rows: Callable[[], Iterator[Row]]
     num_rows: int | None = None
     """None if they must be read to be counted."""
+
+    def rows_to_tokenise(self, source: Source) -> NDArray[np.int64]:
+        """Indices of those that the mixture takes. It may read them all, so only for a cache's miss."""
+        num_rows = self.num_rows or sum(1 for _ in self.rows())
+        if not num_rows:
+            raise InputError(f"{self.label} has no rows.")
+        logger.info(f"Tokenising {self.label}, which has {num_rows:,} row(s).")
+        return source.choose_rows(num_rows)
 
 
 def open_source(source: Source) -> Table:

@@ -20,16 +20,11 @@ def count_steps(config: RunConfig, examples: ExampleSet) -> int:
     return min(steps, options.max_train_steps or steps)
 
 
-def span_of_step(config: RunConfig, examples: ExampleSet, step: int) -> tuple[int, slice]:
-    """Its epoch, and its stretch of that epoch's order. An epoch's last step takes what is left."""
+def examples_of_step(config: RunConfig, examples: ExampleSet, step: int) -> pa.Table:
+    """An epoch's last step takes what is left."""
     size = config.supervised.examples_per_step
     epoch, index = divmod(step, math.ceil(len(examples) / size))
-    return epoch, slice(index * size, (index + 1) * size)
-
-
-def examples_of_step(config: RunConfig, examples: ExampleSet, step: int) -> pa.Table:
-    epoch, span = span_of_step(config, examples, step)
-    positions = epoch_order(len(examples), config.run.seed, epoch)[span]
+    positions = epoch_order(len(examples), config.run.seed, epoch)[index * size : (index + 1) * size]
     return step_table(examples.take(positions), step, epoch, positions, len(examples))
 
 
