@@ -14,16 +14,18 @@ import time
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from grpo_core import RunConfig
 from grpo_core.config.loading import load_config
 from grpo_core.envs.rows import Setup
 from grpo_core.envs.toolbox import Toolbox
-from grpo_core.generation.engine import Engine, EngineSpec, Request
+from grpo_core.generation.engine import Engine, Request
 from grpo_core.generation.episode import Player
-from grpo_core.generation.memory import MAX_SAMPLES, ModelShape, engine_memory
-from grpo_core.models.source import ModelSource, resolve_model
-from grpo_core.rollouts import Completion, Prompt
+from grpo_core.generation.memory import ModelShape
+from grpo_core.generation.starting import start_engine
+from grpo_core.models.source import resolve_model
+from grpo_core.rollouts import Prompt
 from grpo_core.run.episodes import prepare_episodes
 
 DEFAULTS = {"num_unique_prompts_rollout": 16, "num_samples_per_prompt_rollout": 16, "async_steps": 3}
@@ -39,31 +41,9 @@ class Waiting:
         return "go on"
 
 
-def start_engine(config: RunConfig, source: ModelSource) -> Engine:
-    import torch
-
-    on_gpu = torch.cuda.is_available()
-    spec = EngineSpec(str(source.folder()), config.dtype_name(on_gpu), config.max_request_length, MAX_SAMPLES)
-    if not on_gpu or config.engines.engine == "builtin":
-        from grpo_core.generation.builtin import BuiltinEngine
-
-        return BuiltinEngine(spec, torch.device("cuda" if on_gpu else "cpu"))
-    from grpo_core.generation.vllm_engine import VllmEngine
-
-    shape, gpu_bytes = ModelShape.of(source.hf_config()), torch.cuda.get_device_properties(0).total_memory
-    return VllmEngine(spec, config.engines, engine_memory(shape, config, gpu_bytes, shared=False))
-
-
 async def speed(config: RunConfig, engine: Engine, player: Player, delay: float, window: float) -> float:
     """Counted over `window` seconds, after half as long to fill the engine."""
-    sampling, sampled, seeds = config.sampling, 0, itertools.count()
-    running = True
-
-    async def generate(request: Request) -> list[Completion]:
-        nonlocal sampled
-        completions = await engine.generate(request)
-        sampled += sum(len(one.tokens_T) for one in completions)
-        return completions
+    sampling, seeds, running = config.sampling, itertools.count(), True
 
     async def keep_playing() -> None:
         setup = Setup({"waiting": {"seconds": delay}}, []).to_json()
@@ -72,15 +52,15 @@ async def speed(config: RunConfig, engine: Engine, player: Player, delay: float,
             tokens_P = np.random.default_rng(seed).integers(3, 40, 32, dtype=np.int32)
             request = Request(tokens_P, sampling.num_samples_per_prompt_rollout, sampling.response_length)
             await player.play(
-                generate, Prompt("", tokens_P, (), (), setup=setup), replace(request, seed=(seed,))
+                engine.generate, Prompt("", tokens_P, (), (), setup=setup), replace(request, seed=(seed,))
             )
 
     groups = (sampling.async_steps + 1) * sampling.num_unique_prompts_rollout
     playing = asyncio.gather(*(keep_playing() for _ in range(groups)))
     await asyncio.sleep(window / 2)
-    before, started = sampled, time.monotonic()
+    before, started = engine.sampled_tokens, time.monotonic()
     await asyncio.sleep(window)
-    rate, running = (sampled - before) / (time.monotonic() - started), False
+    rate, running = (engine.sampled_tokens - before) / (time.monotonic() - started), False
     await playing
     return rate
 
@@ -93,7 +73,9 @@ async def main() -> None:
     config = load_config(None, flags, overrides=overrides, required=["model_name_or_path"])
     source = resolve_model(config.model)
     spec = prepare_episodes(config, Toolbox(config.tools), frozenset(["waiting"]), source.tokenizer())
-    engine, player = start_engine(config, source), Player(spec)
+    on_gpu, player = torch.cuda.is_available(), Player(spec)
+    shape = ModelShape.of(source.hf_config().get_text_config())
+    engine = start_engine(config, source, shape, "vllm" if on_gpu else "builtin", on_gpu)
     try:
         instant, slow = [await speed(config, engine, player, delay, options.window) for delay in (0, 1)]
     finally:

@@ -17,6 +17,8 @@ from typing import Any
 
 from workloads import WORKLOADS, write_prompts
 
+from grpo_core.generation.memory import GIB, learner_bytes
+from grpo_core.models.sizes import shape_at_hand
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.metrics import MetricsTable
 
@@ -32,7 +34,9 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no-cuda-graphs": {"vllm_enforce_eager": True},
 }
 TIMES = ("total", "trainer_waiting_for_data", "generate", "score", "filter", "training", "weight_sync")
+TIMES += ("generation_paused", "group_generation_max")
 GAUGES = ("learner_mfu", "learner_peak_memory_gib", "gpu_memory_used_gib", "val/sequence_lengths")
+GAUGES += ("optim/grad_norm",)
 
 
 def run_ours(name: str, scratch: Path, settings: dict[str, Any], warm_up: int, steps: int) -> dict[str, Any]:
@@ -49,6 +53,7 @@ def run_ours(name: str, scratch: Path, settings: dict[str, Any], warm_up: int, s
         "learning_rate": 1e-7,
         "beta": 0,
         "load_ref_policy": False,
+        "checkpoint_state_freq": -1,  # or stopping the run would write one
         "output_dir": str(output),
         "run_name": "run",
     }
@@ -61,11 +66,12 @@ def run_ours(name: str, scratch: Path, settings: dict[str, Any], warm_up: int, s
             while not MetricsTable(storage).row(warm_up + steps - 1):
                 if process.poll() is not None:
                     raise SystemExit(f"The run failed. See {output}")
-                time.sleep(1)
+                time.sleep(0.3)
         finally:
             process.terminate()
-    table = MetricsTable(storage)
-    return summarise([table.row(step) for step in range(warm_up, warm_up + steps)])
+    table, config = MetricsTable(storage), RunFolder(storage).stored_config()
+    planned = {"learner_planned_gib": learner_bytes(shape_at_hand(config.model), config) / GIB}
+    return summarise([table.row(step) for step in range(warm_up, warm_up + steps)]) | planned
 
 
 def summarise(rows: list[dict[str, float]]) -> dict[str, Any]:

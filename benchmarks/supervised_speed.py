@@ -116,6 +116,7 @@ def main() -> None:
         for objective in args.objectives:
             write_rows(scratch / f"{objective}.jsonl", objective, longest)
             ours = run_ours(objective, scratch, longest, args.settings)
+            print(f"{objective}: {ours:,.0f} tokens/s", file=sys.stderr)
             # In a process of its own, so that this one never holds GPU memory.
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:
                 theirs = pool.submit(run_trl, objective, scratch, longest, args.trl_settings).result()

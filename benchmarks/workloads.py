@@ -2,13 +2,16 @@
 
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 VOCABULARY = 100_352
 # OLMo 2 1B's shape: 1.48B parameters.
 SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 16}
+OLMO_3_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
+OLMO_3_7B |= {"num_attention_heads": 32, "layer_types": (["sliding_attention"] * 3 + ["full_attention"]) * 8}
+LORA = {"use_peft": True, "learning_rate": 1e-4, "beta": 0.01, "load_ref_policy": True}
 TINY_SHAPE = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
@@ -24,12 +27,14 @@ class Workload:
     """The largest that fits beside vLLM."""
     settings: dict[str, Any]
     """Ours, beyond the defaults."""
+    shape: dict[str, Any] = field(default_factory=SHAPE.copy)
 
 
 WORKLOADS = {
     "long-prompt": Workload(16, 16, 1024, 256, 1, 8, {"async_steps": 2, "pack_length": 10240}),
     "reasoning": Workload(32, 8, 256, 3072, 131, 4, {"async_steps": 4, "pack_length": 6144}),
-    "tiny": Workload(2, 2, 8, 8, 5000, 2, {"async_steps": 1}),  # to try the scripts on a CPU
+    "lora-7b": Workload(4, 4, 256, 256, 1, 1, {"async_steps": 1, **LORA}, OLMO_3_7B),
+    "tiny": Workload(2, 2, 8, 8, 5000, 2, {"async_steps": 1}, TINY_SHAPE),  # to try the scripts on a CPU
 }
 
 
@@ -42,14 +47,13 @@ def write_model(folder: Path, name: str) -> None:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoModelForCausalLM, Olmo3Config, PreTrainedTokenizerFast
 
-    shape = TINY_SHAPE if name == "tiny" else SHAPE
+    shape = WORKLOADS[name].shape
     config = Olmo3Config(
         vocab_size=VOCABULARY,
         max_position_embeddings=4096,
-        layer_types=["full_attention"] * shape["num_hidden_layers"],
         eos_token_id=VOCABULARY - 1,
         pad_token_id=None,
-        **shape,
+        **{"layer_types": ["full_attention"] * shape["num_hidden_layers"], **shape},
     )
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):

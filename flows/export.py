@@ -70,9 +70,10 @@ def _export_model(folder: RunFolder, step: int | None, dtype: str, is_adapter: b
         import torch
         from transformers import AutoConfig
 
-        from grpo_core.learner.conversion import StoredWeights, checkpoint_weights
+        from grpo_core.learner.conversion import checkpoint_weights
         from grpo_core.learner.export import export_model
         from grpo_core.learner.lora_export import export_adapter, merged_weights, starting_model
+        from grpo_core.models.stored_weights import StoredWeights
 
         if is_adapter:
             export_adapter(folder, version, name)

@@ -25,7 +25,7 @@ class Journal:
         self._pending: defaultdict[int, dict[str, float]] = defaultdict(
             lambda: {f"time/{task}": 0.0 for task in _TASKS}
         )
-        self._sampled_tokens = self._trained_tokens = 0.0
+        self._trained_tokens = 0.0
         self._started = self._step_started = time.monotonic()
 
     def begin_training(self) -> None:
@@ -47,13 +47,8 @@ class Journal:
         finally:
             metrics[f"time/{task}"] += time.monotonic() - started
 
-    def note_training(self, metrics: dict[str, float]) -> None:
+    def note(self, metrics: dict[str, float]) -> None:
         self._pending[self._step].update(metrics)
-
-    def note_sync(self, sampled_tokens: int) -> None:
-        """`sampled_tokens` counts from the start of the engines."""
-        self._pending[self._step]["engine_tokens"] = sampled_tokens - self._sampled_tokens
-        self._sampled_tokens = sampled_tokens
 
     def has_evaluation(self, version: int) -> bool:
         row = self._table.row(version)

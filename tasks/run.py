@@ -80,7 +80,7 @@ class Run:
 
         def save() -> None:
             if (step := learners.step_in_training) is not None:
-                self.journal.note_training(learners.train(step))  # joins the call that was interrupted
+                self.journal.note(learners.train(step))  # joins the call that was interrupted
             self.checkpoint(learners.version, wait=True)
 
         if learners.post.ready and self.config.checkpoints.checkpoint_state_freq > 0:

@@ -6,5 +6,5 @@ from grpo_tasks.run import Batch, Run, Weights
 def train_on(run: Run, batch: Batch) -> Weights:
     """Update the policy from the step's file."""
     with run.journal.timed("training"):
-        run.journal.note_training(run.team.learners.train(batch.step))
+        run.journal.note(run.team.learners.train(batch.step))
     return Weights(batch.step + 1)

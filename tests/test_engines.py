@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import threading
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -50,7 +51,8 @@ class Rig:
         return self.start(self.engine.generate(Request(prompt, samples, max_tokens, **options))).result(120)
 
     def connect(self, transport):
-        buffer = torch.empty(70_000, dtype=torch.bfloat16 if ON_GPU else torch.float32, device=DEVICE)
+        size = max(70_000, *(parameter.numel() for parameter in self.policy.parameters()))
+        buffer = torch.empty(size, dtype=torch.bfloat16 if ON_GPU else torch.float32, device=DEVICE)
 
         def post(index, message):
             return self.start(self.engine.receive(message))
@@ -60,7 +62,7 @@ class Rig:
     def sync(self, drain=False):
         self.start(self.engine.begin_update(drain)).result(120)
         self.sender.send(gather_weights(self.policy, torch.float32))
-        self.start(self.engine.finish_update(self.engine.version + 1)).result(120)
+        return self.start(self.engine.finish_update(self.engine.version + 1)).result(120)
 
     def scramble(self, pattern=""):
         for name, parameter in self.policy.named_parameters():
@@ -241,6 +243,20 @@ def test_running_requests_go_on_under_new_weights_and_each_token_knows_which(rig
         assert (versions[0], versions[-1]) == (old, old + 1)
         assert is_flat[versions > old].all()
         assert not is_flat[versions == old].any()
+
+
+def test_the_next_update_tells_how_long_running_requests_were_paused(rig):
+    long = start_a_long_request(rig)
+    rig.start(rig.engine.begin_update(False)).result(120)
+    time.sleep(0.2)
+    interrupted = rig.start(rig.engine.finish_update(rig.engine.version + 1)).result(120)
+    long.result(120)
+
+    after, idle = rig.sync(), rig.sync()
+
+    assert after.pause_seconds >= 0.2
+    assert idle.pause_seconds is None
+    assert interrupted.tokens < after.tokens == idle.tokens
 
 
 def test_with_drain_running_requests_finish_under_the_old_weights(rig):

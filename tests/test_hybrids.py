@@ -1,13 +1,16 @@
 """Olmo-Hybrid and Qwen3.5: packing resets the recurrent state, and their files keep their layout."""
 
 import shutil
+from importlib import import_module
+from inspect import unwrap
 
 import learning
 import pytest
 import tiny
 import torch
 from learning import gradient, plain_gradient, relative_error
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from running import grpo, write_recipe
+from transformers import AutoModelForCausalLM
 
 from grpo_core import InputError
 from grpo_core.learner.conversion import check_round_trip
@@ -18,15 +21,25 @@ from grpo_core.learner.supervised import sample_logprobs
 from grpo_core.models.source import ModelSource
 from grpo_core.models.tensor_names import tensor_in
 from grpo_core.store.folder import RunFolder
+from grpo_core.store.metrics import MetricsTable
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_rank")]
 
 # Among them: a sample that is longer than the rule's chunk of 64, and two that take one token each.
 SAMPLES = tiny.samples((6, [2, 90, 4]), (1, [1, 1]), (3, [18, 5]))
-DEVICES = [learning.CPU, pytest.param(torch.device("cuda:0"), marks=pytest.mark.gpu)]
+PATHS = ["cpu", *(pytest.param(path, marks=pytest.mark.gpu) for path in ("kernels", "float32 torch"))]
 
 
-@pytest.mark.parametrize("device", DEVICES, ids=str)
+@pytest.fixture(autouse=True)
+def transformers_in_plain_torch(monkeypatch):
+    """Or where they are installed, it would use the kernels that are being tested."""
+    for family in ("olmo_hybrid", "qwen3_5"):
+        module = import_module(f"transformers.models.{family}.modeling_{family}")
+        plain = unwrap(module.torch_chunk_gated_delta_rule)
+        monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", plain)
+
+
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(
     ("variant", "settings"),
     [
@@ -35,9 +48,17 @@ DEVICES = [learning.CPU, pytest.param(torch.device("cuda:0"), marks=pytest.mark.
         ("qwen3.5", {"gradient_checkpointing": True}),
     ],
 )
-def test_packed_rows_give_the_gradient_of_samples_on_their_own(model_folder, variant, settings, device):
+def test_packed_rows_give_the_gradient_of_samples_on_their_own(
+    model_folder, monkeypatch, variant, settings, path
+):
+    device = learning.CPU if path == "cpu" else torch.device("cuda:0")
+    if path == "kernels":
+        pytest.importorskip("fla", reason="needs flash-linear-attention")
+    if path == "float32 torch":
+        monkeypatch.setattr("grpo_core.learner.delta_net.find_spec", lambda _: None)
+        settings = settings | {"model_dtype": "float32", "compile_model": False, "attention_backend": "sdpa"}
     check_round_trip(ModelSource(model_folder(variant)))
-    state, model = learning.state(model_folder(variant), device, **settings), tiny.model(variant).to(device)
+    state, model = learning.state(model_folder(variant), device, **settings), tiny.model(variant)
 
     got, metrics = gradient(state, SAMPLES)
 
@@ -45,22 +66,15 @@ def test_packed_rows_give_the_gradient_of_samples_on_their_own(model_folder, var
     for parameter in model.parameters():
         parameter.data = parameter.grad
     expected = {name: tensor_in(model, name).detach() for name in got}
-    assert relative_error(got, expected) < (1e-4 if device.type == "cpu" else 0.1)
+    error = relative_error({name: tensor.cpu() for name, tensor in got.items()}, expected)
+    print(f"relative error of the worst tensor: {error:.2e}")
+    assert error < (0.1 if path == "kernels" else 1e-4)
     assert metrics["learner_row_tokens"] == sum(len(s.prompt_P) + len(s.response_T) - 1 for s in SAMPLES)
 
 
 @pytest.fixture(scope="module")
 def with_vision(tmp_path_factory):
-    """Qwen3.5 as it is published: the text model inside one that also takes images."""
-    text = tiny.model("qwen3.5")
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
-    vision |= {"patch_size": 2, "num_position_embeddings": 4}
-    config = AutoConfig.for_model(
-        "qwen3_5", text_config=text.config.to_dict(), vision_config=vision, tie_word_embeddings=True
-    )
-    whole = AutoModelForImageTextToText.from_config(config)
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    return tiny.save(whole, tmp_path_factory.mktemp("vision"))
+    return tiny.save(tiny.with_vision(tiny.model("qwen3.5")), tmp_path_factory.mktemp("vision"))
 
 
 @pytest.mark.parametrize("use_peft", [False, True])
@@ -94,6 +108,23 @@ def test_an_export_gives_our_logprobs_in_transformers(model_folder, with_vision,
             ModelSource(str(tmp_path / "model")).weight_files().keys()
             == ModelSource(start).weight_files().keys()
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", ["olmo-hybrid", "qwen3.5"])
+def test_a_run_on_vllm_learns_and_its_logprobs_stay_the_learners(tmp_path, variant):
+    model, steps = tiny.model(variant, head_scale=1.0), 16
+    folder = tiny.save(tiny.with_vision(model) if variant == "qwen3.5" else model, tmp_path / "start")
+    settings = {"async_steps": 0, "beta": 0, "load_ref_policy": False, "total_episodes": 32 * steps}
+
+    grpo("train", write_recipe(tmp_path, folder, pack_length=512, **settings)).finish()
+
+    rows = list(map(MetricsTable(RunFolder(str(tmp_path / "run")).storage).row, range(steps)))
+    gaps = [row["debug/vllm_vs_local_logprob_diff_mean"] for row in rows]
+    rewards = [row["unfiltered_scores"] for row in rows]
+    print(f"mean gap {sum(gaps) / steps:.4f}, largest {max(gaps):.4f}; rewards {rewards}")
+    assert max(gaps) < 0.05
+    assert min(rewards[-5:]) > 2 * rewards[0] + 1
 
 
 def test_a_row_cannot_be_split_over_ranks():

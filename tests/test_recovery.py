@@ -94,7 +94,7 @@ def test_only_a_dead_workers_unfinished_calls_are_made_again(seed, workers, deat
 class Waiting(Engine):
     """Samples nothing until it is told to."""
 
-    receive = check = close = _pause = _resume = _mark_running = _read = None
+    receive = check = close = _pause = _resume = _running_tokens = _mark_running = _read = None
 
     def __init__(self, deterministic=False):
         super().__init__(EngineSpec("", "", 64, 4, deterministic=deterministic), 1000, shares_prompts=True)

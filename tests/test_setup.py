@@ -230,6 +230,16 @@ def test_a_shared_gpu_is_split_so_that_both_sides_fit():
         cache(gib=24)
 
 
+def test_an_engine_decodes_no_more_samples_than_it_has_recurrent_states_for():
+    hf = tiny.model("olmo-hybrid").config
+    hf.linear_key_head_dim = hf.linear_value_head_dim = 1024
+    shape, config = ModelShape.of(hf), RunConfig().with_leaves({"vllm_gpu_memory_utilization": 0.05})
+    assert shape.state_per_sample > 4 * 1024 * 1024 * 4
+    memory = engine_memory(shape, config, 80 * GIB, shared=True)
+    assert 1 < memory.max_samples == memory.cache_bytes // shape.state_per_sample < 512
+    assert engine_memory(shape, RunConfig(), 80 * GIB, shared=False).max_samples == 512
+
+
 @pytest.mark.parametrize("recipe", shipped_recipes())
 def test_shipped_recipes_are_valid(recipe, capsys):
     assert main(["plan", recipe, "--json"]) == 0

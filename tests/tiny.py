@@ -6,7 +6,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from grpo_core.rollouts import Sample
 
@@ -18,8 +23,9 @@ SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_atten
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 PLAIN = {"rope_type": "default", "rope_theta": 1e4}
+MROPE = {**PLAIN, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10], "mrope_interleaved": True}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
-HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
+HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 128}
 
 VARIANTS = {
     "llama": ("llama", {}),
@@ -37,7 +43,10 @@ VARIANTS = {
 HYBRIDS = {
     "olmo-hybrid": ("olmo_hybrid", {**HYBRID, "rope_parameters": PLAIN}),
     "olmo-hybrid-nope": ("olmo_hybrid", {**HYBRID, "rope_parameters": {**PLAIN, "rope_theta": None}}),
-    "qwen3.5": ("qwen3_5_text", {**HYBRID, "head_dim": 64, "tie_word_embeddings": True}),
+    "qwen3.5": (
+        "qwen3_5_text",
+        {**HYBRID, "head_dim": 256, "tie_word_embeddings": True, "rope_parameters": MROPE},
+    ),
 }
 
 
@@ -74,6 +83,18 @@ def model(variant, seed=0, head_scale=3.0, spare_words=0):
             parameter.copy_(1 + 0.2 * noise if "norm" in name else noise / 128**0.5)
         built.lm_head.weight.mul_(head_scale)
     return built.eval()
+
+
+def with_vision(text):
+    """Qwen3.5 as it is published: the text model inside one that also takes images."""
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 128}
+    vision |= {"patch_size": 2, "num_position_embeddings": 4}
+    config = AutoConfig.for_model(
+        "qwen3_5", text_config=text.config.to_dict(), vision_config=vision, tie_word_embeddings=True
+    )
+    whole = AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    return whole
 
 
 def save(built, folder):

@@ -26,12 +26,13 @@ from grpo_core.cluster.placement import ActorOptions, Hardware
 from grpo_core.config import RunConfig
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.errors import InputError, ProcessLost
-from grpo_core.generation.engine import Engine, EngineSpec, Request
+from grpo_core.generation.engine import Engine, Progress, Request
 from grpo_core.generation.episode import EpisodeSpec, Player
 from grpo_core.generation.evaluation import evaluate
-from grpo_core.generation.memory import MAX_SAMPLES, ModelShape, engine_memory
+from grpo_core.generation.memory import ModelShape
 from grpo_core.generation.producer import GroupProducer
 from grpo_core.generation.sampler import Draw, Sampler
+from grpo_core.generation.starting import start_engine
 from grpo_core.models.source import ModelSource
 from grpo_core.rewards.scorer import Scorer, ScorerSpec
 from grpo_core.rollouts import Completion, Prompt, Sample, Score, TopTokens
@@ -83,32 +84,10 @@ class EngineActor(_Supervised):
         self, config: RunConfig, source: ModelSource, shape: ModelShape, hardware: Hardware, seed: int
     ) -> None:
         _use_share_of_cores(config, config.engines.vllm_num_engines)
-        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-        import torch
-
         self._loop = asyncio.get_running_loop()
-        spec = EngineSpec(
-            str(source.folder()),
-            config.dtype_name(hardware.on_gpu),
-            config.max_request_length,
-            MAX_SAMPLES,
-            seed,
-            source.trust_remote_code,
-            config.engines.deterministic,
-            config.supervised.distill_top_k if config.objective == "distill" else 0,
-            shape.is_recurrent,
+        self._engine = start_engine(
+            config, source, shape, hardware.engine, hardware.on_gpu, hardware.shared, seed
         )
-        if hardware.engine == "vllm":
-            from grpo_core.generation.vllm_engine import VllmEngine
-
-            gpu_bytes = torch.cuda.get_device_properties(0).total_memory if hardware.on_gpu else None
-            self._engine = VllmEngine(
-                spec, config.engines, engine_memory(shape, config, gpu_bytes, hardware.shared)
-            )
-        else:
-            from grpo_core.generation.builtin import BuiltinEngine
-
-            self._engine = BuiltinEngine(spec, torch.device("cuda:0" if hardware.on_gpu else "cpu"))
 
     async def generate(self, request: Request) -> list[Completion]:
         return await self._engine.generate(request)
@@ -122,7 +101,7 @@ class EngineActor(_Supervised):
     async def receive(self, message: bytes) -> None:
         await self._engine.receive(message)
 
-    async def finish_update(self, version: int) -> int:
+    async def finish_update(self, version: int) -> Progress:
         return await self._engine.finish_update(version)
 
     async def abandon(self) -> None:

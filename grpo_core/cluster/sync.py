@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import suppress
+from typing import Any
 
 from grpo_core.cluster.crew import Crew, first_loss
 from grpo_core.cluster.learners import Learners
@@ -10,6 +11,7 @@ from grpo_core.cluster.supervisor import Supervisor
 from grpo_core.cluster.waiting import Overdue, raise_any
 from grpo_core.config import RunConfig
 from grpo_core.errors import ProcessLost, RunError
+from grpo_core.generation.engine import Progress
 
 
 class WeightSync:
@@ -21,18 +23,22 @@ class WeightSync:
         self._learners, self._sampling, self._supervisor = learners, sampling, supervisor
         self._drain = not config.sampling.inflight_updates
         self._connected: list[Crew] = []  # the learner and the engines that share a transport
-        self._sampled: dict[Crew, int] = {}  # tokens, by engine
+        self._progress: dict[Crew, Progress] = {}
+        self._reported_tokens = 0
         self._has_begun = False
         self._wanted = threading.Event()
         supervisor.stopped.add_done_callback(lambda _: self.request())
         supervisor.run("sync", self._sync_when_wanted)
 
-    def sync(self, version: int) -> int:
-        """Returns how many tokens the engines have ever sampled. After ProcessLost, call it again."""
+    def sync(self, version: int) -> dict[str, float]:
+        """Returns the engines' metrics since the last call. After ProcessLost, call it again."""
         self._has_begun = True
         self._sync()
         self._sampling.advance(version)
-        return sum(self._sampled.values())
+        before, self._reported_tokens = self._reported_tokens, sum(p.tokens for p in self._progress.values())
+        latest = filter(None, map(self._progress.get, self._sampling.engines()))
+        pause = max((progress.pause_seconds or 0.0 for progress in latest), default=0.0)
+        return {"engine_tokens": self._reported_tokens - before, "time/generation_paused": pause}
 
     def request(self) -> None:
         """Sync as soon as the learner is free."""
@@ -56,7 +62,7 @@ class WeightSync:
             what = f"the sync of policy version {version}"
             _on_each(engines, what, "begin_update", self._drain)
             self._send(what, learner, engines, version)
-            self._sampled |= _on_each(engines, what, "finish_update", version)
+            self._progress |= _on_each(engines, what, "finish_update", version)
             self._sampling.serve(engines)
 
     def _send(self, what: str, learner: Crew, engines: list[Crew], version: int) -> None:
@@ -77,6 +83,6 @@ class WeightSync:
         self._connected = everyone
 
 
-def _on_each(engines: list[Crew], what: str, method: str, argument: object) -> dict[Crew, int]:
+def _on_each(engines: list[Crew], what: str, method: str, argument: object) -> dict[Crew, Any]:
     calls = {engine: engine.submit(method, argument) for engine in engines}
     return {engine: engine.insist(what, refs)[0] for engine, refs in calls.items()}

@@ -76,8 +76,11 @@ class BuiltinEngine(Engine):
     async def _pause(self) -> None:
         self._unpaused.clear()
 
-    def _mark_running(self) -> int:
-        return sum(len(sequence.versions) for sequence in self._batch)  # `_serve` marks each token itself
+    def _running_tokens(self) -> int:
+        return sum(len(sequence.versions) for sequence in self._batch)
+
+    def _mark_running(self) -> None:
+        """`_serve` marks each token itself."""
 
     async def _resume(self) -> None:
         self._unpaused.set()

@@ -1,6 +1,7 @@
 """The engine interface: token ids in; ids, logprobs and policy versions out."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -49,6 +50,14 @@ class EngineSpec:
     is_recurrent: bool = False
 
 
+@dataclass(frozen=True)
+class Progress:
+    tokens: int
+    """That the engine has ever sampled, those of running requests included."""
+    pause_seconds: float | None
+    """From the start of the update before this one to the next token, if it interrupted any sample."""
+
+
 class Engine(ABC):
     """An update is `begin_update`, any number of `receive` calls, then `finish_update`.
 
@@ -62,6 +71,12 @@ class Engine(ABC):
         self._shares_prompts = shares_prompts
         self._usual_length: float | None = None
         self._finished_tokens = 0
+        self._paused_at = 0.0
+        self._pause_timer: asyncio.Task[float] | None = None
+
+    @property
+    def sampled_tokens(self) -> int:
+        return self._finished_tokens + self._running_tokens()
 
     async def generate(self, request: Request) -> list[Completion]:
         """Raises ProcessLost if the engine has died."""
@@ -112,15 +127,25 @@ class Engine(ABC):
         self._gate.close()
         if drain:
             await self._gate.drained()
+        self._paused_at = time.monotonic()
         await self._pause()
 
-    async def finish_update(self, version: int) -> int:
-        """Returns how many tokens the engine has ever sampled, those of running requests included."""
+    async def finish_update(self, version: int) -> Progress:
         self.version = version
-        sampled = self._finished_tokens + self._mark_running()
+        self._mark_running()
+        timer, self._pause_timer = self._pause_timer, None
+        progress = Progress(self.sampled_tokens, timer.result() if timer and not timer.cancel() else None)
+        if self._running_tokens():
+            self._pause_timer = asyncio.create_task(self._seconds_until_more(progress.tokens))
         await self._resume()
         self._gate.open()
-        return sampled
+        return progress
+
+    async def _seconds_until_more(self, tokens: int) -> float:
+        started = self._paused_at
+        while self.sampled_tokens == tokens:
+            await asyncio.sleep(0.002)
+        return time.monotonic() - started
 
     @abstractmethod
     async def receive(self, message: bytes) -> None:
@@ -144,8 +169,11 @@ class Engine(ABC):
     async def _pause(self) -> None: ...
 
     @abstractmethod
-    def _mark_running(self) -> int:
-        """Note that further tokens belong to `self.version`. Returns how many the running samples have."""
+    def _running_tokens(self) -> int: ...
+
+    @abstractmethod
+    def _mark_running(self) -> None:
+        """Note that further tokens belong to `self.version`."""
 
     @abstractmethod
     async def _resume(self) -> None: ...

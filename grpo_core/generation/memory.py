@@ -19,6 +19,7 @@ class EngineMemory:
     """The share of the device that must be free when the engine starts."""
     cache_bytes: int | None = None
     """The KV cache's size. None lets vLLM measure what is left of its share."""
+    max_samples: int = MAX_SAMPLES
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class ModelShape:
     """For each kind of matrix, the parameters of its LoRA adapters at rank 1."""
     least_share_kept: float = 0.2
     """Of the activations, when all are recomputed: the blocks' inputs, and one block's with gradients."""
-    is_recurrent: bool = False
+    state_per_sample: int = 0
+    """Bytes that vLLM's cache holds for a sample of any length, if the model has recurrent layers."""
 
     def adapter_parameters(self, options: OptimizerConfig) -> int:
         return options.lora_r * sum(
@@ -54,21 +56,24 @@ class ModelShape:
         activations = 4 * width + 3 * queries + 3 * keys + 3 * mlp
         sides = {"q": queries, "k": keys, "v": keys, "o": queries, "gate": mlp, "up": mlp, "down": mlp}
         adapters = {f"{name}_proj": layers * (width + side) for name, side in sides.items()}
-        parameters = layers * block + embeddings
+        parameters, state = layers * block + embeddings, 0
         if recurrent := (getattr(hf, "layer_types", None) or []).count("linear_attention"):
             delta_keys = hf.linear_num_key_heads * hf.linear_key_head_dim
             delta_values = hf.linear_num_value_heads * hf.linear_value_head_dim
             parameters += recurrent * width * (2 * delta_keys + 3 * delta_values - 2 * queries - 2 * keys)
+            # Every layer takes whole pages, which fit a state in float32, rounded up to 16 tokens' cache.
+            convolved = hf.linear_conv_kernel_dim * (2 * delta_keys + delta_values)
+            state = 4 * layers * (hf.linear_key_head_dim * delta_values + convolved + 16 * keys)
         least = min(width / activations + 2 / layers, 1.0)
         return cls(
             hf.vocab_size,
             parameters,
             embeddings,
             layers * activations,
-            layers * 2 * keys,
+            (layers - recurrent) * 2 * keys,
             adapters,
             least,
-            bool(recurrent),
+            state,
         )
 
 
@@ -96,16 +101,25 @@ def engine_memory(shape: ModelShape, config: RunConfig, gpu_bytes: int | None, s
     longest = config.max_request_length
     outstanding = (config.sampling.async_steps + 1) * config.samples_per_step
     fixed, least = _engine_parts(shape, config, value)
-    most = max(outstanding * longest * shape.cache_per_token * value, least, GIB // 4)
+    most = max(
+        outstanding * (longest * shape.cache_per_token * value + shape.state_per_sample), least, GIB // 4
+    )
+
+    def samples_in(cache: float) -> int:
+        """vLLM will not start unless the cache has a state for every sample that it may decode."""
+        state = shape.state_per_sample // config.engines.vllm_tensor_parallel_size
+        return min(max(int(cache // state), 1), MAX_SAMPLES) if state else MAX_SAMPLES
+
     if gpu_bytes is None:
-        return EngineMemory(0.05, max(min(most, 4 * GIB), least))
+        cache = max(min(most, 4 * GIB), least)
+        return EngineMemory(0.05, cache, samples_in(cache))
     if not shared:
-        return EngineMemory(asked or 0.9)
+        return EngineMemory(asked or 0.9, None, samples_in((asked or 0.9) * gpu_bytes - fixed))
 
     learner = learner_bytes(shape, config)
     cache = int(asked * gpu_bytes) - fixed if asked else min(gpu_bytes - learner - fixed, most)
     if cache >= least:
-        return EngineMemory((fixed + cache) / gpu_bytes, cache)
+        return EngineMemory((fixed + cache) / gpu_bytes, cache, samples_in(cache))
     if asked:
         advice = "Raise --vllm_gpu_memory_utilization."
     elif (value if config.optimizer.use_peft else 18) * shape.parameters + fixed + least > gpu_bytes:
@@ -129,7 +143,7 @@ def _engine_parts(shape: ModelShape, config: RunConfig, value: int) -> tuple[int
     width = config.engines.vllm_tensor_parallel_size
     sampling = 8 * MAX_SAMPLES * shape.vocabulary * 4  # several float32 copies of the logits
     context = CONTEXT_BYTES * 3 // 2  # CUDA graphs and activations too
-    cache = 2 * (config.max_request_length + 256) * shape.cache_per_token * value
+    cache = 2 * ((config.max_request_length + 256) * shape.cache_per_token * value + shape.state_per_sample)
     return shape.parameters * value // width + sampling + context, cache // width
 
 

@@ -17,7 +17,10 @@ from grpo_core.config.hardware import EngineConfig
 from grpo_core.errors import ProcessLost
 from grpo_core.generation.engine import Engine, EngineSpec, Request
 from grpo_core.generation.memory import EngineMemory
+from grpo_core.models.source import ModelSource
 from grpo_core.rollouts import Completion, TopTokens
+
+PLAIN_NAMES = "plain_names"  # the loader that vllm_worker.py registers
 
 
 class VllmEngine(Engine):
@@ -25,9 +28,6 @@ class VllmEngine(Engine):
 
     def __init__(self, spec: EngineSpec, config: EngineConfig, memory: EngineMemory) -> None:
         shares_prompts = config.vllm_enable_prefix_caching and not spec.is_recurrent
-        hybrid: dict[str, Any] = {"language_model_only": True} if spec.is_recurrent else {}
-        if spec.is_recurrent and not find_spec("flashinfer"):
-            hybrid["gdn_prefill_backend"] = "triton"
         self._llm = AsyncLLM.from_engine_args(
             AsyncEngineArgs(
                 model=spec.model_folder,
@@ -49,7 +49,7 @@ class VllmEngine(Engine):
                 generation_config="vllm",  # not the model's
                 worker_extension_cls="grpo_core.generation.vllm_worker.WorkerExtension",
                 disable_log_stats=True,
-                **hybrid,
+                **_recurrent_options(spec),
             )
         )
         cache_tokens = self._llm.vllm_config.cache_config.kv_cache_size_tokens
@@ -76,14 +76,18 @@ class VllmEngine(Engine):
         with self._while_alive():
             await self._llm.pause_generation(mode="keep", clear_cache=False)
 
-    def _mark_running(self) -> int:
-        tokens = 0
-        # Reading the lengths once per update spares streaming every token through Python.
+    def _running_tokens(self) -> int:
+        return sum(length for _, length in self._running())
+
+    def _mark_running(self) -> None:
+        for changes, length in self._running():
+            changes.append((length, self.version))
+
+    def _running(self) -> Iterator[tuple[list[tuple[int, int]], int]]:
+        """Each sample's version changes and length. Asking spares streaming every token through Python."""
         for state in self._llm.output_processor.request_states.values():
             if changes := self._version_changes.get(state.external_req_id):
-                changes.append((state.detokenizer.num_output_tokens(), self.version))
-                tokens += changes[-1][0]
-        return tokens
+                yield changes, state.detokenizer.num_output_tokens()
 
     async def _resume(self) -> None:
         self._updates += 1
@@ -128,6 +132,15 @@ class VllmEngine(Engine):
             if self._llm.errored:
                 raise ProcessLost("vLLM's engine process died; the log has its last words.") from error
             raise
+
+
+def _recurrent_options(spec: EngineSpec) -> dict[str, Any]:
+    if not spec.is_recurrent:
+        return {}
+    if ModelSource(spec.model_folder).read_json("config.json").get("model_type") == "olmo_hybrid":
+        return {"load_format": PLAIN_NAMES}
+    prefill = {} if find_spec("flashinfer") else {"gdn_prefill_backend": "triton"}
+    return {"language_model_only": True, **prefill}
 
 
 def _seed(request: Request, index: int) -> int:

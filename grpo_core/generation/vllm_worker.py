@@ -1,11 +1,27 @@
 """The part of our engine that runs inside vLLM's worker processes."""
 
-from functools import cached_property
+from collections.abc import Iterable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
+from grpo_core.generation.vllm_engine import PLAIN_NAMES
+from grpo_core.models.source import ModelSource
+from grpo_core.models.stored_weights import StoredWeights
+from grpo_core.models.tensor_names import CONVOLUTION
 from grpo_core.weights.transports import WeightReceiver
+
+
+@register_model_loader(PLAIN_NAMES)
+class PlainNamesLoader(DefaultModelLoader):
+    """For Olmo-Hybrid, which transformers saves under names and in shapes that vLLM does not take."""
+
+    def load_weights(self, model: nn.Module, model_config: Any) -> None:
+        with torch.no_grad():
+            _load(model, StoredWeights(ModelSource(model_config.model)))
 
 
 class WorkerExtension:
@@ -17,7 +33,7 @@ class WorkerExtension:
 
     @cached_property
     def _weight_receiver(self) -> WeightReceiver:
-        return WeightReceiver(self.model_runner.get_model().load_weights, self.device, self.rank)
+        return WeightReceiver(partial(_load, self.model_runner.get_model()), self.device, self.rank)
 
     def answer(self) -> None:
         """A sign of life."""
@@ -26,3 +42,14 @@ class WorkerExtension:
         """`load_weights` copies into the live tensors, so compiled code and CUDA graphs stay valid."""
         with torch.no_grad():
             self._weight_receiver.handle(message)
+
+
+def _load(model: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
+    def is_left_to_vllm(name: str, tensor: Tensor) -> bool:
+        """vLLM 0.26 does not tell the loader of Olmo-Hybrid's fused convolution which part it is given."""
+        if parts := CONVOLUTION.fullmatch(name):
+            fused = model.get_parameter(f"{parts[1]}.conv1d.weight")
+            fused.weight_loader(fused, tensor, "qkv".index(parts[2]))
+        return not parts
+
+    model.load_weights(pair for pair in weights if is_left_to_vllm(*pair))

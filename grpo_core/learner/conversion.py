@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from itertools import groupby
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig
@@ -15,14 +14,8 @@ from grpo_core.learner.lora import first_value, is_adapter, merged
 from grpo_core.learner.policy import CHECKPOINTED, RECURRENT, Policy
 from grpo_core.learner.shards import load_shards
 from grpo_core.models.source import ModelSource
-from grpo_core.models.tensor_names import (
-    CONVOLUTION,
-    TEXT_PREFIX,
-    UNTRAINED_PREFIXES,
-    convolution_part,
-    plain_name,
-    tensor_in,
-)
+from grpo_core.models.stored_weights import StoredWeights
+from grpo_core.models.tensor_names import TEXT_PREFIX, tensor_in
 
 _ROOT_MODULES = {"embeddings": "model.embed_tokens", "lm_head.norm": "model.norm", "lm_head.w_out": "lm_head"}
 _BLOCK_MODULES = {
@@ -59,37 +52,6 @@ def hf_name(name: str, policy: Policy) -> str:
 def hf_parameters(policy: Policy) -> dict[str, nn.Parameter]:
     """Every parameter under its Hugging Face name, in order. A tied head appears once, as the embedding."""
     return {hf_name(name, policy): parameter for name, parameter in policy.named_parameters()}
-
-
-class StoredWeights:
-    """A model's files, by any spelling of a tensor's name."""
-
-    def __init__(self, source: ModelSource) -> None:
-        self._places = {plain_name(name): (path, name) for name, path in source.weight_files().items()}
-
-    def shape(self, name: str) -> tuple[int, ...] | None:
-        if (place := self._places.get(plain_name(name))) is None:
-            return None
-        if CONVOLUTION.fullmatch(name):
-            return tuple(self.read(name).shape)
-        with safe_open(place[0], "pt") as file:
-            return tuple(file.get_slice(place[1]).get_shape())
-
-    def read(self, name: str) -> Tensor:
-        if not (parts := CONVOLUTION.fullmatch(name)):
-            return self._as_stored(name)
-        # transformers holds these three as one, and saves that in equal thirds, whatever their true sizes.
-        whole = torch.cat([self._as_stored(f"{parts[1]}.{letter}_conv1d.weight") for letter in "qkv"])
-        return convolution_part(whole, parts[2], keys=len(self._as_stored(f"{parts[1]}.k_proj.weight")))
-
-    def _as_stored(self, name: str) -> Tensor:
-        path, stored_name = self._places[plain_name(name)]
-        with safe_open(path, "pt") as file:
-            return file.get_tensor(stored_name)
-
-    def untrained(self) -> Iterator[tuple[str, Tensor]]:
-        """Such as a vision tower, without which an export would not load as its original does."""
-        return ((name, self.read(name)) for name in self._places if name.startswith(UNTRAINED_PREFIXES))
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ models' files. S counts tokens, H value heads, K a key's width, V a value's, and
 
 from dataclasses import dataclass
 from importlib.util import find_spec
+from inspect import unwrap
 from itertools import pairwise
 from typing import Any, Self
 
@@ -88,7 +89,8 @@ class DeltaNet(nn.Module):
         else:
             from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
-            read_SHV = torch.cat([run(torch_chunk_gated_delta_rule, *span) for span in pairwise(bounds)])
+            plain = unwrap(torch_chunk_gated_delta_rule)  # its wrapper would use fla, even on a CPU
+            read_SHV = torch.cat([run(plain, *span) for span in pairwise(bounds)])
         return F.pad(read_SHV, (0, 0, 0, 0, 0, len(inputs[0]) - bounds[-1]))
 
 

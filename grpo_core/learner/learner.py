@@ -14,12 +14,13 @@ from torch import Tensor
 from grpo_core.config import RunConfig
 from grpo_core.errors import RunError
 from grpo_core.learner.checkpointing import Checkpointer
-from grpo_core.learner.conversion import StoredWeights, gather_weights
+from grpo_core.learner.conversion import gather_weights
 from grpo_core.learner.export import export_model
 from grpo_core.learner.state import TrainState
 from grpo_core.learner.supervised import sample_logprobs, supervised_step
 from grpo_core.learner.trainer import train_step
 from grpo_core.models.source import ModelSource
+from grpo_core.models.stored_weights import StoredWeights
 from grpo_core.rollouts import Sample
 from grpo_core.store.examples import example_samples
 from grpo_core.store.folder import RunFolder

@@ -10,12 +10,13 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from grpo_core.errors import InputError
-from grpo_core.learner.conversion import StoredWeights, hf_name, hf_parameters
+from grpo_core.learner.conversion import hf_name, hf_parameters
 from grpo_core.learner.export import copy_tokenizer
 from grpo_core.learner.lora import is_adapter, merged
 from grpo_core.learner.policy import Policy
 from grpo_core.learner.shards import load_shards
 from grpo_core.models.source import ModelSource
+from grpo_core.models.stored_weights import StoredWeights
 from grpo_core.models.tensor_names import plain_name
 from grpo_core.store.folder import RunFolder
 

@@ -1,0 +1,44 @@
+"""From a run's settings to a running engine of either kind."""
+
+import os
+from dataclasses import replace
+
+from grpo_core.config import RunConfig
+from grpo_core.generation.engine import Engine, EngineSpec
+from grpo_core.generation.memory import MAX_SAMPLES, ModelShape, engine_memory
+from grpo_core.models.source import ModelSource
+
+
+def start_engine(
+    config: RunConfig,
+    source: ModelSource,
+    shape: ModelShape,
+    kind: str,
+    on_gpu: bool,
+    shared: bool = False,
+    seed: int = 0,
+) -> Engine:
+    """Call it inside the event loop that will use the engine. `shared` is for a GPU with a learner on it."""
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    import torch
+
+    spec = EngineSpec(
+        str(source.folder()),
+        config.dtype_name(on_gpu),
+        config.max_request_length,
+        MAX_SAMPLES,
+        seed,
+        source.trust_remote_code,
+        config.engines.deterministic,
+        config.supervised.distill_top_k if config.objective == "distill" else 0,
+        bool(shape.state_per_sample),
+    )
+    if kind == "builtin":
+        from grpo_core.generation.builtin import BuiltinEngine
+
+        return BuiltinEngine(spec, torch.device("cuda:0" if on_gpu else "cpu"))
+    from grpo_core.generation.vllm_engine import VllmEngine
+
+    gpu_bytes = torch.cuda.get_device_properties(0).total_memory if on_gpu else None
+    memory = engine_memory(shape, config, gpu_bytes, shared)
+    return VllmEngine(replace(spec, max_samples=memory.max_samples), config.engines, memory)
