@@ -11,6 +11,7 @@ import asyncio
 import itertools
 import json
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -43,11 +44,11 @@ class Waiting:
 
 async def speed(config: RunConfig, engine: Engine, player: Player, delay: float, window: float) -> float:
     """Counted over `window` seconds, after half as long to fill the engine."""
-    sampling, seeds, running = config.sampling, itertools.count(), True
+    sampling, seeds = config.sampling, itertools.count()
 
     async def keep_playing() -> None:
         setup = Setup({"waiting": {"seconds": delay}}, []).to_json()
-        while running:
+        while True:
             seed = next(seeds)
             tokens_P = np.random.default_rng(seed).integers(3, 40, 32, dtype=np.int32)
             request = Request(tokens_P, sampling.num_samples_per_prompt_rollout, sampling.response_length)
@@ -60,8 +61,10 @@ async def speed(config: RunConfig, engine: Engine, player: Player, delay: float,
     await asyncio.sleep(window / 2)
     before, started = engine.sampled_tokens, time.monotonic()
     await asyncio.sleep(window)
-    rate, running = (engine.sampled_tokens - before) / (time.monotonic() - started), False
-    await playing
+    rate = (engine.sampled_tokens - before) / (time.monotonic() - started)
+    playing.cancel()
+    with suppress(asyncio.CancelledError):
+        await playing
     return rate
 
 
@@ -75,7 +78,7 @@ async def main() -> None:
     spec = prepare_episodes(config, Toolbox(config.tools), frozenset(["waiting"]), source.tokenizer())
     on_gpu, player = torch.cuda.is_available(), Player(spec)
     shape = ModelShape.of(source.hf_config().get_text_config())
-    engine = start_engine(config, source, shape, "vllm" if on_gpu else "builtin", on_gpu)
+    engine = await start_engine(config, source, shape, "vllm" if on_gpu else "builtin", on_gpu)
     try:
         instant, slow = [await speed(config, engine, player, delay, options.window) for delay in (0, 1)]
     finally:

@@ -14,7 +14,7 @@ verification_reward: 1  # what a solved episode earns, which is what pass@k coun
 
 num_unique_prompts_rollout: 16
 num_samples_per_prompt_rollout: 16
-total_episodes: 15360  # 60 steps
+total_episodes: 5120  # 20 steps
 async_steps: 1
 
 advantage_normalization_type: standard
@@ -24,5 +24,4 @@ beta: 0.0
 load_ref_policy: false
 
 eval_on_step_0: true
-local_eval_every: 20
 eval_pass_at_k: 4

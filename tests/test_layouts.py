@@ -112,6 +112,16 @@ def test_muon_moves_matrices_as_torchs_does_and_the_rest_as_adamw(model_folder, 
 
 
 @pytest.mark.slow
+def test_recomputing_blocks_in_bfloat16_leaves_the_gradient_as_it_is(model_folder, one_rank):
+    settings = {**SMALL, "model_dtype": "bfloat16"}
+    kept, recomputed = (
+        gradient(learning.state(model_folder("llama"), gradient_checkpointing=again, **settings), SAMPLES)[0]
+        for again in (False, True)
+    )
+    torch.testing.assert_close(recomputed, kept, rtol=0, atol=0)
+
+
+@pytest.mark.slow
 def test_a_checkpoint_does_not_depend_on_what_is_recomputed(model_folder, one_rank, tmp_path):
     settings = {**SMALL, "optimizer_type": "muon", "learning_rate": 1e-3}
     first = learning.state(model_folder("llama"), gradient_checkpointing_modules=["attention"], **settings)

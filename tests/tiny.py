@@ -26,6 +26,8 @@ PLAIN = {"rope_type": "default", "rope_theta": 1e4}
 MROPE = {**PLAIN, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10], "mrope_interleaved": True}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
 HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 128}
+# vLLM's kernels for it want keys and values of one width, as the published models have.
+QWEN3_5 = {"head_dim": 256, "linear_value_head_dim": 64, "rope_parameters": MROPE}
 
 VARIANTS = {
     "llama": ("llama", {}),
@@ -45,7 +47,7 @@ HYBRIDS = {
     "olmo-hybrid-nope": ("olmo_hybrid", {**HYBRID, "rope_parameters": {**PLAIN, "rope_theta": None}}),
     "qwen3.5": (
         "qwen3_5_text",
-        {**HYBRID, "head_dim": 256, "tie_word_embeddings": True, "rope_parameters": MROPE},
+        {**HYBRID, **QWEN3_5, "tie_word_embeddings": True},
     ),
 }
 

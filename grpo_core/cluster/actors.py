@@ -85,7 +85,7 @@ class EngineActor(_Supervised):
     ) -> None:
         _use_share_of_cores(config, config.engines.vllm_num_engines)
         self._loop = asyncio.get_running_loop()
-        self._engine = start_engine(
+        self._engine = await start_engine(
             config, source, shape, hardware.engine, hardware.on_gpu, hardware.shared, seed
         )
 

@@ -9,7 +9,7 @@ from grpo_core.generation.memory import MAX_SAMPLES, ModelShape, engine_memory
 from grpo_core.models.source import ModelSource
 
 
-def start_engine(
+async def start_engine(
     config: RunConfig,
     source: ModelSource,
     shape: ModelShape,
@@ -18,7 +18,7 @@ def start_engine(
     shared: bool = False,
     seed: int = 0,
 ) -> Engine:
-    """Call it inside the event loop that will use the engine. `shared` is for a GPU with a learner on it."""
+    """`shared` is for a GPU that also has a learner."""
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     import torch
 
@@ -41,4 +41,6 @@ def start_engine(
 
     gpu_bytes = torch.cuda.get_device_properties(0).total_memory if on_gpu else None
     memory = engine_memory(shape, config, gpu_bytes, shared)
-    return VllmEngine(replace(spec, max_samples=memory.max_samples), config.engines, memory)
+    engine = VllmEngine(replace(spec, max_samples=memory.max_samples), config.engines, memory)
+    await engine.warm_up()
+    return engine

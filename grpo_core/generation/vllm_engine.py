@@ -55,10 +55,16 @@ class VllmEngine(Engine):
         cache_tokens = self._llm.vllm_config.cache_config.kv_cache_size_tokens
         super().__init__(spec, cache_tokens, shares_prompts)
         self._is_seeded = spec.deterministic  # a generator for each sample slows the sampling kernel
+        self._is_recurrent = spec.is_recurrent
         self._ids = itertools.count()
         self._updates = 0
         # For each running request: (index of a token, policy version from that token on).
         self._version_changes: dict[str, list[tuple[int, int]]] = {}
+
+    async def warm_up(self) -> None:
+        """Recurrent layers tune their kernels at the first request, for longer than a heartbeat's limit."""
+        if self._is_recurrent:
+            await self._sample(Request(np.zeros(2, np.int32), 1, 2), 0)
 
     async def receive(self, message: bytes) -> None:
         with self._while_alive():

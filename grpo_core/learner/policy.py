@@ -126,8 +126,10 @@ class Policy(Transformer):
         with_entropy: bool,
         extra: Extra | None,
     ) -> tuple[Tensor, Tensor]:
-        angles = {kind: rope.sin_cos(row.positions_S) for kind, rope in self.ropes.items() if rope}
         hidden_1SD = self.embeddings(row.tokens_S[None])
+        # FSDP would cast them for a block's forward pass, but not when that is recomputed.
+        dtype = hidden_1SD.dtype
+        angles = {kind: rope.sin_cos(row.positions_S, dtype) for kind, rope in self.ropes.items() if rope}
         if self.adapters and torch.is_grad_enabled():
             hidden_1SD.requires_grad_()  # or the first block would compile to a graph of its own
         for block, kind in zip(self.blocks.values(), self.layer_types, strict=True):

@@ -18,11 +18,14 @@ class Rope:
     frequencies: Tensor
     scale: float
 
-    def sin_cos(self, positions_S: Tensor) -> dict[str, Tensor]:
+    def sin_cos(self, positions_S: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
         """The keyword arguments by which an OLMo-core block takes its angles."""
         angles = positions_S[:, None].float() * self.frequencies.to(positions_S.device, non_blocking=True)
         angles = torch.cat((angles, angles), dim=-1)
-        return {"pos_sin": angles.sin() * self.scale, "pos_cos": angles.cos() * self.scale}
+        return {
+            "pos_sin": (angles.sin() * self.scale).to(dtype),
+            "pos_cos": (angles.cos() * self.scale).to(dtype),
+        }
 
 
 def rope_of(config: PreTrainedConfig, layer_type: str, head_dim: int) -> Rope | None:
