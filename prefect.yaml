@@ -3,9 +3,10 @@
 name: grpo-flow
 pull: []
 
+# Only `quickstart` has parameters of its own: a default recipe would be laid over whatever the form is given.
 deployments:
-  - name: train
-    description: Train with GRPO. A run of the same name is resumed, so Retry goes on from the stored steps.
+  - name: quickstart
+    description: The quick start, ready to run. For settings of your own, use `train`.
     entrypoint: grpo_flows.train:train
     parameters:
       recipe: quickstart
@@ -14,71 +15,33 @@ deployments:
     work_pool:
       name: grpo
 
-  - name: sft
-    description: Train on the assistant's turns of conversations, or on a teacher's logprobs.
-    entrypoint: grpo_flows.supervised:sft
-    parameters:
-      recipe: quickstart_sft
-      overrides:
-        output_dir: ~/grpo-runs
-    work_pool:
-      name: grpo
-
-  - name: dpo
-    description: Train on pairs of a chosen and a rejected answer.
-    entrypoint: grpo_flows.supervised:dpo
-    parameters:
-      recipe: quickstart_dpo
-      overrides:
-        output_dir: ~/grpo-runs
-    work_pool:
-      name: grpo
-
-  - name: distill
-    description: Store a teacher's top-k logprobs of conversations, for a student's SFT.
-    entrypoint: grpo_flows.distill:distill
-    parameters:
-      overrides:
-        output_dir: ~/grpo-runs
+  - name: train
+    description: Train with GRPO. A run of the same name is resumed, so Retry goes on from the stored steps.
+    entrypoint: grpo_flows.train:train
     work_pool:
       name: grpo
 
   - name: sft
     description: Train on the assistant's turns of conversations, or on a teacher's logprobs.
     entrypoint: grpo_flows.supervised:sft
-    parameters:
-      recipe: quickstart_sft
-      overrides:
-        output_dir: ~/grpo-runs
     work_pool:
       name: grpo
 
   - name: dpo
     description: Train on pairs of a chosen and a rejected answer.
     entrypoint: grpo_flows.supervised:dpo
-    parameters:
-      recipe: quickstart_dpo
-      overrides:
-        output_dir: ~/grpo-runs
     work_pool:
       name: grpo
 
   - name: distill
     description: Store a teacher's top-k logprobs of conversations, for a student's SFT.
     entrypoint: grpo_flows.distill:distill
-    parameters:
-      overrides:
-        output_dir: ~/grpo-runs
     work_pool:
       name: grpo
 
   - name: eval
     description: Measure pass@k of a model, with no training.
     entrypoint: grpo_flows.evaluate:evaluate_model
-    parameters:
-      recipe: quickstart
-      overrides:
-        output_dir: ~/grpo-runs
     work_pool:
       name: grpo
 

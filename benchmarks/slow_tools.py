@@ -23,8 +23,8 @@ from grpo_core.envs.rows import Setup
 from grpo_core.envs.toolbox import Toolbox
 from grpo_core.generation.engine import Engine, Request
 from grpo_core.generation.episode import Player
-from grpo_core.generation.memory import ModelShape
 from grpo_core.generation.starting import start_engine
+from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import resolve_model
 from grpo_core.rollouts import Prompt
 from grpo_core.run.episodes import prepare_episodes

@@ -10,8 +10,9 @@ from grpo_core.config import RunConfig
 from grpo_core.config.loading import REQUIRED_TO_TRAIN, resolve
 from grpo_core.config.lookups import missing_files
 from grpo_core.config.reference import as_words
+from grpo_core.models.layouts import check_layout
 from grpo_core.models.sizes import shape_at_hand
-from grpo_core.run.needs import Cluster, Needs, misfits, needs_of
+from grpo_core.run.needs import Cluster, Needs, as_placed, misfits, needs_of
 from grpo_core.tracking.trackers import tracking_problems
 from grpo_flows.options import Options
 
@@ -31,7 +32,9 @@ def command(recipe: str | None, flags: Sequence[str]) -> None:
             parser.error(f"--{name} must be above 0, and under a million")
     resolved, cluster = resolve(recipe, flags, required=REQUIRED_TO_TRAIN), Cluster(**sizes)
     config = resolved.check(allow_unsupported=True)
-    shape = shape_at_hand(config.model)
+    config, shape = as_placed(config, cluster), shape_at_hand(config.model)
+    if shape:
+        check_layout(config, shape, with_learners=config.objective != "distill")
     # The run may start on another machine, so what this one lacks is only a warning.
     warnings = [*config.data.warnings(), *missing_files(config), *tracking_problems(config)]
     warnings += misfits(config, shape, cluster)

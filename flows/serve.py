@@ -8,8 +8,9 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from importlib.resources import as_file, files
 
 import httpx
@@ -25,7 +26,10 @@ logger = logging.getLogger("grpo")
 POOL = "grpo"
 CREDENTIALS = "PREFECT_SERVER_API_AUTH_STRING"
 STOP_SECONDS = 35  # a run gets Prefect's 30 to save a checkpoint
+CHECK_SECONDS = 2
 _PREFECT = [sys.executable, "-m", "prefect", "--no-prompt"]
+
+Process = subprocess.Popen[bytes]
 
 
 def command(subject: str | None, flags: Sequence[str]) -> None:
@@ -42,25 +46,28 @@ def command(subject: str | None, flags: Sequence[str]) -> None:
 
     with closing(Janitor("grpo-serve-")) as janitor, suppress(KeyboardInterrupt):
 
-        def start(*words: object) -> subprocess.Popen[bytes]:
+        def start(*words: object) -> Process:
             line = [*_PREFECT, *map(str, words)]
             process = subprocess.Popen(line, env=environment, cwd=janitor.folder, start_new_session=True)
             janitor.adopt(process.pid)
             return process
 
-        server = start("server", "start", "--host", options.host, "--port", options.port)
-        _wait_until_up(server, url)
-        _deploy(environment, janitor.folder)
-        worker = start(
-            "worker", "start", "--pool", POOL, "--limit", options.limit, "--install-policy", "never"
+        start_server = partial(start, "server", "start", "--host", options.host, "--port", options.port)
+        start_worker = partial(
+            start, "worker", "start", "--pool", POOL, "--limit", options.limit, "--install-policy", "never"
         )
+        _wait_until_up(server := start_server(), url)
+        _deploy(environment, janitor.folder)
+        worker, runs = start_worker(), set[psutil.Process]()
         logger.info("Start a run at %s/deployments", url)
         try:
-            while server.poll() is None and worker.poll() is None:
-                time.sleep(0.5)
-            raise RunError(f"Prefect's {'worker' if server.poll() is None else 'server'} has stopped.")
-        finally:
-            _stop_runs(worker)
+            while True:
+                time.sleep(CHECK_SECONDS)
+                runs = _runs(worker, runs)
+                server = _kept_running("server", server, start_server)
+                worker = _kept_running("worker", worker, start_worker)
+        finally:  # while the server is still up to hear how they end
+            _stop(_runs(worker, runs))
 
 
 def _address(host: str, port: int) -> str:
@@ -87,7 +94,7 @@ def _environment() -> dict[str, str]:
     return environment
 
 
-def _wait_until_up(server: subprocess.Popen[bytes], url: str) -> None:
+def _wait_until_up(server: Process, url: str) -> None:
     deadline = time.monotonic() + START_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
         with suppress(httpx.HTTPError):
@@ -108,10 +115,22 @@ def _deploy(environment: dict[str, str], scratch: str) -> None:
                 raise RunError(f"`prefect {words[0]}` failed:\n{done.stdout}{done.stderr}")
 
 
-def _stop_runs(worker: subprocess.Popen[bytes]) -> None:
-    """While the server is still up to hear how they end."""
+def _kept_running(name: str, process: Process, start: Callable[[], Process]) -> Process:
+    if process.poll() is None:
+        return process
+    logger.warning("Prefect's %s has stopped, and is being started again. Runs go on meanwhile.", name)
+    return start()
+
+
+def _runs(worker: Process, known: set[psutil.Process]) -> set[psutil.Process]:
+    """Those of a worker that has died are nobody's children, so they are remembered."""
     with suppress(psutil.Error):
-        runs = psutil.Process(worker.pid).children()
-        for run in runs:
+        known = known | set(psutil.Process(worker.pid).children())
+    return {run for run in known if run.is_running()}
+
+
+def _stop(runs: set[psutil.Process]) -> None:
+    for run in runs:
+        with suppress(psutil.Error):
             run.terminate()
-        psutil.wait_procs(runs, STOP_SECONDS)
+    psutil.wait_procs(runs, STOP_SECONDS)

@@ -23,6 +23,7 @@ load_ref_policy: false
 local_eval_every: 5
 checkpoint_state_freq: 2
 
+device: gpu
 num_learners_per_node: [8]
 pack_length: 20480
 activation_memory_budget: 0.25

@@ -25,6 +25,7 @@ local_eval_every: 25
 save_freq: 100
 checkpoint_state_freq: 100
 
+device: gpu
 num_learners_per_node: [8, 8, 8, 8]
 gradient_checkpointing: true
 vllm_num_engines: 10

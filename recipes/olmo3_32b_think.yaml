@@ -29,6 +29,7 @@ local_eval_every: 50
 save_freq: 25
 checkpoint_state_freq: 100
 
+device: gpu
 num_learners_per_node: [8, 8, 8, 8, 8, 8, 8, 8, 8, 8, 8, 8]
 fsdp_shard_degree: 32
 gradient_checkpointing: true  # an activation_memory_budget of 0.1 would not fit in 80 GiB

@@ -27,6 +27,7 @@ eval_top_p: 0.95
 save_freq: 100
 checkpoint_state_freq: 100
 
+device: gpu
 num_learners_per_node: [4]
 activation_memory_budget: 0.5
 vllm_num_engines: 4

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import Any
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient, get_client
@@ -35,18 +36,18 @@ def watched_flow_run(alert_block_id: UUID | None) -> Iterator[None]:
     flow_run_id, ending, cancelled = context.flow_run.id, threading.Event(), threading.Event()
 
     def watch() -> None:
-        alarm, is_armed = None, False
+        alarms: list[UUID] | None = None
         while not ending.is_set():
             with suppress(Exception), get_client(sync_client=True) as client:
                 if _is_cancelled(client, flow_run_id) and not (ending.is_set() or cancelled.is_set()):
                     # Only a worker passes Cancel on, and after an outage of the server it no longer does.
                     cancelled.set()
                     os.kill(os.getpid(), signal.SIGTERM)
-                if not is_armed:
-                    alarm, is_armed = _arm_crash_alarm(client, flow_run_id, alert_block_id), True
+                if alarms is None:
+                    alarms = _arm_crash_alarms(client, flow_run_id, alert_block_id)
             ending.wait(CHECK_SECONDS)
         with get_client(sync_client=True) as client:
-            if alarm:
+            for alarm in alarms or []:
                 client.delete_automation(alarm)
             if cancelled.is_set():
                 client.set_flow_run_state(flow_run_id, Cancelled(), force=True)
@@ -76,27 +77,34 @@ def _is_cancelled(client: SyncPrefectClient, flow_run_id: UUID) -> bool:
     return bool(state and (state.is_cancelling() or state.is_cancelled()))
 
 
-def _arm_crash_alarm(client: SyncPrefectClient, flow_run_id: UUID, block_id: UUID | None) -> UUID | None:
-    """By itself, Prefect would show a run whose machine has vanished as Running for ever."""
-    if not (seconds := get_current_settings().flows.heartbeat_frequency):
-        return None
-    name = f"grpo-flow: crash of flow run {flow_run_id}"
+def _arm_crash_alarms(client: SyncPrefectClient, flow_run_id: UUID, block_id: UUID | None) -> list[UUID]:
+    """By itself, Prefect would show a run whose machine has vanished as Running for ever, and tell nobody."""
+    name, run = f"grpo-flow: crash of flow run {flow_run_id}", f"prefect.flow-run.{flow_run_id}"
     for left in client.read_automations_by_name(name):  # by the attempt before a Retry
         client.delete_automation(left.id)
-    trigger = EventTrigger(
-        match={"prefect.resource.id": f"prefect.flow-run.{flow_run_id}"},
-        after={"prefect.flow-run.heartbeat"},
-        expect={"prefect.flow-run.*"},
-        for_each={"prefect.resource.id"},
-        posture=Posture.Proactive,
-        threshold=1,
-        within=timedelta(seconds=MISSED_HEARTBEATS * seconds),
-    )
-    actions: list = [ChangeFlowRunState(state=StateType.CRASHED, message=_VANISHED)]
-    if block_id:
-        subject = "{{ flow_run.name }} has crashed"
-        actions.append(SendNotification(block_document_id=block_id, subject=subject, body=_VANISHED))
-    automation = client.create_automation(AutomationCore(name=name, trigger=trigger, actions=actions))
+    alarms: list[tuple[EventTrigger, Any]] = []
+    if seconds := get_current_settings().flows.heartbeat_frequency:
+        silence = EventTrigger(
+            match={"prefect.resource.id": run},
+            after={"prefect.flow-run.heartbeat"},
+            expect={"prefect.flow-run.*"},
+            for_each={"prefect.resource.id"},
+            posture=Posture.Proactive,
+            threshold=1,
+            within=timedelta(seconds=MISSED_HEARTBEATS * seconds),
+        )
+        alarms.append((silence, ChangeFlowRunState(state=StateType.CRASHED, message=_VANISHED)))
+    if block_id:  # whether it is the alarm above or a worker that finds the run dead
+        crash = EventTrigger(match={"prefect.resource.id": run}, expect={"prefect.flow-run.Crashed"})
+        subject, body = (
+            "{{ flow_run.name }} has crashed",
+            "Its process or machine died. Retry resumes it.",
+        )
+        alarms.append((crash, SendNotification(block_document_id=block_id, subject=subject, body=body)))
+    armed = [
+        client.create_automation(AutomationCore(name=name, trigger=trigger, actions=[action]))
+        for trigger, action in alarms
+    ]
     # The first heartbeat went before there was anything to hear it.
-    emit_event("prefect.flow-run.heartbeat", {"prefect.resource.id": f"prefect.flow-run.{flow_run_id}"})
-    return automation
+    emit_event("prefect.flow-run.heartbeat", {"prefect.resource.id": run})
+    return armed

@@ -4,12 +4,14 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import httpx
 import pytest
+import yaml
 from prefect.blocks.notifications import CustomWebhookNotificationBlock
 from prefect.settings import PREFECT_API_URL, temporary_settings
-from running import HOLDING_REWARD, free_port, read_from_prefect, wait_until, write_recipe
+from running import HOLDING_REWARD, answers, free_port, read_from_prefect, wait_until, write_recipe
 
 from grpo_core.store.folder import RunFolder
 from grpo_flows.cli import main
@@ -94,8 +96,15 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished(
     page.goto("about:blank")
 
     (driver,) = prefect_server.find("prefect.engine")
+    (server,) = prefect_server.find("server start")
+    server.kill()
+    wait_until(lambda: prefect_server.find("server start") not in ([], [server]) and answers(f"{api}/health"))
+    reaches("RUNNING")
+    assert prefect_server.find("prefect.engine") == [driver]
+
     driver.kill()
     reaches("CRASHED")
+    wait_until(lambda: "watched has crashed" in alerts, 120)
     waiting.unlink()
     press("Retry")
     reaches("RUNNING")
@@ -113,10 +122,17 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished(
     page.goto("about:blank")
     reaches("COMPLETED")
     assert (flow_runs()[0]["run_count"], folder.rollouts.steps()) == (3, list(range(5)))
+    assert alerts.count("watched has crashed") == 1
     assert alerts[-1] == "watched has finished"
     page.goto(url)
     page.get_by_text("Step 0 (1/5)").first.wait_for()
     page.close()
+
+
+def test_each_deployment_is_listed_once_and_only_the_quick_start_has_a_recipe():
+    deployments = yaml.safe_load((Path(__file__).parents[1] / "prefect.yaml").read_text())["deployments"]
+    assert len({one["name"] for one in deployments}) == len(deployments)
+    assert [one["name"] for one in deployments if "parameters" in one] == ["quickstart"]
 
 
 @pytest.mark.parametrize(

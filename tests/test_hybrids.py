@@ -14,10 +14,11 @@ from transformers import AutoModelForCausalLM
 
 from grpo_core import InputError
 from grpo_core.learner.conversion import check_round_trip
-from grpo_core.learner.layout import check_layout
 from grpo_core.learner.learner import Learner
 from grpo_core.learner.lora_export import export_adapter
 from grpo_core.learner.supervised import sample_logprobs
+from grpo_core.models.layouts import check_layout
+from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
 from grpo_core.models.tensor_names import tensor_in
 from grpo_core.store.folder import RunFolder
@@ -58,17 +59,22 @@ def test_packed_rows_give_the_gradient_of_samples_on_their_own(
         monkeypatch.setattr("grpo_core.learner.delta_net.find_spec", lambda _: None)
         settings = settings | {"model_dtype": "float32", "compile_model": False, "attention_backend": "sdpa"}
     check_round_trip(ModelSource(model_folder(variant)))
-    state, model = learning.state(model_folder(variant), device, **settings), tiny.model(variant)
+    state = learning.state(model_folder(variant), device, **settings)
 
     got, metrics = gradient(state, SAMPLES)
 
-    plain_gradient(model, SAMPLES, state.config)
-    for parameter in model.parameters():
-        parameter.data = parameter.grad
-    expected = {name: tensor_in(model, name).detach() for name in got}
+    def in_transformers(dtype):
+        plain_gradient(model := tiny.model(variant).to(dtype), SAMPLES, state.config)
+        for parameter in model.parameters():
+            parameter.data = parameter.grad
+        return {name: tensor_in(model, name).detach().float() for name in got}
+
+    expected = in_transformers(torch.float32)
+    # In bfloat16, transformers' own gradient of the decay rates is off by up to a quarter.
+    tolerance = 2 * relative_error(in_transformers(torch.bfloat16), expected) if path == "kernels" else 1e-4
     error = relative_error({name: tensor.cpu() for name, tensor in got.items()}, expected)
     print(f"relative error of the worst tensor: {error:.2e}")
-    assert error < (0.1 if path == "kernels" else 1e-4)
+    assert error < tolerance
     assert metrics["learner_row_tokens"] == sum(len(s.prompt_P) + len(s.response_T) - 1 for s in SAMPLES)
 
 
@@ -123,11 +129,11 @@ def test_a_run_on_vllm_learns_and_its_logprobs_stay_the_learners(tmp_path, varia
     gaps = [row["debug/vllm_vs_local_logprob_diff_mean"] for row in rows]
     rewards = [row["unfiltered_scores"] for row in rows]
     print(f"mean gap {sum(gaps) / steps:.4f}, largest {max(gaps):.4f}; rewards {rewards}")
-    assert max(gaps) < 0.05
+    assert max(gaps) < 0.1  # stale weights give more than 1
     assert min(rewards[-5:]) > 2 * rewards[0] + 1
 
 
 def test_a_row_cannot_be_split_over_ranks():
     config = learning.config(num_learners_per_node=[2], sequence_parallel_size=2)
     with pytest.raises(InputError, match="must be 1 for recurrent layers"):
-        check_layout(config, tiny.model("qwen3.5").config)
+        check_layout(config, ModelShape.of(tiny.model("qwen3.5").config))

@@ -8,10 +8,11 @@ from learning import gradient, plain_gradient, relative_error
 
 from grpo_core import InputError
 from grpo_core.config.loading import load_config
-from grpo_core.generation.memory import ModelShape, learner_bytes
+from grpo_core.generation.memory import learner_bytes
 from grpo_core.learner.attention import uses_flex
-from grpo_core.learner.layout import check_layout
 from grpo_core.learner.trainer import train_step
+from grpo_core.models.layouts import check_layout
+from grpo_core.models.shape import ModelShape
 
 SAMPLES = tiny.samples((6, [2, 19, 4]), (3, [18, 5]))
 SMALL = {"max_prompt_token_length": 6, "response_length": 19, "pack_length": 30}
@@ -43,7 +44,7 @@ def test_a_layout_that_the_model_cannot_take_is_refused_by_name(tensor, sequence
     hf.intermediate_size = mlp
     sizes = {"tensor_parallel_size": tensor, "sequence_parallel_size": sequence}
     with pytest.raises(InputError, match=reason):
-        check_layout(learning.config(num_learners_per_node=[8], **sizes), hf)
+        check_layout(learning.config(num_learners_per_node=[8], **sizes), ModelShape.of(hf))
 
 
 def test_the_attention_backend_is_detected_and_can_be_overridden(monkeypatch):

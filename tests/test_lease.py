@@ -1,5 +1,6 @@
 """One driver at a time, and storage that fails."""
 
+import ctypes
 import errno
 import json
 import os
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import time
 import uuid
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 
 import fsspec
@@ -145,14 +147,23 @@ input()
 """
 
 
+@contextmanager
+def adopting_orphans():
+    """As a container's first process does. The kernel wakes no stopped orphan that stays in its session."""
+    prctl, set_child_subreaper = ctypes.CDLL(None).prctl, 36
+    prctl(set_child_subreaper, 1, 0, 0, 0)
+    try:
+        yield
+    finally:
+        prctl(set_child_subreaper, 0, 0, 0, 0)
+
+
 @pytest.mark.slow
 def test_the_janitor_ends_a_killed_drivers_orphans_even_if_it_was_itself_killed_and_frozen(tmp_path):
     import psutil
 
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(
-        [sys.executable, "-c", DRIVER, tmp_path], **pipes, start_new_session=True
-    ) as driver:
+    with adopting_orphans(), subprocess.Popen([sys.executable, "-c", DRIVER, tmp_path], **pipes) as driver:
         orphan = psutil.Process(int(driver.stdout.readline()))
         time.sleep(2)
         (janitor,) = [p for p in psutil.Process(driver.pid).children() if p.status() != psutil.STATUS_ZOMBIE]
@@ -160,5 +171,5 @@ def test_the_janitor_ends_a_killed_drivers_orphans_even_if_it_was_itself_killed_
         janitor.send_signal(signal.SIGSTOP)
         wait_until(lambda: janitor.status() == psutil.STATUS_STOPPED)
         driver.kill()
-    wait_until(lambda: not os.listdir(tmp_path), 30)
+        wait_until(lambda: not os.listdir(tmp_path), 30)
     assert not orphan.is_running() or orphan.status() == psutil.STATUS_ZOMBIE

@@ -13,11 +13,12 @@ from transformers import Olmo3Config
 
 from grpo_core import InputError
 from grpo_core.config.loading import load_config
-from grpo_core.generation.memory import GIB, ModelShape, engine_memory
-from grpo_core.learner.layout import check_layout
+from grpo_core.generation.memory import GIB, engine_memory
 from grpo_core.learner.lora_export import export_adapter, merged_weights
 from grpo_core.learner.packing import collate
 from grpo_core.learner.trainer import train_step
+from grpo_core.models.layouts import check_layout
+from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
 from grpo_core.store.folder import RunFolder
 
@@ -143,8 +144,9 @@ def test_by_the_estimate_a_7b_model_shares_one_gpu_with_its_engine_only_under_lo
 def test_settings_that_would_not_do_what_they_say_are_refused():
     with pytest.raises(InputError, match="lora_r needs use_peft"):
         load_config(None, ["--lora_r", "8"])
+    shape = ModelShape.of(tiny.model("llama").config)
     with pytest.raises(InputError, match="ref_policy_update_freq cannot go with use_peft"):
-        check_layout(learning.config(**SETTINGS, ref_policy_update_freq=2), tiny.model("llama").config)
+        check_layout(learning.config(**SETTINGS, ref_policy_update_freq=2), shape)
 
 
 @pytest.mark.gpu

@@ -1,14 +1,16 @@
 """Who gets which GPU, on a real Ray cluster that is told it has five."""
 
 import os
+from contextlib import closing
 
 import pytest
 import ray
 
 from grpo_core import InputError, RunConfig, RunError
-from grpo_core.cluster.actors import spawn
+from grpo_core.cluster.actors import ScorerActor, spawn
 from grpo_core.cluster.placement import reserve
 from grpo_core.cluster.startup import connect
+from grpo_core.cluster.supervisor import Post, Supervisor
 
 pytestmark = pytest.mark.slow
 
@@ -54,3 +56,15 @@ def test_too_few_gpus_are_reported_at_once_here_and_after_a_wait_on_a_shared_clu
         reserve(config, False, True, True),
     ):
         pass
+
+
+def test_the_start_goes_on_without_an_engine_that_finds_no_place(caplog):
+    def hire():
+        return [spawn(ScorerActor, {"num_gpus": 6})]
+
+    with closing(Supervisor(RunConfig().with_leaves({"resource_timeout": 0.5}).cluster)) as supervisor:
+        post = Post(supervisor, "engine 1", hire, print, print, can_wait=lambda: True)
+        post.open()
+        post.await_start()
+        assert post.ready is None
+    assert "Going on without it" in caplog.text

@@ -15,7 +15,8 @@ from safetensors.torch import load_file, save_file
 from grpo_core import InputError, RunConfig
 from grpo_core.cluster.placement import Hardware
 from grpo_core.config.loading import load_config, shipped_recipes
-from grpo_core.generation.memory import GIB, ModelShape, engine_memory, learner_bytes
+from grpo_core.generation.memory import GIB, engine_memory, learner_bytes
+from grpo_core.models.shape import ModelShape
 from grpo_core.run.evaluation import for_evaluation
 from grpo_core.run.setup import check_run, record_run
 from grpo_core.store.folder import RunFolder
@@ -203,6 +204,8 @@ def test_a_folder_that_holds_something_else_is_left_alone(config):
         (2, {}, Hardware(True, False, "vllm", "broadcast")),
         (2, {"single_gpu_mode": True, "engine": "builtin"}, Hardware(True, True, "builtin", "ipc")),
         (8, {"weight_transport": "cpu"}, Hardware(True, False, "vllm", "cpu")),
+        (0, {"device": "gpu"}, Hardware(True, False, "vllm", "broadcast")),
+        (1, {"device": "cpu"}, Hardware(False, False, "builtin", "cpu")),
     ],
 )
 def test_hardware_is_detected(gpus, settings, expected):
@@ -238,6 +241,21 @@ def test_an_engine_decodes_no_more_samples_than_it_has_recurrent_states_for():
     memory = engine_memory(shape, config, 80 * GIB, shared=True)
     assert 1 < memory.max_samples == memory.cache_bytes // shape.state_per_sample < 512
     assert engine_memory(shape, RunConfig(), 80 * GIB, shared=False).max_samples == 512
+
+
+def test_the_plan_shares_a_lone_gpu(capsys):
+    command = "plan single_gpu --single_gpu_mode false --nodes 1 --gpus_per_node 1 --json"
+    assert main(command.split()) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert (plan["nodes"], plan["settings"]["single_gpu_mode"]) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "flags", ["--tensor_parallel_size 3 --num_learners_per_node 6", "--vllm_tensor_parallel_size 3"]
+)
+def test_the_plan_refuses_a_layout_that_the_model_cannot_take(flags, caplog, capsys):
+    assert main(["plan", "qwen3_4b_dapo", *flags.split()]) == 2
+    assert "(3) must divide the model's num_attention_heads (32)" in capsys.readouterr().err + caplog.text
 
 
 @pytest.mark.parametrize("recipe", shipped_recipes())

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pyarrow.dataset as ds
+import pyarrow.parquet as pq
 import pytest
 
 from grpo_core import InputError, RunError
@@ -54,6 +55,28 @@ def test_a_missing_or_damaged_step_is_named(folder):
     folder.storage.write("rollouts/000000.parquet", folder.storage.read("rollouts/000001.parquet")[:-9])
     with pytest.raises(RunError, match=r"000000.parquet is damaged"):
         folder.rollouts.footers()
+
+
+def test_a_footer_is_read_again_after_a_passing_failure(tmp_path, monkeypatch):
+    log, failures, parse = RunFolder(str(tmp_path)).rollouts, [ConnectionResetError()], pq.ParquetFile
+    log.commit(0, pa.table({"step": [0]}), Footer({}, {"scores": 1}))
+
+    def flaky(stream):
+        if failures:
+            raise failures.pop()
+        return parse(stream)
+
+    monkeypatch.setattr(pq, "ParquetFile", flaky)
+    assert log.footer(0).metrics == {"scores": 1}
+    assert not failures
+
+
+def test_damaged_metrics_are_named_and_do_not_stop_a_run(tmp_path, caplog):
+    storage = RunFolder(str(tmp_path)).storage
+    storage.write("metrics/000000.parquet", b"PAR1")
+    MetricsTable(storage).record(3, {"lr": 1.0})
+    assert "metrics/000000.parquet is damaged" in caplog.text
+    assert MetricsTable(storage).row(3) == {"lr": 1.0}
 
 
 def test_only_whole_checkpoints_count_and_pruning_keeps_the_newest(folder, tmp_path):

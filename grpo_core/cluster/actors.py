@@ -29,10 +29,10 @@ from grpo_core.errors import InputError, ProcessLost
 from grpo_core.generation.engine import Engine, Progress, Request
 from grpo_core.generation.episode import EpisodeSpec, Player
 from grpo_core.generation.evaluation import evaluate
-from grpo_core.generation.memory import ModelShape
 from grpo_core.generation.producer import GroupProducer
 from grpo_core.generation.sampler import Draw, Sampler
 from grpo_core.generation.starting import start_engine
+from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
 from grpo_core.rewards.scorer import Scorer, ScorerSpec
 from grpo_core.rollouts import Completion, Prompt, Sample, Score, TopTokens

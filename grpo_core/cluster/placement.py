@@ -1,5 +1,6 @@
 """Which hardware a run uses, and reserving it."""
 
+import logging
 from collections.abc import Iterator
 from concurrent import futures
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ from grpo_core.cluster.waiting import in_background
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError, RunError
 from grpo_core.generation.engine import check_vllm_installed
+
+logger = logging.getLogger("grpo")
 
 ActorOptions = dict[str, Any]
 
@@ -33,15 +36,16 @@ class Hardware:
     def detect(
         cls, config: RunConfig, gpus: int, with_learners: bool = True, with_engines: bool = True
     ) -> Self:
+        on_gpu = gpus > 0 if config.cluster.device == "auto" else config.cluster.device == "gpu"
         if not with_engines:
-            return cls(gpus > 0, False, None, "cpu")
+            return cls(on_gpu, False, None, "cpu")
         engines = config.engines
         needed = config.learners.world_size + engines.vllm_num_engines * engines.vllm_tensor_parallel_size
-        shared = with_learners and gpus > 0 and needed == 2 and (engines.single_gpu_mode or gpus == 1)
-        engine = engines.engine if engines.engine != "auto" else "vllm" if gpus else "builtin"
+        shared = with_learners and on_gpu and needed == 2 and (engines.single_gpu_mode or gpus == 1)
+        engine = engines.engine if engines.engine != "auto" else "vllm" if on_gpu else "builtin"
         transport = engines.weight_transport
         if transport == "auto":
-            transport = "ipc" if shared else "broadcast" if gpus else "cpu"
+            transport = "ipc" if shared else "broadcast" if on_gpu else "cpu"
 
         if engine == "vllm":
             check_vllm_installed()
@@ -51,7 +55,7 @@ class Hardware:
             raise InputError("weight_transport ipc needs the learner and the engine on one GPU.")
         if transport == "broadcast" and shared:
             raise InputError("weight_transport broadcast needs the learner and the engine on different GPUs.")
-        return cls(gpus > 0, shared, engine, transport)
+        return cls(on_gpu, shared, engine, transport)
 
     def __str__(self) -> str:
         place = "one shared GPU" if self.shared else "GPUs" if self.on_gpu else "the CPU"
@@ -75,6 +79,8 @@ def reserve(
 ) -> Iterator[Placement]:
     """All of a run's GPUs are reserved at once, so two runs cannot each hold half and wait."""
     gpus = _count_gpus(ray.cluster_resources())
+    if not (gpus or is_private) and config.cluster.device == "auto":
+        logger.warning("The cluster has no GPUs, so the run uses its CPUs. To wait for some: --device gpu.")
     hardware = Hardware.detect(config, gpus, with_learners, with_engines)
     per_node = config.learners.num_learners_per_node if with_learners else []
     count, width = config.engines.vllm_num_engines * with_engines, config.engines.vllm_tensor_parallel_size

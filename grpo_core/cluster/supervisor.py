@@ -102,6 +102,7 @@ class Post:
         self._supervisor, self._name = supervisor, name
         self._hire, self._start, self._on_ready, self._can_wait = hire, start, on_ready, can_wait
         self._crew: Crew | None = None
+        self._is_excused = False
 
     def open(self) -> None:
         self._supervisor.run(self._name, self._keep_filled)
@@ -117,6 +118,11 @@ class Post:
         while not (crew := self.ready):
             self._supervisor.pause()
         return crew
+
+    def await_start(self) -> None:
+        """Until it is ready, or the run has decided to go on without it."""
+        while not (self.ready or self._is_excused):
+            self._supervisor.pause()
 
     def _keep_filled(self) -> None:
         supervisor, lost_at = self._supervisor, None
@@ -149,7 +155,7 @@ class Post:
                 if not self._can_wait():
                     raise RunError(problem)
                 logger.warning("%s Going on without it until then.", problem)
-                deadline += limit
+                deadline, self._is_excused = deadline + limit, True
         try:
             self._start(crew)
         except RunError as error:

@@ -48,5 +48,5 @@ def start_team(setup: RunSetup, *alarms: Future) -> Iterator[Team]:
         for post in posts:
             post.open()
         for post in posts:
-            post.crew()
+            post.await_start()
         yield Team(supervisor, learners, sampling, weights)

@@ -1,5 +1,7 @@
 """Settings for waiting, saving and recovering."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from grpo_core.config.section import Section
@@ -10,6 +12,8 @@ class ClusterConfig(Section):
 
     ray_address: str | None = None
     """A Ray cluster to join. Unset, `RAY_ADDRESS` is used, or else a private one is started."""
+    device: Literal["auto", "gpu", "cpu"] = "auto"
+    """`auto` uses GPUs if Ray has any at the start. `gpu` waits for a cluster's, which may be yet to join."""
     resource_timeout: float = Field(1200.0, gt=0)
     """Seconds to wait for a cluster to free the GPUs that the run needs."""
     task_timeout: float = Field(7200.0, gt=0)

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from grpo_core.generation.engine import Engine, EngineSpec, Request
-from grpo_core.generation.memory import ModelShape
+from grpo_core.models.shape import ModelShape
 from grpo_core.models.tensor_names import tensor_in
 from grpo_core.rollouts import Completion, FinishReason, TopTokens
 from grpo_core.weights.transports import WeightReceiver

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from grpo_core.config import RunConfig
 from grpo_core.generation.engine import Engine, EngineSpec
-from grpo_core.generation.memory import MAX_SAMPLES, ModelShape, engine_memory
+from grpo_core.generation.memory import MAX_SAMPLES, engine_memory
+from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
 
 

@@ -1,4 +1,4 @@
-"""How a model is spread over the ranks, as OLMo-core's configs; and which layouts a model cannot take."""
+"""How a model is spread over the ranks, as OLMo-core's configs."""
 
 from typing import Any
 
@@ -14,33 +14,8 @@ from olmo_core.train.train_module import (
     TransformerDataParallelWrappingStrategy,
     TransformerTensorParallelConfig,
 )
-from transformers import PreTrainedConfig
 
-from grpo_core.config import RunConfig
 from grpo_core.config.hardware import LearnerConfig
-from grpo_core.errors import InputError
-from grpo_core.models.families import FAMILIES
-
-
-def check_layout(config: RunConfig, hf: PreTrainedConfig) -> None:
-    """Needs no GPU and no weights."""
-    learners = config.learners
-    tensor = ("tensor_parallel_size", learners.tensor_parallel_size)
-    both = ("tensor_parallel_size x sequence_parallel_size", learners.ranks_per_row)
-    needs = {"num_attention_heads": both, "num_key_value_heads": tensor, "intermediate_size": tensor}
-    problems = [
-        f"{setting} ({ranks}) must divide the model's {size} ({getattr(hf, size)})."
-        for size, (setting, ranks) in needs.items()
-        if getattr(hf, size) % ranks
-    ]
-    if FAMILIES[hf.model_type].delta_net and learners.ranks_per_row > 1:
-        problems.append("tensor_parallel_size and sequence_parallel_size must be 1 for recurrent layers.")
-    if config.optimizer.use_peft and config.loss.ref_policy_update_freq:
-        problems.append(
-            "ref_policy_update_freq cannot go with use_peft, whose reference is the frozen model."
-        )
-    if problems:
-        raise InputError("\n".join(problems))
 
 
 def layout_options(learners: LearnerConfig, compute: DType, device: torch.device) -> dict[str, Any]:

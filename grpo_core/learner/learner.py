@@ -22,6 +22,7 @@ from grpo_core.learner.trainer import train_step
 from grpo_core.models.source import ModelSource
 from grpo_core.models.stored_weights import StoredWeights
 from grpo_core.rollouts import Sample
+from grpo_core.run.recovery import memory_advice
 from grpo_core.store.examples import example_samples
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.schema import SAMPLE_COLUMNS, trained_samples
@@ -78,9 +79,8 @@ class Learner:
             self._last_metrics = footer.metrics | update(self.state, samples(table), step, config)
         except torch.OutOfMemoryError as error:
             raise RunError(
-                f"The learner ran out of GPU memory in step {step}. Lower --pack_length, "
-                "--per_device_train_batch_size or --activation_memory_budget; on a shared GPU, lower "
-                f"--vllm_gpu_memory_utilization. ({str(error).partition(' If ')[0]})"
+                f"The learner ran out of GPU memory in step {step}. {memory_advice('learner')} "
+                f"({str(error).partition(' If ')[0]})"
             ) from error
         self.version = step + 1
         return self._last_metrics

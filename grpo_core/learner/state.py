@@ -22,7 +22,7 @@ from torch.distributed.fsdp import FSDPModule
 from grpo_core.config import RunConfig
 from grpo_core.config.algorithm import OptimizerConfig
 from grpo_core.learner.conversion import load_pretrained
-from grpo_core.learner.layout import check_layout, layout_options
+from grpo_core.learner.layout import layout_options
 from grpo_core.learner.lora import switched_off
 from grpo_core.learner.muon import MuonConfig
 from grpo_core.learner.packing import PackedRow
@@ -40,7 +40,6 @@ class TrainState:
         compute = DType(config.dtype_name(on_gpu))
         self.dtype = compute.as_pt()
         hf, attention = source.hf_config(), config.learners.attention_backend
-        check_layout(config, hf.get_text_config())
         layout = layout_options(config.learners, compute, device)
         adam: dict[str, Any] = {"betas": (0.9, 0.999), "eps": 1e-8}
         is_muon = config.optimizer.optimizer_type == "muon"
@@ -128,13 +127,13 @@ class TrainState:
 
     def load(self, url: str) -> None:
         """From any number of ranks."""
-        options = self._module.state_dict_load_opts
+        options, patience = self._module.state_dict_load_opts, self.config.cluster.storage_timeout
         if self.policy.adapters:
-            load_shards(state := self._adapter_state(), url)
+            load_shards(state := self._adapter_state(), url, patience=patience)
             set_optimizer_state_dict(self.policy, self.optimizer, state["optim"], options=options)
             return
         state = self._module._get_state_dict(options)
-        load_shards(state | self._reference_state(), url)
+        load_shards(state | self._reference_state(), url, patience=patience)
         self._module.load_state_dict(state)
 
     def _adapter_state(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from grpo_core.config.run_config import ModelConfig
-from grpo_core.generation.memory import ModelShape
+from grpo_core.models.shape import ModelShape
 
 _FIELDS = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
 _FIELDS += ["num_key_value_heads", "head_dim", "vocab_size", "tie_word_embeddings"]

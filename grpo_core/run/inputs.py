@@ -23,8 +23,9 @@ from grpo_core.envs.toolbox import Toolbox
 from grpo_core.errors import InputError
 from grpo_core.generation.engine import check_vllm_installed
 from grpo_core.generation.episode import EpisodeSpec
-from grpo_core.generation.memory import ModelShape
-from grpo_core.models.families import FAMILIES, check_supported
+from grpo_core.models.families import check_supported
+from grpo_core.models.layouts import check_layout
+from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource, resolve_model
 from grpo_core.rewards.scorer import ScorerSpec, check_ground_truth, prepare_scoring
 from grpo_core.run.episodes import prepare_episodes
@@ -146,23 +147,18 @@ def _open_model(config: RunConfig, trains: bool) -> tuple[ModelSource, Any]:
 
 
 def _check_weights(config: RunConfig, source: ModelSource, trains: bool) -> ModelShape:
-    hf_config = source.hf_config().get_text_config()
-    if trains:
-        # OLMo-core takes seconds to import, which an evaluation or an earlier mistake need not wait for.
-        from grpo_core.learner.conversion import check_round_trip
-        from grpo_core.learner.layout import check_layout
-
-        check_layout(config, hf_config)
-        check_round_trip(source)
-        if (
-            FAMILIES[hf_config.model_type].delta_net
-            and config.learners.share_prompts
-            and config.objective != "sft"
-        ):
-            logger.info("%s has recurrent layers, so share_prompts is off.", source.name)
-    else:
+    shape = ModelShape.of(source.hf_config().get_text_config())
+    check_layout(config, shape, with_learners=trains)
+    if not trains:
         source.weight_files()  # fetches them, and refuses any that cannot be read
-    return ModelShape.of(hf_config)
+        return shape
+    # OLMo-core takes seconds to import, which an evaluation or an earlier mistake need not wait for.
+    from grpo_core.learner.conversion import check_round_trip
+
+    check_round_trip(source)
+    if shape.state_per_sample and config.learners.share_prompts and config.objective != "sft":
+        logger.info("%s has recurrent layers, so share_prompts is off.", source.name)
+    return shape
 
 
 def _files_of(tokenizer: Any, source: ModelSource) -> dict[str, bytes]:

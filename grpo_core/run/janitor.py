@@ -3,6 +3,7 @@
 It imports nothing but the standard library, so that it starts at once and holds a few megabytes.
 """
 
+import ctypes
 import os
 import shutil
 import signal
@@ -13,6 +14,8 @@ import threading
 import time
 from collections.abc import Collection
 from contextlib import suppress
+
+PR_SET_PDEATHSIG = 1
 
 
 class Janitor:
@@ -39,7 +42,7 @@ class Janitor:
         self._process.wait()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        # In its own group: signals to ours miss it, and if it is frozen when we die the kernel wakes it.
+        # In its own group, so that signals to ours miss it.
         command = [sys.executable, "-I", "-S", __file__, self.folder]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, process_group=0)
         _tell(process, self._sessions)
@@ -85,5 +88,7 @@ def _members(sessions: Collection[int]) -> list[int]:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    if sys.platform == "linux":  # The driver's death wakes this process, if it has been frozen.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)
     # The pipe closes when the driver dies.
     _sweep({int(line) for line in sys.stdin}, sys.argv[1])

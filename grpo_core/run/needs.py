@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError
-from grpo_core.generation.memory import GIB, ModelShape, engine_memory, learner_bytes, least_engine_bytes
+from grpo_core.generation.memory import GIB, engine_memory, learner_bytes, least_engine_bytes
+from grpo_core.models.shape import ModelShape
 
 BYTES_PER_STORED_TOKEN = 6  # with its logprob, as benchmarks/store.py measures it
 
@@ -30,6 +31,13 @@ class Needs:
     engine_gpu_bytes: int | None = None
     """The least. An engine's cache fills what it is given beyond that."""
     checkpoint_bytes: int | None = None
+
+
+def as_placed(config: RunConfig, cluster: Cluster) -> RunConfig:
+    """A learner and an engine share a lone GPU without being told to."""
+    needs = needs_of(config, None, cluster)
+    is_shared = (cluster.nodes, cluster.gpus_per_node, needs.learner_gpus, needs.engine_gpus) == (1, 1, 1, 1)
+    return config.with_leaves({"single_gpu_mode": True}) if is_shared else config
 
 
 def needs_of(config: RunConfig, shape: ModelShape | None, cluster: Cluster) -> Needs:

@@ -6,9 +6,9 @@ from grpo_core.errors import RunError
 
 _MEMORY_SIGNS = ("out of memory", "low on memory", "free memory", "outofmemory")
 _MEMORY_ADVICE = {
-    "engine": "Lower --vllm_gpu_memory_utilization or --response_length, or raise "
-    "--vllm_tensor_parallel_size.",
-    "learner": "Lower --pack_length or --per_device_train_batch_size, or use more learners.",
+    "engine": "Lower --vllm_gpu_memory_utilization, or raise --vllm_tensor_parallel_size.",
+    "learner": "Set --gradient_checkpointing, lower --pack_length towards the longest sample, raise "
+    "--sequence_parallel_size, or use more learners. On a shared GPU, lower --vllm_gpu_memory_utilization.",
     "scorer": "Lower --num_reward_workers.",
     "sampler": "Lower --async_steps.",
 }

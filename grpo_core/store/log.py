@@ -4,7 +4,7 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -78,11 +78,13 @@ class StepLog:
             raise self._damaged(step, error) from error
 
     def footer(self, step: int) -> Footer:
-        with self._storage.open(self.name(step)) as stream:
+        def read(stream: IO[bytes]) -> Footer:
             try:
                 return _footer_of(pq.ParquetFile(stream))
             except (pa.ArrowInvalid, KeyError) as error:
                 raise self._damaged(step, error) from error
+
+        return self._storage.scan(self.name(step), read)
 
     def footers(self) -> list[Footer]:
         """Of every step from 0 on. A gap is an error, since the steps after it could not be replayed."""

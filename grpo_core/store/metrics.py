@@ -1,12 +1,17 @@
 """`metrics/`: a row per step and a column per metric."""
 
+import logging
 from collections.abc import Mapping
+from functools import cached_property
 from itertools import groupby
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from grpo_core.store.storage import Storage
+
+logger = logging.getLogger("grpo")
 
 STEPS_PER_FILE = 100
 
@@ -17,10 +22,12 @@ class MetricsTable:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._firsts = {int(n.partition(".")[0]) for n in storage.names("metrics") if n.endswith(".parquet")}
-        self._columns: set[str] = set()
         self._cached: tuple[int, dict[int, dict[str, float]]] = (-1, {})
-        for first in self._firsts:
-            self._columns.update(*self._rows(first).values())
+
+    @cached_property
+    def _columns(self) -> set[str]:
+        """Only a writer needs them, and they take a read of every file."""
+        return {name for first in self._firsts for row in self._rows(first).values() for name in row}
 
     def row(self, step: int) -> dict[str, float]:
         return dict(self._rows(step - step % STEPS_PER_FILE).get(step, {}))
@@ -41,12 +48,18 @@ class MetricsTable:
 
     def _rows(self, first: int) -> dict[int, dict[str, float]]:
         if self._cached[0] != first:
-            stored = []
-            if first in self._firsts:
-                stored = pq.ParquetFile(pa.BufferReader(self._storage.read(_name(first)))).read().to_pylist()
+            stored = self._read(first) if first in self._firsts else []
             rows = {row.pop("step"): {k: v for k, v in row.items() if v is not None} for row in stored}
             self._cached = (first, rows)
         return self._cached[1]
+
+    def _read(self, first: int) -> list[dict[str, Any]]:
+        data = self._storage.read(_name(first))
+        try:
+            return pq.ParquetFile(pa.BufferReader(data)).read().to_pylist()
+        except (pa.ArrowInvalid, OSError) as error:  # training does not depend on them
+            logger.warning("%s is damaged, so counts as empty: %s", self._storage.url_of(_name(first)), error)
+            return []
 
     def _write(self, first: int) -> None:
         schema = pa.schema({"step": pa.int32()} | dict.fromkeys(sorted(self._columns), pa.float64()))

@@ -1,0 +1,34 @@
+"""Which ways of spreading a model over GPUs its shape does not allow."""
+
+from grpo_core.config import RunConfig
+from grpo_core.errors import InputError
+from grpo_core.models.shape import ModelShape
+
+
+def check_layout(config: RunConfig, shape: ModelShape, with_learners: bool = True) -> None:
+    problems = _learner_problems(config, shape) if with_learners else []
+    width, (heads, key_heads, mlp) = config.engines.vllm_tensor_parallel_size, shape.splits.values()
+    if heads % width or mlp % width or (key_heads % width and width % key_heads):  # vLLM copies key heads
+        problems.append(
+            f"vllm_tensor_parallel_size ({width}) must divide the model's num_attention_heads ({heads}) and "
+            f"intermediate_size ({mlp}), and divide or be a multiple of num_key_value_heads ({key_heads})."
+        )
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def _learner_problems(config: RunConfig, shape: ModelShape) -> list[str]:
+    learners = config.learners
+    tensor = ("tensor_parallel_size", learners.tensor_parallel_size)
+    both = ("tensor_parallel_size x sequence_parallel_size", learners.ranks_per_row)
+    needs = {"num_attention_heads": both, "num_key_value_heads": tensor, "intermediate_size": tensor}
+    problems = [
+        f"{setting} ({ranks}) must divide the model's {size} ({shape.splits[size]})."
+        for size, (setting, ranks) in needs.items()
+        if shape.splits[size] % ranks
+    ]
+    if shape.state_per_sample and learners.ranks_per_row > 1:
+        problems.append("tensor_parallel_size and sequence_parallel_size must be 1 for recurrent layers.")
+    if config.optimizer.use_peft and config.loss.ref_policy_update_freq:
+        problems.append("ref_policy_update_freq cannot go with use_peft, whose reference is frozen.")
+    return problems
