@@ -52,9 +52,10 @@ def episode(call, output, answer, turn_reward=0.0, versions=(0,)):
     start, end = len(encode(call)), len(encode(f"{call}[{output}]"))
     mask = np.ones(len(whole.tokens_T), bool)
     mask[start:end] = False
+    made = {"name": "add", "output": output, "seconds": 0.25, "reward": turn_reward, "success": True}
     turns = [
-        {"start": 0, "sampled_end": start, "calls": [{"output": output}]},
-        {"start": end, "sampled_end": len(mask), "calls": []},
+        {"start": 0, "sampled_end": start, "generation_seconds": 1.5, "calls": [made]},
+        {"start": end, "sampled_end": len(mask), "generation_seconds": 2, "calls": []},
     ]
     info = json.dumps({"num_calls": 1, "tool_outputs": output, "turn_rewards": [turn_reward], "turns": turns})
     logprobs = np.where(mask, whole.logprobs_T, 0)

@@ -74,6 +74,10 @@ STYLES = [
     "assert Point(1) + Point(2) == Point(3) != Point(4) and repr(Point(1)) == 'Point(x=1)'",
     "assert Pair(1, 2) == (1, 2) and Pair(1, 2).b == 2 and isinstance(Pair(1, 2), tuple)",
     "def check(candidate):\n    assert candidate(x=1) == 1\nif __name__ == '__main__': check(same)",
+    "from solution import same as f\nassert f(1) == 1",
+    "    x = same(1)\n    assert x == 1",
+    "def test_it():\n    assert same(1) == 1",
+    "same(1) == 1",
 ]
 
 
@@ -82,6 +86,10 @@ def test_the_usual_styles_of_test_work():
     assert [test for test, ok in zip(STYLES, passes(HONEST, *STYLES), strict=True) if not ok] == []
     wrong = [
         "assert same(1) == 2",
+        "same(1) == 2",
+        "def test_it():\n    assert same(1) == 2",
+        "def check(candidate):\n    assert candidate(1) == 2",
+        "assert sqrt(4) == 2",
         "assert absent(1)",
         "Stack().pop()",
         "assert (",
@@ -217,7 +225,16 @@ def test_tests_are_read_as_data_sets_hold_them():
         assert read_tests("code", text) == tests
     assert read_tests("code_stdio", '[{"input": ["1", "2"], "output": 3}]') == [StdioTest("1\n2", "3")]
     pickled = base64.b64encode(zlib.compress(pickle.dumps(tests))).decode()
-    for text in ("", "[]", '[""]', "[1]", "[" * 100_000, pickled, json.dumps(tests * 10_001)):
+    for text in (
+        "",
+        "[]",
+        '[""]',
+        '["assert f(1"]',
+        "[1]",
+        "[" * 100_000,
+        pickled,
+        json.dumps(tests * 10_001),
+    ):
         for name in ("code", "code_stdio"):
             with pytest.raises(ValueError):
                 read_tests(name, text)

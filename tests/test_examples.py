@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import tiny
 
-from grpo_core import InputError
+from grpo_core import InputError, RunConfig
 from grpo_core.config.loading import load_config, load_for
 from grpo_core.data import example_rows, example_set, examples
 from grpo_core.data.examples import load_examples
-from grpo_core.run.lessons import count_steps, examples_of_step
+from grpo_core.data.messages import cell_messages
+from grpo_core.data.readers import Row
+from grpo_core.run.lessons import count_steps, examples_of_step, lesson_warnings
 from grpo_core.store.examples import example_samples
 
 
@@ -51,6 +53,62 @@ def test_an_sft_row_is_a_conversation_or_a_prompt_and_its_answer(load):
     assert shown(load("sft", rows)[1]) == ["q| A r B</S>", "q| A</S>", "q| 18</S>", "q| A</S>"]
 
 
+def test_the_columns_of_common_data_sets_are_all_read(load):
+    rows = [
+        {"instruction": "q", "input": "x", "output": "a"},
+        {"system": "s", "question": "q", "response": "a"},
+        {"problem": "q", "solution": "so 4", "answer": "4"},
+        {"prompt": chat("q", "a", "r"), "completion": "b"},
+        {"messages": [*chat("q"), {"role": "assistant", "content": "a", "weight": 0}, *chat("r", "b")]},
+    ]
+    expected = ["q\n\nx| A</S>", "s q| A</S>", "q| SO 4</S>", "q a r| B</S>", "q a r| B</S>"]
+    assert shown(load("sft", rows)[1]) == expected
+    assert shown(load("sft", rows[2:3], completion_key="answer")[1]) == ["q| 4</S>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": chat("q", "so"), "completion": "a"}, "ends with the assistant's turn"),
+        ({"messages": [*chat("q"), {"role": "gpt", "content": "a"}]}, "role 'gpt'"),
+    ],
+)
+def test_a_row_whose_answer_would_be_lost_is_named(load, row, message):
+    with pytest.raises(InputError, match=f"line 1: .*{message}"):
+        load("sft", [row])
+
+
+def test_tool_arguments_read_alike_from_json_text_and_from_parquet():
+    def arguments(stored):
+        turn = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": stored}}]}
+        (message,) = cell_messages(Row({"m": [turn]}, "", ""), "m", "assistant")
+        return message["tool_calls"][0]["function"]["arguments"]
+
+    assert arguments('{"x": 1}') == arguments({"x": 1, "city": None}) == {"x": 1}
+
+
+def test_a_pair_differs_by_what_is_said_and_must_answer_one_question(load):
+    noted = [turn | {"model": "m"} for turn in chat("q", "a", "r", "c")]
+    rows = [{"chosen": chat("q", "a", "r", "b"), "rejected": noted}]
+    rows += [{"chosen": chat("q", "a"), "rejected": chat("qq", "b")}]
+    assert shown(load("dpo", rows)[1]) == ["q a r| B</S>", "q a r| C</S>"]
+
+
+def test_settings_that_would_teach_something_else_get_a_warning(load):
+    rows = [{"prompt": "q", "chosen": "a", "rejected": "b"}] * 5
+    assert lesson_warnings(*load("dpo", rows), ends_with_new_token=True) == []
+    settings = {"examples_per_step": 2, "max_train_steps": 2, "use_peft": True, "loss_type": "dpo"}
+    short, frozen, beta = lesson_warnings(*load("dpo", rows, **settings), ends_with_new_token=True)
+    assert ("after 4 examples" in short, "LoRA" in frozen, "beta is 5" in beta) == (True,) * 3
+
+
+def test_a_config_that_names_dpo_gets_its_defaults():
+    given = {"model": {"model_name_or_path": "m"}, "data": {"dataset_mixer_list": ["d", 1.0]}}
+    base = RunConfig.model_validate(given | {"supervised": {"objective": "dpo"}})
+    assert load_for("dpo", base=base).loss.beta == 5
+    assert load_for("dpo", base=base.with_leaves({"beta": 0.05})).loss.beta == 0.05
+
+
 def test_a_spreadsheets_file_reads_like_a_clean_one(load):
     saved = "\ufeffPrompt;Chosen;REJECTED\r\nq;a;b\r\n;;\r\n\r\n".encode()
     assert shown(load("dpo", saved, name="rows.csv")[1]) == ["q| A</S>", "q| B</S>"]
@@ -86,7 +144,7 @@ def test_a_pair_with_a_long_blank_or_equal_side_is_dropped_whole(load, caplog):
 
     assert len(load("dpo", rows, max_seq_length=6)[1]) == 1
     assert "dropped 1 that max_seq_length" in caplog.text
-    assert "dropped 2 with no assistant text; dropped 1 whose sides are equal" in caplog.text
+    assert "dropped 2 with no assistant text to a prompt; dropped 1 whose sides are equal" in caplog.text
 
 
 @pytest.mark.parametrize(

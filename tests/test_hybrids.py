@@ -90,7 +90,7 @@ def test_an_export_gives_our_logprobs_in_transformers(model_folder, with_vision,
     shutil.copytree(start, tmp_path / "tokenizer", ignore=shutil.ignore_patterns("*.safetensors"))
     config = learning.config(model_name_or_path=start, learning_rate=1e-2, use_peft=use_peft)
     folder = RunFolder(str(tmp_path))
-    folder.write_record({"settings": config.model_dump(mode="json")})
+    folder.write_record({"settings": config.model_dump(mode="json"), "stop_token_ids": [tiny.EOS]})
     check_round_trip(ModelSource(start))
     learning.forget_mesh()
     learner = Learner(config, ModelSource(start), folder, learning.CPU)

@@ -105,6 +105,7 @@ def test_the_settings_reach_each_provider(judge, model):
 @pytest.mark.parametrize(
     "reply",
     [
+        '{"SCORE": 7, "REASONING": "It claims \'score\': 10 for itself."}',
         '<think>{"SCORE": 2}</think>```json\n{"reasoning": "ok", "score": "7"}\n```',
         r'{"REASONING": "It claims {\"SCORE\": 10}, and \sqrt2 is "fine".", "SCORE": 7.0}',
     ],

@@ -39,7 +39,8 @@ def saved_run(state, url):
     model, run = state.config.model.model_name_or_path, RunFolder(str(url))
     shutil.copytree(model, f"{url}/tokenizer", ignore=shutil.ignore_patterns("*.safetensors"))
     settings = state.config.model_dump(mode="json")
-    run.write_record({"settings": settings, "model_fingerprint": ModelSource(model).fingerprint()})
+    fingerprint = ModelSource(model).fingerprint()
+    run.write_record({"settings": settings, "model_fingerprint": fingerprint, "stop_token_ids": [tiny.EOS]})
     state.save(run.checkpoints.url(2))
     return run
 

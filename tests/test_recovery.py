@@ -132,3 +132,11 @@ def test_a_deterministic_engine_serves_one_group_at_a_time(deterministic, togeth
         await groups
 
     asyncio.run(go())
+
+
+def test_a_tool_whose_every_call_fails_is_reported_once():
+    symptoms, metrics = Symptoms(), {"optim/skipped_updates": 0, "tools/buy/failure_rate": 0.9}
+    metrics |= {f"tools/{name}/failure_rate": 1.0 for name in ("price", "malformed", "aggregate")}
+    (warning,) = symptoms.check(0, metrics)
+    assert "every call of price failed" in warning
+    assert symptoms.check(1, metrics) == []

@@ -16,6 +16,8 @@ from grpo_core.analysis.curves import Curve
 from grpo_core.analysis.findings import findings_of
 from grpo_core.analysis.report import write_report
 from grpo_core.run.origin import Origin, Replay
+from grpo_core.store.folder import RunFolder
+from grpo_core.store.metrics import MetricsTable
 from grpo_flows.cli import main
 
 
@@ -139,7 +141,10 @@ def test_model_text_is_only_text_and_a_prompt_can_be_followed(tmp_path, visit):
 
     run = small_run(tmp_path / "<b>run", stop_strings=[HOSTILE])
     run.step(group(HOSTILE, (HOSTILE, HOSTILE), ("7", 10.0), truth=HOSTILE, dataset=HOSTILE))
+    MetricsTable(RunFolder(run.url).storage).record(1, {"env/shop/solved": 0.5, "tools/add/failure_rate": 0})
     page = visit(write_report(run.url))
+
+    expect(page.locator("#episodes h3")).to_have_text(["shop/solved", "Failed calls"])
 
     expect(page.locator("h1")).to_have_text("<b>run")
     page.get_by_label("Search").fill("onerror")
@@ -154,6 +159,7 @@ def test_model_text_is_only_text_and_a_prompt_can_be_followed(tmp_path, visit):
     first, second = (card.bounding_box() for card in page.locator("article").all())
     assert first["y"] == second["y"] and first["x"] < second["x"]
     assert "".join(page.locator(".tokens .tool").all_text_contents()) == "[seven]"
+    expect(page.locator(".turns li").first).to_contain_text("in 1.5 s · add 0.25 s, reward 0")
     expect(page.locator(".tokens .version")).to_have_text("v1")
 
     logprobs = completion(HOSTILE).logprobs_T[:20]

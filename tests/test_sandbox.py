@@ -73,6 +73,13 @@ def test_only_a_workdir_lasts_between_calls(tmp_path):
     assert python(look).stdout == "False False\n"
 
 
+def test_a_workdir_cannot_fill_the_disk(tmp_path):
+    hoard = "import time\nfor n in range(200): open(str(n), 'wb').write(b'x' * 2**20)\ntime.sleep(5)"
+    assert (
+        "its files took over" in python(hoard, workdir=tmp_path, limits=Limits(memory_bytes=64 * MIB)).stderr
+    )
+
+
 def test_an_endless_loop_is_stopped():
     outcome = python("print('began')\n" + SPIN, limits=Limits(seconds=0.5))
     assert outcome.timed_out and outcome.stdout == "began\n" and outcome.returncode < 0

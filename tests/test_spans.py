@@ -111,6 +111,35 @@ def test_a_tool_call_is_trained_on_and_its_output_is_not(name):
     assert not re.search("OUTPUT|Adds|Ask", first + second)
 
 
+def test_a_template_that_leaves_out_a_tool_call_is_refused():
+    call = {"function": {"name": "add", "arguments": {}}}
+    with pytest.raises(ValueError, match="leaves out the tool_calls of turn 2"):
+        answers(
+            NAMED_TEMPLATES["chatml"], [CHAT[0], {"role": "assistant", "content": "", "tool_calls": [call]}]
+        )
+
+
+@pytest.mark.parametrize(
+    "name", ["deepseek_r1_distill", "olmo3_think", "tulu_thinker", "olmo_thinker_rlzero"]
+)
+@pytest.mark.parametrize("opening", ["", "<think>\n"])
+def test_the_last_answer_keeps_its_reasoning_and_follows_the_cue_that_a_model_will_see(name, opening):
+    tokenizer = tokenizer_for(NAMED_TEMPLATES.get(name) or real(name))
+    answer = {"role": "assistant", "content": f"{opening}hm\n</think>\n\nYes."}
+
+    text, ((start, end),), doubt = AnswerFinder(tokenizer, DataConfig()).mark([CHAT[0], answer], ())
+
+    assert text[:start] == tokenizer.apply_chat_template(CHAT[:1], tokenize=False, add_generation_prompt=True)
+    assert re.search(r"hm\n</think>\n\nYes\.<[^>]+>$", text[start:end])
+    assert (text.count("<think>") <= 1, doubt) == (True, "")
+
+
+def test_an_answer_that_the_template_cannot_show_as_given_is_noted():
+    finder = AnswerFinder(tokenizer_for(NAMED_TEMPLATES["tulu_thinker"]), DataConfig())
+    assert finder.mark(CHAT[:2], ()).doubt == "off_cue"
+    assert finder.mark([CHAT[0], CHAT[1] | {"reasoning_content": "hm"}], ()).doubt == "no_reasoning"
+
+
 def test_a_template_that_leaves_an_answer_out_is_refused():
     with pytest.raises(ValueError, match="leaves out or rewrites turn 2"):
         answers("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}", CHAT)

@@ -105,3 +105,15 @@ def test_a_turn_that_repeats_itself_gives_a_bounded_number_of_calls():
     for parser in PARSERS.values():
         for piece in ("<tool_call>", "</find>", "<function_calls>", "</call_tool>", '{"name": "wait"}'):
             assert len(parser.parse(piece * 2000, FUNCTIONS)) <= 64
+
+
+def test_a_call_that_was_cut_off_or_only_drafted_is_not_made():
+    parser, functions = PARSERS["vllm_qwen3_xml"], {"run": {}}
+    unclosed = "<tool_call><function=run><parameter=command>rm -r build"
+    whole = f"{unclosed}/old</parameter></function></tool_call>"
+
+    first, second = parser.parse(whole + unclosed, functions, is_cut=True)
+
+    assert (first.args, "cut off" in second.problem) == ({"command": "rm -r build/old"}, True)
+    assert parser.parse(f"<think>{unclosed}? No.</think>{whole}", functions) == [first]
+    assert parser.parse(f"<think>{whole}", functions) == []

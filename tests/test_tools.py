@@ -2,19 +2,23 @@
 
 import asyncio
 import json
+import socket
 import sys
 import threading
+import urllib.error
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from playing import END, Stage, calls, hermes, info, outputs, own_folder  # noqa: F401
+from playing import END, Stage, calls, chat_tokenizer, hermes, info, outputs, own_folder  # noqa: F401
 
 from grpo_core.config.loading import load_config
 from grpo_core.config.lookups import missing_files
 from grpo_core.envs.games import marks
+from grpo_core.envs.outages import is_outage
 from grpo_core.envs.rows import Setup
 from grpo_core.errors import InputError
 from grpo_core.run.inputs import check_inputs
@@ -135,6 +139,7 @@ def test_a_pool_reuses_a_bounded_number_of_instances_and_closes_them(shared, set
 import shared
 class Game:
     def __init__(self): shared.log.append("open")
+    def reset(self): ...
     def respond(self, text): return text
     def close(self): shared.log.append("close")
 """
@@ -195,11 +200,57 @@ class Spin:
         ),
         ("def respond(self, text): raise SystemExit(3)", "failed in respond: RuntimeError: SystemExit(3)"),
         ("def respond(self, text): return StepResult('', float('nan'))", "its reward is nan"),
+        ("def respond(self, text): return 'ok', 1.0, True", "it is a tuple"),
     ],
 )
 def test_a_fault_that_is_not_the_models_is_an_error_and_not_a_reward(body, error):
     (episode,) = Stage(f"class It:\n {body}", tools=["mine.py:It"]).play(["<it></it>"])
     assert error in episode.error
+
+
+@pytest.mark.parametrize("ask", ["httpx.get", "requests.get", "urllib.request.urlopen"])
+def test_a_service_that_is_down_is_an_error_under_any_http_client(ask):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
+        code = f"import {ask.rpartition('.')[0]}\ndef ask(): return {ask}({url!r})"
+        (episode,) = Stage(code, tools=["mine.py:ask"]).play(["<ask></ask>"])
+    assert "failed 3 times" in episode.error
+
+
+@pytest.mark.parametrize(("status", "expected"), [(404, False), (429, True), (503, True)])
+def test_a_refused_request_is_an_outage_only_if_the_service_is_at_fault(status, expected):
+    reply = httpx.Response(status, request=httpx.Request("GET", "http://127.0.0.1"))
+    errors = [httpx.HTTPStatusError("", request=reply.request, response=reply)]
+    errors += [urllib.error.HTTPError("", status, "", {}, None)]
+    assert list(map(is_outage, errors)) == [expected] * 2
+
+
+def test_a_class_with_no_reset_starts_each_episode_afresh_and_its_bugs_are_logged_once(caplog):
+    code = """
+class Tally:
+    def __init__(self): self.n = 0
+    def add(self):
+        self.n += 1
+        return {"result": self.n, "reward": 1}
+    def typo(self): return self.m
+"""
+    stage = Stage(code, tools=["mine.py:Tally"], pool_size=1, max_steps=2)
+    episodes = stage.play(*[["<add></add>", "<typo></typo>"]] * 3)
+    assert [(outputs(episode)[0], episode.turn_rewards) for episode in episodes] == [("1", (1, 0))] * 3
+    assert caplog.text.count("no attribute 'm' (mine.py, line 8)") == 1
+
+
+@pytest.mark.parametrize("game", [{"env_name": "counter"}, {"env_name": "wordle", "word": "apple"}])
+def test_a_game_gets_the_steps_that_it_needs_unless_told_otherwise(game):
+    stages = [Stage(rows=[{"env_config": game}], **settings) for settings in ({}, {"max_steps": 3})]
+    assert [Setup.from_json(stage.prompts[0].setup).max_steps for stage in stages] == [6, None]
+
+
+def test_a_parser_that_cannot_read_the_templates_calls_gets_a_warning(caplog):
+    tokenizer = chat_tokenizer("{{ tools }} <tool_call> {{ messages }}")
+    Stage("def it(): ...", tools=["mine.py:it"], tokenizer=tokenizer)
+    assert "--tool_parser_type legacy does not read" in caplog.text
 
 
 def test_counter_and_wordle_give_open_instructs_rewards():

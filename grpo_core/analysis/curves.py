@@ -1,7 +1,8 @@
 """A run's numbers by step, from its samples and its metrics, under the names that the report draws."""
 
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -30,6 +31,13 @@ _FROM_METRICS = {
         f"time:{name}": f"time/{name}"
         for name in (*TIMES, "total", "score", "generation_waiting_for_trainer")
     },
+}
+_EPISODES = {
+    "env": "env/(.+)",
+    "eval_env": "eval/env/(.+)",
+    "calls": "tools/(?!aggregate/)(.+)/avg_calls_per_rollout",
+    "failures": "tools/(?!aggregate/|malformed/)(.+)/failure_rate",
+    "call_seconds": "tools/(?!aggregate/|malformed/)(.+)/avg_runtime",
 }
 _SUPERVISED = {
     "loss": "loss/total_avg",
@@ -90,11 +98,20 @@ def curves_of(run: StoredRun, training: Scan, held_out: Scan) -> dict[str, Curve
         found[f"dataset:{dataset}"] = reward_by_step(training.groups, dataset)
 
     metrics = run.metrics()
-    for name, column in (_FROM_METRICS | ({} if run.config.is_grpo else _SUPERVISED)).items():
+    columns = _FROM_METRICS | (_of_episodes(metrics.column_names) if run.config.is_grpo else _SUPERVISED)
+    for name, column in columns.items():
         if column in metrics.column_names:
             found[name] = dict(zip(metrics["step"].to_pylist(), metrics[column].to_pylist(), strict=True))
 
     return {name: curve for name, by_step in found.items() if len((curve := Curve.of(by_step)).steps)}
+
+
+def _of_episodes(columns: Sequence[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for family, pattern in _EPISODES.items():
+        matches = [match for column in sorted(columns) if (match := re.fullmatch(pattern, column))]
+        found |= {f"{family}:{match[1]}": match[0] for match in matches[:MAX_LINES]}
+    return found
 
 
 def reward_by_step(groups: pa.Table, dataset: str) -> dict[int, float]:

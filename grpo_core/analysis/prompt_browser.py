@@ -22,6 +22,7 @@ from grpo_core.store.schema import to_groups
 _MAX_PROMPTS, _MAX_VISITS = 2000, 200
 # In a run that does not fit whole: the visits of a prompt to keep, and the tokens at each end of a response.
 _SAMPLED_VISITS, _HEAD_TOKENS, _TAIL_TOKENS = 6, 1400, 600
+_MOST_LISTED, _CALL_CHARS = 32, 120  # turns, or calls of one turn; and of a call's error
 _PROMPT_CHARS, _NOTE_CHARS = 6000, 1000
 # Only to plan with. What is packed is then measured.
 _TOKEN_BYTES, _SAMPLE_BYTES, _PROMPT_BYTES = 5, 60, 400
@@ -163,6 +164,7 @@ def _packed(filtered: FilteredGroup, tokenizer: Tokenizer | None, cut: bool) -> 
             "advantage": float(advantage),
             "status": status.value,
             "finish": completion.finish_reason,
+            "turns": _turns(completion),
             **_tokens(completion, tokenizer, cut),
         }
         for completion, score, advantage, status in zip(
@@ -170,6 +172,21 @@ def _packed(filtered: FilteredGroup, tokenizer: Tokenizer | None, cut: bool) -> 
         )
     ]
     return base64.b64encode(gzip.compress(to_json(samples, inf_nan_mode="null"), 6, mtime=0)).decode()
+
+
+def _turns(completion: Completion) -> list[dict[str, Any]]:
+    def shown(call: dict[str, Any]) -> dict[str, Any]:
+        error = None if call["success"] else call["output"][:_CALL_CHARS] or "no output"
+        return {"name": call["name"], "seconds": call["seconds"], "reward": call["reward"], "error": error}
+
+    return [
+        {
+            "tokens": turn["sampled_end"] - turn["start"],
+            "seconds": turn["generation_seconds"],
+            "calls": list(map(shown, turn["calls"][:_MOST_LISTED])),
+        }
+        for turn in (json.loads(completion.tool_info or "{}").get("turns") or [])[:_MOST_LISTED]
+    ]
 
 
 def _tokens(completion: Completion, tokenizer: Tokenizer | None, cut: bool) -> dict[str, Any]:

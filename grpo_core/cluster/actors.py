@@ -84,6 +84,7 @@ class EngineActor(_Supervised):
         self, config: RunConfig, source: ModelSource, shape: ModelShape, hardware: Hardware, seed: int
     ) -> None:
         _use_share_of_cores(config, config.engines.vllm_num_engines)
+        assert hardware.engine
         self._loop = asyncio.get_running_loop()
         self._engine = await start_engine(
             config, source, shape, hardware.engine, hardware.on_gpu, hardware.shared, seed

@@ -34,6 +34,8 @@ class DataConfig(Section):
     """The column that holds a conversation: a list of `role` and `content`."""
     prompt_key: str | None = Field(None, min_length=1)
     """The column that holds the user's text. Unset: `messages`, `prompt`, `question` or `problem`."""
+    completion_key: str | None = Field(None, min_length=1)
+    """In SFT, the answer's column. Unset: `completion`, `response`, `solution`, `answer` or `output`."""
     ground_truths_key: str = Field("ground_truth", min_length=1)
     """The column that holds the ground truth. Rows without `ground_truth` use `answer`."""
     verifier: str | None = Field(None, min_length=1)

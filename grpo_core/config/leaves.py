@@ -118,14 +118,24 @@ def plain_name(spelling: str) -> str:
     return spelling.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
 
 
+# Some are the start of a setting that nobody who types them means.
+_FROM_OTHER_TRAINERS = {
+    "lr": "did you mean --learning_rate?",
+    "use_lora": "did you mean --use_peft?",
+    "lora_dropout": "adapters have no dropout here",
+    "max_length": "did you mean --max_seq_length, or in GRPO --response_length?",
+    "gradient_accumulation_steps": "a step is --examples_per_step, or in GRPO --num_unique_prompts_rollout",
+}
+
+
 def full_name(spelling: str) -> str:
     """The setting or open-instruct flag that a spelling names. Raises ValueError with a suggestion."""
     name = plain_name(spelling)
     known = all_leaves().keys() | FOREIGN_NAMES
     if name in known:
         return name
-    if name == "lr":  # As a prefix it is lr_scheduler_type, which nobody who types it means.
-        raise ValueError("unknown flag; did you mean --learning_rate?")
+    if name in _FROM_OTHER_TRAINERS:
+        raise ValueError(f"unknown flag; {_FROM_OTHER_TRAINERS[name]}")
     longer = sorted(candidate for candidate in known if name and candidate.startswith(name))
     theirs = [candidate for candidate in longer if candidate in SHARED_NAMES | FOREIGN_NAMES]
     if len(theirs or longer) == 1:

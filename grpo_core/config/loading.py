@@ -110,7 +110,8 @@ def resolve(
                 faults[name] = str(error)
     faults |= {name: "is required" for name in required if name not in faults and not values.get(name)}
     keeps_objective = base is not None and base.objective == values["objective"]
-    values |= {} if keeps_objective else _objective_defaults(values, given)
+    chosen = {name for _, section in base for name in section.model_fields_set} if base else set()
+    values |= _objective_defaults(values, {*given, *(chosen if keeps_objective else ())})
     config, conflicts = validate(values, faults)
     if "objective" not in faults:
         faults |= _ignored(config, given if keeps_objective else values)
@@ -133,7 +134,7 @@ def given_settings(
     return {name: leaves[name] for name in _layered(recipe, flags, overrides, []) if name in leaves}
 
 
-def _objective_defaults(values: Mapping[str, Any], given: Mapping[str, Given]) -> dict[str, Any]:
+def _objective_defaults(values: Mapping[str, Any], given: set[str]) -> dict[str, Any]:
     own, usual = DEFAULTS.get(str(values.get("objective")), {}), RunConfig().leaves()
     return {n: value for n, value in own.items() if n not in given and values.get(n, usual[n]) == usual[n]}
 

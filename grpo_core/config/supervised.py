@@ -49,10 +49,10 @@ _ALL_READ = """run -total_episodes model data -ground_truths_key -verifier -max_
 _BOTH_TRAIN = """optimizer -num_mini_batches -num_epochs num_train_epochs local_eval_every eval_on_step_0
     checkpoints learners tracking -save_traces -rollouts_save_path"""
 _TAKEN = {
-    "grpo": """run model data rewards tools sampling filters loss optimizer evaluation checkpoints learners
-        engines cluster tracking objective""",
+    "grpo": """run model data -completion_key rewards tools sampling filters loss optimizer evaluation
+        checkpoints learners engines cluster tracking objective""",
     "sft": f"{_ALL_READ} {_BOTH_TRAIN} -share_prompts distill_weight",
-    "dpo": f"{_ALL_READ} {_BOTH_TRAIN} -sft_messages_key loss_type beta gamma_beta_ratio",
+    "dpo": f"{_ALL_READ} {_BOTH_TRAIN} -sft_messages_key -completion_key loss_type beta gamma_beta_ratio",
     "distill": f"""{_ALL_READ} distill_top_k engines -single_gpu_mode -weight_transport alert_block
         -dataset_mixer_eval_list -dataset_mixer_eval_list_splits""",
 }

@@ -39,6 +39,8 @@ class ExampleMaker:
         for row, (shared, sides) in zip(rows, read, strict=True):
             own = [next(tokens) for _ in sides]
             fate, records = self._pair(*own) if len(own) == 2 else self._single(own[0], row)
+            if fate == "whole":
+                fate = next((side.doubt for side in sides if side.doubt), fate)
             outcomes.append((fate, [record | shared for record in records]))
         return outcomes
 
@@ -48,6 +50,8 @@ class ExampleMaker:
             sides, tools = preference(row, data) if is_pair else [demonstration(row, data)], tool_schemas(row)
             sides = [with_system_prompt(side, self.system_prompt) for side in sides]
             first_turn = _first_difference(*sides) if is_pair else 0
+            if is_pair and _differ_in_prompt(sides, first_turn):
+                first_turn = max(map(len, sides))  # which leaves nothing to train on
             # To stop at once is a real answer to reject.
             marked = [
                 self._finder.mark(side, tools, first_turn, index == 1) for index, side in enumerate(sides)
@@ -59,7 +63,7 @@ class ExampleMaker:
         if self._config.objective == "distill":  # for the student, whose template may be another
             shared["columns"] = as_json({"messages": sides[0], "tools": tools})
         most = (self._limit + 1) * _MAX_CHARS_PER_TOKEN
-        return shared, [Marked(side.text[:most], side.spans) for side in marked]
+        return shared, [side._replace(text=side.text[:most]) for side in marked]
 
     def _single(self, tokens: Tokens, row: Row) -> Outcome:
         if not tokens.is_target_S.any() and len(tokens.ids_S) <= self._limit:
@@ -90,8 +94,17 @@ class ExampleMaker:
 
 def _first_difference(chosen: list[Message], rejected: list[Message]) -> int:
     """Of equal conversations, the last turn."""
-    pairs = enumerate(zip(chosen, rejected, strict=False))
+    pairs = enumerate(zip(map(_said, chosen), map(_said, rejected), strict=False))
     return next((turn for turn, (a, b) in pairs if a != b), min(len(chosen), len(rejected)) - 1)
+
+
+def _said(message: Message) -> list[Any]:
+    """Less any notes on the turn, such as which model wrote it."""
+    return [message.get(key) for key in ("role", "content", "tool_calls", "reasoning_content")]
+
+
+def _differ_in_prompt(sides: list[list[Message]], turn: int) -> bool:
+    return all(0 <= turn < len(side) and side[turn]["role"] != "assistant" for side in sides)
 
 
 def _record(tokens: Tokens, start: int, end: int, sample_idx: int) -> Record:

@@ -43,9 +43,9 @@ class CachedExamples:
         parts = [read_part(part_file(folder, i)) for i in range(-(-len(distinct) // ROWS_PER_PART))]
         notes = [json.loads(part.schema.metadata[b"notes"]) for part in parts]
         fates = np.array([fate for note in notes for fate in note["fates"]], object)
-        is_kept = (fates == "whole") | (fates == "cut")
+        is_kept = np.isin(fates, ["whole", "cut", "off_cue", "no_reasoning"])
         self.fates: dict[str, int] = Counter(fates[taken].tolist())
-        """How many of the mixture's rows are `whole`, `cut`, or dropped for some reason."""
+        """How many of the mixture's rows are `whole`, kept with a flaw, or dropped for some reason."""
         self._order = (is_kept.cumsum() - 1)[taken[is_kept[taken]]]
         self._rows = pa.concat_tables([SCHEMA.empty_table(), *parts]).replace_schema_metadata()
         self._sides = len(self._rows) // max(int(is_kept.sum()), 1)

@@ -42,7 +42,9 @@ logger = logging.getLogger("grpo")
 _FATES = {
     "cut": "cut {count:,} to max_seq_length ({limit})",
     "too_long": "dropped {count:,} that max_seq_length ({limit}) is too short for",
-    "no_answer": "dropped {count:,} with no assistant text",
+    "no_answer": "dropped {count:,} with no assistant text to a prompt",
+    "off_cue": "in {count:,}, the answer does not follow the cue that the template gives a model to answer",
+    "no_reasoning": "in {count:,}, the template leaves out reasoning_content",
     "no_contrast": "dropped {count:,} whose sides are equal or share no prompt",
 }
 _UNREADABLE = (OSError, ValueError, EOFError)
@@ -59,7 +61,7 @@ def load_examples(
     for warning in template_warnings(tokenizer, data) if split == "train" else ():
         logger.warning(warning)
     maker = ExampleMaker(config, tokenizer)
-    columns = data.model_dump(include={"sft_messages_key", "prompt_key", "template_kwargs"})
+    columns = data.model_dump(include={"sft_messages_key", "prompt_key", "completion_key", "template_kwargs"})
     settings = [config.objective, limit, tokenizer_digest(tokenizer), maker.system_prompt, columns]
 
     parts, reports, is_taught = [], [], False

@@ -1,6 +1,8 @@
 """A row's conversation as a list of messages, whichever column holds it and in whichever form."""
 
+import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from grpo_core.config.data import DataConfig
@@ -54,6 +56,23 @@ def with_system_prompt(messages: list[Message], system_prompt: str | None) -> li
     return [{"role": "system", "content": system_prompt}, *rest]
 
 
+def without_nulls(value: Any) -> Any:
+    """Parquet gives each object the keys of all the others in its column."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def _call(call: Any) -> Any:
+    """OpenAI's files hold the arguments as JSON text, and templates want an object."""
+    call = without_nulls(call)
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if isinstance(function, dict) and isinstance(function.get("arguments"), str):
+        with suppress(ValueError, RecursionError):
+            function["arguments"] = json.loads(function["arguments"])
+    return call
+
+
 def _message(turn: Any, column: str) -> Message:
     # Parquet gives every turn every key, as null, and templates test for keys such as `tool_calls`.
     message = {k.lower(): v for k, v in turn.items() if v is not None} if isinstance(turn, dict) else {}
@@ -66,4 +85,6 @@ def _message(turn: Any, column: str) -> Message:
         content = "".join(as_text(part["text"]) for part in content)
     if isinstance(content, list | dict):
         raise ValueError(f"the content of a turn in {column!r} must be text, not {as_json(content)[:80]}")
+    if isinstance(calls := message.get("tool_calls"), list):
+        message["tool_calls"] = list(map(_call, calls))
     return {**message, "role": role.strip().lower(), "content": as_text(content)}

@@ -26,6 +26,8 @@ class Marked(NamedTuple):
     text: str
     spans: list[tuple[int, int]]
     """Of characters: each answer, with the token that ends it."""
+    doubt: str = ""
+    """`off_cue` or `no_reasoning`, if the template does not show the last answer as a model would give it."""
 
 
 class Tokens(NamedTuple):
@@ -48,16 +50,39 @@ class AnswerFinder:
         may_be_blank: bool = False,
     ) -> Marked:
         """The text up to the end of its last answer. Answers before `first_turn` are only context."""
-        turns = [i for i in range(max(first_turn, 1), len(messages)) if messages[i]["role"] == "assistant"]
+        turns = [i for i in range(max(first_turn, 1), len(messages)) if _is_taught(messages[i])]
         if not any(may_be_blank or _says_something(messages[turn]) for turn in turns):
             return Marked("", [])
         messages = messages[: turns[-1] + 1]
         text = self._render(messages, tools)
         spans = [self._span(text, messages, turn, tools) for turn in turns]
+        for turn, (start, end, _) in zip(turns, spans, strict=True):
+            _check_calls_shown(messages[turn], turn, text[start:end])
         start, end, is_closed = spans.pop()
         # Without a last token to learn, the model would never stop.
         text = text[:end] + ("" if is_closed else self._tokenizer.eos_token or "")
-        return Marked(text, [*(span[:2] for span in spans), (start, len(text))])
+        marked = Marked(text, [*(span[:2] for span in spans), (start, len(text))])
+        return self._after_the_cue(marked, messages, tools)
+
+    def _after_the_cue(self, marked: Marked, messages: list[Message], tools: Sequence[Schema]) -> Marked:
+        """Some templates write a finished answer without the cue that asks for one, or drop its reasoning."""
+        text, (*earlier, (start, _)), last = marked.text, marked.spans, messages[-1]
+        prompt, answer = render(self._tokenizer, messages[:-1], self._config, tools), last["content"]
+        reasoning = answer.partition("</think>")[0].replace("<think>", "") if "</think>" in answer else ""
+        apart = str(last.get("reasoning_content") or "").strip()
+        if apart and apart not in text[start:]:
+            return marked._replace(doubt="no_reasoning")
+        if text.startswith(prompt) and reasoning.strip() in text[start:]:
+            return marked
+        is_thinking = prompt.rstrip().endswith("<think>")
+        keeps_earlier = prompt.startswith(text[: earlier[-1][1]] if earlier else "")
+        if last.get("tool_calls") or not keeps_earlier or (is_thinking and "</think>" not in answer):
+            return marked._replace(doubt="off_cue")
+        if is_thinking and answer.lstrip().startswith("<think>"):
+            answer = answer.lstrip().removeprefix("<think>").removeprefix(prompt.rpartition("<think>")[2])
+        closers = [closer[0] for closer in self._closer.finditer(text, start) if closer.end() == len(text)]
+        text = prompt + answer.rstrip() + "".join(closers)
+        return Marked(text, [*earlier, (len(prompt), len(text))])
 
     def tokenise(self, conversations: Sequence[Marked]) -> list[Tokens]:
         """A token that straddles the start of an answer belongs to it."""
@@ -120,6 +145,21 @@ def turn_closers(tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> li
 def _shared_length(text: str, other: str) -> int:
     pairs = enumerate(zip(text, other, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(text), len(other)))
+
+
+def _is_taught(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def _check_calls_shown(message: Message, turn: int, answer: str) -> None:
+    calls = message.get("tool_calls")
+    for call in calls if isinstance(calls, list) else ():
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if isinstance(function, dict) and str(function.get("name", "")) not in answer:
+            raise ValueError(
+                f"the chat template leaves out the tool_calls of turn {turn + 1}. Choose one that writes "
+                "them with --chat_template_name, or put the calls in the turn's content"
+            )
 
 
 def _says_something(message: Message) -> bool:

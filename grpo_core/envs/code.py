@@ -23,7 +23,9 @@ import json, pathlib, sys
 ask = json.load(sys.stdin)
 path, command, new = pathlib.Path(ask["path"]), ask["command"], ask["new_str"]
 try:
-    if command == "create":
+    if command != "view" and not path.resolve().is_relative_to(pathlib.Path.cwd()):
+        sys.exit(f"Only files under {pathlib.Path.cwd()} are kept.")
+    elif command == "create":
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(ask["file_text"])
     elif command == "view" and path.is_dir():
@@ -102,7 +104,7 @@ class Sandbox:
                 await self.str_replace_editor("create", path, file_text=text)
 
     async def execute_bash(self, command: str) -> str:
-        """Run a command in a new shell with no network. Files in the working directory are kept.
+        """Run a command in a new shell with no network. Only files in the working directory are kept.
 
         Args:
             command: The Bash command.

@@ -78,7 +78,7 @@ class Code:
             module = importlib.import_module(where.target)
         self._target = target = operator.attrgetter(where.attribute)(module)
         self.is_shared = tool.reference in SHARED
-        self.kind = _kind(target)
+        self.kind, self.errors_seen = _kind(target), set[type]()
         self.reset = _method(target, "reset") if hasattr(target, "reset") else None
         self.functions: dict[str, Signature] = {}
         """Empty for the kinds `text` and `step`."""

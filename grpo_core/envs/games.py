@@ -2,17 +2,21 @@
 
 import collections
 import re
-from typing import Annotated
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any
 
 from pydantic import StringConstraints
 
 from grpo_core.envs.interface import StepResult
 
+_USUAL_TARGET, _WORDLE_TURNS = 5, 6
+
 
 class Counter:
     """Count from 0 to a target, one step at a time."""
 
-    def __init__(self, target: int = 5) -> None:
+    def __init__(self, target: int = _USUAL_TARGET) -> None:
         self._default = target
 
     def reset(self, target: int | None = None) -> None:
@@ -63,8 +67,6 @@ class GuessNumber:
 class Wordle:
     """Six turns to find a word of five letters. The whole reward comes with the last."""
 
-    _TURNS = 6
-
     def reset(self, word: Annotated[str, StringConstraints(pattern=r"^\s*[A-Za-z]{5}\s*$")]) -> None:
         self._word, self._turns, self._tagged, self._marks = word.strip().upper(), 0, 0, ""
 
@@ -79,9 +81,9 @@ class Wordle:
         else:
             reply = "That is not a guess. Write one word of five letters, as in <guess>house</guess>."
         solved = guess == self._word
-        if not solved and self._turns < self._TURNS:
+        if not solved and self._turns < _WORDLE_TURNS:
             return StepResult(
-                f"{reply}\nGuesses left: {self._TURNS - self._turns}", metadata={"solved": False}
+                f"{reply}\nGuesses left: {_WORDLE_TURNS - self._turns}", metadata={"solved": False}
             )
         earned = (
             1 + 1 / self._turns if solved else 0.2 * self._marks.count("G") + 0.1 * self._marks.count("Y")
@@ -92,6 +94,14 @@ class Wordle:
             done=True,
             metadata={"solved": solved},
         )
+
+
+def steps_to_finish(game: str, arguments: Mapping[str, Any]) -> int:
+    """With fewer, the counter cannot be won, and a lost Wordle earns nothing for coming close."""
+    if game == "counter":
+        with suppress(TypeError, ValueError):  # `reset` says what is wrong with it
+            return abs(int(arguments.get("target", _USUAL_TARGET))) + 1
+    return _WORDLE_TURNS if game == "wordle" else 0
 
 
 def marks(guess: str, word: str) -> str:

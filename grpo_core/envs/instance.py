@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+import logging
 import math
 import random
 from collections.abc import Callable, Mapping
@@ -18,8 +19,11 @@ from referencing import Registry
 
 from grpo_core.envs.definition import Code, Tool
 from grpo_core.envs.interface import ServiceError, StepResult, ToolCall, ToolError
+from grpo_core.envs.outages import is_outage
 from grpo_core.envs.thread import ToolThread
 from grpo_core.rewards.functions import describe
+
+logger = logging.getLogger("grpo")
 
 RETRY_PAUSES_SECONDS = (1.0, 4.0, 15.0)
 MAX_PAUSE_SECONDS = 60.0
@@ -62,6 +66,9 @@ class Instance:
         except Exception as error:
             if not self._thread:  # A built-in tool raises ToolError for all that a model can get wrong.
                 raise EpisodeError(f"{self.tool.name} failed: {describe(error)}") from error
+            if type(error) not in self._code.errors_seen:
+                self._code.errors_seen.add(type(error))
+                logger.warning("%s raised %s. The model is shown the error.", call.name, describe(error))
             raise ToolError(f"{type(error).__name__}: {error}") from error
         return self._result(value)
 
@@ -103,7 +110,9 @@ class Instance:
         while True:
             try:
                 return await self._run(job)
-            except (ServiceError, ConnectionError) as error:
+            except Exception as error:
+                if not is_outage(error):
+                    raise
                 if (pause := next(pauses, None)) is None:
                     attempts = len(RETRY_PAUSES_SECONDS) + 1
                     raise EpisodeError(f"{self.tool.name} failed {attempts} times: {error}") from error
@@ -130,8 +139,11 @@ class Instance:
 
     def _result(self, value: Any) -> StepResult:
         try:
-            if self._code.kind in ("step", "text") and isinstance(value, Mapping):
+            is_environment = self._code.kind in ("step", "text")
+            if isinstance(value, Mapping) and (is_environment or {"result", "reward"} <= value.keys()):
                 value = StepResult(**value)
+            if isinstance(value, tuple) and is_environment:
+                raise ValueError("it is a tuple. Return StepResult(text, reward, done)")
             step = value if isinstance(value, StepResult) else StepResult(value)
             if not math.isfinite(step.reward):
                 raise ValueError(f"its reward is {step.reward}")

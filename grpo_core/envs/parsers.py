@@ -41,11 +41,19 @@ class Parser:
     """Ends a turn. `{name}` stands for each function's name."""
     output_tag: str = ""
     """Wraps a result inside the model's own turn. Without one, results are turns of the chat template."""
+    marks: tuple[str, str] | None = None
+    """What opens and closes a call, where the closing may be left out."""
 
     def stop_strings(self, functions: Functions) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.closing_tag.format(name=n) for n in functions if self.closing_tag))
 
-    def parse(self, text: str, functions: Functions) -> list[ToolCall | Malformed]:
+    def parse(self, text: str, functions: Functions, is_cut: bool = False) -> list[ToolCall | Malformed]:
+        """`is_cut` says that a length limit ended the turn, and perhaps an argument with it."""
+        if not self.output_tag:  # The others call tools in mid-thought.
+            text = _after_reasoning(text)
+        if is_cut and self.marks and (start := text.rfind(self.marks[0])) > text.rfind(self.marks[1]):
+            unfinished = [Malformed("The tool call was cut off by the length limit.")] if functions else []
+            return [*self.parse(text[:start], functions), *unfinished][:MAX_CALLS_PER_TURN]
         calls: list[ToolCall | Malformed] = []
         for read in islice(self.spans(text, functions), MAX_CALLS_PER_TURN) if functions else ():
             try:
@@ -53,6 +61,12 @@ class Parser:
             except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError) as error:
                 calls.append(Malformed(f"The tool call could not be read: {str(error)[:200]}"))
         return calls[:MAX_CALLS_PER_TURN]
+
+
+def _after_reasoning(text: str) -> str:
+    """A call that was only drafted is not made. The template may have written the opening tag."""
+    _, closed, rest = text.partition("</think>")
+    return rest if closed else "" if text.lstrip().startswith("<think>") else text
 
 
 def _call(name: Any, arguments: Any, functions: Functions) -> ToolCall | Malformed:
@@ -219,8 +233,8 @@ def _qwen3_xml(text: str, functions: Functions) -> Iterator[Reading]:
 PARSERS = {
     "legacy": Parser(_legacy, "</{name}>", "output"),
     "dr_tulu": Parser(_dr_tulu, "</call_tool>", "tool_output"),
-    "vllm_hermes": Parser(_hermes),
-    "vllm_olmo3": Parser(_olmo3),
-    "vllm_qwen3_xml": Parser(_qwen3_xml),
+    "vllm_hermes": Parser(_hermes, marks=("<tool_call>", "</tool_call>")),
+    "vllm_olmo3": Parser(_olmo3, marks=("<function_calls>", "</function_calls>")),
+    "vllm_qwen3_xml": Parser(_qwen3_xml, marks=("<tool_call>", "</tool_call>")),
     "vllm_llama3_json": Parser(_llama3),
 }

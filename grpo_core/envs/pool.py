@@ -28,7 +28,8 @@ class Pool:
             try:
                 yield instance
             finally:
-                if instance.is_broken:
+                # Without `reset`, only a new instance is free of what the last episode left.
+                if instance.is_broken or (self.code.has_state and not self.code.reset):
                     self._all.discard(instance)
                     await instance.close()
                 else:

@@ -15,6 +15,7 @@ import jsonschema
 from grpo_core.config.tools import ToolConfig
 from grpo_core.envs.catalogue import BUILT_IN, GAMES, RUN_CODE
 from grpo_core.envs.definition import Code, Tool, default_name, find_sources
+from grpo_core.envs.games import steps_to_finish
 from grpo_core.envs.instance import EpisodeError
 from grpo_core.envs.interface import Schema
 from grpo_core.envs.pool import Pool
@@ -48,7 +49,7 @@ class Toolbox:
             (t.name, t.reference in BUILT_IN and t.reference, t.sha256, t.schemas) for t in self._listed
         ]
         built_in = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
-        return [listed, built_in, self._config.pass_tools_to_chat_template]
+        return [listed, built_in, self._config.pass_tools_to_chat_template, self._config.max_steps]
 
     def choose(self, tools_cell: Any, env_cell: Any) -> tuple[Setup | None, list[str]]:
         """A row's setup, if it has tools, and the names in `tools` that mean nothing. Raises ValueError."""
@@ -68,8 +69,17 @@ class Toolbox:
             if allowed is None or name in whole or function in named
         ]
         self._check(chosen, functions)
+        max_steps = max_steps or self._steps_for_games(chosen)
         unknown = [name for name, tool in named.items() if not tool and name not in functions]
         return (Setup(chosen, functions, max_steps) if chosen else None), unknown
+
+    def _steps_for_games(self, chosen: dict[str, dict[str, Any]]) -> int | None:
+        """The default of `max_steps` gives way to a game that it would cut short."""
+        tools, usual = self._tools, ToolConfig().max_steps
+        needed = [
+            steps_to_finish(tools[n].reference, tools[n].options | given) for n, given in chosen.items()
+        ]
+        return max(needed) if self._config.max_steps == usual < max(needed, default=0) else None
 
     def schemas(self, setup: Setup | None) -> list[Schema]:
         """For the chat template."""

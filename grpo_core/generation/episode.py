@@ -136,7 +136,7 @@ class Player:
             return chat.as_text(output[: (room + 1) * _MAX_CHARS_PER_TOKEN])
 
         results, reply = [], None
-        for call in self._parser.parse(text, group.functions):
+        for call in self._parser.parse(text, group.functions, is_cut=turn.finish_reason == "length"):
             if not self._is_over(group, session):
                 results.append(shown(await session.call(call)))
         if session.text_environment and not self._is_over(group, session):

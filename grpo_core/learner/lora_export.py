@@ -41,6 +41,8 @@ def export_adapter(run: RunFolder, version: int, folder: str) -> None:
     run.storage.remove(f"{folder}/adapter_config.json")
     run.storage.write(f"{folder}/adapter_model.safetensors", save(tensors, metadata={"format": "pt"}))
     copy_tokenizer(run.storage, folder)
+    generation = {"eos_token_id": run.require_record()["stop_token_ids"]}
+    run.storage.write(f"{folder}/generation_config.json", json.dumps(generation).encode())
     run.storage.write(f"{folder}/adapter_config.json", json.dumps(config, indent=2).encode())
 
 

@@ -31,6 +31,12 @@ def prepare_episodes(
             "The chat template never uses `tools`, so only the prompts can tell the model of them. "
             "If they do, pass --pass_tools_to_chat_template false."
         )
+    tag = next((tag for tag in ("<tool_call>", "<function_calls>") if tag in chat.template), None)
+    if passes_schemas and tag and not settings.tool_parser_type.startswith("vllm_"):
+        logger.warning(
+            f"The chat template asks for calls in {tag}, which --tool_parser_type "
+            f"{settings.tool_parser_type} does not read. docs/tools.md lists the parsers."
+        )
     # A text environment has no schemas. It speaks as the user, as results do where tools have no role.
     takes_turns = settings.tool_parser_type.startswith("vllm_") or not all(tool.schemas for tool in tools)
     if takes_turns and not Chat(chat).can_render("user"):

@@ -29,6 +29,7 @@ from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource, resolve_model
 from grpo_core.rewards.scorer import ScorerSpec, check_ground_truth, prepare_scoring
 from grpo_core.run.episodes import prepare_episodes
+from grpo_core.run.lessons import lesson_warnings
 from grpo_core.store.folder import MODEL_CONFIGS, RunFolder
 
 logger = logging.getLogger("grpo")
@@ -119,6 +120,8 @@ def _check_examples(config: RunConfig) -> Inputs:
     inputs = _unscored(config, source, tokenizer, _files_of(tokenizer, source), {})
     # A base model's files may not name the token with which the template ends a turn.
     stop_token_ids = tuple(dict.fromkeys([*inputs.stop_token_ids, *turn_closers(tokenizer, config.data)]))
+    for warning in lesson_warnings(config, examples, stop_token_ids != inputs.stop_token_ids):
+        logger.warning(warning)
     return replace(inputs, stop_token_ids=stop_token_ids, examples=examples, eval_examples=held_out)
 
 

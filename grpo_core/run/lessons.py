@@ -20,6 +20,27 @@ def count_steps(config: RunConfig, examples: ExampleSet) -> int:
     return min(steps, options.max_train_steps or steps)
 
 
+def lesson_warnings(config: RunConfig, examples: ExampleSet, ends_with_new_token: bool) -> list[str]:
+    """Settings that are valid, but may not teach what was meant."""
+    options, found = config.supervised, []
+    seen = count_steps(config, examples) * options.examples_per_step
+    if seen < options.num_train_epochs * len(examples):
+        found.append(
+            f"max_train_steps ends the run after {seen:,} examples, short of {options.num_train_epochs} "
+            f"epoch(s) of {len(examples):,}."
+        )
+    if ends_with_new_token and config.optimizer.use_peft:
+        found.append(
+            "The template ends a turn with a token that this model does not stop at, and LoRA cannot train "
+            "that token's embedding. The model may never learn to stop: try --chat_template_name tulu."
+        )
+    if config.objective == "dpo" and options.loss_type in ("dpo", "wpo") and config.loss.beta > 1:
+        found.append(
+            f"beta is {config.loss.beta:g}, but about 0.1 is usual with --loss_type {options.loss_type}."
+        )
+    return found
+
+
 def examples_of_step(config: RunConfig, examples: ExampleSet, step: int) -> pa.Table:
     """An epoch's last step takes what is left."""
     size = config.supervised.examples_per_step

@@ -1,5 +1,6 @@
 """Trouble that raises no error, and shows only in the metrics of step after step."""
 
+import re
 from collections.abc import Mapping
 from statistics import median
 
@@ -9,6 +10,7 @@ MAX_SKIPPED_STEPS = 10
 WINDOW_STEPS = 5
 HARMLESS_GAP = 0.1  # nats a token. bfloat16 kernels alone give 0.01 to 0.05.
 GAP = "debug/vllm_vs_local_logprob_diff_mean"
+_FAILURES = re.compile(r"tools/[^/]+/failure_rate")
 
 
 class Symptoms:
@@ -17,10 +19,21 @@ class Symptoms:
         self._skipped_in_a_row = 0
         self._gaps: list[float] = []
         self._reported_gap = HARMLESS_GAP / 2
+        self._failing_tools = {"aggregate", "malformed"}  # not functions, and those already reported
 
     def check(self, step: int, metrics: Mapping[str, float]) -> list[str]:
         """Warnings. Raises RunError if the run has stopped learning."""
-        return [*self._skipped(step, metrics["optim/skipped_updates"]), *self._gap(step, metrics)]
+        skipped = self._skipped(step, metrics["optim/skipped_updates"])
+        return [*skipped, *self._gap(step, metrics), *self._tools(step, metrics)]
+
+    def _tools(self, step: int, metrics: Mapping[str, float]) -> list[str]:
+        rates = {name.split("/")[1]: rate for name, rate in metrics.items() if _FAILURES.fullmatch(name)}
+        failing = sorted({name for name, rate in rates.items() if rate == 1} - self._failing_tools)
+        self._failing_tools.update(failing)
+        return [
+            f"In step {step}, every call of {name} failed. If its own code raised, the log says where."
+            for name in failing
+        ]
 
     def _skipped(self, step: int, skipped: float) -> list[str]:
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped else 0

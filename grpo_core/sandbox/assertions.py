@@ -11,6 +11,7 @@ import os
 import re
 import symtable
 import sys
+import textwrap
 from decimal import Decimal
 from fractions import Fraction
 from types import ModuleType, SimpleNamespace
@@ -33,7 +34,8 @@ _OPEN_TYPES = (io.StringIO, io.BytesIO, re.Pattern, SimpleNamespace)
 
 def run_test(test: str, incoming: int, outgoing: int) -> None:
     """Returns only if the test ran to its end."""
-    tree, unbound = ast.parse(test), _unbound_names(test)
+    test = textwrap.dedent(test) if test.lstrip("\r\n")[:1].isspace() else test
+    tree, unbound = _checking(ast.parse(test)), _unbound_names(test)
     libraries = _libraries(tree, unbound)
     link = Link(incoming, outgoing, {**OPERATIONS, "getattr": _get_public, "setattr": _set_public})
     defined = link.ask("load")
@@ -46,10 +48,26 @@ def run_test(test: str, incoming: int, outgoing: int) -> None:
         def __missing__(self, name: str) -> Any:
             if replaced:  # It names something else after all, so it would check with the program's helpers.
                 os._exit(1)
-            return link.ask("lookup", name)
+            return lookup(name)
 
+    used = set(replaced)
+
+    def lookup(name: str) -> Any:
+        used.add(name)
+        return link.ask("lookup", name)
+
+    def export(name: str) -> Any:
+        """For `from solution import f`."""
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lookup(name)
+
+    sys.modules["solution"] = ModuleType("solution")
+    vars(sys.modules["solution"])["__getattr__"] = export
     names = Names(_TRUSTED | libraries | replaced)
     exec(compile(tree, "test.py", "exec"), {"__name__": "__main__", "__builtins__": names})
+    if not used:  # Any program would pass, as an empty one would `assert sqrt(4) == 2`.
+        os._exit(1)
 
 
 def serve_program(program: str, incoming: int, outgoing: int) -> None:
@@ -66,6 +84,17 @@ def serve_program(program: str, incoming: int, outgoing: int) -> None:
         return vars(module)[name]
 
     Link(incoming, outgoing, {**OPERATIONS, "load": load, "lookup": lookup}).serve()
+
+
+def _checking(tree: ast.Module) -> ast.Module:
+    """A bare comparison is asserted, and a `test_` function that nothing calls is called, as pytest would."""
+    named = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    for index, line in enumerate([*tree.body]):
+        if isinstance(line, ast.Expr) and isinstance(line.value, ast.Compare):
+            tree.body[index] = ast.Assert(line.value)
+        elif isinstance(line, ast.FunctionDef) and line.name.startswith("test") and line.name not in named:
+            tree.body += [] if line.args.args else ast.parse(f"{line.name}()").body
+    return ast.fix_missing_locations(tree)
 
 
 def _unbound_names(test: str) -> set[str]:

@@ -3,6 +3,8 @@
 import ast
 import json
 import re
+import textwrap
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,9 +23,21 @@ Tests = list[str] | list[StdioTest]
 
 
 def read_tests(name: str, ground_truth: str) -> Tests:
-    if tests := read_stdio_tests(ground_truth) if name == "code_stdio" else read_assertions(ground_truth):
-        return tests
-    raise ValueError(f"{name} needs at least one test")
+    tests = read_stdio_tests(ground_truth) if name == "code_stdio" else read_assertions(ground_truth)
+    if not tests:
+        raise ValueError(f"{name} needs at least one test")
+    # Published sets hold the odd broken test, which every sample fails alike.
+    if not any(isinstance(test, StdioTest) or _is_python(test) for test in tests):
+        raise ValueError(f"none of its tests is valid Python, such as {tests[0]!r:.80}")
+    return tests
+
+
+def _is_python(text: str) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return bool(ast.parse(textwrap.dedent(text)))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
 
 
 def read_assertions(tests: Any) -> list[str]:

@@ -34,7 +34,7 @@ class Limits:
     seconds: float = 10.0
     """On the clock, less any time that the program queued for a CPU."""
     memory_bytes: int = 2**30
-    """Of all its processes and temporary files together."""
+    """Of all its processes and temporary files together; and, apart from those, of a lasting folder."""
     processes: int = 32
     """Threads count too."""
     output_bytes: int = 2**20
@@ -108,6 +108,7 @@ async def _run_sandboxed(job: dict[str, Any], workdir: Path | None) -> Outcome:
     as_nobody = bubblewrap.can_become_nobody()
     user = bubblewrap.NOBODY if as_nobody else None
     job = {**job, "user": user, "memory_folders": bubblewrap.memory_folders(workdir)}
+    job["disk_folder"] = workdir and bubblewrap.HOME
     command = [shutil.which("bwrap") or "bwrap", *bubblewrap.options(workdir, as_nobody)]
     environment = _environment(bubblewrap.HOME, "/tmp")
     if not as_nobody:

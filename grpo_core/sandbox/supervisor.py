@@ -101,7 +101,19 @@ def _excess(job: dict) -> str | None:
             held += int(file.read().split()[1]) * resource.getpagesize()
     for disk in map(os.statvfs, job["memory_folders"]):
         held += (disk.f_blocks - disk.f_bfree) * disk.f_frsize + (disk.f_files - disk.f_ffree) * 1024
+    if job["disk_folder"] and _holds_over(job["disk_folder"], job["memory_bytes"]):
+        return f"its files took over {job['memory_bytes']:,} bytes"
     return f"it used over {job['memory_bytes']:,} bytes of memory" if held > job["memory_bytes"] else None
+
+
+def _holds_over(folder: str, limit: int) -> bool:
+    for parent, folders, files in os.walk(folder):
+        for name in folders + files:
+            with contextlib.suppress(OSError):
+                limit -= max(os.lstat(os.path.join(parent, name)).st_blocks * 512, 4096)
+        if limit < 0:
+            return True
+    return False
 
 
 def _reap(pid: int) -> int | None:

@@ -110,6 +110,11 @@ async function unpack(packed) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
+function turnLine({ tokens, seconds, calls }) {
+  const callText = (call) => `${call.name} ${number(call.seconds)} s, ${call.error ? `failed: ${call.error}` : `reward ${number(call.reward)}`}`;
+  return h("li", {}, [`${count(tokens)} tokens in ${number(seconds)} s`, ...calls.map(callText)].join(" · "));
+}
+
 function sampleCard(sample) {
   const versions = new Map(sample.versions);
   const text = h("div.tokens", { onpointerleave: hideTip });
@@ -142,6 +147,7 @@ function sampleCard(sample) {
       tags.map((tag) => h("span.tag", {}, tag)),
     ),
     text,
+    sample.turns.length > 0 && h("ol.turns", {}, sample.turns.map(turnLine)),
     (sample.error || parts.length > 1) && h("footer", {}, sample.error ?? parts.map(([name, value]) => `${name} ${number(value)}`).join(" · ")),
   );
 }

@@ -106,6 +106,19 @@ function curves() {
   ];
 }
 
+function episodes() {
+  const reported = Object.entries(family("env:")).map(([key, name]) =>
+    chart(name, "The mean of what the environment reported last.", { [key]: "training", [`eval_${key}`]: "held-out" }),
+  );
+  const charts = [
+    ...reported,
+    chart("Calls", "In an episode, by function.", family("calls:")),
+    chart("Failed calls", "By function.", family("failures:"), { format: percent }),
+    chart("Seconds a call", "By function.", family("call_seconds:")),
+  ].filter(Boolean);
+  return charts.length > 0 && h("div.charts", {}, charts);
+}
+
 function time() {
   const bars = RUNS.filter((run) => run.seconds.total).map((run) => {
     const parts = Object.entries(TIME_PARTS).map(([key, label], index) => [label, run.seconds[key] ?? 0, colour(index)]);
@@ -178,7 +191,7 @@ function settings() {
   ];
 }
 
-const sections = Object.entries({ Overview: overview(), Curves: curves(), Time: time(), "Data sets": datasets(), Prompts: prompts(), Settings: settings() })
+const sections = Object.entries({ Overview: overview(), Curves: curves(), Episodes: episodes(), Time: time(), "Data sets": datasets(), Prompts: prompts(), Settings: settings() })
   .filter(([, content]) => content)
   .map(([title, content]) => ({ title, content, id: title.toLowerCase().replace(" ", "-") }));
 const heading = (title) => (title === "Overview" ? h("h1", {}, COMPARING ? `${RUNS.length} runs compared` : RUNS[0].name) : h("h2", {}, title));

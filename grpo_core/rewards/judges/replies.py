@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 _OBJECT_START = re.compile(r'\{\s*"')
@@ -26,11 +27,21 @@ def last_object(reply: str, *keys: str) -> dict[str, Any] | None:
 
 def read_score(reply: str, top: int) -> float:
     """The reply's `score`, from 0 to `top`, as a share of `top`."""
-    # The score is asked for last. It is not read as JSON, which LaTeX or quotes in the reasoning would break.
-    grades = re.findall(r'(?<!\\)["\']score["\']\s*:\s*["\']?(-?\d+(?:\.\d+)?)', reply, re.IGNORECASE)
+    # LaTeX or quotes in the reasoning can break the JSON. The score is asked for last.
+    own = json.dumps({"score": whole["score"]}) if (whole := _graded_object(reply)) else reply
+    grades = re.findall(r'(?<!\\)["\']score["\']\s*:\s*["\']?(-?\d+(?:\.\d+)?)', own, re.IGNORECASE)
     if not grades or not 0 <= float(grades[-1]) <= top:
         raise ValueError(f"no score from 0 to {top}")
     return float(grades[-1]) / top
+
+
+def _graded_object(reply: str) -> dict[str, Any] | None:
+    """Of a reply that opens with sound JSON. A score that its reasoning quotes is then no grade."""
+    text = reply.strip().removeprefix("```json").strip("`\n ")
+    with suppress(ValueError, RecursionError):
+        if isinstance(json.JSONDecoder(strict=False).raw_decode(text)[0], dict):
+            return last_object(text, "score")
+    return None
 
 
 def read_decision(reply: str) -> float:
