@@ -87,9 +87,17 @@ def summarise(rows: list[dict[str, float]]) -> dict[str, Any]:
         "trained_per_second": trained,
         "sampled_per_second": sampled,
         "seconds": {name: total(f"time/{name}") / len(rows) for name in TIMES},
+        # What the engines and the learner themselves do not account for: Prefect, Ray, scoring and the store.
+        # It means that only in a synchronous run, where nothing overlaps.
+        "unaccounted_share": 1 - sum(map(_working_seconds, rows)) / total("time/total"),
         "logprob_gap": fmean(row["debug/vllm_vs_local_logprob_diff_mean"] for row in rows),
         **{name: total(name) / len(rows) for name in GAUGES if name in rows[0]},
     }
+
+
+def _working_seconds(row: dict[str, float]) -> float:
+    learner = row["learner_loss_tokens"] / row["learner_tokens_per_second_step"]
+    return row["time/group_generation_max"] + learner + row["time/weight_sync"]
 
 
 def run_trl(name: str, scratch: Path, options: dict[str, Any]) -> dict[str, Any]:
