@@ -96,12 +96,6 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished(
     page.goto("about:blank")
 
     (driver,) = prefect_server.find("prefect.engine")
-    (server,) = prefect_server.find("server start")
-    server.kill()
-    wait_until(lambda: prefect_server.find("server start") not in ([], [server]) and answers(f"{api}/health"))
-    reaches("RUNNING")
-    assert prefect_server.find("prefect.engine") == [driver]
-
     driver.kill()
     reaches("CRASHED")
     wait_until(lambda: "watched has crashed" in alerts, 120)
@@ -110,6 +104,13 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished(
     reaches("RUNNING")
     page.goto("about:blank")
     wait_until(waiting.exists)
+
+    (driver,) = prefect_server.find("prefect.engine")
+    (server,) = prefect_server.find("server start")
+    server.kill()
+    wait_until(lambda: prefect_server.find("server start") not in ([], [server]) and answers(f"{api}/health"))
+    reaches("RUNNING")
+    assert prefect_server.find("prefect.engine") == [driver]
 
     press("Cancel")
     reaches("CANCELLED")
