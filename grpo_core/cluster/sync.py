@@ -62,7 +62,7 @@ class WeightSync:
             what = f"the sync of policy version {version}"
             _on_each(engines, what, "begin_update", self._drain)
             self._send(what, learner, engines, version)
-            self._progress |= _on_each(engines, what, "finish_update", version)
+            self._progress = self._progress | _on_each(engines, what, "finish_update", version)
             self._sampling.serve(engines)
 
     def _send(self, what: str, learner: Crew, engines: list[Crew], version: int) -> None:
