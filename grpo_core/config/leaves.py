@@ -123,7 +123,6 @@ _FROM_OTHER_TRAINERS = {
     "lr": "did you mean --learning_rate?",
     "use_lora": "did you mean --use_peft?",
     "lora_dropout": "adapters have no dropout here",
-    "max_length": "did you mean --max_seq_length, or in GRPO --response_length?",
     "gradient_accumulation_steps": "a step is --examples_per_step, or in GRPO --num_unique_prompts_rollout",
 }
 

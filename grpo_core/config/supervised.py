@@ -63,6 +63,7 @@ _INSTEAD = {
     "num_unique_prompts_rollout": "examples_per_step",
     "max_prompt_token_length": "max_seq_length",
     "response_length": "max_seq_length",
+    "max_length_verifier_max_length": "max_seq_length",  # which `--max_length` is short for
     "loss_fn": "loss_type",
 }
 
