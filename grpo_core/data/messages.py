@@ -63,11 +63,16 @@ def without_nulls(value: Any) -> Any:
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
+def function_of(call: Any) -> dict[str, Any]:
+    """The object with a tool call's name and arguments, wrapped or not. Empty if it has none."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    return function if isinstance(function, dict) else {}
+
+
 def _call(call: Any) -> Any:
     """OpenAI's files hold the arguments as JSON text, and templates want an object."""
-    call = without_nulls(call)
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if isinstance(function, dict) and isinstance(function.get("arguments"), str):
+    function = function_of(call := without_nulls(call))
+    if isinstance(function.get("arguments"), str):
         with suppress(ValueError, RecursionError):
             function["arguments"] = json.loads(function["arguments"])
     return call

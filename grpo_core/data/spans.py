@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grpo_core.config.data import DataConfig
-from grpo_core.data.messages import Message
+from grpo_core.data.messages import Message, function_of
 from grpo_core.data.templates import render
 from grpo_core.envs.interface import Schema
 
@@ -154,8 +154,7 @@ def _is_taught(message: Message) -> bool:
 def _check_calls_shown(message: Message, turn: int, answer: str) -> None:
     calls = message.get("tool_calls")
     for call in calls if isinstance(calls, list) else ():
-        function = call.get("function", call) if isinstance(call, dict) else None
-        if isinstance(function, dict) and str(function.get("name", "")) not in answer:
+        if str(function_of(call).get("name", "")) not in answer:
             raise ValueError(
                 f"the chat template leaves out the tool_calls of turn {turn + 1}. Choose one that writes "
                 "them with --chat_template_name, or put the calls in the turn's content"

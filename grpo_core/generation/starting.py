@@ -32,7 +32,7 @@ async def start_engine(
         source.trust_remote_code,
         config.engines.deterministic,
         config.supervised.distill_top_k if config.objective == "distill" else 0,
-        bool(shape.state_per_sample),
+        shape.is_recurrent,
     )
     if kind == "builtin":
         from grpo_core.generation.builtin import BuiltinEngine

@@ -27,7 +27,7 @@ def _learner_problems(config: RunConfig, shape: ModelShape) -> list[str]:
         for size, (setting, ranks) in needs.items()
         if shape.splits[size] % ranks
     ]
-    if shape.state_per_sample and learners.ranks_per_row > 1:
+    if shape.is_recurrent and learners.ranks_per_row > 1:
         problems.append("tensor_parallel_size and sequence_parallel_size must be 1 for recurrent layers.")
     if config.optimizer.use_peft and config.loss.ref_policy_update_freq:
         problems.append("ref_policy_update_freq cannot go with use_peft, whose reference is frozen.")

@@ -25,6 +25,10 @@ class ModelShape:
     splits: dict[str, int] = field(default_factory=dict)
     """What parallel ranks divide between them, by its name in config.json."""
 
+    @property
+    def is_recurrent(self) -> bool:
+        return self.state_per_sample > 0
+
     def adapter_parameters(self, options: OptimizerConfig) -> int:
         return options.lora_r * sum(
             self.adapter_widths.get(name, 0) for name in set(options.lora_target_modules)

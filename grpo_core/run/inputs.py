@@ -159,7 +159,7 @@ def _check_weights(config: RunConfig, source: ModelSource, trains: bool) -> Mode
     from grpo_core.learner.conversion import check_round_trip
 
     check_round_trip(source)
-    if shape.state_per_sample and config.learners.share_prompts and config.objective != "sft":
+    if shape.is_recurrent and config.learners.share_prompts and config.objective != "sft":
         logger.info("%s has recurrent layers, so share_prompts is off.", source.name)
     return shape
 
