@@ -8,6 +8,7 @@ from grpo_core.errors import InputError
 from grpo_core.rewards.trial import trial_failures
 from grpo_core.run.origin import Origin
 from grpo_core.run.setup import RunSetup, check_run
+from grpo_core.tracking.hub import check_token
 from grpo_tasks.base import run_task
 
 logger = logging.getLogger("grpo")
@@ -24,6 +25,8 @@ def prepare(config: RunConfig, origin: Origin | None = None) -> RunSetup:
         )
     for warning in config.data.warnings():
         logger.warning(warning)
+    if config.tracking.push_to_hub:
+        check_token()  # not in `check_run`, which may be called again: the Hub rations these requests
     setup = check_run(config, origin)
     if setup.is_finished:
         logger.info("%s has already finished its %d steps.", config.name, setup.stored_steps)

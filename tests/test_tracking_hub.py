@@ -16,9 +16,10 @@ from huggingface_hub import ModelCard, constants
 from grpo_core.config.loading import load_config
 from grpo_core.errors import InputError, RunError
 from grpo_core.tracking import hub as hub_module
-from grpo_core.tracking.hub import push_model
+from grpo_core.tracking.hub import check_token, push_model
 from grpo_core.tracking.model_card import model_card
 from grpo_core.tracking.trackers import check_tracking
+from grpo_tasks.prepare import prepare
 
 TOKEN = "hf_for_the_local_server"
 MODEL = {"config.json": b"{}", "model.safetensors": bytes(range(256)) * 9, "templates/tool.jinja": b"x"}
@@ -198,13 +199,13 @@ def test_start_up_names_what_a_push_would_lack(hub, monkeypatch):
 
 
 def test_start_up_tries_the_token_but_does_not_need_the_hub_to_answer(hub, monkeypatch):
-    config, hub.role, hub.troubles = pushing(hf_repo_id="maths"), "read", {"whoami": 429}
-    check_tracking(config)
+    hub.role, hub.troubles = "read", {"whoami": 429}
+    check_token()
     with pytest.raises(InputError, match="may only read"):
-        check_tracking(config)
+        prepare.fn(pushing(hf_repo_id="maths"))
     monkeypatch.setenv("HF_TOKEN", "hf_revoked")
     with pytest.raises(InputError, match=r"--push_to_hub: Invalid user token.*HF_TOKEN"):
-        check_tracking(config)
+        check_token()
 
 
 def test_text_from_users_stays_text_in_the_card():

@@ -96,8 +96,7 @@ class SamplerActor(Supervised):
     ) -> None:
         self._config, self._stop_token_ids, self._folder = config, stop_token_ids, folder
         self._player = Player(episodes)
-        outstanding = (config.sampling.async_steps + 1) * config.sampling.num_unique_prompts_rollout
-        share = math.ceil(outstanding / config.engines.vllm_num_engines)
+        share = math.ceil(config.groups_in_flight / config.engines.vllm_num_engines)
         self._producer = GroupProducer(play=self._player.play, groups_per_engine=share)
         self._sampler = Sampler(
             config, prompts, stop_token_ids, self._producer, folder.rollouts, reward_hashes

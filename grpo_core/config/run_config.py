@@ -151,6 +151,15 @@ class RunConfig(Section):
         return self.sampling.num_unique_prompts_rollout * self.sampling.num_samples_per_prompt_rollout
 
     @property
+    def groups_in_flight(self) -> int:
+        """The most that are being sampled, or waiting to be, at once."""
+        return (self.sampling.async_steps + 1) * self.sampling.num_unique_prompts_rollout
+
+    @property
+    def samples_in_flight(self) -> int:
+        return self.groups_in_flight * self.sampling.num_samples_per_prompt_rollout
+
+    @property
     def num_training_steps(self) -> int:
         """Except in GRPO, the run sets `total_episodes` itself, once it has counted its examples."""
         return self.run.total_episodes // self.samples_per_step

@@ -43,11 +43,9 @@ def engine_memory(shape: ModelShape, config: RunConfig, gpu_bytes: int | None, s
     asked = config.engines.vllm_gpu_memory_utilization
     value = _value_bytes(config, on_gpu=gpu_bytes is not None)
     longest = config.max_request_length
-    outstanding = (config.sampling.async_steps + 1) * config.samples_per_step
     fixed, least = _engine_parts(shape, config, value)
-    most = max(
-        outstanding * (longest * shape.cache_per_token * value + shape.state_per_sample), least, GIB // 4
-    )
+    per_sample = longest * shape.cache_per_token * value + shape.state_per_sample
+    most = max(config.samples_in_flight * per_sample, least, GIB // 4)
 
     def samples_in(cache: float) -> int:
         """vLLM will not start unless the cache has a state for every sample that it may decode."""

@@ -50,4 +50,4 @@ def prepare_episodes(
             "The chat template cannot render a second turn, which these tools need. "
             "Choose another with --chat_template_name."
         )
-    return EpisodeSpec(settings, tools, chat, (config.sampling.async_steps + 1) * config.samples_per_step)
+    return EpisodeSpec(settings, tools, chat, config.samples_in_flight)

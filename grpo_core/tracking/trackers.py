@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError
 from grpo_core.tracking.feed import Feed, Record, Tracker
-from grpo_core.tracking.hub import check_token, hub_problems
+from grpo_core.tracking.hub import hub_problems
 from grpo_core.tracking.tensorboard_events import TensorBoard
 from grpo_core.tracking.wandb_client import WeightsAndBiases
 
@@ -76,5 +76,3 @@ def check_tracking(config: RunConfig) -> None:
 
     if problems := tracking_problems(config) + trace_problems(config):
         raise InputError("\n".join(problems))
-    if config.tracking.push_to_hub:
-        check_token()
