@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
+from grpo_core.cpu_kernels import choose_cpu_kernels
 from grpo_core.generation.engine import Engine, EngineSpec, Request
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.tensor_names import tensor_in
@@ -46,6 +47,7 @@ class _Sequence:
 
 class BuiltinEngine(Engine):
     def __init__(self, spec: EngineSpec, device: torch.device) -> None:
+        choose_cpu_kernels()
         self._device = device
         trust = {"trust_remote_code": spec.trust_remote_code}
         self._model = AutoModelForCausalLM.from_pretrained(spec.model_folder, dtype=spec.dtype, **trust)

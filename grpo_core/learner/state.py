@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.state_dict import (
 
 from grpo_core.config import RunConfig
 from grpo_core.config.algorithm import OptimizerConfig
+from grpo_core.cpu_kernels import choose_cpu_kernels
 from grpo_core.learner.conversion import load_pretrained
 from grpo_core.learner.layout import layout_options
 from grpo_core.learner.lone_rank import LoneRank
@@ -35,6 +36,7 @@ class TrainState:
     """Needs the default process group. Every method is a collective."""
 
     def __init__(self, config: RunConfig, source: ModelSource, device: torch.device) -> None:
+        choose_cpu_kernels()
         self.config, self.device = config, device
         on_gpu = device.type == "cuda"
         compute = DType(config.dtype_name(on_gpu))
