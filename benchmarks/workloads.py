@@ -41,7 +41,7 @@ WORKLOADS = {
         *(32, 8, 256, 3072, 131),
         settings={"async_steps": 8, "pack_length": 6144},
         trl_micro_batch=4,
-        trl_tuning=LESS_WORK | {"vllm_enable_sleep_mode": True},
+        trl_tuning=LESS_WORK | {"vllm_gpu_memory_utilization": 0.25, "per_device_train_batch_size": 2},
         timed_steps=15,  # they end unevenly, as each waits for its longest answer
     ),
     "lora-7b": Workload(4, 4, 256, 256, 1, {"async_steps": 1, **LORA}, shape=OLMO_3_7B),
