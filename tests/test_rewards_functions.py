@@ -137,7 +137,7 @@ def test_the_hash_follows_the_file_and_what_it_imports(write):
         ("def brevity(sample): return 1", "", "no function 'reward'. It defines: brevity"),
         ("def reward(prompt, response): return 1", "", "must take one argument"),
         ("reward = 3", "", "must take one argument"),
-        ("def reward(completions, **kwargs): return [1]", "", "as in TRL"),
+        ("def reward(prompts, completions, **kwargs): return [1]", "", "as in TRL"),
         ("def gsm8k(sample): return 1", ":gsm8k", "already named 'gsm8k'"),
         ("", ":", "expected file.py, file.py:function or module:function"),
     ],
@@ -346,3 +346,24 @@ def test_a_trial_names_each_function_that_fails_on_the_first_row(tmp_path):
     (failure,) = trial_failures(spec, Prompt("id", None, (), (), '{"capital": "Rome", "n": 2}'), 2)
 
     assert "slip failed" in failure and "KeyError: 'capitol'" in failure and "columns capital, n" in failure
+
+
+def test_a_trial_warns_of_a_slow_function_and_does_not_run_the_users_script_again(tmp_path):
+    (tmp_path / "slow.py").write_text("import time\ndef reward(sample): time.sleep(60)")
+    script = """
+        from grpo_core.config.rewards import RewardConfig
+        from grpo_core.rewards.scorer import prepare_scoring
+        from grpo_core.rewards.trial import trial_failures
+        from grpo_core.rollouts import Prompt
+
+        with open("starts", "a") as starts:
+            starts.write("x")
+        config = RewardConfig(reward_functions=["slow.py"], reward_function_timeout=0.2)
+        print(trial_failures(prepare_scoring(config, [""], ""), Prompt("id", None, (), ()), 2))
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(script))
+
+    printed = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True)
+
+    assert "The reward slow took over 0.2 s" in printed
+    assert (tmp_path / "starts").read_text() == "x"

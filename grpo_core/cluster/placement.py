@@ -97,11 +97,9 @@ def reserve(
     if is_private and sum(bundles) > gpus:
         raise InputError(f"{wanted}, but this machine has {gpus}.")
     if is_private and sum(bundles) < gpus:
-        logger.warning(
-            "The run uses %d of %d GPUs. --num_learners_per_node and --vllm_num_engines set that.",
-            sum(bundles),
-            gpus,
-        )
+        flags = ["--num_learners_per_node"] * with_learners + ["--vllm_num_engines"] * with_engines
+        cause = "--single_gpu_mode" if hardware.shared else " and ".join(flags)
+        logger.warning("The run uses %d of %d GPUs. See %s.", sum(bundles), gpus, cause)
     group = placement_group([{"GPU": size} for size in bundles], strategy="PACK")
 
     def within(bundle: int, size: float) -> ActorOptions:

@@ -58,17 +58,7 @@ def find_function(reference: str, weight: float) -> RewardFunction:
         raise InputError(
             f"{where}: {target} has no function {attribute!r}. It defines: {', '.join(own) or 'none'}"
         ) from None
-    try:
-        (parameter,) = inspect.signature(function).bind(None).arguments
-    except (TypeError, ValueError):
-        raise InputError(
-            f"{where}: {attribute} must take one argument: `sample`, or `samples` for a whole group"
-        ) from None
-    if parameter == "completions":
-        raise InputError(
-            f"{where}: {attribute} takes `completions`, as in TRL. Here, take `samples`, and read each one's "
-            "`response` and `row`"
-        )
+    parameter = _only_argument(function, f"{where}: {attribute}")
 
     contents = [content for _, content in sorted(sources.files.items())]
     if not contents and module.__file__:  # An installed module, which every machine must have.
@@ -109,3 +99,17 @@ def describe(error: BaseException) -> str:
     ]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{place}"
+
+
+def _only_argument(function: Callable, what: str) -> str:
+    try:
+        signature = inspect.signature(function)
+        if "completions" not in signature.parameters:
+            (parameter,) = signature.bind(None).arguments
+            return parameter
+    except (TypeError, ValueError):
+        raise InputError(f"{what} must take one argument: `sample`, or `samples` for a whole group") from None
+    raise InputError(
+        f"{what} takes `completions`, as in TRL. Here, take `samples`, and read each one's "
+        "`response` and `row`"
+    )

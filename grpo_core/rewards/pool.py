@@ -12,7 +12,10 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing import spawn
+from multiprocessing.context import SpawnContext, SpawnProcess
 from typing import Any, TypeVar
+from unittest import mock
 
 from pebble import ProcessPool
 
@@ -20,6 +23,26 @@ T = TypeVar("T")
 
 _START_SECONDS = 600.0
 _ORPHAN_GRACE_SECONDS = 5.0
+
+_spawning = threading.Lock()
+_usual_inheritance = spawn.get_preparation_data
+
+
+class _Process(SpawnProcess):
+    """A spawned process would run its parent's script again, and that script may begin a training run."""
+
+    def start(self) -> None:
+        with _spawning, mock.patch.object(spawn, "get_preparation_data", self._inheritance):
+            super().start()
+
+    def _inheritance(self, name: str) -> dict[str, Any]:
+        """Another thread may be starting a process of its own meanwhile."""
+        facts = _usual_inheritance(name)
+        return {k: v for k, v in facts.items() if name != self.name or not k.startswith("init_main")}
+
+
+class _Context(SpawnContext):
+    Process = _Process
 
 
 class WorkerPool:
@@ -52,7 +75,7 @@ class WorkerPool:
             # pebble gives up for good when an idle worker is killed, as by the kernel when memory is short.
             if self._pool is None or not self._pool.active:
                 self._stop()
-                context: Any = multiprocessing.get_context("spawn")
+                context: Any = _Context()
                 self._pool = ProcessPool(self._size, 0, _start_worker, [self._warm_up], context)
             future = self._pool.schedule(_run, [seconds, function, args], timeout=seconds)
             self._running.add(future)

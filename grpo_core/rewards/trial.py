@@ -30,7 +30,12 @@ def trial_failures(spec: ScorerSpec, prompt: Prompt, group_size: int) -> list[st
                 first, *_ = await workers.apply(
                     function, [sample] * (group_size if function.per_group else 1)
                 )
-                if error := first.verdict.error:
+                if first.verdict.timed_out:
+                    failures.append(
+                        f"The reward {function.name} took over {limit:g} s on the first row. A call that "
+                        "takes longer than --reward_function_timeout scores 0."
+                    )
+                elif error := first.verdict.error:
                     failures.append(
                         f"The reward {function.name} failed on the first row and the response {RESPONSE!r}: "
                         f"{error}. That row has the columns {', '.join(row)}."
