@@ -151,6 +151,7 @@ def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemor
         logprobs_mode="processed_logprobs",
         generation_config="vllm",  # not the model's
         worker_extension_cls="grpo_core.generation.vllm_worker.WorkerExtension",
+        scheduler_cls="grpo_core.generation.vllm_scheduler.build",
         disable_log_stats=True,
         **_recurrent_options(spec),
     )

@@ -1,0 +1,56 @@
+"""CPU time for one decoding step of the reasoning workload, in vLLM's scheduler and in ours. Needs no GPU.
+
+python benchmarks/scheduler_time.py
+"""
+
+import gc
+import itertools
+import json
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+from transformers import LlamaConfig
+from vllm import envs
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from workloads import WORKLOADS
+
+from grpo_core.generation.vllm_scheduler import LeanAsyncScheduler
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from scheduling import Driver, vllm_config
+
+WORKLOAD = WORKLOADS["reasoning"]
+SAMPLES, BLOCKS = 326, 25_000  # about what an H100's cache holds beside the learner, and room for them
+WARM_UP, STEPS = 200, 600
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        LlamaConfig(max_position_embeddings=4096, architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+        config = vllm_config(folder, WORKLOAD.prompt_tokens + WORKLOAD.max_response_tokens)
+    drivers = {
+        "vllm": Driver(AsyncScheduler, config, BLOCKS),
+        "ours": Driver(LeanAsyncScheduler, config, BLOCKS),
+    }
+    envs.enable_envs_cache()  # as vLLM's engine process does
+    gc.freeze()
+    ids = itertools.count()
+    settings = {"max_tokens": WORKLOAD.max_response_tokens, "stop_token_ids": [*range(WORKLOAD.stop_tokens)]}
+    for step in range(WARM_UP + STEPS):
+        while len(drivers["vllm"].scheduler.requests) < SAMPLES:
+            prompt = random.choices(range(10_000), k=WORKLOAD.prompt_tokens)
+            for request_id in itertools.islice(ids, WORKLOAD.samples):
+                for driver in drivers.values():
+                    driver.add(str(request_id), prompt, **settings)
+        for driver in drivers.values():  # in turns, so that both meet the same noise
+            if step == WARM_UP:
+                driver.seconds = 0
+            driver.step()
+    milliseconds = {name: 1000 * driver.seconds / STEPS for name, driver in drivers.items()}
+    print(json.dumps({"milliseconds": milliseconds, "ratio": milliseconds["ours"] / milliseconds["vllm"]}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Our scheduler does what vLLM's own does, also when it runs ahead, which it never does on a CPU."""
+
+import random
+from collections import defaultdict
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def config(model_folder):
+    from scheduling import vllm_config
+
+    return vllm_config(model_folder("qwen2-tied"), max_length=256)
+
+
+def play(driver, seed):
+    """Groups of samples, some aborted, in a cache too small for them. Checks each token's slot."""
+    from scheduling import BLOCK
+    from vllm.v1.request import RequestStatus
+
+    rng, scheduler = random.Random(seed), driver.scheduler
+    for group in range(12):
+        prompt = rng.choices(range(100), k=rng.choice([1, 15, 16, 17, 40]))
+        for index in range(4):
+            stop = ["never"] if group % 4 == 3 else []
+            stop_ids = list(range(1000))
+            driver.add(
+                f"{group}-{index}", prompt, max_tokens=rng.randint(1, 120), stop=stop, stop_token_ids=stop_ids
+            )
+    tokens, logprobs, messages, ended = defaultdict(list), defaultdict(list), defaultdict(int), set()
+    preemptions = steps = 0
+    while scheduler.has_requests() or steps % 50:  # a few more, to hear of the last that finished
+        steps += 1
+        assert steps < 5000
+        if steps == 20:
+            scheduler.finish_requests(["0-0", "3-1", "11-2"], RequestStatus.FINISHED_ABORTED)
+        _, outputs = driver.step()
+        preemptions += any(request.num_preemptions for request in scheduler.running)
+        for request in scheduler.running:
+            last = (request.num_computed_tokens - 1) // BLOCK
+            assert all(ids[last] for ids in scheduler.kv_cache_manager.get_block_ids(request.request_id))
+        for output in outputs:
+            tokens[output.request_id] += output.new_token_ids
+            if output.new_logprobs is not None:
+                logprobs[output.request_id] += output.new_logprobs.logprobs[:, 0].tolist()
+                messages[output.request_id] += 1
+            if output.finish_reason is not None:
+                ended.add(output.request_id)
+    assert preemptions
+    assert scheduler.kv_cache_manager.usage == 0
+    return {name: (tokens[name], logprobs[name]) for name in ended - {"0-0", "3-1", "11-2"}}, messages
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize("ahead", [False, True])
+def test_samples_are_the_same_as_under_vllms_scheduler(config, ahead, window, seed):
+    from scheduling import Driver
+
+    from grpo_core.generation import vllm_scheduler as ours
+
+    plain = Driver(ours.AsyncScheduler if ahead else ours.Scheduler, config, 40, window)
+    expected, _ = play(plain, seed)
+    lean = Driver(ours.LeanAsyncScheduler if ahead else ours.LeanScheduler, config, 40, window)
+    samples, messages = play(lean, seed)
+
+    assert samples == expected and len(samples) == 45
+    for name, (tokens, logprobs) in samples.items():
+        assert logprobs == [-token for token in tokens]
+        has_stop_strings = int(name.split("-")[0]) % 4 == 3
+        assert messages[name] == (len(tokens) if has_stop_strings else 1)
+    assert not lean.scheduler._held and not lean.scheduler._streamed
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+def test_a_later_turn_reuses_the_blocks_of_an_earlier_response(config, ahead):
+    from scheduling import Driver
+
+    from grpo_core.generation import vllm_scheduler as ours
+
+    driver = Driver(ours.LeanAsyncScheduler if ahead else ours.LeanScheduler, config, 100)
+    driver.add("first", prompt := list(range(10)), max_tokens=40)
+    response = [token for _ in range(45) for output in driver.step()[1] for token in output.new_token_ids]
+    driver.add("second", [*prompt, *response, 7], max_tokens=1)
+
+    assert driver.step()[0].num_scheduled_tokens == {"second": 51 - 48}
