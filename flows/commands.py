@@ -22,12 +22,16 @@ class Command:
     """`--help` leaves out the settings that it does not take."""
 
 
+_DRY_RUN = ("--dry_run", "Check the model, data, rewards and tools, show the first prompt, and stop.")
+
+
 def _in_module(name: str) -> Callable[..., None]:
     return lambda subject, flags: import_module(f"grpo_flows.{name}").command(subject, flags)
 
 
 def _supervised(objective: str, summary: str) -> Command:
-    return Command("[RECIPE]", summary, partial(run_commands.supervised, objective), objective=objective)
+    run = partial(run_commands.supervised, objective)
+    return Command("[RECIPE]", summary, run, options=[_DRY_RUN], objective=objective)
 
 
 COMMANDS = {
@@ -36,6 +40,7 @@ COMMANDS = {
         "Train in output_dir/run_name, or resume the run that is there.",
         run_commands.train,
         options=[
+            _DRY_RUN,
             ("--from RUN", "Branch from this run, with its settings under the recipe and flags."),
             ("--step N", "With --from: how many of its steps to keep."),
         ],
@@ -45,7 +50,10 @@ COMMANDS = {
     "dpo": _supervised("dpo", "Train on pairs of a chosen and a rejected answer."),
     "distill": _supervised("distill", "Store a teacher's top-k logprobs of conversations, for `grpo sft`."),
     "resume": Command(
-        "RUN", "Resume the run at this path or URL, with its stored settings.", run_commands.resume
+        "RUN",
+        "Resume the run at this path or URL, with its stored settings.",
+        run_commands.resume,
+        options=[_DRY_RUN],
     ),
     "replay": Command(
         "RUN",
@@ -71,7 +79,21 @@ COMMANDS = {
         ],
     ),
     "eval": Command(
-        "MODEL [RECIPE]", "Measure pass@k of a model on dataset_mixer_eval_list.", run_commands.evaluate
+        "MODEL [RECIPE]",
+        "Measure pass@k of a model on dataset_mixer_eval_list.",
+        run_commands.evaluate,
+        (
+            "run",
+            "model",
+            "data",
+            "rewards",
+            "tools",
+            "sampling",
+            "evaluation",
+            "engines",
+            "cluster",
+            "tracking",
+        ),
     ),
     "score": Command(
         "FILE", "Score the responses in a file.", _in_module("score"), ("rewards", "data", "model")

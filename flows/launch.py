@@ -16,7 +16,7 @@ from prefect.exceptions import Abort
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import GrpoError, InputError, LeaseError, RunError, StorageError
-from grpo_core.run.deriving import changes_to, plan_branch, plan_replay
+from grpo_core.run.deriving import changes_to, plan_replay
 from grpo_core.run.evaluation import for_evaluation
 from grpo_core.run.origin import Origin
 from grpo_core.run.setup import check_is_run_or_unused, check_run
@@ -41,9 +41,7 @@ def launch_training(config: RunConfig) -> None:
         _show_results(folder)
 
 
-def launch_branch(source: str, step: int | None, recipe: str | None, flags: list[str]) -> None:
-    changes = changes_to(source, recipe, flags)
-    config, origin = plan_branch(source, step, changes)
+def launch_branch(config: RunConfig, origin: Origin, changes: dict[str, Any]) -> None:
     with _launched(config, origin) as folder:
         from grpo_flows.train import train
 

@@ -69,7 +69,7 @@ def _as_text(plan: dict[str, Any], config: RunConfig, needs: Needs, cluster: Clu
     hardware = [
         f"Learner GPUs  {needs.learner_gpus}{learner}",
         f"Engine GPUs   {needs.engine_gpus}{shared}{engine}",
-        f"Nodes         {needs.nodes}, of {cluster.gpus_per_node} GPUs",
+        f"Nodes         {needs.nodes}, if a node has {cluster.gpus_per_node} GPUs",
     ]
     lines = [
         f"Run folder    {plan['run_folder']}",

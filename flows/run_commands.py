@@ -1,38 +1,33 @@
 """The commands that start a flow. Each reads its settings before Prefect is imported, to fail quickly."""
 
+from grpo_core.config import RunConfig
 from grpo_core.config.loading import REQUIRED_TO_TRAIN, load_config, load_for
 from grpo_core.errors import InputError
 from grpo_flows.options import Options, take_subject
 
 
 def train(recipe: str | None, flags: list[str]) -> None:
-    options = Options("train")
+    options = _with_dry_run("train")
     options.add_argument("--from", dest="source")
     options.add_argument("--step", type=int)
-    branch, flags = options.parse_known_args(flags)
-    if branch.source is not None:
-        from grpo_flows.launch import launch_branch
-
-        launch_branch(branch.source, branch.step, recipe, flags)
-        return
-    if branch.step is not None:
+    own, flags = options.parse_known_args(flags)
+    if own.source is not None:
+        _branch(own.source, own.step, recipe, flags, own.dry_run)
+    elif own.step is not None:
         raise InputError("--step needs --from RUN: it says where to branch from that run.")
-    config = load_config(recipe, flags, required=REQUIRED_TO_TRAIN)
-    from grpo_flows.launch import launch_training
-
-    launch_training(config)
+    else:
+        _start(load_config(recipe, flags, required=REQUIRED_TO_TRAIN), own.dry_run)
 
 
 def supervised(objective: str, recipe: str | None, flags: list[str]) -> None:
-    config = load_for(objective, recipe, flags)
-    from grpo_flows.launch import launch_training
-
-    launch_training(config)
+    own, flags = _with_dry_run(objective).parse_known_args(flags)
+    _start(load_for(objective, recipe, flags), own.dry_run)
 
 
 def resume(run: str, flags: list[str]) -> None:
     from grpo_core.store.folder import RunFolder
 
+    own, flags = _with_dry_run("resume").parse_known_args(flags)
     folder = RunFolder(run)
     if "imported" in folder.require_record():
         raise InputError(f"{run} holds imported traces. To train on them, run `grpo replay`.")
@@ -42,9 +37,7 @@ def resume(run: str, flags: list[str]) -> None:
     config = load_config(None, flags, base=stored)
     if config.run_url != stored.run_url:
         raise InputError("--run_name and --output_dir cannot be changed by `grpo resume`: RUN gives both.")
-    from grpo_flows.launch import launch_training
-
-    launch_training(config)
+    _start(config, own.dry_run)
 
 
 def replay(run: str, flags: list[str]) -> None:
@@ -64,3 +57,35 @@ def evaluate(model: str, flags: list[str]) -> None:
     from grpo_flows.launch import launch_evaluation
 
     launch_evaluation(config)
+
+
+def _with_dry_run(command: str) -> Options:
+    options = Options(command)
+    options.add_argument("--dry_run", "--dry-run", action="store_true")
+    return options
+
+
+def _start(config: RunConfig, is_dry: bool) -> None:
+    if is_dry:
+        from grpo_flows.dry_run import dry_run
+
+        dry_run(config)
+    else:
+        from grpo_flows.launch import launch_training
+
+        launch_training(config)
+
+
+def _branch(source: str, step: int | None, recipe: str | None, flags: list[str], is_dry: bool) -> None:
+    from grpo_core.run.deriving import changes_to, plan_branch
+
+    changes = changes_to(source, recipe, flags)
+    config, origin = plan_branch(source, step, changes)
+    if is_dry:
+        from grpo_flows.dry_run import dry_run
+
+        dry_run(config, origin)
+    else:
+        from grpo_flows.launch import launch_branch
+
+        launch_branch(config, origin, changes)

@@ -5,10 +5,9 @@ from prefect.runtime import deployment
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError
-from grpo_core.rewards.trial import trial_failures
 from grpo_core.run.origin import Origin
-from grpo_core.run.setup import RunSetup, check_run
-from grpo_core.tracking.hub import check_token
+from grpo_core.run.preflight import preflight
+from grpo_core.run.setup import RunSetup
 from grpo_tasks.base import run_task
 
 logger = logging.getLogger("grpo")
@@ -23,15 +22,7 @@ def prepare(config: RunConfig, origin: Origin | None = None) -> RunSetup:
             f"output_dir {output_dir!r} is relative, and a worker deletes its working folder after each run. "
             "Give an absolute path or a URL."
         )
-    for warning in config.data.warnings():
-        logger.warning(warning)
-    if config.tracking.push_to_hub:
-        check_token()  # not in `check_run`, which may be called again: the Hub rations these requests
-    setup = check_run(config, origin)
+    setup = preflight(config, origin)
     if setup.is_finished:
         logger.info("%s has already finished its %d steps.", config.name, setup.stored_steps)
-    elif setup.inputs.prompts and not setup.stored_steps:
-        group_size = config.sampling.num_samples_per_prompt_rollout
-        for failure in trial_failures(setup.inputs.scoring, setup.inputs.prompts[0], group_size):
-            logger.warning(failure)
     return setup

@@ -23,6 +23,7 @@ from grpo_core.rewards.judges.kinds import KINDS
 from grpo_core.rewards.judges.library import count_tokens
 from grpo_core.rewards.judges.question import Question
 from grpo_core.rewards.scorer import check_ground_truth
+from grpo_core.rewards.trial import judge_failures
 from grpo_flows import score as score_command
 
 pytestmark = pytest.mark.slow
@@ -356,3 +357,17 @@ def test_grpo_score_runs_code_asks_judges_and_keeps_the_budget(judge, tmp_path, 
     with pytest.raises(RunError, match="llm_judge_budget"):
         score_command.run(str(tmp_path / "rows.jsonl"), config)
     assert [json.loads(line)["score"] for line in capfd.readouterr().out.splitlines()] == [0.5, 0.7]
+
+
+def test_each_judge_is_tried_once_at_the_start_and_only_a_refusal_stops_it(judge):
+    spec = prepare(["general-quality", "rubric"], **SETTINGS, rubric_judge_model=MODEL)
+    judge.script(says("O", "length"))
+    assert (judge_failures(spec), len(judge.requests)) == ([], 1)
+    judge.script(fails(503, "Still loading"))
+    (warning,) = judge_failures(spec)
+    assert "Still loading" in warning
+    for refusal in ("wrong key", "no credit"):
+        judge.script(FAILURES[refusal][0])
+        with pytest.raises(InputError, match="judge_model: a first request was refused") as caught:
+            judge_failures(spec)
+        assert KEY not in str(caught.value)

@@ -114,3 +114,14 @@ def test_one_calls_failure_does_not_end_the_others(server, failure):
 
     server.answer = answer
     assert connected(server, use) == "slow"
+
+
+def test_a_rate_limit_keeps_the_session_and_passes_on_its_wait(server):
+    server.answer = lambda text: Reply(b"Slow down", 429, {"Retry-After": "7"}) if text == "a" else text
+
+    async def use(connection):
+        with pytest.raises(ServiceError, match="429") as caught:
+            await say(connection, "a")
+        return caught.value.retry_after, await say(connection, "b")
+
+    assert (connected(server, use), server.opened) == ((7, "b"), 1)

@@ -19,7 +19,7 @@ from grpo_core.errors import InputError
 from grpo_core.rewards import in_workers
 from grpo_core.rewards.metrics import reward_metrics
 from grpo_core.rewards.scorer import prepare_scoring
-from grpo_core.rewards.trial import trial_failures
+from grpo_core.rewards.trial import function_failures
 from grpo_core.rollouts import Prompt
 
 pytestmark = pytest.mark.slow
@@ -343,7 +343,7 @@ def test_a_trial_names_each_function_that_fails_on_the_first_row(tmp_path):
     functions = [f"{tmp_path}/tried.py:{name}" for name in ("slip", "ranks")]
     spec = prepare_scoring(RewardConfig(reward_functions=functions), [""], "")
 
-    (failure,) = trial_failures(spec, Prompt("id", None, (), (), '{"capital": "Rome", "n": 2}'), 2)
+    (failure,) = function_failures(spec, Prompt("id", None, (), (), '{"capital": "Rome", "n": 2}'), 2)
 
     assert "slip failed" in failure and "KeyError: 'capitol'" in failure and "columns capital, n" in failure
 
@@ -353,13 +353,13 @@ def test_a_trial_warns_of_a_slow_function_and_does_not_run_the_users_script_agai
     script = """
         from grpo_core.config.rewards import RewardConfig
         from grpo_core.rewards.scorer import prepare_scoring
-        from grpo_core.rewards.trial import trial_failures
+        from grpo_core.rewards.trial import function_failures
         from grpo_core.rollouts import Prompt
 
         with open("starts", "a") as starts:
             starts.write("x")
         config = RewardConfig(reward_functions=["slow.py"], reward_function_timeout=0.2)
-        print(trial_failures(prepare_scoring(config, [""], ""), Prompt("id", None, (), ()), 2))
+        print(function_failures(prepare_scoring(config, [""], ""), Prompt("id", None, (), ()), 2))
     """
     (tmp_path / "script.py").write_text(textwrap.dedent(script))
 

@@ -425,3 +425,23 @@ def test_the_guides_environment_works_as_written():
     (episode,) = stage.play([hermes("price", shelf=4), hermes("price", shelf=2), hermes("buy", shelf=2)])
     assert outputs(episode) == ["The shelves are 1 to 3.", "2", "Bought."]
     assert episode.turn_rewards == (0, 0, 1)
+
+
+def test_a_rate_limit_spaces_all_episodes_calls_and_retries_outside_their_time_limit():
+    code = """
+import time
+TIMES = []
+def ask() -> list:
+    TIMES.append(time.monotonic())
+    if len(TIMES) == 1:
+        raise ServiceError("busy")
+    return TIMES
+"""
+    stage = Stage(code, tools=["mine.py:ask"], tool_rate_limits={"ask": 10}, tool_timeout=0.5, **HERMES)
+    started = time.monotonic()
+    played = stage.play(*[[hermes("ask"), END]] * 7)
+    assert all(call["success"] for one in played for call in calls(one))
+    times = max((json.loads(outputs(one)[0]) for one in played), key=len)
+    assert [moment - started >= index / 10 for index, moment in enumerate(times)] == [True] * 8
+    with pytest.raises(InputError, match=r"no tool is called aks.*: ask"):
+        Stage(code, tools=["mine.py:ask"], tool_rate_limits={"aks": 1}, **HERMES)

@@ -43,7 +43,7 @@ NOT_LEARNING = frozenset(
     | {"num_reward_workers", "reward_function_timeout", "verifier_timeout"}
     | {"code_api_url", "allow_unsandboxed_code"}
     | {"llm_judge_timeout", "llm_judge_max_concurrency", "llm_judge_prices", "llm_judge_budget"}
-    | {"max_error_share", "max_resample_factor", "pool_size", "tool_timeout"}
+    | {"max_error_share", "max_resample_factor", "pool_size", "tool_timeout", "tool_rate_limits"}
 )
 _PATHS = (
     "model_name_or_path",

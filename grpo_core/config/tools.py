@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
@@ -33,6 +33,8 @@ class ToolConfig(Section):
     """Episodes that may use one tool at the same time. Unset: all that are in flight, up to 1024."""
     tool_timeout: float = Field(120.0, gt=0, le=86400)
     """Seconds that one call of a tool or an environment may take."""
+    tool_rate_limits: dict[str, Annotated[float, Field(ge=0.001)]] = Field(default_factory=dict)
+    """The most calls a second to a tool, from all episodes, by the tool's name: `s2_search=1`."""
     mask_tool_use: bool = True
     """Keep the tokens that tools and environments wrote out of the loss."""
     pass_tools_to_chat_template: bool = True

@@ -19,6 +19,7 @@ from referencing import Registry
 
 from grpo_core.envs.definition import Code, Tool
 from grpo_core.envs.interface import ServiceError, StepResult, ToolCall, ToolError
+from grpo_core.envs.pace import Pace
 from grpo_core.envs.thread import ToolThread
 from grpo_core.outages import is_outage, wait_asked_by
 from grpo_core.rewards.functions import describe
@@ -34,8 +35,8 @@ class EpisodeError(Exception):
 
 
 class Instance:
-    def __init__(self, tool: Tool, code: Code, seconds: float) -> None:
-        self.tool, self._code, self._seconds = tool, code, seconds
+    def __init__(self, tool: Tool, code: Code, seconds: float, pace: Pace) -> None:
+        self.tool, self._code, self._seconds, self._pace = tool, code, seconds, pace
         self.is_broken = False
         """A call was cut short, so the object's state is unknown."""
         self._object: Any = None
@@ -55,12 +56,13 @@ class Instance:
 
     async def respond(self, text: str) -> StepResult:
         """Any text is a valid turn, so an exception here is the environment's fault."""
-        return self._result(await self._must("failed in respond", partial(self._object.respond, text)))
+        job = partial(self._object.respond, text)
+        return self._result(await self._must("failed in respond", job, is_paced=True))
 
     async def call(self, call: ToolCall) -> StepResult:
         """Raises ToolError or TimeoutError, whose message is for the model, or else EpisodeError."""
         try:
-            value = await self._with_retries(self._bind(call))
+            value = await self._with_retries(self._bind(call), is_paced=True)
         except (ToolError, TimeoutError, EpisodeError):
             raise
         except Exception as error:
@@ -96,18 +98,20 @@ class Instance:
         except ValueError as error:
             raise ToolError(f"Wrong arguments for {call.name}: {error}") from None
 
-    async def _must(self, failure: str, job: Callable[[], Any]) -> Any:
+    async def _must(self, failure: str, job: Callable[[], Any], is_paced: bool = False) -> Any:
         try:
-            return await self._with_retries(job)
+            return await self._with_retries(job, is_paced)
         except EpisodeError:
             raise
         except Exception as error:
             self.is_broken = True
             raise EpisodeError(f"{self.tool.name} {failure}: {describe(error)}") from error
 
-    async def _with_retries(self, job: Callable[[], Any]) -> Any:
+    async def _with_retries(self, job: Callable[[], Any], is_paced: bool) -> Any:
         pauses = iter(RETRY_PAUSES_SECONDS)
         while True:
+            if is_paced:
+                await self._pace.wait()  # outside the call's time limit
             try:
                 return await self._run(job)
             except Exception as error:

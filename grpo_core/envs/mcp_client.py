@@ -10,8 +10,10 @@ from typing import Any, Literal
 
 from grpo_core.envs.interface import Schema, ServiceError, ToolCall, ToolError
 from grpo_core.envs.service import MAX_REPLY_BYTES, Endpoint, Seconds, bearer, read_key
+from grpo_core.outages import retry_after
 
 try:
+    import httpx2  # The SDK's own HTTP library.
     from mcp import Client, MCPError, StdioServerParameters
     from mcp.client.sse import sse_client
     from mcp.client.stdio import stdio_client
@@ -22,6 +24,7 @@ except ImportError as error:
     raise ValueError("it needs the MCP SDK, 2.4 or later. Install grpo-flow[mcp]") from error
 
 _MAX_PAGES = 100
+_RATE_LIMITED = "HTTP 429: too many requests"
 
 
 class _Session:
@@ -40,7 +43,9 @@ class _Session:
         except Exception as error:  # The SDK passes on the errors of each transport as they are.
             if isinstance(error, MCPError) and error.code == INVALID_PARAMS:
                 raise ToolError(str(error)) from None
-            # Over HTTP no error proves a session alive: after a restart, many servers answer it with a 400.
+            if isinstance(cause := _cause(error), MCPError) and cause.message == _RATE_LIMITED:
+                raise ServiceError(f"its MCP server replied {_RATE_LIMITED}", cause.data) from None
+            # Over HTTP no other error proves a session alive: after a restart, many servers answer 400.
             self.is_retired |= not (is_process and self._is_running(error))
             raise ServiceError(f"its MCP server {_failure(error, seconds)}") from None
         finally:
@@ -75,9 +80,11 @@ class _Session:
 def _failure(error: BaseException, seconds: float) -> str:
     if isinstance(error, TimeoutError):
         return f"gave no reply within {seconds:g} s"
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
-    return f"failed: {type(error).__name__}: {error}"
+    return f"failed: {type(cause := _cause(error)).__name__}: {cause}"
+
+
+def _cause(error: BaseException) -> BaseException:
+    return _cause(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
 
 
 class Connection:
@@ -119,14 +126,24 @@ class Connection:
         return await self._sessions[-1].ask(request, self._seconds, self._is_process)
 
 
+class _HttpClient(httpx2.AsyncClient):
+    """The SDK drops a reply's status and headers, but passes on an error in its body."""
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        reply = await super().send(request, **options)
+        if reply.status_code != 429:
+            return reply
+        await reply.aclose()
+        error = {"code": 429, "message": _RATE_LIMITED, "data": retry_after(reply.headers)}
+        return httpx2.Response(429, json={"jsonrpc": "2.0", "id": None, "error": error}, request=request)
+
+
 @asynccontextmanager
 async def http_transport(url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
-    import httpx2  # The SDK's own HTTP library.
-
     # The tool's pool bounds the connections, and `Connection` the time.
     limits = httpx2.Limits(max_connections=None)
     async with (
-        httpx2.AsyncClient(headers=headers, timeout=None, limits=limits) as client,
+        _HttpClient(headers=headers, timeout=None, limits=limits) as client,
         # By default the SDK refuses a result over 1 MiB, and ends every call when one loses its connection.
         streamable_http_client(
             url, http_client=client, max_sse_event_size=MAX_REPLY_BYTES, keep_open_on_network_error=True

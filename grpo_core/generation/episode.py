@@ -64,7 +64,8 @@ class Player:
 
     def __init__(self, spec: EpisodeSpec) -> None:
         self._config, self._parser = spec.config, PARSERS[spec.config.tool_parser_type]
-        self._pools = {t.name: Pool(t, spec.pool_size(t), spec.config.tool_timeout) for t in spec.tools}
+        seconds, rates = spec.config.tool_timeout, spec.config.tool_rate_limits
+        self._pools = {t.name: Pool(t, spec.pool_size(t), seconds, rates.get(t.name)) for t in spec.tools}
         if spec.chat:
             self._chat = Chat(spec.chat)
 

@@ -1,10 +1,14 @@
-"""One call of each reward function before any model is loaded, so that a slip in it shows at once."""
+"""One call of each reward function and judge before any model is loaded, so that a slip shows at once."""
 
 import asyncio
 import json
+from collections.abc import Coroutine
 from contextlib import closing
 
+from grpo_core.errors import InputError
 from grpo_core.rewards.in_workers import WorkerRewards
+from grpo_core.rewards.judges.client import JudgeClient
+from grpo_core.rewards.outages import ServiceError
 from grpo_core.rewards.sample import TextSample
 from grpo_core.rewards.scorer import ScorerSpec
 from grpo_core.rollouts import Prompt
@@ -14,7 +18,7 @@ RESPONSE = "The answer is 1."
 MAX_SECONDS = 10.0
 
 
-def trial_failures(spec: ScorerSpec, prompt: Prompt, group_size: int) -> list[str]:
+def function_failures(spec: ScorerSpec, prompt: Prompt, group_size: int) -> list[str]:
     """For warnings only, since a function may fail on this made-up response and on no real one."""
     if not spec.functions:
         return []
@@ -42,4 +46,30 @@ def trial_failures(spec: ScorerSpec, prompt: Prompt, group_size: int) -> list[st
                     )
         return failures
 
-    return in_background("reward trial", lambda: asyncio.run(attempt())).result()  # a notebook has a loop
+    return _run(attempt())
+
+
+def judge_failures(spec: ScorerSpec) -> list[str]:
+    """Raises InputError for a key or model that is refused. A judge that is down may yet come up."""
+    if not spec.judges:
+        return []
+    limit = min(spec.config.llm_judge_timeout, MAX_SECONDS)
+    # OpenAI takes no limit below 16 tokens.
+    config = spec.config.model_copy(update={"llm_judge_max_tokens": 16, "llm_judge_timeout": limit})
+
+    async def attempt() -> list[str]:
+        failures = []
+        for setting, model in {model.name: (name, model) for name, model in spec.judges.items()}.values():
+            try:
+                await JudgeClient(config).greet(model)
+            except ServiceError as error:
+                if error.status in (401, 402, 403, 404):
+                    raise InputError(f"--{setting}: a first request was refused. {error}") from None
+                failures.append(f"--{setting}: a first request failed, and the run goes on. {error}")
+        return failures
+
+    return _run(attempt())
+
+
+def _run(attempt: Coroutine[None, None, list[str]]) -> list[str]:
+    return in_background("reward trial", lambda: asyncio.run(attempt)).result()  # a notebook has a loop

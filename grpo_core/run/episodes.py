@@ -20,6 +20,9 @@ def prepare_episodes(
     settings = config.tools
     for name in (name for name in toolbox.listed if name not in used):
         logger.warning(f"No row uses the tool {name}. Rows choose tools by `tools` and `env_config`.")
+    if unknown := sorted(settings.tool_rate_limits.keys() - used - {*toolbox.listed}):
+        names = ", ".join(sorted(used)) or "none"
+        raise InputError(f"--tool_rate_limits: no tool is called {unknown[0]}. The run's tools are: {names}.")
     if not used:
         if settings.max_steps != ToolConfig().max_steps:
             logger.warning(

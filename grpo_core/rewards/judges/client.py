@@ -49,6 +49,10 @@ class JudgeClient:
                 value, error = None, str(failure)
         return Answer(value, cost if model.prices else None, error)
 
+    async def greet(self, model: JudgeModel) -> None:
+        """One request, whose reply is not read. Raises ServiceError."""
+        await self._send(model, [{"role": "user", "content": "Say OK."}])
+
     async def _send(self, model: JudgeModel, messages: Messages) -> Any:
         """None if the model finds the prompt too long."""
         config, litellm = self._config, load_litellm()

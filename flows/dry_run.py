@@ -1,0 +1,72 @@
+"""`--dry_run`: the checks of a start, then the run's length and its first row as the model will read it."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from grpo_core.config import RunConfig
+from grpo_core.run.origin import Origin
+from grpo_core.run.preflight import preflight
+from grpo_core.run.setup import RunSetup
+from grpo_flows.tables import printable
+from grpo_flows.terminal import quiet_terminal
+
+MAX_SHOWN_CHARS = 4000
+
+
+def dry_run(config: RunConfig, origin: Origin | None = None) -> None:
+    """Needs no GPU, Ray or Prefect server, and writes only to caches. Raises InputError."""
+    with quiet_terminal(Path(os.devnull)):
+        setup = preflight(config, origin)
+    for label, text in [("Run folder", setup.folder.url), ("Steps", _length(setup)), *_first_row(setup)]:
+        print(f"{label:<14}{printable(_shortened(text))}".replace("\n", "\n" + " " * 14))
+    print("\nThe settings, model, data and rewards have passed their checks. Leave out --dry_run to start.")
+
+
+def _length(setup: RunSetup) -> str:
+    config, inputs, steps = setup.config, setup.inputs, setup.total_steps
+    text = f"{steps:,}"
+    if inputs.prompts:
+        each, prompts = config.sampling.num_unique_prompts_rollout, len(inputs.prompts)
+        text += f", each of {each} prompts: {steps * each / prompts:,.2f} passes over {prompts:,}"
+        text += ", and more as groups are drawn again" * config.filters.active_sampling
+    elif inputs.examples:
+        text += f", each of up to {config.samples_per_step} of the {len(inputs.examples):,} examples"
+    if setup.is_finished:
+        return f"{text}\nThe run has already finished."
+    kept = setup.stored_steps or (setup.origin.kept_steps if setup.origin else 0)
+    return f"{text}\nStored already: {kept:,}" if kept else text
+
+
+def _first_row(setup: RunSetup) -> Iterator[tuple[str, str]]:
+    inputs = setup.inputs
+    tokenizer = Tokenizer.from_buffer(inputs.tokenizer_files["tokenizer.json"])
+
+    def text(tokens: list[int]) -> str:
+        return tokenizer.decode(tokens, skip_special_tokens=False)
+
+    if inputs.prompts:
+        prompt = inputs.prompts[0]
+        yield "First prompt", text(prompt.tokens_P.tolist())
+        for verifier, truth in zip(prompt.datasets, prompt.ground_truths, strict=True):
+            yield "Ground truth", f"{truth} (for {setup.config.rewards.verifier_for(verifier)})"
+    elif inputs.examples:
+        sides = inputs.examples[0].to_pylist()
+        yield "First prompt", text(sides[0]["prompt_tokens"])
+        labels = ["Trained on"] if len(sides) == 1 else ["Chosen", "Rejected"]
+        for label, side in zip(labels, sides, strict=True):
+            masked = zip(side["response_tokens"], side["loss_mask"], strict=True)
+            for is_trained, span in itertools.groupby(masked, lambda pair: pair[1]):
+                yield label if is_trained else "Only read", text([token for token, _ in span])
+    yield "Stops at", " ".join(text([token]) for token in inputs.stop_token_ids)
+
+
+def _shortened(text: str) -> str:
+    """Both ends are kept, since a template's faults show there."""
+    if len(text) <= MAX_SHOWN_CHARS:
+        return text
+    half = MAX_SHOWN_CHARS // 2
+    return f"{text[:half]}[... {len(text) - 2 * half:,} characters ...]{text[-half:]}"

@@ -1,0 +1,68 @@
+"""`--dry_run` makes the checks of a start, shows what the model will read, and starts nothing."""
+
+import json
+
+import pytest
+from running import write_recipe
+from test_setup import store_steps
+
+from grpo_core.config.loading import load_config
+from grpo_flows.cli import main
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def recipe(tmp_path, model_folder):
+    return write_recipe(tmp_path, model_folder("llama"), total_episodes=640)
+
+
+def shown(capsys, *words):
+    assert main([*map(str, words), "--dry_run"]) == 0
+    return capsys.readouterr().out
+
+
+def test_the_length_and_the_first_prompt_are_shown_and_no_run_is_made(recipe, tmp_path, capsys):
+    (template := tmp_path / "template.jinja").write_text("q {{ messages[0].content }} a")
+    output = shown(capsys, "train", recipe, "--chat_template_name", template)
+    assert "20, each of 4 prompts: 2.00 passes over 40\n" in output
+    assert "First prompt  q say 0 a\nGround truth  7 (for gsm8k)\n" in output
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_mistake_is_refused_as_a_start_would_refuse_it(recipe, tmp_path, capsys):
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "a", "answer": 1}\n{"prompt": ')
+    assert main(["train", recipe, "--dry_run"]) == 2
+    assert "prompts.jsonl, line 2" in capsys.readouterr().err
+
+
+def test_a_rows_text_cannot_command_the_terminal(recipe, tmp_path, capsys):
+    (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": "a", "answer": "\x1b[2J" + "7" * 9000}))
+    output = shown(capsys, "train", recipe, "--verifier", "string_f1")
+    assert "\\x1b[2J777" in output
+    assert len(output) < 5000
+
+
+def test_a_resume_and_a_branch_count_the_stored_steps_and_change_nothing(recipe, tmp_path, capsys):
+    run = store_steps(load_config(recipe), 3).url
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    assert "Stored already: 3\n" in shown(capsys, "resume", run, "--learning_rate", "1e-4")
+    assert "Stored already: 2\n" in shown(capsys, "train", "--from", run, "--step", 2)
+    assert main(["resume", run, "--seed", "1", "--dry_run"]) == 2
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
+
+
+def test_given_conversations_show_which_tokens_are_trained_on(model_folder, tmp_path, capsys):
+    turns = zip(["user", "assistant"] * 2, ["say 1", "one", "say 2", "two"], strict=True)
+    rows = {
+        "sft": {"messages": [{"role": role, "content": text} for role, text in turns]},
+        "dpo": {"prompt": "say 1", "chosen": "one", "rejected": "two"},
+    }
+    lines = {}
+    for objective, row in rows.items():
+        (data := tmp_path / f"{objective}.jsonl").write_text(json.dumps(row))
+        flags = ["--model_name_or_path", model_folder("llama"), "--dataset_mixer_list", data, 1.0]
+        output = shown(capsys, objective, *flags, "--max_seq_length", 64, "--output_dir", tmp_path)
+        lines[objective] = {(line[:14].strip(), line[14:17]) for line in output.splitlines()}
+    assert {("Trained on", "one"), ("Trained on", "two")} <= lines["sft"]
+    assert {("Chosen", "one"), ("Rejected", "two")} <= lines["dpo"]
