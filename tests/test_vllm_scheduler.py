@@ -1,5 +1,6 @@
 """Our scheduler does what vLLM's own does, also when it runs ahead, which it never does on a CPU."""
 
+import math
 import random
 from collections import defaultdict
 
@@ -70,8 +71,23 @@ def test_samples_are_the_same_as_under_vllms_scheduler(config, ahead, window, se
     for name, (tokens, logprobs) in samples.items():
         assert logprobs == [-token for token in tokens]
         has_stop_strings = int(name.split("-")[0]) % 4 == 3
-        assert messages[name] == (len(tokens) if has_stop_strings else 1)
+        assert messages[name] == math.ceil(len(tokens) / (1 if has_stop_strings else ours.HELD_TOKENS))
     assert not lean.scheduler._held and not lean.scheduler._streamed
+
+
+def test_a_reply_is_one_frame_however_long_the_sample(config):
+    """vLLM 0.26 may overwrite the first of several frames while it is being sent."""
+    from scheduling import Driver
+    from vllm.v1.serial_utils import MsgpackEncoder
+
+    from grpo_core.generation import vllm_scheduler as ours
+
+    driver = Driver(ours.LeanAsyncScheduler, config, 100)
+    driver.add("long", [0], max_tokens=200)
+    outputs = [output for _ in range(205) for output in driver.step()[1]]
+
+    assert outputs[-1].finished
+    assert len(MsgpackEncoder().encode(outputs)) == 1
 
 
 @pytest.mark.parametrize("ahead", [False, True])

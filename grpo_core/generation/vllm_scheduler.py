@@ -14,6 +14,10 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import Request, RequestStatus
 
+# An array of 256 bytes travels as a frame of its own, and vLLM 0.26 may overwrite a message of several frames
+# while it is being sent. Unpacking whole samples would also block the other process's event loop for seconds.
+HELD_TOKENS = 32
+
 
 def build(vllm_config: Any, **options: Any) -> Scheduler:
     """vLLM takes this for a class. Only by now has it decided whether to schedule ahead of the GPU."""
@@ -22,7 +26,7 @@ def build(vllm_config: Any, **options: Any) -> Scheduler:
 
 
 class LeanScheduler(Scheduler):
-    """Sends a sample's logprobs once, at its end, in place of three arrays for each token."""
+    """Sends a sample's logprobs many at a time, in place of three arrays for each token."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -63,11 +67,12 @@ class LeanScheduler(Scheduler):
             if held := self._held.get(request_id):
                 request, values = held
                 values.append(sampled[rows[request_id]])
-                if output.finish_reason is not None:
-                    tokens_T1 = np.array(request.output_token_ids[:], np.int32)[:, None]
+                if len(values) == HELD_TOKENS or output.finish_reason is not None:
+                    tokens_T1 = np.array(request.output_token_ids[-len(values) :], np.int32)[:, None]
                     values_T1 = np.array(values, np.float32)[:, None]
                     ranks_T = np.zeros(len(values), np.int32)  # nothing reads them
                     output.new_logprobs = LogprobsLists(tokens_T1, values_T1, ranks_T)
+                    values.clear()
             elif request_id in self._streamed:
                 output.new_logprobs = logprobs.slice_request(rows[request_id], 1)
 
