@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -84,6 +85,22 @@ def vllm_environment():
         "TORCHDYNAMO_DISABLE": "1",
         "OMP_NUM_THREADS": "1",
     }
+
+
+@pytest.fixture(scope="session")
+def importing_vllm(vllm_environment):
+    """A context for this process's first use of vLLM, which chooses its platform and plugins only once."""
+
+    @contextmanager
+    def context():
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in vllm_environment.items():
+                patch.setenv(name, value)
+            if paths := vllm_environment.get("PYTHONPATH"):
+                patch.syspath_prepend(paths.split(os.pathsep)[0])
+            yield patch
+
+    return context
 
 
 @pytest.fixture(scope="session")

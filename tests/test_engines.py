@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import os
-import sys
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -96,7 +94,7 @@ class Rig:
     ],
     ids="-".join,
 )
-def started(request, tmp_path_factory, vllm_environment):
+def started(request, tmp_path_factory, importing_vllm):
     kind, variant = request.param
     folder = tiny.save(tiny.model(variant, head_scale=1.5), tmp_path_factory.mktemp("engine"))
     ignored = {
@@ -123,10 +121,7 @@ def started(request, tmp_path_factory, vllm_environment):
 
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in vllm_environment.items():
-            patch.setenv(name, value)
-        patch.setattr(sys, "path", [*vllm_environment.get("PYTHONPATH", "").split(os.pathsep)[:1], *sys.path])
+    with importing_vllm() as patch:
         # NCCL refuses two ranks on one GPU unless it takes them for different machines.
         patch.setenv("NCCL_HOSTID", "engine")
         engine = asyncio.run_coroutine_threadsafe(build(), loop).result()

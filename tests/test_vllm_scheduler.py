@@ -10,10 +10,11 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def config(model_folder):
-    from scheduling import vllm_config
+def config(model_folder, importing_vllm):
+    with importing_vllm():
+        from scheduling import vllm_config
 
-    return vllm_config(model_folder("qwen2-tied"), max_length=256)
+        return vllm_config(model_folder("qwen2-tied"), max_length=256)
 
 
 def play(driver, seed):
