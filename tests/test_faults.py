@@ -66,12 +66,12 @@ def battered(tmp_path_factory, model_folder, s3, prefect_server):
         seen.second.finish()
 
         def contents():
-            return {name: folder.storage.read(name) for name in folder.storage.files("")}
+            return {(name, folder.storage.read(name)) for name in folder.storage.files("")}
 
         before = contents()
         first.process.send_signal(signal.SIGCONT)
         seen.first = first.finish(status=1)
-        seen.woken_driver_wrote = contents() != before
+        seen.changed_on_waking = {name for name, _ in contents() ^ before}
         yield folder, audit, seen
     finally:
         first.kill_all()
@@ -99,7 +99,8 @@ def test_a_second_driver_is_refused_and_a_frozen_one_writes_nothing_when_it_wake
     seen = battered[2]
     assert f"is being run by process {seen.first.process.pid}" in seen.rival.stderr
     assert "Another driver has taken over" in seen.first.stderr
-    assert not seen.woken_driver_wrote
+    # On S3 a request already on its way may land, and the old lease is renewed every second or so.
+    assert seen.changed_on_waking <= {"leases/000001.json"}
     assert "vllm_num_engines: 2 -> 1" in seen.second.stderr
     assert seen.first.processes() == seen.second.processes() == seen.rival.processes() == []
 

@@ -100,6 +100,22 @@ def test_a_writer_that_freezes_after_its_last_check_still_cannot_write(tmp_path,
     assert stale.names("rollouts") == []
 
 
+def test_a_writer_that_freezes_while_it_waits_for_a_check_makes_another(url, monkeypatch):
+    stale, exists, now = Storage(url, fence="leases/000002.json"), Storage.exists, time.time
+
+    def answer_then_freeze(storage, name):
+        answer = exists(storage, name)
+        monkeypatch.undo()
+        Storage(url).create(name, b"{}")
+        monkeypatch.setattr(time, "time", lambda: now() + 5)
+        return answer
+
+    monkeypatch.setattr(Storage, "exists", answer_then_freeze)
+    with pytest.raises(LeaseError):
+        stale.write("metrics", b"late")
+    assert stale.names("") == ["leases"]
+
+
 class Flaky(MemoryFileSystem):
     protocol, failures = "flaky", 0
 

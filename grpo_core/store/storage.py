@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 PATIENCE_SECONDS = 10.0
 """For a command that someone is waiting on. A run has `storage_timeout`."""
+_FRESH_SECONDS = 1.0
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs")
 
 
@@ -159,8 +161,13 @@ class Storage:
         self._change(name, attempt, needs_folder=False)
 
     def check_fence(self) -> None:
-        if self._fence and self.exists(self._fence):
-            raise LeaseError(f"Another driver has taken over {self.url}, so this one stops.")
+        """Asks again after a late answer, since this process may have been frozen while it waited."""
+        for _ in range(2):
+            asked = time.time()  # a monotonic clock stands still while a machine is suspended
+            if self._fence and self.exists(self._fence):
+                raise LeaseError(f"Another driver has taken over {self.url}, so this one stops.")
+            if time.time() - asked < _FRESH_SECONDS:
+                return
 
     def revoke_unfinished_writes(self) -> None:
         """A fenced writer that froze after its last check then finds nothing to put in place."""
