@@ -96,8 +96,9 @@ def test_bad_input_is_named_before_anything_is_scored(run, capfd, content, messa
     assert capfd.readouterr().out == ""
 
 
-def test_the_shipped_recipes_reward_scores_its_example_responses(capfd):
-    score.run(str(resources.files("grpo_recipes") / "my_reward_responses.csv"), load_config("my_reward"))
+def test_the_shipped_recipes_reward_scores_its_example_responses(capfd, model_folder):
+    config = load_config("my_reward", ["--model_name_or_path", str(model_folder("llama"))])
+    score.run(str(resources.files("grpo_recipes") / "my_reward_responses.csv"), config)
     lines = [json.loads(line) for line in capfd.readouterr().out.splitlines()]
     assert [line["score"] for line in lines] == [1, 0.5, 0]
     assert [line["parts"]["function/variety"] for line in lines] == [1, 1, 1]

@@ -323,7 +323,7 @@ def test_an_mcp_servers_tools_are_listed_and_called(mcp, path, transport, monkey
 def test_an_mcp_server_that_cannot_serve_is_named_before_the_run_and_is_an_error_during_it(mcp):
     with pytest.raises(InputError, match=r"has no tool add. It has: divide"):
         Stage(tools=["generic_mcp"], tool_configs=[{"server_url": f"{mcp}/mcp", "tool_names": ["add"]}])
-    with pytest.raises(InputError, match=r"--tools generic_mcp: .*its MCP server failed"):
+    with pytest.raises(InputError, match=r"--tools generic_mcp: .*its MCP server replied HTTP 429"):
         Stage(tools=["generic_mcp"], tool_configs=[{"server_url": f"{mcp}/busy"}])
     stage = Stage(tools=["generic_mcp"], tool_configs=[{"server_url": f"{mcp}/mcp"}])
     for reply in [(429, ""), (200, ""), (200, "<html>"), (None, "")]:
