@@ -11,6 +11,7 @@ from grpo_core.config.loading import shipped_recipes
 from grpo_core.config.reference import flags_help
 from grpo_core.errors import GrpoError, InputError
 from grpo_flows.commands import COMMANDS
+from grpo_flows.escapes import printable
 from grpo_flows.options import take_subject
 
 
@@ -24,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except GrpoError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except BrokenPipeError:
         # The reader, such as `head`, has all it wants. Python would fail again when it flushes at exit.
@@ -52,6 +53,8 @@ def _dispatch(words: list[str]) -> None:
         parts = [_usage(name), command.summary, options, flags_help(command.sections, command.objective)]
         print("\n\n".join(filter(None, parts)))
     else:
+        if rest[:1] == ["--dry_run"]:  # it takes no value, so what follows is the subject
+            rest.append(rest.pop(0))
         subject = take_subject(rest)
         if subject is None and command.subject[:1].isalpha():
             raise InputError(f"{command.subject.split()[0].rstrip('.')} is missing. {_usage(name)}")

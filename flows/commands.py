@@ -22,7 +22,7 @@ class Command:
     """`--help` leaves out the settings that it does not take."""
 
 
-_DRY_RUN = ("--dry_run", "Check the model, data, rewards and tools, show the first prompt, and stop.")
+_DRY_RUN = ("--dry_run", "Make the checks of a start, show the first prompt, and stop.")
 
 
 def _in_module(name: str) -> Callable[..., None]:

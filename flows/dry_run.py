@@ -8,21 +8,27 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from grpo_core.config import RunConfig
+from grpo_core.errors import RunError
 from grpo_core.run.origin import Origin
 from grpo_core.run.preflight import preflight
-from grpo_core.run.setup import RunSetup
-from grpo_flows.tables import printable
+from grpo_core.run.setup import RunSetup, blaming_output_dir, check_is_run_or_unused
+from grpo_core.store.folder import RunFolder
+from grpo_flows.escapes import printable
 from grpo_flows.terminal import quiet_terminal
 
 MAX_SHOWN_CHARS = 4000
 
 
 def dry_run(config: RunConfig, origin: Origin | None = None) -> None:
-    """Needs no GPU, Ray or Prefect server, and writes only to caches. Raises InputError."""
+    """Needs no GPU, Ray or Prefect server, and writes only to caches."""
+    with blaming_output_dir(folder := RunFolder.of(config)):
+        check_is_run_or_unused(folder)
     with quiet_terminal(Path(os.devnull)):
-        setup = preflight(config, origin)
+        setup, failures = preflight(config, origin)
     for label, text in [("Run folder", setup.folder.url), ("Steps", _length(setup)), *_first_row(setup)]:
         print(f"{label:<14}{printable(_shortened(text))}".replace("\n", "\n" + " " * 14))
+    if failures:
+        raise RunError("\n".join(["A start would only warn of this, and go on.", *failures]))
     print("\nThe settings, model, data and rewards have passed their checks. Leave out --dry_run to start.")
 
 
@@ -61,7 +67,8 @@ def _first_row(setup: RunSetup) -> Iterator[tuple[str, str]]:
             masked = zip(side["response_tokens"], side["loss_mask"], strict=True)
             for is_trained, span in itertools.groupby(masked, lambda pair: pair[1]):
                 yield label if is_trained else "Only read", text([token for token, _ in span])
-    yield "Stops at", " ".join(text([token]) for token in inputs.stop_token_ids)
+    stops = [text([token]) for token in inputs.stop_token_ids]
+    yield "Stops at", " ".join([*stops, *map(repr, setup.config.sampling.stop_strings or ())])
 
 
 def _shortened(text: str) -> str:

@@ -19,7 +19,7 @@ from grpo_core.errors import GrpoError, InputError, LeaseError, RunError, Storag
 from grpo_core.run.deriving import changes_to, plan_replay
 from grpo_core.run.evaluation import for_evaluation
 from grpo_core.run.origin import Origin
-from grpo_core.run.setup import check_is_run_or_unused, check_run
+from grpo_core.run.setup import blaming_output_dir, check_is_run_or_unused, check_run
 from grpo_core.store.folder import LOG_FILE, RunFolder
 from grpo_flows.server import prefect_server
 from grpo_flows.terminal import quiet_terminal
@@ -114,17 +114,13 @@ def _log_file(folder: RunFolder) -> Iterator[Path]:
     storage = folder.storage
     with tempfile.TemporaryDirectory(prefix="grpo-log-") as scratch:
         path = Path(folder.url if storage.is_local else scratch, LOG_FILE)
-        try:
+        with blaming_output_dir(folder):
             check_is_run_or_unused(folder)
             is_new = not storage.exists(LOG_FILE)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
             if not storage.is_local and not is_new:
                 path.write_bytes(storage.read(LOG_FILE))
-        except InputError:
-            raise
-        except Exception as error:  # each file system has errors of its own
-            raise InputError(f"--output_dir: cannot use {folder.url}: {error}") from error
         refused = outsider = False
         try:
             yield path

@@ -8,8 +8,9 @@ import pyarrow as pa
 
 from grpo_core.analysis.changes import Example, changes_of
 from grpo_core.analysis.rescore import rescore
+from grpo_flows.escapes import printable
 from grpo_flows.options import Options
-from grpo_flows.tables import print_table, printable
+from grpo_flows.tables import print_table
 
 _MAX_EXAMPLES, _EXAMPLE_CHARS = 12, 240
 

@@ -13,15 +13,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from grpo_flows.escapes import printable
+
 MAX_TABLE_ROWS, MAX_CELL_CHARS = 200, 400
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
-
-
-def printable(text: str) -> str:
-    """With escapes for the characters that a terminal would obey."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def print_table(batches: Iterable[pa.RecordBatch]) -> None:

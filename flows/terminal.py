@@ -10,6 +10,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from grpo_flows.escapes import printable
+
 
 class _Display(logging.Handler):
     """Records with a `progress` attribute move the bar; where there is no terminal, they are lines too."""
@@ -33,7 +35,7 @@ class _Display(logging.Handler):
         )
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
+        message = printable(record.getMessage())
         if (progress := getattr(record, "progress", None)) and self._console.is_terminal:
             done, total, status = progress
             if not self._bar.task_ids:

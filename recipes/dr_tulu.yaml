@@ -16,7 +16,9 @@ tools: [serper_search, jina_browse, s2_search]
 tool_call_names: [google_search, browse_webpage, snippet_search]
 tool_configs: [{}, {max_chars: 8000}, {num_results: 4, pool_size: 100}]
 tool_parser_type: vllm_hermes
-tool_rate_limits: {snippet_search: 1}  # what a new Semantic Scholar key allows; raise it to match yours
+# What a new Semantic Scholar key allows. One search an episode then takes 12 days in all, so ask for more.
+tool_rate_limits: {s2_search: 1}
+task_timeout: 14400
 pool_size: 256
 max_steps: 10
 

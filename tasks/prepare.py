@@ -22,7 +22,9 @@ def prepare(config: RunConfig, origin: Origin | None = None) -> RunSetup:
             f"output_dir {output_dir!r} is relative, and a worker deletes its working folder after each run. "
             "Give an absolute path or a URL."
         )
-    setup = preflight(config, origin)
+    setup, failures = preflight(config, origin)
+    for failure in failures:
+        logger.warning(failure)
     if setup.is_finished:
         logger.info("%s has already finished its %d steps.", config.name, setup.stored_steps)
     return setup

@@ -24,7 +24,8 @@ def shown(capsys, *words):
 
 def test_the_length_and_the_first_prompt_are_shown_and_no_run_is_made(recipe, tmp_path, capsys):
     (template := tmp_path / "template.jinja").write_text("q {{ messages[0].content }} a")
-    output = shown(capsys, "train", recipe, "--chat_template_name", template)
+    output = shown(capsys, "train", recipe, "--chat_template_name", template, "--stop_strings", "\n")
+    assert "Stops at      </s> '\\n'\n" in output
     assert "20, each of 4 prompts: 2.00 passes over 40\n" in output
     assert "First prompt  q say 0 a\nGround truth  7 (for gsm8k)\n" in output
     assert not (tmp_path / "run").exists()
@@ -34,6 +35,19 @@ def test_a_mistake_is_refused_as_a_start_would_refuse_it(recipe, tmp_path, capsy
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "a", "answer": 1}\n{"prompt": ')
     assert main(["train", recipe, "--dry_run"]) == 2
     assert "prompts.jsonl, line 2" in capsys.readouterr().err
+
+
+def test_the_flag_may_come_first_and_an_output_dir_that_is_a_file_is_named(recipe, capsys):
+    assert main(["train", "--dry_run", recipe, "--output_dir", recipe]) == 2
+    assert "--output_dir: cannot use" in capsys.readouterr().err
+
+
+def test_a_reward_that_fails_its_trial_fails_the_dry_run_and_its_error_stays_text(recipe, tmp_path, capsys):
+    (reward := tmp_path / "slip.py").write_text("def reward(sample): raise ValueError(chr(27) + '[2J')")
+    assert main(["train", recipe, "--reward_functions", str(reward), "--dry_run"]) == 1
+    output, errors = capsys.readouterr()
+    assert "First prompt" in output and "passed" not in output
+    assert "ValueError: \\x1b[2J" in errors
 
 
 def test_a_rows_text_cannot_command_the_terminal(recipe, tmp_path, capsys):

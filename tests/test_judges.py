@@ -366,8 +366,9 @@ def test_each_judge_is_tried_once_at_the_start_and_only_a_refusal_stops_it(judge
     judge.script(fails(503, "Still loading"))
     (warning,) = judge_failures(spec)
     assert "Still loading" in warning
-    for refusal in ("wrong key", "no credit"):
-        judge.script(FAILURES[refusal][0])
+    no_room = fails(400, "This model's maximum context length is 9 tokens", "context_length_exceeded")
+    for refusal in (FAILURES["wrong key"][0], FAILURES["no credit"][0], fails(400, "No such model"), no_room):
+        judge.script(refusal)
         with pytest.raises(InputError, match="judge_model: a first request was refused") as caught:
             judge_failures(spec)
         assert KEY not in str(caught.value)

@@ -346,6 +346,7 @@ def test_a_trial_names_each_function_that_fails_on_the_first_row(tmp_path):
     (failure,) = function_failures(spec, Prompt("id", None, (), (), '{"capital": "Rome", "n": 2}'), 2)
 
     assert "slip failed" in failure and "KeyError: 'capitol'" in failure and "columns capital, n" in failure
+    assert "(tried.py, line 1)" in failure
 
 
 def test_a_trial_warns_of_a_slow_function_and_does_not_run_the_users_script_again(tmp_path):

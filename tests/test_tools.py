@@ -20,7 +20,9 @@ from scripted_service import DROP, Reply, serving
 
 from grpo_core.config.loading import load_config
 from grpo_core.config.lookups import missing_files
+from grpo_core.envs import session
 from grpo_core.envs.games import marks
+from grpo_core.envs.pace import Pace
 from grpo_core.envs.rows import Setup
 from grpo_core.errors import InputError
 from grpo_core.outages import is_outage, retry_after, wait_asked_by
@@ -445,3 +447,23 @@ def ask() -> list:
     assert [moment - started >= index / 10 for index, moment in enumerate(times)] == [True] * 8
     with pytest.raises(InputError, match=r"no tool is called aks.*: ask"):
         Stage(code, tools=["mine.py:ask"], tool_rate_limits={"aks": 1}, **HERMES)
+
+
+def test_the_wait_for_a_turn_is_not_recorded_as_the_tools_time(monkeypatch):
+    async def wait_an_hour(pace):
+        now = time.monotonic
+        monkeypatch.setattr(session, "time", SimpleNamespace(monotonic=lambda: now() + 3600))
+
+    monkeypatch.setattr(Pace, "wait", wait_an_hour)
+    (episode,) = Stage("def ask() -> int: return 1", tools=["mine.py:ask"], **HERMES).play(
+        [hermes("ask"), END]
+    )
+    assert calls(episode)[0]["seconds"] < 3600
+
+
+def test_a_renamed_built_in_is_limited_by_its_own_name_and_a_queue_past_task_timeout_is_foreseen(caplog):
+    settings = {"tools": ["s2_search"], "tool_call_names": ["papers"], "task_timeout": 7200, **HERMES}
+    stage = Stage(tool_rate_limits={"s2_search": 100}, **settings)
+    assert stage.spec.rate_limit(stage.spec.tools[0]) == 100 and "--task_timeout" not in caplog.text
+    Stage(tool_rate_limits={"papers": 0.01}, **settings)
+    assert "Raise --task_timeout" in caplog.text

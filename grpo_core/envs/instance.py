@@ -56,13 +56,12 @@ class Instance:
 
     async def respond(self, text: str) -> StepResult:
         """Any text is a valid turn, so an exception here is the environment's fault."""
-        job = partial(self._object.respond, text)
-        return self._result(await self._must("failed in respond", job, is_paced=True))
+        return self._result(await self._must("failed in respond", partial(self._object.respond, text)))
 
     async def call(self, call: ToolCall) -> StepResult:
         """Raises ToolError or TimeoutError, whose message is for the model, or else EpisodeError."""
         try:
-            value = await self._with_retries(self._bind(call), is_paced=True)
+            value = await self._with_retries(self._bind(call))
         except (ToolError, TimeoutError, EpisodeError):
             raise
         except Exception as error:
@@ -98,20 +97,18 @@ class Instance:
         except ValueError as error:
             raise ToolError(f"Wrong arguments for {call.name}: {error}") from None
 
-    async def _must(self, failure: str, job: Callable[[], Any], is_paced: bool = False) -> Any:
+    async def _must(self, failure: str, job: Callable[[], Any]) -> Any:
         try:
-            return await self._with_retries(job, is_paced)
+            return await self._with_retries(job)
         except EpisodeError:
             raise
         except Exception as error:
             self.is_broken = True
             raise EpisodeError(f"{self.tool.name} {failure}: {describe(error)}") from error
 
-    async def _with_retries(self, job: Callable[[], Any], is_paced: bool) -> Any:
+    async def _with_retries(self, job: Callable[[], Any]) -> Any:
         pauses = iter(RETRY_PAUSES_SECONDS)
         while True:
-            if is_paced:
-                await self._pace.wait()  # outside the call's time limit
             try:
                 return await self._run(job)
             except Exception as error:
@@ -122,8 +119,8 @@ class Instance:
                     raise EpisodeError(f"{self.tool.name} failed {attempts} times: {error}") from error
                 asked = error.retry_after if isinstance(error, ServiceError) else wait_asked_by(error)
                 # Spread out, or the episodes that met one rate limit would all return together.
-                pause = max(pause, asked) + pause * random.random()
-                await asyncio.sleep(min(pause, MAX_PAUSE_SECONDS))
+                await asyncio.sleep(min(max(pause, asked), MAX_PAUSE_SECONDS) + pause * random.random())
+                await self._pace.wait()
 
     async def _run(self, job: Callable[[], Any]) -> Any:
         try:

@@ -12,7 +12,7 @@ from grpo_core.envs.pace import Pace
 class Pool:
     def __init__(self, tool: Tool, size: int, seconds: float, calls_per_second: float | None = None) -> None:
         self.tool, self.code, self._seconds = tool, Code(tool), seconds
-        self._pace = Pace(calls_per_second)
+        self.pace = Pace(calls_per_second)
         self._places = asyncio.Semaphore(size)
         self._opening = asyncio.Lock()
         self._idle: list[Instance] = []
@@ -42,7 +42,7 @@ class Pool:
         await asyncio.gather(*(instance.close() for instance in instances))
 
     async def _open(self) -> Instance:
-        instance = Instance(self.tool, self.code, self._seconds, self._pace)
+        instance = Instance(self.tool, self.code, self._seconds, self.pace)
         try:
             await instance.open()
         except BaseException:

@@ -46,7 +46,8 @@ class Session(AsyncExitStack):
                     instance = (await self._environments())[owner]
                 else:
                     instance = await lease.enter_async_context(self._pools[owner].lease())
-                started = time.monotonic()  # Waiting for the pool is not the tool's time.
+                await self._pools[owner].pace.wait()
+                started = time.monotonic()  # Waiting for the pool or for a turn is not the tool's time.
                 step = await (instance.call(call) if text is None else instance.respond(text))
             failure = None
         except (ToolError, TimeoutError, EpisodeError) as error:

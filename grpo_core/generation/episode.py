@@ -48,6 +48,11 @@ class EpisodeSpec:
             size = min(size, 2 * (os.cpu_count() or 1))  # More programs at once would only take memory.
         return tool.pool_size or size
 
+    def rate_limit(self, tool: Tool) -> float | None:
+        """Calls a second. A built-in's own name finds it also when tool_call_names gives it another."""
+        limits = self.config.tool_rate_limits
+        return limits.get(tool.name) or limits.get(tool.reference)
+
 
 @dataclass(frozen=True)
 class _Group:
@@ -64,8 +69,8 @@ class Player:
 
     def __init__(self, spec: EpisodeSpec) -> None:
         self._config, self._parser = spec.config, PARSERS[spec.config.tool_parser_type]
-        seconds, rates = spec.config.tool_timeout, spec.config.tool_rate_limits
-        self._pools = {t.name: Pool(t, spec.pool_size(t), seconds, rates.get(t.name)) for t in spec.tools}
+        seconds = spec.config.tool_timeout
+        self._pools = {t.name: Pool(t, spec.pool_size(t), seconds, spec.rate_limit(t)) for t in spec.tools}
         if spec.chat:
             self._chat = Chat(spec.chat)
 

@@ -90,7 +90,7 @@ def _locate(reference: RewardReference) -> tuple[Sources, str]:
 
 def describe(error: BaseException) -> str:
     """One line: the error, and the last place outside libraries that it passed through."""
-    ours = str(Path(__file__).parent)
+    ours = str(Path(__file__).parents[1])
     libraries = (ours, "<", str(Path(traceback.__file__).parent))
     frames = [
         frame

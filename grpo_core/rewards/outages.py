@@ -28,6 +28,8 @@ class ServiceError(Exception):
         super().__init__(_without_secrets(message)[:300].encode(errors="replace").decode())
         self.status = status
         self.retry_after = retry_after(headers)
+        self.is_refusal = status in (400, 401, 402, 403, 404, 405, 413, 422)
+        """The same request would only be refused again."""
 
 
 async def with_back_off(attempt: Callable[[], Awaitable[T]]) -> T:
@@ -39,8 +41,7 @@ async def with_back_off(attempt: Callable[[], Awaitable[T]]) -> T:
         except ServiceError as error:
             rate_limits += error.status == 429
             failures += error.status != 429
-            refused = error.status in (400, 401, 402, 403, 404, 413, 422)
-            if refused or failures == ATTEMPTS or rate_limits == RATE_LIMITED_ATTEMPTS:
+            if error.is_refusal or failures == ATTEMPTS or rate_limits == RATE_LIMITED_ATTEMPTS:
                 raise
             pause = FIRST_PAUSE_SECONDS * 2 ** (failures + rate_limits - 1) * random.uniform(1, 1.5)
             await asyncio.sleep(min(MAX_PAUSE_SECONDS, max(pause, error.retry_after)))

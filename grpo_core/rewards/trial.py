@@ -50,22 +50,21 @@ def function_failures(spec: ScorerSpec, prompt: Prompt, group_size: int) -> list
 
 
 def judge_failures(spec: ScorerSpec) -> list[str]:
-    """Raises InputError for a key or model that is refused. A judge that is down may yet come up."""
+    """Raises InputError for a request that is refused. A judge that is down may yet come up."""
     if not spec.judges:
         return []
-    limit = min(spec.config.llm_judge_timeout, MAX_SECONDS)
-    # OpenAI takes no limit below 16 tokens.
-    config = spec.config.model_copy(update={"llm_judge_max_tokens": 16, "llm_judge_timeout": limit})
 
     async def attempt() -> list[str]:
         failures = []
         for setting, model in {model.name: (name, model) for name, model in spec.judges.items()}.values():
             try:
-                await JudgeClient(config).greet(model)
+                await asyncio.wait_for(JudgeClient(spec.config).greet(model), MAX_SECONDS)
+            except TimeoutError:
+                failures.append(f"--{setting}: a first request got no reply within {MAX_SECONDS:g} s.")
             except ServiceError as error:
-                if error.status in (401, 402, 403, 404):
+                if error.is_refusal:
                     raise InputError(f"--{setting}: a first request was refused. {error}") from None
-                failures.append(f"--{setting}: a first request failed, and the run goes on. {error}")
+                failures.append(f"--{setting}: a first request failed. {error}")
         return failures
 
     return _run(attempt())

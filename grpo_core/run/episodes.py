@@ -20,7 +20,7 @@ def prepare_episodes(
     settings = config.tools
     for name in (name for name in toolbox.listed if name not in used):
         logger.warning(f"No row uses the tool {name}. Rows choose tools by `tools` and `env_config`.")
-    if unknown := sorted(settings.tool_rate_limits.keys() - used - {*toolbox.listed}):
+    if unknown := sorted(settings.tool_rate_limits.keys() - {*used, *toolbox.listed, *settings.tools}):
         names = ", ".join(sorted(used)) or "none"
         raise InputError(f"--tool_rate_limits: no tool is called {unknown[0]}. The run's tools are: {names}.")
     if not used:
@@ -53,4 +53,17 @@ def prepare_episodes(
             "The chat template cannot render a second turn, which these tools need. "
             "Choose another with --chat_template_name."
         )
-    return EpisodeSpec(settings, tools, chat, config.samples_in_flight)
+    spec = EpisodeSpec(settings, tools, chat, config.samples_in_flight)
+    _warn_of_long_queues(spec, config.cluster.task_timeout)
+    return spec
+
+
+def _warn_of_long_queues(spec: EpisodeSpec, task_timeout: float) -> None:
+    """Episodes take turns, so hardly one ends before all that are in flight have made their calls."""
+    calls = spec.samples_in_flight * spec.config.max_steps
+    for tool in spec.tools:
+        if (rate := spec.rate_limit(tool)) and calls / rate > task_timeout:
+            logger.warning(
+                f"At {rate:g} calls a second to {tool.name} (--tool_rate_limits), a step may wait "
+                f"{calls / rate:,.0f} s for {calls:,} calls. Raise --task_timeout, which is {task_timeout:g}."
+            )

@@ -1,6 +1,8 @@
 """Where a run stands: its settings and inputs, checked against what its folder already holds."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -76,6 +78,17 @@ def check_run(config: RunConfig, origin: Origin | None = None) -> RunSetup:
     if origin and origin.kept_steps:
         check_inheritance(setup.config, inputs, origin.source, origin.kept_steps)
     return setup
+
+
+@contextmanager
+def blaming_output_dir(folder: RunFolder) -> Iterator[None]:
+    """For a command's first use of the folder, where a failure is most likely a mistake in the flag."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # each file system has errors of its own
+        raise InputError(f"--output_dir: cannot use {folder.url}: {error}") from error
 
 
 def check_is_run_or_unused(folder: RunFolder) -> None:

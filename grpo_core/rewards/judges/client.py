@@ -51,7 +51,8 @@ class JudgeClient:
 
     async def greet(self, model: JudgeModel) -> None:
         """One request, whose reply is not read. Raises ServiceError."""
-        await self._send(model, [{"role": "user", "content": "Say OK."}])
+        if await self._send(model, [{"role": "user", "content": "Say OK."}]) is None:
+            raise ServiceError(f"--llm_judge_max_tokens leaves {model.name} no room for a prompt", 400)
 
     async def _send(self, model: JudgeModel, messages: Messages) -> Any:
         """None if the model finds the prompt too long."""
