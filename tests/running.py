@@ -80,12 +80,12 @@ class Command:
         return alive
 
     def find(self, title):
-        """The processes whose command line holds `title`."""
+        """The processes whose command line holds `title`, oldest first. Ids wrap around."""
         found = []
         for process in self.processes():
             with suppress(psutil.Error):
                 found += [process] * (title in " ".join(process.cmdline()))
-        return sorted(found, key=lambda process: process.pid)
+        return sorted(found, key=lambda process: (process.create_time(), process.pid))
 
     def wait_until(self, condition):
         def met():

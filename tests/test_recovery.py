@@ -2,6 +2,8 @@
 
 import asyncio
 import random
+import subprocess
+import sys
 from collections import Counter
 from contextlib import closing
 
@@ -187,3 +189,12 @@ def test_a_tool_whose_every_call_fails_is_reported_once():
     (warning,) = symptoms.check(0, metrics)
     assert "every call of price failed" in warning
     assert symptoms.check(1, metrics) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("then", "status"), [("time.sleep(60)", 1), ("actor.ping(60); time.sleep(1)", 0)])
+def test_an_actor_exits_if_its_first_ping_never_comes(then, status):
+    start = "import time; from grpo_core.cluster import shell; shell.FIRST_PING_SECONDS = 0.5"
+    code = f"{start}; actor = shell.Supervised(); {then}"
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True)
+    assert (ended.returncode, ended.stderr) == (status, b"")

@@ -16,6 +16,7 @@ from grpo_core.run.recovery import Pulse
 
 # Ray's default of 1,000 would let queued groups block the calls that update the weights.
 UNLIMITED_CALLS = 1_000_000
+FIRST_PING_SECONDS = 120.0
 
 
 def spawn(shell: type, options: ActorOptions, *args: Any) -> ActorHandle:
@@ -33,10 +34,15 @@ class Supervised:
 
     def __init__(self) -> None:
         self._pinged: threading.Event | None = None
+        # No ping ever comes if the driver froze while this process was starting.
+        self._unclaimed = threading.Timer(FIRST_PING_SECONDS, os._exit, [1])
+        self._unclaimed.daemon = True
+        self._unclaimed.start()
         gc.set_threshold(50_000)  # at the default, collecting takes a sixth of the time to import torch
 
     def ping(self, timeout: float) -> None:
         if self._pinged is None:
+            self._unclaimed.cancel()
             self._pinged = threading.Event()
             threading.Thread(target=_exit_unless, args=(self._pinged, Pulse(timeout)), daemon=True).start()
         self._pinged.set()
