@@ -15,7 +15,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
 def engine_cores():
-    return [one for one in psutil.Process().children(recursive=True) if "EngineCor" in one.name()]
+    """vLLM does not reap the core of an engine that an earlier test ran in this process."""
+    cores = [one for one in psutil.Process().children(recursive=True) if "EngineCor" in one.name()]
+    return [core for core in cores if core.status() != psutil.STATUS_ZOMBIE]
 
 
 def test_it_survives_the_death_of_vllms_own_process_and_shows_its_tasks(
