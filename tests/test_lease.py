@@ -116,6 +116,23 @@ def test_a_writer_that_freezes_while_it_waits_for_a_check_makes_another(url, mon
     assert stale.names("") == ["leases"]
 
 
+def test_a_writer_that_freezes_on_its_way_to_a_removal_spares_its_successors_files(url, monkeypatch):
+    stale, exists = Storage(url, fence="leases/000002.json"), Storage.exists
+    stale.write("eval/old", b"old")
+
+    def answer_then_freeze(storage, name):
+        answer = exists(storage, name)
+        if name == "eval":
+            Storage(url).create("leases/000002.json", b"{}")
+            Storage(url).write("eval/new", b"new")
+        return answer
+
+    monkeypatch.setattr(Storage, "exists", answer_then_freeze)
+    with pytest.raises(LeaseError):
+        stale.remove("eval")
+    assert stale.names("eval") == ["new", "old"]
+
+
 class Flaky(MemoryFileSystem):
     protocol, failures = "flaky", 0
 

@@ -154,8 +154,10 @@ class Storage:
             if self._is_bucket:
                 # `rm` takes the path for a pattern, and passes over keys that the store will not delete.
                 for file in self._fs.find(path):
+                    self.check_fence()
                     self._fs.rm_file(file)
             else:
+                self.check_fence()
                 self._fs.rm(path, recursive=True)
 
         self._change(name, attempt, needs_folder=False)
