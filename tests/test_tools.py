@@ -447,6 +447,8 @@ def ask() -> list:
     assert [moment - started >= index / 10 for index, moment in enumerate(times)] == [True] * 8
     with pytest.raises(InputError, match=r"no tool is called aks.*: ask"):
         Stage(code, tools=["mine.py:ask"], tool_rate_limits={"aks": 1}, **HERMES)
+    with pytest.raises(InputError, match=r"no tool is called mine\.py:ask"):
+        Stage(code, tools=["mine.py:ask"], tool_rate_limits={"mine.py:ask": 1}, **HERMES)
 
 
 def test_the_wait_for_a_turn_is_not_recorded_as_the_tools_time(monkeypatch):

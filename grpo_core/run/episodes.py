@@ -5,6 +5,7 @@ from typing import Any
 
 from grpo_core.config import RunConfig
 from grpo_core.config.tools import ToolConfig
+from grpo_core.envs.catalogue import BUILT_IN
 from grpo_core.envs.toolbox import Toolbox
 from grpo_core.errors import InputError
 from grpo_core.generation.chat import Chat, ChatSpec
@@ -20,7 +21,8 @@ def prepare_episodes(
     settings = config.tools
     for name in (name for name in toolbox.listed if name not in used):
         logger.warning(f"No row uses the tool {name}. Rows choose tools by `tools` and `env_config`.")
-    if unknown := sorted(settings.tool_rate_limits.keys() - {*used, *toolbox.listed, *settings.tools}):
+    built_in = BUILT_IN.keys() & settings.tools  # a file's path would be stored in another form
+    if unknown := sorted(settings.tool_rate_limits.keys() - {*used, *toolbox.listed, *built_in}):
         names = ", ".join(sorted(used)) or "none"
         raise InputError(f"--tool_rate_limits: no tool is called {unknown[0]}. The run's tools are: {names}.")
     if not used:
