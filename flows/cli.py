@@ -12,7 +12,7 @@ from grpo_core.config.reference import flags_help
 from grpo_core.errors import GrpoError, InputError
 from grpo_flows.commands import COMMANDS
 from grpo_flows.escapes import printable
-from grpo_flows.options import take_subject
+from grpo_flows.options import take_subject, with_dry_run_last
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -53,8 +53,7 @@ def _dispatch(words: list[str]) -> None:
         parts = [_usage(name), command.summary, options, flags_help(command.sections, command.objective)]
         print("\n\n".join(filter(None, parts)))
     else:
-        if rest[:1] == ["--dry_run"]:  # it takes no value, so what follows is the subject
-            rest.append(rest.pop(0))
+        rest = with_dry_run_last(rest)
         subject = take_subject(rest)
         if subject is None and command.subject[:1].isalpha():
             raise InputError(f"{command.subject.split()[0].rstrip('.')} is missing. {_usage(name)}")

@@ -24,7 +24,7 @@ def dry_run(config: RunConfig, origin: Origin | None = None) -> None:
     with blaming_output_dir(folder := RunFolder.of(config)):
         check_is_run_or_unused(folder)
     with quiet_terminal(Path(os.devnull)):
-        setup, failures = preflight(config, origin)
+        setup, failures = preflight(config, origin, is_dry=True)
     for label, text in [("Run folder", setup.folder.url), ("Steps", _length(setup)), *_first_row(setup)]:
         print(f"{label:<14}{printable(_shortened(text))}".replace("\n", "\n" + " " * 14))
     if failures:

@@ -1,9 +1,12 @@
 """Flags that belong to one command and are not settings, such as `--format`."""
 
 import argparse
+from itertools import pairwise
 from typing import NoReturn
 
 from grpo_core.errors import InputError
+
+DRY_RUN = ("--dry_run", "--dry-run")
 
 
 class Options(argparse.ArgumentParser):
@@ -14,6 +17,14 @@ class Options(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def with_dry_run_last(words: list[str]) -> list[str]:
+    """It takes no value, so the subject may follow it."""
+    for flag, value in pairwise(words):
+        if flag in DRY_RUN and value.lower() in ("true", "false"):
+            raise InputError(f"{flag} takes no value. Give it alone, or leave it out to start.")
+    return [*words[1:], words[0]] if words and words[0] in DRY_RUN else words
 
 
 def take_subject(words: list[str]) -> str | None:

@@ -3,7 +3,7 @@
 from grpo_core.config import RunConfig
 from grpo_core.config.loading import REQUIRED_TO_TRAIN, load_config, load_for
 from grpo_core.errors import InputError
-from grpo_flows.options import Options, take_subject
+from grpo_flows.options import DRY_RUN, Options, take_subject
 
 
 def train(recipe: str | None, flags: list[str]) -> None:
@@ -61,7 +61,7 @@ def evaluate(model: str, flags: list[str]) -> None:
 
 def _with_dry_run(command: str) -> Options:
     options = Options(command)
-    options.add_argument("--dry_run", "--dry-run", action="store_true")
+    options.add_argument(*DRY_RUN, action="store_true")
     return options
 
 

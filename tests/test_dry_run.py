@@ -37,9 +37,31 @@ def test_a_mistake_is_refused_as_a_start_would_refuse_it(recipe, tmp_path, capsy
     assert "prompts.jsonl, line 2" in capsys.readouterr().err
 
 
-def test_the_flag_may_come_first_and_an_output_dir_that_is_a_file_is_named(recipe, capsys):
-    assert main(["train", "--dry_run", recipe, "--output_dir", recipe]) == 2
+@pytest.mark.parametrize("flag", ["--dry_run", "--dry-run"])
+def test_the_flag_may_come_first_and_an_output_dir_that_is_a_file_is_named(flag, recipe, capsys):
+    assert main(["train", flag, recipe, "--output_dir", recipe]) == 2
     assert "--output_dir: cannot use" in capsys.readouterr().err
+
+
+def test_a_value_after_the_flag_is_not_taken_for_part_of_another_setting(recipe, capsys):
+    assert main(["train", recipe, "--stop_strings", "a", "--dry_run", "False"]) == 2
+    assert "--dry_run takes no value" in capsys.readouterr().err
+
+
+def test_a_resume_tries_its_rewards_too(recipe, tmp_path, capsys):
+    run = store_steps(load_config(recipe), 1).url
+    (reward := tmp_path / "slip.py").write_text("def reward(sample): return 1 / 0")
+    assert main(["resume", run, "--reward_functions", str(reward), "--dry_run"]) == 1
+    assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+def test_a_slow_reward_gets_its_whole_time_limit(recipe, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("grpo_core.run.preflight.TRIAL_SECONDS", 0.1)
+    (reward := tmp_path / "slow.py").write_text("import time\ndef reward(sample): return time.sleep(1) or 1")
+    assert "passed" in shown(capsys, "train", recipe, "--reward_functions", reward)
+    flags = ["--reward_functions", str(reward), "--reward_function_timeout", "0.2", "--dry_run"]
+    assert main(["train", recipe, *flags]) == 1
+    assert "took over 0.2 s" in capsys.readouterr().err
 
 
 def test_a_reward_that_fails_its_trial_fails_the_dry_run_and_its_error_stays_text(recipe, tmp_path, capsys):

@@ -362,13 +362,13 @@ def test_grpo_score_runs_code_asks_judges_and_keeps_the_budget(judge, tmp_path, 
 def test_each_judge_is_tried_once_at_the_start_and_only_a_refusal_stops_it(judge):
     spec = prepare(["general-quality", "rubric"], **SETTINGS, rubric_judge_model=MODEL)
     judge.script(says("O", "length"))
-    assert (judge_failures(spec), len(judge.requests)) == ([], 1)
+    assert (judge_failures(spec, 10), len(judge.requests)) == ([], 1)
     judge.script(fails(503, "Still loading"))
-    (warning,) = judge_failures(spec)
+    (warning,) = judge_failures(spec, 10)
     assert "Still loading" in warning
     no_room = fails(400, "This model's maximum context length is 9 tokens", "context_length_exceeded")
     for refusal in (FAILURES["wrong key"][0], FAILURES["no credit"][0], fails(400, "No such model"), no_room):
         judge.script(refusal)
         with pytest.raises(InputError, match="judge_model: a first request was refused") as caught:
-            judge_failures(spec)
+            judge_failures(spec, 10)
         assert KEY not in str(caught.value)

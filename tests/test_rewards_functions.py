@@ -343,7 +343,7 @@ def test_a_trial_names_each_function_that_fails_on_the_first_row(tmp_path):
     functions = [f"{tmp_path}/tried.py:{name}" for name in ("slip", "ranks")]
     spec = prepare_scoring(RewardConfig(reward_functions=functions), [""], "")
 
-    (failure,) = function_failures(spec, Prompt("id", None, (), (), '{"capital": "Rome", "n": 2}'), 2)
+    (failure,) = function_failures(spec, Prompt("id", None, (), (), '{"capital": "Rome", "n": 2}'), 2, 10)
 
     assert "slip failed" in failure and "KeyError: 'capitol'" in failure and "columns capital, n" in failure
     assert "(tried.py, line 1)" in failure
@@ -360,7 +360,7 @@ def test_a_trial_warns_of_a_slow_function_and_does_not_run_the_users_script_agai
         with open("starts", "a") as starts:
             starts.write("x")
         config = RewardConfig(reward_functions=["slow.py"], reward_function_timeout=0.2)
-        print(function_failures(prepare_scoring(config, [""], ""), Prompt("id", None, (), ()), 2))
+        print(function_failures(prepare_scoring(config, [""], ""), Prompt("id", None, (), ()), 2, 10))
     """
     (tmp_path / "script.py").write_text(textwrap.dedent(script))
 

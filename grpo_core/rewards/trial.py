@@ -15,16 +15,15 @@ from grpo_core.rollouts import Prompt
 from grpo_core.threads import in_background
 
 RESPONSE = "The answer is 1."
-MAX_SECONDS = 10.0
 
 
-def function_failures(spec: ScorerSpec, prompt: Prompt, group_size: int) -> list[str]:
+def function_failures(spec: ScorerSpec, prompt: Prompt, group_size: int, max_seconds: float) -> list[str]:
     """For warnings only, since a function may fail on this made-up response and on no real one."""
     if not spec.functions:
         return []
     row = json.loads(prompt.columns)
     sample = TextSample(RESPONSE, prompt.datasets, prompt.ground_truths, row, num_response_tokens=6)
-    limit = min(spec.config.reward_function_timeout, MAX_SECONDS)
+    limit = min(spec.config.reward_function_timeout, max_seconds)
     config = spec.config.model_copy(update={"num_reward_workers": 1, "reward_function_timeout": limit})
 
     async def attempt() -> list[str]:
@@ -49,18 +48,19 @@ def function_failures(spec: ScorerSpec, prompt: Prompt, group_size: int) -> list
     return _run(attempt())
 
 
-def judge_failures(spec: ScorerSpec) -> list[str]:
+def judge_failures(spec: ScorerSpec, max_seconds: float) -> list[str]:
     """Raises InputError for a request that is refused. A judge that is down may yet come up."""
     if not spec.judges:
         return []
+    limit = min(spec.config.llm_judge_timeout, max_seconds)
 
     async def attempt() -> list[str]:
         failures = []
         for setting, model in {model.name: (name, model) for name, model in spec.judges.items()}.values():
             try:
-                await asyncio.wait_for(JudgeClient(spec.config).greet(model), MAX_SECONDS)
+                await asyncio.wait_for(JudgeClient(spec.config).greet(model), limit)
             except TimeoutError:
-                failures.append(f"--{setting}: a first request got no reply within {MAX_SECONDS:g} s.")
+                failures.append(f"--{setting}: a first request got no reply within {limit:g} s.")
             except ServiceError as error:
                 if error.is_refusal:
                     raise InputError(f"--{setting}: a first request was refused. {error}") from None
