@@ -1,5 +1,6 @@
 """One of vLLM's schedulers, driven as its engine would, with made-up samples in place of a model."""
 
+import random
 import time
 import zlib
 from collections import deque
@@ -41,12 +42,13 @@ def token_at(request_id, position):
 class Driver:
     """A token's logprob is minus its id. `seconds` counts the scheduler's and the encoder's CPU time."""
 
-    def __init__(self, kind, config, blocks, window=None):
+    def __init__(self, kind, config, blocks, window=None, step_tokens=8192):
         shape = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
         specs = [FullAttentionSpec(**shape)]
         if window:
             specs.append(SlidingWindowSpec(**shape, sliding_window=window))
         config.cache_config.num_gpu_blocks = blocks
+        config.scheduler_config.max_num_scheduled_tokens = step_tokens
         config.scheduler_config.async_scheduling = self._ahead = issubclass(kind, AsyncScheduler)
         self.scheduler = kind(
             vllm_config=config,
@@ -56,7 +58,7 @@ class Driver:
             hash_block_size=BLOCK,
         )
         self.seconds = 0.0
-        self._encoder, self._on_the_gpu = MsgpackEncoder(), deque()
+        self._encoder, self._on_the_gpu, self._rng = MsgpackEncoder(), deque(), random.Random(0)
 
     def add(self, request_id, prompt, **settings):
         parameters = SamplingParams(logprobs=0, ignore_eos=True, **settings)
@@ -79,6 +81,7 @@ class Driver:
         return scheduled, [output for reply in replies for output in reply.outputs]
 
     def _sample(self, ids):
+        self._rng.shuffle(ids)  # a model runner orders its rows as it likes
         requests = [self.scheduler.requests[request_id] for request_id in ids]
         tokens = np.array([token_at(r.request_id, r.num_computed_tokens) for r in requests], np.int64)
         return ModelRunnerOutput(

@@ -18,8 +18,9 @@ def config(model_folder, importing_vllm):
 
 
 def play(driver, seed):
-    """Groups of samples, some aborted, in a cache too small for them. Checks each token's slot."""
+    """Groups of samples, paused at times and some aborted, in too small a cache. Checks each token's slot."""
     from scheduling import BLOCK
+    from vllm.v1.core.sched.interface import PauseState
     from vllm.v1.request import RequestStatus
 
     rng, scheduler = random.Random(seed), driver.scheduler
@@ -32,13 +33,17 @@ def play(driver, seed):
                 f"{group}-{index}", prompt, max_tokens=rng.randint(1, 120), stop=stop, stop_token_ids=stop_ids
             )
     tokens, logprobs, messages, ended = defaultdict(list), defaultdict(list), defaultdict(int), set()
-    preemptions = steps = 0
-    while scheduler.has_requests() or steps % 50:  # a few more, to hear of the last that finished
+    preemptions = split_prompts = steps = idle_steps = 0
+    while idle_steps < 3:  # to hear of the last that finished
+        idle_steps = 0 if scheduler.has_requests() else idle_steps + 1
         steps += 1
         assert steps < 5000
         if steps == 20:
             scheduler.finish_requests(["0-0", "3-1", "11-2"], RequestStatus.FINISHED_ABORTED)
+        scheduler.set_pause_state(PauseState.PAUSED_ALL if steps % 37 in (5, 6, 7) else PauseState.UNPAUSED)
         _, outputs = driver.step()
+        scheduler.set_pause_state(PauseState.UNPAUSED)  # or it would say that it has no requests
+        split_prompts += any(request.is_prefill_chunk for request in scheduler.running)
         preemptions += any(request.num_preemptions for request in scheduler.running)
         for request in scheduler.running:
             last = (request.num_computed_tokens - 1) // BLOCK
@@ -51,21 +56,22 @@ def play(driver, seed):
             if output.finish_reason is not None:
                 ended.add(output.request_id)
     assert preemptions
+    assert split_prompts or scheduler.max_num_scheduled_tokens > 100
     assert scheduler.kv_cache_manager.usage == 0
     return {name: (tokens[name], logprobs[name]) for name in ended - {"0-0", "3-1", "11-2"}}, messages
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "step_tokens"), [(0, 8192), (1, 8192), (2, 23), (3, 15)])
 @pytest.mark.parametrize("window", [None, 20])
 @pytest.mark.parametrize("ahead", [False, True])
-def test_samples_are_the_same_as_under_vllms_scheduler(config, ahead, window, seed):
+def test_samples_are_the_same_as_under_vllms_scheduler(config, ahead, window, seed, step_tokens):
     from scheduling import Driver
 
     from grpo_core.generation import vllm_scheduler as ours
 
-    plain = Driver(ours.AsyncScheduler if ahead else ours.Scheduler, config, 40, window)
+    plain = Driver(ours.AsyncScheduler if ahead else ours.Scheduler, config, 40, window, step_tokens)
     expected, _ = play(plain, seed)
-    lean = Driver(ours.LeanAsyncScheduler if ahead else ours.LeanScheduler, config, 40, window)
+    lean = Driver(ours.LeanAsyncScheduler if ahead else ours.LeanScheduler, config, 40, window, step_tokens)
     samples, messages = play(lean, seed)
 
     assert samples == expected and len(samples) == 45
