@@ -1,7 +1,9 @@
 """`--dry_run`: the checks of a start, then the run's length and its first row as the model will read it."""
 
 import itertools
+import math
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from tokenizers import Tokenizer
 from grpo_core.config import RunConfig
 from grpo_core.errors import RunError
 from grpo_core.run.origin import Origin
-from grpo_core.run.preflight import preflight
+from grpo_core.run.preflight import check_start, trial_failures
 from grpo_core.run.setup import RunSetup, blaming_output_dir, check_is_run_or_unused
 from grpo_core.store.folder import RunFolder
 from grpo_flows.escapes import printable
@@ -24,8 +26,15 @@ def dry_run(config: RunConfig, origin: Origin | None = None) -> None:
     with blaming_output_dir(folder := RunFolder.of(config)):
         check_is_run_or_unused(folder)
     with quiet_terminal(Path(os.devnull)):
-        setup, failures = preflight(config, origin, is_dry=True)
-    for label, text in [("Run folder", setup.folder.url), ("Steps", _length(setup)), *_first_row(setup)]:
+        setup = check_start(config, origin)
+    with tempfile.NamedTemporaryFile("r", errors="replace") as log:
+        with quiet_terminal(Path(log.name)):
+            failures = trial_failures(setup, math.inf)
+        printed = log.read().rstrip()
+    rows = [("Run folder", setup.folder.url), ("Steps", _length(setup)), *_first_row(setup)]
+    if printed:
+        rows.append(("Trials print", printed))
+    for label, text in rows:
         print(f"{label:<14}{printable(_shortened(text))}".replace("\n", "\n" + " " * 14))
     if failures:
         raise RunError("\n".join(["A start would only warn of this, and go on.", *failures]))

@@ -22,9 +22,7 @@ def prepare(config: RunConfig, origin: Origin | None = None) -> RunSetup:
             f"output_dir {output_dir!r} is relative, and a worker deletes its working folder after each run. "
             "Give an absolute path or a URL."
         )
-    setup, failures = preflight(config, origin)
-    for failure in failures:
-        logger.warning(failure)
+    setup = preflight(config, origin)
     if setup.is_finished:
         logger.info("%s has already finished its %d steps.", config.name, setup.stored_steps)
     return setup

@@ -72,6 +72,15 @@ def test_a_reward_that_fails_its_trial_fails_the_dry_run_and_its_error_stays_tex
     assert "ValueError: \\x1b[2J" in errors
 
 
+def test_what_a_reward_prints_is_shown_as_text_even_if_it_then_fails(recipe, tmp_path, capsys):
+    (reward := tmp_path / "quiet.py").write_text("def reward(sample): return 1")
+    assert "Trials print" not in shown(capsys, "train", recipe, "--reward_functions", reward)
+    source = "def reward(sample): return print(sample.response, chr(27) + '[2J') or 1 / 0"
+    (reward := tmp_path / "loud.py").write_text(source)
+    assert main(["train", recipe, "--reward_functions", str(reward), "--dry_run"]) == 1
+    assert "Trials print  The answer is 1. \\x1b[2J\n" in capsys.readouterr().out
+
+
 def test_a_rows_text_cannot_command_the_terminal(recipe, tmp_path, capsys):
     (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": "a", "answer": "\x1b[2J" + "7" * 9000}))
     output = shown(capsys, "train", recipe, "--verifier", "string_f1")

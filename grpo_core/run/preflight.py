@@ -1,7 +1,6 @@
 """All that is checked at a start. Beyond `check_run`, that is what costs a request or runs a reward."""
 
 import logging
-import math
 
 from grpo_core.config import RunConfig
 from grpo_core.rewards.trial import function_failures, judge_failures
@@ -14,22 +13,29 @@ logger = logging.getLogger("grpo")
 TRIAL_SECONDS = 10.0
 
 
-def preflight(
-    config: RunConfig, origin: Origin | None = None, is_dry: bool = False
-) -> tuple[RunSetup, list[str]]:
-    """Also returns the trials that failed, which need not stop a run. Raises InputError.
+def preflight(config: RunConfig, origin: Origin | None = None) -> RunSetup:
+    """Raises InputError. A trial that fails need not stop a run, so it is only warned of."""
+    setup = check_start(config, origin)
+    # A resume's reward functions have already scored real responses.
+    for failure in trial_failures(setup, TRIAL_SECONDS, with_functions=not setup.stored_steps):
+        logger.warning(failure)
+    return setup
 
-    A real start waits only briefly for a trial, and a resume's rewards have already scored real responses.
-    """
+
+def check_start(config: RunConfig, origin: Origin | None) -> RunSetup:
     for warning in config.data.warnings():
         logger.warning(warning)
     if config.tracking.push_to_hub:
         check_token()
-    setup, failures = check_run(config, origin), []
-    if setup.stored_steps < setup.total_steps:
-        inputs, seconds = setup.inputs, math.inf if is_dry else TRIAL_SECONDS
-        failures += judge_failures(inputs.scoring, seconds)
-        if inputs.prompts and (is_dry or not setup.stored_steps):
-            group_size = config.sampling.num_samples_per_prompt_rollout
-            failures += function_failures(inputs.scoring, inputs.prompts[0], group_size, seconds)
-    return setup, failures
+    return check_run(config, origin)
+
+
+def trial_failures(setup: RunSetup, max_seconds: float, with_functions: bool = True) -> list[str]:
+    if setup.stored_steps >= setup.total_steps:
+        return []
+    inputs = setup.inputs
+    failures = judge_failures(inputs.scoring, max_seconds)
+    if inputs.prompts and with_functions:
+        group_size = setup.config.sampling.num_samples_per_prompt_rollout
+        failures += function_failures(inputs.scoring, inputs.prompts[0], group_size, max_seconds)
+    return failures
