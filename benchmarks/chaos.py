@@ -46,6 +46,7 @@ ROLES = {
     "EngineActor": "engine",
     "SamplerActor": "sampler",
     "ScorerActor": "scorer",
+    "resource_tracker": "resource tracker",
     "multiprocessing": "reward worker",
     "gcs_server": "Ray head",
     "raylet/raylet": "raylet",

@@ -225,3 +225,35 @@ def test_the_janitor_ends_a_killed_drivers_orphans_even_if_it_was_itself_killed_
         driver.kill()
         wait_until(lambda: not os.listdir(tmp_path), 30)
     assert not orphan.is_running() or orphan.status() == psutil.STATUS_ZOMBIE
+
+
+DRIVER_WITH_A_TRACKER = """
+import sys
+from multiprocessing import resource_tracker
+from grpo_core.run.janitor import Janitor
+resource_tracker.ensure_running()
+janitor = Janitor("scratch-", sys.argv[1])
+print(flush=True)
+sys.stdin.read()
+janitor.close()
+"""
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_frozen_resource_tracker_does_not_outlive_the_driver(tmp_path, is_killed):
+    import psutil
+
+    command = [sys.executable, "-c", DRIVER_WITH_A_TRACKER, tmp_path]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with adopting_orphans(), subprocess.Popen(command, **pipes) as driver:
+        driver.stdout.readline()
+        (tracker,) = [p for p in psutil.Process(driver.pid).children() if "-c" in p.cmdline()]
+        tracker.suspend()
+        wait_until(lambda: tracker.status() == psutil.STATUS_STOPPED)
+        if is_killed:
+            driver.kill()
+        driver.stdin.close()
+        _, left = psutil.wait_procs([tracker], 20)
+        for process in left:
+            process.kill()
+    assert not left

@@ -12,8 +12,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
+from multiprocessing import resource_tracker
 
 PR_SET_PDEATHSIG = 1
 
@@ -35,6 +36,7 @@ class Janitor:
             _tell(self._process, [leader])
 
     def close(self) -> None:
+        _wake(_resource_tracker())
         _sweep(self._sessions, self.folder)
         with self._lock:
             self._closed = True
@@ -43,7 +45,7 @@ class Janitor:
 
     def _start(self) -> subprocess.Popen[bytes]:
         # In its own group, so that signals to ours miss it.
-        command = [sys.executable, "-I", "-S", __file__, self.folder]
+        command = [sys.executable, "-I", "-S", __file__, self.folder, *map(str, _resource_tracker())]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, process_group=0)
         _tell(process, self._sessions)
         return process
@@ -64,6 +66,18 @@ def _tell(process: subprocess.Popen[bytes], sessions: Collection[int]) -> None:
     assert process.stdin
     with suppress(BrokenPipeError):  # its successor is told of them all
         process.stdin.write("".join(f"{session}\n" for session in sessions).encode())
+
+
+def _resource_tracker() -> list[int]:
+    """Python starts one with the first reward worker. It ends with the driver, but only if it is awake."""
+    pid = getattr(resource_tracker._resource_tracker, "_pid", None)
+    return [pid] if pid else []
+
+
+def _wake(pids: Iterable[int]) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, signal.SIGCONT)
 
 
 def _sweep(sessions: Collection[int], folder: str) -> None:
@@ -90,5 +104,6 @@ if __name__ == "__main__":
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     if sys.platform == "linux":  # The driver's death wakes this process, if it has been frozen.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)
-    # The pipe closes when the driver dies.
-    _sweep({int(line) for line in sys.stdin}, sys.argv[1])
+    adopted = {int(line) for line in sys.stdin}  # the pipe closes when the driver dies
+    _wake(map(int, sys.argv[2:]))
+    _sweep(adopted, sys.argv[1])
