@@ -218,7 +218,8 @@ def test_the_janitor_ends_a_killed_drivers_orphans_even_if_it_was_itself_killed_
     with adopting_orphans(), subprocess.Popen([sys.executable, "-c", DRIVER, tmp_path], **pipes) as driver:
         orphan = psutil.Process(int(driver.stdout.readline()))
         time.sleep(2)
-        (janitor,) = [p for p in psutil.Process(driver.pid).children() if p.status() != psutil.STATUS_ZOMBIE]
+        alive = [p for p in psutil.Process(driver.pid).children() if p.status() != psutil.STATUS_ZOMBIE]
+        (janitor,) = [p for p in alive if "janitor.py" in " ".join(p.cmdline())]
         wait_until(lambda: janitor.status() == psutil.STATUS_SLEEPING)
         janitor.send_signal(signal.SIGSTOP)
         wait_until(lambda: janitor.status() == psutil.STATUS_STOPPED)
@@ -231,8 +232,8 @@ DRIVER_WITH_A_TRACKER = """
 import sys
 from multiprocessing import resource_tracker
 from grpo_core.run.janitor import Janitor
-resource_tracker.ensure_running()
 janitor = Janitor("scratch-", sys.argv[1])
+resource_tracker.ensure_running()  # as a reward worker's start does
 print(flush=True)
 sys.stdin.read()
 janitor.close()

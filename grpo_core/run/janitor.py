@@ -26,6 +26,7 @@ class Janitor:
         self.folder = tempfile.mkdtemp(prefix=prefix, dir=parent)
         self._sessions: list[int] = []
         self._lock, self._closed = threading.Lock(), False
+        resource_tracker.ensure_running()  # or a reward worker would start one later, unknown to the janitor
         self._process = self._start()
         threading.Thread(target=self._keep_alive, name="janitor", daemon=True).start()
 
@@ -69,7 +70,7 @@ def _tell(process: subprocess.Popen[bytes], sessions: Collection[int]) -> None:
 
 
 def _resource_tracker() -> list[int]:
-    """Python starts one with the first reward worker. It ends with the driver, but only if it is awake."""
+    """Python's helper for multiprocessing. It ends with the driver, but only if it is awake."""
     pid = getattr(resource_tracker._resource_tracker, "_pid", None)
     return [pid] if pid else []
 
