@@ -24,13 +24,14 @@ from grpo_core.store.folder import RunFolder
 from grpo_core.store.metrics import MetricsTable
 
 HERE = Path(__file__).parent
-PROMPT_STEPS = 64  # the run is stopped long before this, so the engines never run out of work
+PROMPT_STEPS = 64
+MAX_STEPS = 48  # the run is stopped with prompts to spare, so the engines never run out of work
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
     "synchronous": {"async_steps": 0},
     "drain": {"inflight_updates": False},
     "no-shared-prompts": {"share_prompts": False},
-    "no-compile": {"compile_model": False},
+    "no-compile": {"compile_model": False},  # on a GPU
     "no-prefix-cache": {"vllm_enable_prefix_caching": False},
     "no-cuda-graphs": {"vllm_enforce_eager": True},
 }
@@ -67,7 +68,7 @@ def run_ours(name: str, scratch: Path, settings: dict[str, Any], warm_up: int, s
         try:
             while not MetricsTable(storage).row(warm_up + steps - 1):
                 if process.poll() is not None:
-                    raise SystemExit(f"The run failed. See {output}")
+                    raise SystemExit("The run failed, as it says above. --scratch keeps its folder.")
                 if shutil.which("nvidia-smi") and MetricsTable(storage).row(warm_up - 1):
                     busy.append(_gpu_busy_percent())
                 time.sleep(0.3)
@@ -101,7 +102,7 @@ def summarise(rows: list[dict[str, float]]) -> dict[str, Any]:
         "seconds": {name: total(f"time/{name}") / len(rows) for name in TIMES},
         "longest_pause": max(row["time/generation_paused"] for row in rows),
         "step_seconds": [round(row["time/total"], 2) for row in rows],
-        # What the engines and the learner themselves do not account for: Prefect, Ray, scoring and the store.
+        # What generation, the learner and the sync do not account for: Prefect, Ray, scoring and the store.
         # It means that only in a synchronous run, where nothing overlaps.
         "unaccounted_share": 1 - sum(map(_working_seconds, rows)) / total("time/total"),
         "logprob_gap": fmean(row["debug/vllm_vs_local_logprob_diff_mean"] for row in rows),
@@ -127,8 +128,8 @@ def main() -> None:
     )
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--runs", nargs="+", choices=[*VARIANTS, *TRL_RUNS], default=["default", "trl"])
-    parser.add_argument("--warm-up", type=int, default=3, help="steps before the timed ones")
-    parser.add_argument("--steps", type=int, help="timed steps")
+    parser.add_argument("--warm-up", type=int, default=3, help="steps of ours before the timed ones")
+    parser.add_argument("--steps", type=int, help="timed steps of ours. TRL always has two, after one.")
     parser.add_argument("--settings", type=json.loads, default={}, help="further settings of ours, as JSON")
     parser.add_argument(
         "--trl-settings", type=json.loads, default={}, help="further GRPOConfig fields, as JSON"
@@ -136,7 +137,9 @@ def main() -> None:
     parser.add_argument("--scratch", type=Path, help="keep the model and the runs in this folder")
     args = parser.parse_args()
     workload = WORKLOADS[args.workload]
-    window = (args.warm_up, args.steps or workload.timed_steps)
+    window = (args.warm_up, workload.timed_steps if args.steps is None else args.steps)
+    if min(window) < 1 or sum(window) > MAX_STEPS:
+        parser.error(f"--warm-up and --steps must each be 1 or more, and {MAX_STEPS} or fewer together")
 
     with tempfile.TemporaryDirectory() as temporary:
         scratch = (args.scratch or Path(temporary)).absolute() / args.workload
