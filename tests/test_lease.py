@@ -218,8 +218,7 @@ def test_the_janitor_ends_a_killed_drivers_orphans_even_if_it_was_itself_killed_
     with adopting_orphans(), subprocess.Popen([sys.executable, "-c", DRIVER, tmp_path], **pipes) as driver:
         orphan = psutil.Process(int(driver.stdout.readline()))
         time.sleep(2)
-        alive = [p for p in psutil.Process(driver.pid).children() if p.status() != psutil.STATUS_ZOMBIE]
-        (janitor,) = [p for p in alive if "janitor.py" in " ".join(p.cmdline())]
+        (janitor,) = [p for p in psutil.Process(driver.pid).children() if p.status() != psutil.STATUS_ZOMBIE]
         wait_until(lambda: janitor.status() == psutil.STATUS_SLEEPING)
         janitor.send_signal(signal.SIGSTOP)
         wait_until(lambda: janitor.status() == psutil.STATUS_STOPPED)
@@ -228,33 +227,36 @@ def test_the_janitor_ends_a_killed_drivers_orphans_even_if_it_was_itself_killed_
     assert not orphan.is_running() or orphan.status() == psutil.STATUS_ZOMBIE
 
 
-DRIVER_WITH_A_TRACKER = """
-import sys
-from multiprocessing import resource_tracker
-from grpo_core.run.janitor import Janitor
-janitor = Janitor("scratch-", sys.argv[1])
-resource_tracker.ensure_running()  # as a reward worker's start does
-print(flush=True)
+DRIVER_AFTER_A_REWARD = """
+import asyncio, os, sys
+from contextlib import closing
+from grpo_core.rewards.pool import WorkerPool
+with closing(WorkerPool(1, os.getpid)) as pool:
+    print(asyncio.run(pool.call(60, os.getpid)), flush=True)
 sys.stdin.read()
-janitor.close()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_killed", [False, True])
-def test_a_frozen_resource_tracker_does_not_outlive_the_driver(tmp_path, is_killed):
+def test_a_frozen_resource_tracker_does_not_outlive_the_driver(is_killed):
     import psutil
 
-    command = [sys.executable, "-c", DRIVER_WITH_A_TRACKER, tmp_path]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with adopting_orphans(), subprocess.Popen(command, **pipes) as driver:
+    with (
+        adopting_orphans(),
+        subprocess.Popen([sys.executable, "-c", DRIVER_AFTER_A_REWARD], **pipes) as driver,
+    ):
         driver.stdout.readline()
-        (tracker,) = [p for p in psutil.Process(driver.pid).children() if "-c" in p.cmdline()]
+        time.sleep(1)  # for the thread that started the tracker to end, which wakes it too
+        children = psutil.Process(driver.pid).children()
+        (tracker,) = [p for p in children if "resource_tracker" in " ".join(p.cmdline())]
         tracker.suspend()
         wait_until(lambda: tracker.status() == psutil.STATUS_STOPPED)
         if is_killed:
             driver.kill()
         driver.stdin.close()
-        _, left = psutil.wait_procs([tracker], 20)
+        _, left = psutil.wait_procs([tracker], 10)
         for process in left:
             process.kill()
     assert not left

@@ -19,6 +19,8 @@ from unittest import mock
 
 from pebble import ProcessPool
 
+from grpo_core.rewards.tracker import start_resource_tracker
+
 T = TypeVar("T")
 
 _START_SECONDS = 600.0
@@ -75,6 +77,7 @@ class WorkerPool:
             # pebble gives up for good when an idle worker is killed, as by the kernel when memory is short.
             if self._pool is None or not self._pool.active:
                 self._stop()
+                start_resource_tracker()
                 context: Any = _Context()
                 self._pool = ProcessPool(self._size, 0, _start_worker, [self._warm_up], context)
             future = self._pool.schedule(_run, [seconds, function, args], timeout=seconds)

@@ -12,9 +12,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
-from multiprocessing import resource_tracker
 
 PR_SET_PDEATHSIG = 1
 
@@ -26,7 +25,6 @@ class Janitor:
         self.folder = tempfile.mkdtemp(prefix=prefix, dir=parent)
         self._sessions: list[int] = []
         self._lock, self._closed = threading.Lock(), False
-        resource_tracker.ensure_running()  # or a reward worker would start one later, unknown to the janitor
         self._process = self._start()
         threading.Thread(target=self._keep_alive, name="janitor", daemon=True).start()
 
@@ -37,7 +35,6 @@ class Janitor:
             _tell(self._process, [leader])
 
     def close(self) -> None:
-        _wake(_resource_tracker())
         _sweep(self._sessions, self.folder)
         with self._lock:
             self._closed = True
@@ -46,7 +43,7 @@ class Janitor:
 
     def _start(self) -> subprocess.Popen[bytes]:
         # In its own group, so that signals to ours miss it.
-        command = [sys.executable, "-I", "-S", __file__, self.folder, *map(str, _resource_tracker())]
+        command = [sys.executable, "-I", "-S", __file__, self.folder]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, process_group=0)
         _tell(process, self._sessions)
         return process
@@ -67,18 +64,6 @@ def _tell(process: subprocess.Popen[bytes], sessions: Collection[int]) -> None:
     assert process.stdin
     with suppress(BrokenPipeError):  # its successor is told of them all
         process.stdin.write("".join(f"{session}\n" for session in sessions).encode())
-
-
-def _resource_tracker() -> list[int]:
-    """Python's helper for multiprocessing. It ends with the driver, but only if it is awake."""
-    pid = getattr(resource_tracker._resource_tracker, "_pid", None)
-    return [pid] if pid else []
-
-
-def _wake(pids: Iterable[int]) -> None:
-    for pid in pids:
-        with suppress(OSError):
-            os.kill(pid, signal.SIGCONT)
 
 
 def _sweep(sessions: Collection[int], folder: str) -> None:
@@ -105,6 +90,5 @@ if __name__ == "__main__":
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     if sys.platform == "linux":  # The driver's death wakes this process, if it has been frozen.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)
-    adopted = {int(line) for line in sys.stdin}  # the pipe closes when the driver dies
-    _wake(map(int, sys.argv[2:]))
-    _sweep(adopted, sys.argv[1])
+    # The pipe closes when the driver dies.
+    _sweep({int(line) for line in sys.stdin}, sys.argv[1])
