@@ -310,6 +310,21 @@ def test_vllm_caches_prefixes_unless_told_not_to(model_folder):
     assert caches() and not caches(vllm_enable_prefix_caching=False)
 
 
+@pytest.mark.parametrize(("first", "window"), [("sliding_attention", 6), ("full_attention", None)])
+def test_vllm_is_told_of_a_window_only_if_a_layer_has_it(first, window, tmp_path, importing_vllm):
+    config = tiny.model("olmo3-sliding").config
+    config.layer_types, config.architectures = [first, "full_attention"], ["Olmo3ForCausalLM"]
+    config.save_pretrained(tmp_path)
+    with importing_vllm():
+        from vllm.transformers_utils.config import get_config
+
+        from grpo_core.generation.vllm_engine import engine_arguments
+
+        spec = EngineSpec(str(tmp_path), "float32", 64, 64)
+        overrides = engine_arguments(spec, EngineConfig(), EngineMemory(0.1)).hf_overrides
+        assert get_config(tmp_path, False, hf_overrides_kw=overrides).sliding_window == window
+
+
 def test_the_builtin_engine_seeds_each_sample(model_folder):
     async def tokens(*seeds):
         engine = BuiltinEngine(EngineSpec(model_folder("llama"), "float32", 64, 64), torch.device("cpu"))

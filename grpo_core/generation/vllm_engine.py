@@ -153,8 +153,16 @@ def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemor
         worker_extension_cls="grpo_core.generation.vllm_worker.WorkerExtension",
         scheduler_cls="grpo_core.generation.vllm_scheduler.build",
         disable_log_stats=True,
+        **_window_options(spec),
         **_recurrent_options(spec),
     )
+
+
+def _window_options(spec: EngineSpec) -> dict[str, Any]:
+    """vLLM 0.26 gives a config's window to every layer when they are all of one kind, even the full kind."""
+    stored = ModelSource(spec.model_folder).read_json("config.json")
+    is_unused = stored.get("sliding_window") and set(stored.get("layer_types") or ()) == {"full_attention"}
+    return {"hf_overrides": {"sliding_window": None}} if is_unused else {}
 
 
 def _recurrent_options(spec: EngineSpec) -> dict[str, Any]:
