@@ -91,6 +91,7 @@ class Rig:
         pytest.param(("vllm", "olmo-hybrid"), marks=pytest.mark.gpu),
         ("vllm", "qwen2-tied"),
         pytest.param(("vllm", "olmo3-sliding"), marks=pytest.mark.long),
+        pytest.param(("grouped", "olmo3-sliding"), marks=pytest.mark.gpu),
     ],
     ids="-".join,
 )
@@ -115,7 +116,9 @@ def started(request, tmp_path_factory, importing_vllm):
             return BuiltinEngine(spec, DEVICE)
         from grpo_core.generation.vllm_engine import VllmEngine
 
-        engine = VllmEngine(spec, EngineConfig(vllm_enforce_eager=True), EngineMemory(0.02, 2**26))
+        # Grouped decoding must hold inside CUDA graphs.
+        config = EngineConfig(vllm_enforce_eager=kind != "grouped", vllm_grouped_decode=kind == "grouped")
+        engine = VllmEngine(spec, config, EngineMemory(0.02, 2**26))
         await engine.warm_up()
         return engine
 

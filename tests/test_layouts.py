@@ -47,6 +47,21 @@ def test_a_layout_that_the_model_cannot_take_is_refused_by_name(tensor, sequence
         check_layout(learning.config(num_learners_per_node=[8], **sizes), ModelShape.of(hf))
 
 
+@pytest.mark.parametrize(
+    ("variant", "settings", "reason"),
+    [
+        ("qwen3.5", {}, "recurrent layers"),
+        ("llama", {"vllm_enable_prefix_caching": False}, "vllm_enable_prefix_caching"),
+        ("llama", {"model_dtype": "float32"}, "model_dtype"),
+    ],
+)
+def test_grouped_decoding_is_refused_where_it_would_do_nothing(variant, settings, reason):
+    shape, config = ModelShape.of(tiny.model(variant).config), load_config(None, []).with_leaves(settings)
+    check_layout(config, shape)
+    with pytest.raises(InputError, match=f"vllm_grouped_decode cannot go with .*{reason}"):
+        check_layout(config.with_leaves({"vllm_grouped_decode": True}), shape)
+
+
 def test_the_attention_backend_is_detected_and_can_be_overridden(monkeypatch):
     gpu = torch.device("cuda:0")
     for capability, expected in {(7, 5): False, (8, 0): True, (9, 0): True, (10, 0): True}.items():

@@ -213,6 +213,13 @@ def test_hardware_is_detected(gpus, settings, expected):
     assert Hardware.detect(RunConfig().with_leaves(settings), gpus) == expected
 
 
+@pytest.mark.parametrize(("gpus", "engine"), [(0, "vllm"), (1, "builtin")])
+def test_grouped_decoding_needs_vllm_on_a_gpu(gpus, engine):
+    config = RunConfig().with_leaves({"vllm_grouped_decode": True, "engine": engine})
+    with pytest.raises(InputError, match="vllm_grouped_decode needs vLLM on a GPU"):
+        Hardware.detect(config, gpus)
+
+
 def test_a_shared_gpu_is_split_so_that_both_sides_fit():
     shape = ModelShape.of(tiny.model("qwen3").config)
     assert shape.parameters == pytest.approx(tiny.model("qwen3").num_parameters(), rel=0.01)

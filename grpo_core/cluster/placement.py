@@ -50,6 +50,8 @@ class Hardware:
             check_vllm_installed()
         if engine != "vllm" and engines.vllm_tensor_parallel_size > 1:
             raise InputError("vllm_tensor_parallel_size needs vLLM, but the engine is the built-in one.")
+        if engines.vllm_grouped_decode and not (on_gpu and engine == "vllm"):
+            raise InputError("vllm_grouped_decode needs vLLM on a GPU.")
         if transport == "ipc" and not shared:
             raise InputError("weight_transport ipc needs the learner and the engine on one GPU.")
         if transport == "broadcast" and shared:

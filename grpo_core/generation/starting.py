@@ -4,10 +4,13 @@ import os
 from dataclasses import replace
 
 from grpo_core.config import RunConfig
+from grpo_core.errors import InputError
 from grpo_core.generation.engine import Engine, EngineSpec
 from grpo_core.generation.memory import MAX_SAMPLES, engine_memory
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
+
+HOPPER = 9  # the only major compute capability that has FlashAttention 3
 
 
 async def start_engine(
@@ -41,8 +44,11 @@ async def start_engine(
         return BuiltinEngine(spec, torch.device("cuda:0" if on_gpu else "cpu"))
     from grpo_core.generation.vllm_engine import VllmEngine
 
-    gpu_bytes = torch.cuda.get_device_properties(0).total_memory if on_gpu else None
-    memory = engine_memory(shape, config, gpu_bytes, shared)
+    gpu = torch.cuda.get_device_properties(0) if on_gpu else None
+    if config.engines.vllm_grouped_decode and not (gpu and gpu.major == HOPPER):
+        found = gpu.name if gpu else "a CPU"
+        raise InputError(f"vllm_grouped_decode needs a Hopper GPU, such as an H100, and this is {found}.")
+    memory = engine_memory(shape, config, gpu.total_memory if gpu else None, shared)
     engine = VllmEngine(replace(spec, max_samples=memory.max_samples), config.engines, memory)
     await engine.warm_up()
     return engine

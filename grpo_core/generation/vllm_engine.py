@@ -22,6 +22,8 @@ from grpo_core.models.source import ModelSource
 from grpo_core.rollouts import Completion, TopTokens
 
 PLAIN_NAMES = "plain_names"  # the loader that vllm_worker.py registers
+_WORKER = "grpo_core.generation.vllm_worker.WorkerExtension"
+_GROUPED_WORKER = "grpo_core.generation.vllm_grouped.GroupedWorkerExtension"
 
 
 class VllmEngine(Engine):
@@ -150,7 +152,7 @@ def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemor
         enable_prefix_caching=config.vllm_enable_prefix_caching and not spec.is_recurrent,
         logprobs_mode="processed_logprobs",
         generation_config="vllm",  # not the model's
-        worker_extension_cls="grpo_core.generation.vllm_worker.WorkerExtension",
+        worker_extension_cls=_GROUPED_WORKER if config.vllm_grouped_decode else _WORKER,
         scheduler_cls="grpo_core.generation.vllm_scheduler.build",
         disable_log_stats=True,
         **_window_options(spec),

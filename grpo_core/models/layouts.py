@@ -1,4 +1,4 @@
-"""Which ways of spreading a model over GPUs its shape does not allow."""
+"""Which ways of running a model on GPUs its shape does not allow."""
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError
@@ -13,8 +13,18 @@ def check_layout(config: RunConfig, shape: ModelShape, with_learners: bool = Tru
             f"vllm_tensor_parallel_size ({width}) must divide the model's num_attention_heads ({heads}) and "
             f"intermediate_size ({mlp}), and divide or be a multiple of num_key_value_heads ({key_heads})."
         )
+    if config.engines.vllm_grouped_decode and (conflict := _against_grouped_decode(config, shape)):
+        problems.append(f"vllm_grouped_decode cannot go with {conflict}.")
     if problems:
         raise InputError("\n".join(problems))
+
+
+def _against_grouped_decode(config: RunConfig, shape: ModelShape) -> str | None:
+    if shape.is_recurrent:
+        return "a model with recurrent layers, whose samples share no cache"
+    if not config.engines.vllm_enable_prefix_caching:
+        return "vllm_enable_prefix_caching false"
+    return "model_dtype float32" if config.model.model_dtype == "float32" else None
 
 
 def _learner_problems(config: RunConfig, shape: ModelShape) -> list[str]:

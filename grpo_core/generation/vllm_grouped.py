@@ -1,0 +1,88 @@
+"""An attention backend for vLLM that reads a group's prompt once per decode step, not once per sample.
+
+One call attends from all of a group's queries to the prompt, another from each query to the rest, and
+their softmaxes are merged exactly. vLLM's own cascade attention does this only when the whole batch
+shares one prefix. Steps that prefill, and layers whose sliding window may hide a key, take the usual path.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from vllm.v1.attention.backends import flash_attn
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
+
+from grpo_core.generation.prefix_runs import MAX_RUN, PrefixRuns, find_prefix_runs
+from grpo_core.generation.vllm_worker import WorkerExtension
+
+
+class GroupedWorkerExtension(WorkerExtension):
+    """Naming this class makes vLLM's workers import this module, and so register the backend."""
+
+
+class GroupedAttention(flash_attn.FlashAttentionImpl):
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Any,
+        output: Tensor,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        if attn_metadata is None or not self._can_group(attn_metadata):
+            return super().forward(layer, query, key, value, kv_cache, attn_metadata, output, *args, **kwargs)
+
+        tokens = attn_metadata.num_actual_tokens
+        halves = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
+        keys, values = map(flash_attn.canonicalize_singleton_dim_strides, halves)
+        runs = _runs_of(attn_metadata, block_size=keys.shape[1])
+
+        def attend(starts: Tensor, most_queries: int, lengths: Tensor, table: Tensor, splits: int) -> Any:
+            # No mask is needed: a decoding query comes after every key but its own.
+            return flash_attn.flash_attn_varlen_func(
+                q=query[:tokens],
+                k=keys,
+                v=values,
+                cu_seqlens_q=starts,
+                max_seqlen_q=most_queries,
+                seqused_k=lengths,
+                max_seqlen_k=attn_metadata.max_seq_len,
+                block_table=table,
+                softmax_scale=self.scale,
+                softcap=self.logits_soft_cap,
+                num_splits=splits,
+                return_softmax_lse=True,
+                fa_version=3,
+            )
+
+        prefix = attend(runs.query_starts, MAX_RUN, runs.prefix_lengths_B, runs.prefix_table_BW, 1)
+        own_starts, splits = attn_metadata.query_start_loc, attn_metadata.max_num_splits
+        suffix = attend(own_starts, 1, runs.suffix_lengths_B, runs.suffix_table_BW, splits)
+        merge_attn_states(output[:tokens], *prefix, *suffix)
+        return output
+
+    def _can_group(self, step: Any) -> bool:
+        """While a CUDA graph is captured, `max_seq_len` is the longest that the engine allows."""
+        behind = self.sliding_window[0]  # keys before the query's own, or -1 for all
+        sees_every_key = behind < 0 or step.max_seq_len <= behind + 1
+        return step.max_query_len == 1 and sees_every_key and self.sinks is None
+
+
+def _runs_of(step: Any, block_size: int) -> PrefixRuns:
+    """The first layer finds them for the rest. That puts the search in the step's CUDA graph, where it costs
+    no CPU time. vLLM makes new metadata for each pass, the one that it captures included."""
+    if not hasattr(step, "prefix_runs"):
+        table_BW = step.block_table[: len(step.seq_lens)]
+        step.prefix_runs = find_prefix_runs(table_BW, step.seq_lens, step.query_start_loc, block_size)
+    return step.prefix_runs
+
+
+@register_backend(AttentionBackendEnum.FLASH_ATTN)
+class GroupedBackend(flash_attn.FlashAttentionBackend):
+    @staticmethod
+    def get_impl_cls() -> type[GroupedAttention]:
+        return GroupedAttention
