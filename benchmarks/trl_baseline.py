@@ -19,10 +19,12 @@ STEPS = 3  # TRL carries no work across steps, so one to warm up and two to time
 def main(name: str, scratch: Path, result: Path, options: dict[str, Any]) -> None:
     workload, on_gpu = WORKLOADS[name], torch.cuda.is_available()
     tokens: list[int] = []
+    scored: list[float] = []
     ends: list[float] = []
 
     def counted_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
         tokens.append(sum(map(len, completion_ids)))
+        scored.append(time.monotonic())
         return reward(completion_ids)
 
     class Clock(TrainerCallback):
@@ -32,12 +34,13 @@ def main(name: str, scratch: Path, result: Path, options: dict[str, Any]) -> Non
             ends.append(time.monotonic())
 
     micro_batch = options.pop("per_device_train_batch_size", workload.trl_micro_batch)
+    sampling = {"stop_token_ids": stop_token_ids(workload), **options.pop("generation_kwargs", {})}
     settings = {
         "use_vllm": on_gpu,
         "vllm_mode": "colocate",
         "vllm_gpu_memory_utilization": 0.4,
         "vllm_max_model_length": 4096,
-        "generation_kwargs": {"stop_token_ids": stop_token_ids(workload)} if on_gpu else None,
+        "generation_kwargs": sampling if on_gpu else None,
         "num_generations": workload.samples,
         "max_completion_length": workload.max_response_tokens,
         "per_device_train_batch_size": micro_batch,
@@ -62,6 +65,7 @@ def main(name: str, scratch: Path, result: Path, options: dict[str, Any]) -> Non
     figures = {
         "tokens_per_second": sum(tokens[1:]) / sum(seconds),
         "step_seconds": seconds,
+        "training_seconds": [end - start for start, end in zip(scored[1:], ends[1:], strict=True)],
         "step_tokens": tokens[1:],
     }
     result.write_text(json.dumps(figures))
