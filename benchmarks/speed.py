@@ -12,10 +12,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from kernel_trace import Trace
 from workloads import WORKLOADS, write_prompts
 
 from grpo_core.generation.memory import GIB, learner_bytes
@@ -26,8 +29,10 @@ from grpo_core.store.metrics import MetricsTable
 HERE = Path(__file__).parent
 PROMPT_STEPS = 64
 MAX_STEPS = 48  # the run is stopped with prompts to spare, so the engines never run out of work
+MAX_TRACED_STEPS = 4
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
+    "grouped-decode": {"vllm_grouped_decode": True},
     "synchronous": {"async_steps": 0},
     "drain": {"inflight_updates": False},
     "no-shared-prompts": {"share_prompts": False},
@@ -42,7 +47,9 @@ GAUGES = ("learner_mfu", "learner_peak_memory_gib", "gpu_memory_used_gib", "val/
 GAUGES += ("optim/grad_norm",)
 
 
-def run_ours(name: str, scratch: Path, settings: dict[str, Any], warm_up: int, steps: int) -> dict[str, Any]:
+def run_ours(
+    name: str, scratch: Path, settings: dict[str, Any], warm_up: int, steps: int, traced: int
+) -> dict[str, Any]:
     workload, output = WORKLOADS[name], Path(tempfile.mkdtemp(dir=scratch))
     recipe = {
         "model_name_or_path": str(scratch / "model"),
@@ -62,23 +69,34 @@ def run_ours(name: str, scratch: Path, settings: dict[str, Any], warm_up: int, s
     }
     (output / "recipe.yaml").write_text(json.dumps(recipe | workload.settings | settings))
     storage, busy = RunFolder(str(output / "run")).storage, []
-    with subprocess.Popen(
-        [sys.executable, "-m", "grpo_flows.cli", "train", output / "recipe.yaml"]
-    ) as process:
-        try:
-            while not MetricsTable(storage).row(warm_up + steps - 1):
+    trace = Trace(output / "trace")
+    command = [sys.executable, "-m", "grpo_flows.cli", "train", output / "recipe.yaml"]
+    with subprocess.Popen(command, env=trace.environment() if traced else None) as process:
+
+        def until_done(count: int, seconds_between: float = 0.05) -> Iterator[None]:
+            while not MetricsTable(storage).row(count - 1):
                 if process.poll() is not None:
                     raise SystemExit("The run failed, as it says above. --scratch keeps its folder.")
+                time.sleep(seconds_between)
+                yield
+
+        try:
+            for _ in until_done(warm_up + steps, 0.3):
                 if shutil.which("nvidia-smi") and MetricsTable(storage).row(warm_up - 1):
                     busy.append(_gpu_busy_percent())
-                time.sleep(0.3)
+            if traced:
+                with trace.recording():
+                    for count in range(traced + 1):  # the profiler starts during the first
+                        deque(until_done(warm_up + steps + count + 1), maxlen=0)
+                        trace.mark_end_of_step()
         finally:
             process.terminate()
     table, config = MetricsTable(storage), RunFolder(storage).stored_config()
-    return summarise([table.row(step) for step in range(warm_up, warm_up + steps)]) | {
+    figures = summarise([table.row(step) for step in range(warm_up, warm_up + steps)]) | {
         "learner_planned_gib": learner_bytes(shape_at_hand(config.model), config) / GIB,
         "gpu_busy_percent": fmean(busy) if busy else None,
     }
+    return figures | ({"traced_step": trace.summary()} if traced else {})
 
 
 def _gpu_busy_percent() -> float:
@@ -130,6 +148,7 @@ def main() -> None:
     parser.add_argument("--runs", nargs="+", choices=[*VARIANTS, *TRL_RUNS], default=["default", "trl"])
     parser.add_argument("--warm-up", type=int, default=3, help="steps of ours before the timed ones")
     parser.add_argument("--steps", type=int, help="timed steps of ours. TRL always has two, after one.")
+    parser.add_argument("--trace", type=int, default=0, help="steps of ours to profile after the timed ones")
     parser.add_argument("--settings", type=json.loads, default={}, help="further settings of ours, as JSON")
     parser.add_argument(
         "--trl-settings", type=json.loads, default={}, help="further GRPOConfig fields, as JSON"
@@ -140,6 +159,10 @@ def main() -> None:
     window = (args.warm_up, workload.timed_steps if args.steps is None else args.steps)
     if min(window) < 1 or sum(window) > MAX_STEPS:
         parser.error(f"--warm-up and --steps must each be 1 or more, and {MAX_STEPS} or fewer together")
+    if not 0 <= args.trace <= MAX_TRACED_STEPS:
+        parser.error(f"--trace must be from 0 to {MAX_TRACED_STEPS}")
+    if args.trace and not shutil.which("nvidia-smi"):
+        parser.error("--trace needs a GPU")
 
     with tempfile.TemporaryDirectory() as temporary:
         scratch = (args.scratch or Path(temporary)).absolute() / args.workload
@@ -156,7 +179,7 @@ def main() -> None:
                 tuning = workload.trl_tuning if run == "trl-tuned" else {}
                 figures = run_trl(args.workload, scratch, tuning | args.trl_settings)
             else:
-                figures = run_ours(args.workload, scratch, VARIANTS[run] | args.settings, *window)
+                figures = run_ours(args.workload, scratch, VARIANTS[run] | args.settings, *window, args.trace)
             speeds[run] = figures["tokens_per_second"]
             print(json.dumps({"workload": args.workload, "run": run, **figures}), flush=True)
     if baseline := speeds.get("trl"):

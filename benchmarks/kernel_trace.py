@@ -1,0 +1,93 @@
+"""Who had the GPU during a step, and for what: the learner's and the engine's kernels on one clock."""
+
+import json
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow.parquet as pq
+
+WRITING_SECONDS = 60
+KINDS = {"attention": "flash::|triton_tem_.*flex_at|merge_attn", "matrix products": "nvjet|gemm"}
+
+
+class Stamp(NamedTuple):
+    time: int  # nanoseconds
+    is_start: bool
+    role: str
+    kind: str
+
+
+class Trace:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._step_ends: list[int] = []
+
+    def environment(self) -> dict[str, str]:
+        paths = filter(None, [str(Path(__file__).absolute().parent / "traced"), os.environ.get("PYTHONPATH")])
+        return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "KERNEL_TRACE_FOLDER": str(self._folder)}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        self._folder.mkdir()
+        (self._folder / "recording").touch()
+        yield
+        (self._folder / "recording").unlink()
+        (self._folder / "step_ends.json").write_text(json.dumps(self._step_ends))
+        deadline = time.monotonic() + WRITING_SECONDS
+        while any(self._folder.glob("*.part")) and time.monotonic() < deadline:
+            time.sleep(0.1)
+
+    def mark_end_of_step(self) -> None:
+        self._step_ends.append(time.time_ns())
+
+    def summary(self) -> dict[str, Any]:
+        return summarise(self._folder)
+
+
+def summarise(folder: Path) -> dict[str, Any]:
+    """Seconds a step, which add up to the step.
+
+    A kernel's own start and end include the turns that the other process had in between. So the time from
+    each start or end to the next is given to the process that stamped both. Where the stamps are of two
+    processes, the GPU changed hands: that has a fixed cost, and the rest goes to the kernels under way.
+    """
+    ends = json.loads((folder / "step_ends.json").read_text())
+    stamps = sorted(stamp for path in folder.glob("*.parquet") for stamp in _stamps(path))
+    spans = [(b.time - a.time, a, b) for a, b in pairwise(stamps) if ends[0] <= a.time < ends[-1]]
+    if not spans:
+        raise SystemExit(f"No kernel was recorded in {folder}.")
+    handovers = sorted(span for span, a, b in spans if a.role != b.role)
+    cost = handovers[len(handovers) // 1000] if handovers else 0  # the quickest spans hold nothing else
+    spent: Counter[str] = Counter()
+    for span, before, after in spans:
+        if before.role != after.role:
+            spent["handovers"] += cost
+            span -= cost
+        under_way = {before.kind if before.is_start else None, None if after.is_start else after.kind}
+        kinds = under_way - {None} or {"idle"}
+        spent.update(dict.fromkeys(kinds, span // len(kinds)))
+    steps = len(ends) - 1
+    seconds = {kind: round(total / steps / 1e9, 3) for kind, total in sorted(spent.items())}
+    return {"seconds": seconds, "handovers": len(handovers) / steps, "handover_ms": cost / 1e6}
+
+
+def _stamps(path: Path) -> Iterator[Stamp]:
+    role = path.name.partition("-")[0]
+    for event in pq.read_table(path, filters=[("on_gpu", "=", True)]).to_pylist():
+        if not event["name"].startswith(("Memcpy", "Memset")):  # copies run beside kernels
+            kind = f"{role}: {_kind_of(event['name'])}"
+            yield Stamp(event["start"], True, role, kind)
+            yield Stamp(event["end"], False, role, kind)
+
+
+@cache
+def _kind_of(kernel: str) -> str:
+    return next((kind for kind, pattern in KINDS.items() if re.search(pattern, kernel)), "other")
