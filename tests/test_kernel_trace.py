@@ -1,0 +1,59 @@
+"""The speed benchmark's account of who had the GPU, on timelines whose answer is known."""
+
+import json
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from kernel_trace import summarise
+
+MS = 10**6
+ATTENTION, PRODUCT, OTHER = "void flash::FlashAttnFwdSm90", "nvjet_tst_128x256", "triton_poi_fused_mul"
+
+
+def write(folder, step_ends, **events_by_role):
+    """An event is a name, and a start and an end in ms. Names that begin with `cuda` are calls on the CPU."""
+    (folder / "step_ends.json").write_text(json.dumps([end * MS for end in step_ends]))
+    for role, events in events_by_role.items():
+        rows = [
+            {"name": name, "start": start * MS, "end": end * MS, "on_gpu": not name.startswith("cuda")}
+            for name, start, end in events
+        ]
+        pq.write_table(pa.Table.from_pylist(rows), folder / f"{role}-1.parquet")
+    return folder
+
+
+def test_a_kernel_is_not_charged_for_the_turn_that_the_other_process_had_in_between(tmp_path):
+    learner = [(PRODUCT, 0, 100), (OTHER, 130, 140), (OTHER, 200, 210)]
+    engine = [(ATTENTION, 22, 70), (PRODUCT, 70, 98), ("cudaGraphLaunch", 5, 190), ("Memcpy DtoH", 105, 120)]
+
+    figures = summarise(write(tmp_path, [0, 100, 200], learner=learner, engine=engine))
+
+    assert (figures["handovers"], figures["handover_ms"]) == (1, 2)
+    assert figures["seconds"] == {
+        "learner: matrix products": 0.010,
+        "engine: attention": 0.024,
+        "engine: matrix products": 0.014,
+        "learner: other": 0.005,
+        "handovers": 0.002,
+        "idle": 0.045,
+    }
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_parts_add_up_to_the_step(seed, tmp_path):
+    rng = random.Random(seed)
+
+    def kernels():
+        times = [0, *sorted(rng.sample(range(1, 9000), 200)), 9000]
+        return [(rng.choice([ATTENTION, PRODUCT, OTHER]), *times[i : i + 2]) for i in range(0, len(times), 2)]
+
+    figures = summarise(write(tmp_path, [0, 3000, 6000, 9000], learner=kernels(), engine=kernels()))
+
+    assert sum(figures["seconds"].values()) == pytest.approx(3, abs=0.005)
+
+
+def test_steps_with_no_kernel_are_an_error_and_not_an_idle_gpu(tmp_path):
+    with pytest.raises(SystemExit, match="No kernel was recorded"):
+        summarise(write(tmp_path, [50, 100], learner=[(PRODUCT, 0, 10)]))
