@@ -12,8 +12,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -25,6 +23,7 @@ from grpo_core.generation.memory import GIB, learner_bytes
 from grpo_core.models.sizes import shape_at_hand
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.metrics import MetricsTable
+from grpo_core.store.storage import Storage
 
 HERE = Path(__file__).parent
 PROMPT_STEPS = 64
@@ -72,22 +71,16 @@ def run_ours(
     trace = Trace(output / "trace")
     command = [sys.executable, "-m", "grpo_flows.cli", "train", output / "recipe.yaml"]
     with subprocess.Popen(command, env=trace.environment() if traced else None) as process:
-
-        def until_done(count: int, seconds_between: float = 0.05) -> Iterator[None]:
-            while not MetricsTable(storage).row(count - 1):
-                if process.poll() is not None:
-                    raise SystemExit("The run failed, as it says above. --scratch keeps its folder.")
-                time.sleep(seconds_between)
-                yield
-
         try:
-            for _ in until_done(warm_up + steps, 0.3):
+            while not _has_done(warm_up + steps, process, storage):
                 if shutil.which("nvidia-smi") and MetricsTable(storage).row(warm_up - 1):
                     busy.append(_gpu_busy_percent())
+                time.sleep(0.3)
             if traced:
                 with trace.recording():
                     for count in range(traced + 1):  # the profiler starts during the first
-                        deque(until_done(warm_up + steps + count + 1), maxlen=0)
+                        while not _has_done(warm_up + steps + count + 1, process, storage):
+                            time.sleep(0.05)
                         trace.mark_end_of_step()
         finally:
             process.terminate()
@@ -97,6 +90,14 @@ def run_ours(
         "gpu_busy_percent": fmean(busy) if busy else None,
     }
     return figures | ({"traced_step": trace.summary()} if traced else {})
+
+
+def _has_done(steps: int, process: subprocess.Popen[bytes], storage: Storage) -> bool:
+    if MetricsTable(storage).row(steps - 1):
+        return True
+    if process.poll() is not None:
+        raise SystemExit("The run failed, as it says above. --scratch keeps its folder.")
+    return False
 
 
 def _gpu_busy_percent() -> float:
