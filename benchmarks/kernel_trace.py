@@ -81,7 +81,7 @@ def summarise(folder: Path) -> dict[str, Any]:
 
 def _stamps(path: Path) -> Iterator[Stamp]:
     role = path.name.partition("-")[0]
-    for event in pq.read_table(path, filters=[("on_gpu", "=", True)]).to_pylist():
+    for event in pq.read_table(path).to_pylist():
         if not event["name"].startswith(("Memcpy", "Memset")):  # copies run beside kernels
             kind = f"{role}: {_kind_of(event['name'])}"
             yield Stamp(event["start"], True, role, kind)

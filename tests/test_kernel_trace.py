@@ -13,20 +13,17 @@ ATTENTION, PRODUCT, OTHER = "void flash::FlashAttnFwdSm90", "nvjet_tst_128x256",
 
 
 def write(folder, step_ends, **events_by_role):
-    """An event is a name, and a start and an end in ms. Names that begin with `cuda` are calls on the CPU."""
+    """An event is a name, and a start and an end in ms."""
     (folder / "step_ends.json").write_text(json.dumps([end * MS for end in step_ends]))
     for role, events in events_by_role.items():
-        rows = [
-            {"name": name, "start": start * MS, "end": end * MS, "on_gpu": not name.startswith("cuda")}
-            for name, start, end in events
-        ]
+        rows = [{"name": name, "start": start * MS, "end": end * MS} for name, start, end in events]
         pq.write_table(pa.Table.from_pylist(rows), folder / f"{role}-1.parquet")
     return folder
 
 
 def test_a_kernel_is_not_charged_for_the_turn_that_the_other_process_had_in_between(tmp_path):
     learner = [(PRODUCT, 0, 100), (OTHER, 130, 140), (OTHER, 200, 210)]
-    engine = [(ATTENTION, 22, 70), (PRODUCT, 70, 98), ("cudaGraphLaunch", 5, 190), ("Memcpy DtoH", 105, 120)]
+    engine = [(ATTENTION, 22, 70), (PRODUCT, 70, 98), ("Memcpy DtoH", 105, 120)]
 
     figures = summarise(write(tmp_path, [0, 100, 200], learner=learner, engine=engine))
 

@@ -27,11 +27,11 @@ def record(folder: Path) -> None:
             time.sleep(0.2)
     # `profiler.events()` would take minutes to build its tree.
     events = profiler.profiler.kineto_results.events()
+    events = [event for event in events if event.device_type() == torch.profiler.DeviceType.CUDA]
     columns = {
         "name": [event.name() for event in events],
         "start": [event.start_ns() for event in events],
         "end": [event.end_ns() for event in events],
-        "on_gpu": [event.device_type() == torch.profiler.DeviceType.CUDA for event in events],
     }
     pq.write_table(pa.table(columns), unfinished)
     unfinished.rename(unfinished.with_suffix(".parquet"))
