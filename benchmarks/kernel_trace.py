@@ -4,7 +4,7 @@ import json
 import os
 import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -23,6 +23,13 @@ class Stamp(NamedTuple):
     is_start: bool
     role: str
     kind: str
+
+
+class Span(NamedTuple):
+    start: int
+    length: int
+    is_handover: bool
+    kinds: list[str]
 
 
 class Trace:
@@ -61,28 +68,39 @@ def summarise(folder: Path) -> dict[str, Any]:
     """
     ends = json.loads((folder / "step_ends.json").read_text())
     stamps = sorted(stamp for path in folder.glob("*.parquet") for stamp in _stamps(path))
-    spans = [(b.time - a.time, a, b) for a, b in pairwise(stamps) if ends[0] <= a.time < ends[-1]]
+    spans = [span for span in _spans(stamps) if ends[0] <= span.start < ends[-1]]
     if not spans:
         raise SystemExit(f"No kernel was recorded in {folder}.")
-    handovers = sorted(span for span, a, b in spans if a.role != b.role)
+    handovers = sorted(span.length for span in spans if span.is_handover)
     cost = handovers[len(handovers) // 1000] if handovers else 0  # the quickest spans hold nothing else
-    spent: Counter[str] = Counter()
-    for span, before, after in spans:
-        if before.role != after.role:
-            spent["handovers"] += cost
-            span -= cost
-        under_way = {before.kind if before.is_start else None, None if after.is_start else after.kind}
-        kinds = under_way - {None} or {"idle"}
-        spent.update(dict.fromkeys(kinds, span // len(kinds)))
+    spent: Counter[str] = Counter(handovers=cost * len(handovers))
+    for span in spans:
+        length = span.length - cost * span.is_handover
+        spent.update(dict.fromkeys(span.kinds, length // len(span.kinds)))
     steps = len(ends) - 1
     seconds = {kind: round(total / steps / 1e9, 3) for kind, total in sorted(spent.items())}
     return {"seconds": seconds, "handovers": len(handovers) / steps, "handover_ms": cost / 1e6}
 
 
+def _spans(stamps: list[Stamp]) -> Iterator[Span]:
+    """A kernel may be started early, and then waits for the one before it. So a process's oldest counts."""
+    under_way: defaultdict[str, list[str]] = defaultdict(list)
+    for before, after in pairwise(stamps):
+        if before.is_start:
+            under_way[before.role].append(before.kind)
+        else:
+            under_way[before.role].remove(before.kind)
+        oldest = {role: kinds[0] for role, kinds in under_way.items() if kinds}
+        own = [kind for role, kind in oldest.items() if role in (before.role, after.role)]
+        kinds = own or list(oldest.values()) or ["idle"]
+        yield Span(before.time, after.time - before.time, before.role != after.role, kinds)
+
+
 def _stamps(path: Path) -> Iterator[Stamp]:
     role = path.name.partition("-")[0]
     for event in pq.read_table(path).to_pylist():
-        if not event["name"].startswith(("Memcpy", "Memset")):  # copies run beside kernels
+        is_copy = event["name"].startswith(("Memcpy", "Memset"))  # copies run beside kernels
+        if event["end"] > event["start"] and not is_copy:
             kind = f"{role}: {_kind_of(event['name'])}"
             yield Stamp(event["start"], True, role, kind)
             yield Stamp(event["end"], False, role, kind)

@@ -38,6 +38,27 @@ def test_a_kernel_is_not_charged_for_the_turn_that_the_other_process_had_in_betw
     }
 
 
+def test_a_kernel_that_is_started_early_takes_nothing_from_the_one_that_it_waits_for(tmp_path):
+    engine = [(OTHER, 0, 3), (ATTENTION, 1, 90), (PRODUCT, 80, 100)]
+
+    seconds = summarise(write(tmp_path, [0, 100], engine=engine))["seconds"]
+
+    assert seconds == {
+        "engine: other": 0.003,
+        "engine: attention": 0.087,
+        "engine: matrix products": 0.010,
+        "handovers": 0,
+    }
+
+
+def test_a_gap_between_the_engines_kernels_goes_to_the_learners_kernel_under_way(tmp_path):
+    engine = [(ATTENTION, 1, 10), (ATTENTION, 90, 99)]
+
+    seconds = summarise(write(tmp_path, [0, 100], engine=engine, learner=[(PRODUCT, 0, 100)]))["seconds"]
+
+    assert seconds == {"engine: attention": 0.018, "learner: matrix products": 0.080, "handovers": 0.002}
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_the_parts_add_up_to_the_step(seed, tmp_path):
     rng = random.Random(seed)
