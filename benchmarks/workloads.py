@@ -32,16 +32,21 @@ class Workload:
     timed_steps: int = 6
 
 
-# No recomputing, and no second forward pass for the correction of the engine's logprobs.
-LESS_WORK = {"gradient_checkpointing": False, "vllm_importance_sampling_correction": False, "tf32": True}
-LESS_WORK |= {"vllm_gpu_memory_utilization": 0.3, "per_device_train_batch_size": 4}
+LESS_WORK = {
+    "use_liger_kernel": True,
+    "tf32": True,
+    "gradient_checkpointing": False,
+    "vllm_importance_sampling_correction": False,  # which takes a second forward pass
+    "generation_kwargs": {"detokenize": False},
+    "vllm_gpu_memory_utilization": 0.24,  # the rest is for activations
+}
 WORKLOADS = {
     "long-prompt": Workload(16, 16, 1024, 256, 1, {"async_steps": 2, "pack_length": 10240}, 8, LESS_WORK),
     "reasoning": Workload(
         *(32, 8, 256, 3072, 131),
         settings={"async_steps": 8, "pack_length": 6144},
         trl_micro_batch=4,
-        trl_tuning=LESS_WORK | {"vllm_gpu_memory_utilization": 0.25, "per_device_train_batch_size": 2},
+        trl_tuning=LESS_WORK,
         timed_steps=15,  # they end unevenly, as each waits for its longest answer
     ),
     "lora-7b": Workload(4, 4, 256, 256, 1, {"async_steps": 1, **LORA}, shape=OLMO_3_7B),
