@@ -141,6 +141,12 @@ def run_trl(name: str, scratch: Path, options: dict[str, Any]) -> dict[str, Any]
     return json.loads(result.read_text())
 
 
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError(text)
+    return value
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -150,9 +156,9 @@ def main() -> None:
     parser.add_argument("--warm-up", type=int, default=3, help="steps of ours before the timed ones")
     parser.add_argument("--steps", type=int, help="timed steps of ours. TRL always has two, after one.")
     parser.add_argument("--trace", type=int, default=0, help="steps of ours to profile after the timed ones")
-    parser.add_argument("--settings", type=json.loads, default={}, help="further settings of ours, as JSON")
+    parser.add_argument("--settings", type=json_object, default={}, help="further settings of ours, as JSON")
     parser.add_argument(
-        "--trl-settings", type=json.loads, default={}, help="further GRPOConfig fields, as JSON"
+        "--trl-settings", type=json_object, default={}, help="further GRPOConfig fields, as JSON"
     )
     parser.add_argument("--scratch", type=Path, help="keep the model and the runs in this folder")
     args = parser.parse_args()
