@@ -120,6 +120,7 @@ def started(request, tmp_path_factory, importing_vllm):
         config = EngineConfig(vllm_enforce_eager=kind != "grouped", vllm_grouped_decode=kind == "grouped")
         engine = VllmEngine(spec, config, EngineMemory(0.02, 2**26))
         await engine.warm_up()
+        assert kind != "grouped" or await engine.has_grouped()
         return engine
 
     loop = asyncio.new_event_loop()
@@ -313,11 +314,24 @@ def test_vllm_caches_prefixes_unless_told_not_to(model_folder):
     assert caches() and not caches(vllm_enable_prefix_caching=False)
 
 
-@pytest.mark.parametrize(("first", "window"), [("sliding_attention", 6), ("full_attention", None)])
-def test_vllm_is_told_of_a_window_only_if_a_layer_has_it(first, window, tmp_path, importing_vllm):
-    config = tiny.model("olmo3-sliding").config
-    config.layer_types, config.architectures = [first, "full_attention"], ["Olmo3ForCausalLM"]
-    config.save_pretrained(tmp_path)
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+@pytest.mark.parametrize(
+    ("family", "stored", "window"),
+    [
+        ("olmo3", {"layer_types": [SLIDING, FULL], "sliding_window": 6}, 6),
+        ("olmo3", {"layer_types": [FULL, FULL], "sliding_window": 6}, None),
+        ("olmo3", {"layer_types": [FULL, FULL]}, None),  # its class has a default window
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 2, "sliding_window": 6}, None),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": 6}, 6),
+        ("llama", {"sliding_window": 6}, None),
+        ("mistral", {"sliding_window": 6}, 6),
+    ],
+)
+def test_vllm_is_told_of_a_window_only_if_a_layer_has_it(family, stored, window, tmp_path, importing_vllm):
+    named = {"model_type": family, "architectures": [f"{family.title()}ForCausalLM"], "num_hidden_layers": 2}
+    (tmp_path / "config.json").write_text(json.dumps(named | stored))
     with importing_vllm():
         from vllm.transformers_utils.config import get_config
 

@@ -53,6 +53,8 @@ def test_a_layout_that_the_model_cannot_take_is_refused_by_name(tensor, sequence
         ("qwen3.5", {}, "recurrent layers"),
         ("llama", {"vllm_enable_prefix_caching": False}, "vllm_enable_prefix_caching"),
         ("llama", {"model_dtype": "float32"}, "model_dtype"),
+        ("llama", {"engine": "builtin"}, "engine builtin"),
+        ("llama", {"device": "cpu"}, "device cpu"),
     ],
 )
 def test_grouped_decoding_is_refused_where_it_would_do_nothing(variant, settings, reason):

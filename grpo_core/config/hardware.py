@@ -83,7 +83,7 @@ class EngineConfig(Section):
     vllm_enable_prefix_caching: bool = True
     """Let vLLM prefill a prompt once for its whole group."""
     vllm_grouped_decode: bool = False
-    """Experimental: read a group's prompt once per decode step, not once per sample. Needs a Hopper GPU."""
+    """Read a group's prompt once per decode step, which is faster for long prompts. Needs a Hopper GPU."""
     deterministic: bool = False
     """Generate one group at a time, each sample from its own seed. Slower, and repeatable on a CPU."""
     single_gpu_mode: bool = False

@@ -1,6 +1,7 @@
 """vLLM's async engine behind the engine interface."""
 
 import itertools
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,8 +19,11 @@ from grpo_core.config.hardware import EngineConfig
 from grpo_core.errors import ProcessLost
 from grpo_core.generation.engine import Engine, EngineSpec, Request
 from grpo_core.generation.memory import EngineMemory
+from grpo_core.models.families import FAMILIES
 from grpo_core.models.source import ModelSource
 from grpo_core.rollouts import Completion, TopTokens
+
+logger = logging.getLogger("grpo")
 
 PLAIN_NAMES = "plain_names"  # the loader that vllm_worker.py registers
 _WORKER = "grpo_core.generation.vllm_worker.WorkerExtension"
@@ -39,6 +43,7 @@ class VllmEngine(Engine):
         super().__init__(spec, cache.kv_cache_size_tokens, shares_prompts=cache.enable_prefix_caching)
         self._is_seeded = spec.deterministic  # a generator for each sample slows the sampling kernel
         self._is_recurrent = spec.is_recurrent
+        self._is_grouped = config.vllm_grouped_decode
         self._transfer_seconds = spec.transfer_seconds
         self._transfer_deadlines: list[float] = []  # a dead sender's transfer may overlap its successor's
         self._ids = itertools.count()
@@ -48,8 +53,18 @@ class VllmEngine(Engine):
 
     async def warm_up(self) -> None:
         """Recurrent layers tune their kernels at the first request, for longer than a heartbeat's limit."""
-        if self._is_recurrent:
+        if self._is_recurrent or self._is_grouped:
             await self._sample(Request(np.zeros(2, np.int32), 1, 2), 0)
+        if self._is_grouped and not await self.has_grouped():
+            logger.warning(
+                "vllm_grouped_decode changes nothing here: it needs a layer that vLLM runs with "
+                "FlashAttention 3, with no sliding window shorter than the longest sample allowed."
+            )
+
+    async def has_grouped(self) -> bool:
+        """Whether any layer has decoded in groups. It needs `vllm_grouped_decode`."""
+        with self._while_alive():
+            return any(await self._llm.collective_rpc("has_grouped"))
 
     async def receive(self, message: bytes) -> None:
         self._transfer_deadlines.append(deadline := time.monotonic() + self._transfer_seconds)
@@ -161,9 +176,13 @@ def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemor
 
 
 def _window_options(spec: EngineSpec) -> dict[str, Any]:
-    """vLLM 0.26 gives a config's window to every layer when they are all of one kind, even the full kind."""
-    stored = ModelSource(spec.model_folder).read_json("config.json")
-    is_unused = stored.get("sliding_window") and set(stored.get("layer_types") or ()) == {"full_attention"}
+    """vLLM may give a config's window to every layer when none is of the sliding kind."""
+    source = ModelSource(spec.model_folder)
+    if source.read_json("config.json").get("model_type") not in FAMILIES:
+        return {}  # other models may slide without listing their layers
+    hf = source.hf_config()
+    kinds = getattr(hf, "layer_types", None) or ()
+    is_unused = getattr(hf, "sliding_window", None) and "sliding_attention" not in kinds
     return {"hf_overrides": {"sliding_window": None}} if is_unused else {}
 
 

@@ -19,8 +19,13 @@ from grpo_core.generation.vllm_worker import WorkerExtension
 class GroupedWorkerExtension(WorkerExtension):
     """Naming this class makes vLLM's workers import this module, and so register the backend."""
 
+    def has_grouped(self) -> bool:
+        return GroupedAttention.has_grouped
+
 
 class GroupedAttention(flash_attn.FlashAttentionImpl):
+    has_grouped = False
+
     def forward(
         self,
         layer: Any,
@@ -36,6 +41,7 @@ class GroupedAttention(flash_attn.FlashAttentionImpl):
         if attn_metadata is None or not self._can_group(attn_metadata):
             return super().forward(layer, query, key, value, kv_cache, attn_metadata, output, *args, **kwargs)
 
+        GroupedAttention.has_grouped = True
         tokens = attn_metadata.num_actual_tokens
         halves = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
         keys, values = map(flash_attn.canonicalize_singleton_dim_strides, halves)
@@ -69,7 +75,8 @@ class GroupedAttention(flash_attn.FlashAttentionImpl):
         """While a CUDA graph is captured, `max_seq_len` is the longest that the engine allows."""
         behind = self.sliding_window[0]  # keys before the query's own, or -1 for all
         sees_every_key = behind < 0 or step.max_seq_len <= behind + 1
-        return step.max_query_len == 1 and sees_every_key and self.sinks is None
+        is_plain = self.sinks is None and not self.kv_cache_dtype.startswith("fp8")
+        return step.max_query_len == 1 and sees_every_key and is_plain and self.vllm_flash_attn_version == 3
 
 
 def _runs_of(step: Any, block_size: int) -> PrefixRuns:

@@ -24,6 +24,10 @@ def _against_grouped_decode(config: RunConfig, shape: ModelShape) -> str | None:
         return "a model with recurrent layers, whose samples share no cache"
     if not config.engines.vllm_enable_prefix_caching:
         return "vllm_enable_prefix_caching false"
+    if config.engines.engine == "builtin":
+        return "engine builtin"
+    if config.cluster.device == "cpu":
+        return "device cpu"
     return "model_dtype float32" if config.model.model_dtype == "float32" else None
 
 
