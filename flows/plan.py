@@ -34,7 +34,8 @@ def command(recipe: str | None, flags: Sequence[str]) -> None:
     config = resolved.check(allow_unsupported=True)
     config, shape = as_placed(config, cluster), shape_at_hand(config.model)
     if shape:
-        check_layout(config, shape, with_learners=config.objective != "distill")
+        distills = config.objective == "distill"
+        check_layout(config, shape, with_learners=not distills, with_engines=config.is_grpo or distills)
     # The run may start on another machine, so what this one lacks is only a warning.
     warnings = [*config.data.warnings(), *missing_files(config), *tracking_problems(config)]
     warnings += misfits(config, shape, cluster)

@@ -19,6 +19,7 @@ from grpo_core.generation.memory import GIB, engine_memory, learner_bytes
 from grpo_core.models.shape import ModelShape
 from grpo_core.run.claim import record_run
 from grpo_core.run.evaluation import for_evaluation
+from grpo_core.run.inputs import check_replay_inputs
 from grpo_core.run.setup import check_run
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import Footer
@@ -218,6 +219,23 @@ def test_grouped_decoding_needs_vllm_on_a_gpu(gpus, engine):
     config = RunConfig().with_leaves({"vllm_grouped_decode": True, "engine": engine})
     with pytest.raises(InputError, match="vllm_grouped_decode needs vLLM on a GPU"):
         Hardware.detect(config, gpus)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"vllm_grouped_decode": True, "device": "cpu"},
+        {"vllm_tensor_parallel_size": 2, "device": "cpu"},
+        {"vllm_tensor_parallel_size": 2, "engine": "builtin"},
+        {"vllm_tensor_parallel_size": 3, "engine": "vllm"},
+    ],
+)
+def test_an_engines_settings_can_stop_a_run_but_not_its_replay(config, settings):
+    config = config.with_leaves({"engine": "auto"})
+    folder, config = store_steps(config, 1), config.with_leaves(settings | {"run_name": "another"})
+    with pytest.raises(InputError, match=next(iter(settings))):
+        check_run(config)
+    assert check_replay_inputs(config, folder).stop_token_ids == (tiny.EOS,)
 
 
 def test_a_shared_gpu_is_split_so_that_both_sides_fit():

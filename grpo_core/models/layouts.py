@@ -5,18 +5,29 @@ from grpo_core.errors import InputError
 from grpo_core.models.shape import ModelShape
 
 
-def check_layout(config: RunConfig, shape: ModelShape, with_learners: bool = True) -> None:
+def check_layout(
+    config: RunConfig, shape: ModelShape, with_learners: bool = True, with_engines: bool = True
+) -> None:
     problems = _learner_problems(config, shape) if with_learners else []
-    width, (heads, key_heads, mlp) = config.engines.vllm_tensor_parallel_size, shape.splits.values()
+    problems += _engine_problems(config, shape) if with_engines else []
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def _engine_problems(config: RunConfig, shape: ModelShape) -> list[str]:
+    engines, problems = config.engines, []
+    width, (heads, key_heads, mlp) = engines.vllm_tensor_parallel_size, shape.splits.values()
     if heads % width or mlp % width or (key_heads % width and width % key_heads):  # vLLM copies key heads
         problems.append(
             f"vllm_tensor_parallel_size ({width}) must divide the model's num_attention_heads ({heads}) and "
             f"intermediate_size ({mlp}), and divide or be a multiple of num_key_value_heads ({key_heads})."
         )
-    if config.engines.vllm_grouped_decode and (conflict := _against_grouped_decode(config, shape)):
+    is_builtin = engines.engine == "builtin" or (engines.engine == "auto" and config.cluster.device == "cpu")
+    if width > 1 and is_builtin:
+        problems.append("vllm_tensor_parallel_size needs vLLM, but the engine is the built-in one.")
+    if engines.vllm_grouped_decode and (conflict := _against_grouped_decode(config, shape)):
         problems.append(f"vllm_grouped_decode cannot go with {conflict}.")
-    if problems:
-        raise InputError("\n".join(problems))
+    return problems
 
 
 def _against_grouped_decode(config: RunConfig, shape: ModelShape) -> str | None:

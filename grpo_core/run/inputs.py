@@ -88,8 +88,8 @@ def check_inputs(config: RunConfig) -> Inputs:
     scoring = prepare_scoring(config.rewards, datasets, tokenizer_json, environment_rewards=rewarded)
     episodes = prepare_episodes(config, toolbox, prompts.tools | eval_prompts.tools, tokenizer)
 
-    shape, stop_token_ids = _check_weights(config, source, trains), source.stop_token_ids(tokenizer)
-    files = _files_of(tokenizer, source)
+    shape = _check_weights(config, source, trains, has_engines=True)
+    stop_token_ids, files = source.stop_token_ids(tokenizer), _files_of(tokenizer, source)
     return Inputs(source, shape, stop_token_ids, prompts, eval_prompts, scoring, files, episodes, custom_code)
 
 
@@ -132,7 +132,8 @@ def _unscored(
     files: dict[str, bytes],
     custom_code: dict[str, CustomCode],
 ) -> Inputs:
-    shape = _check_weights(config, source, trains=config.objective != "distill")
+    distills = config.objective == "distill"
+    shape = _check_weights(config, source, trains=not distills, has_engines=distills)
     stop_token_ids = source.stop_token_ids(tokenizer)
     no_scoring = prepare_scoring(RewardConfig(), (), "")
     return Inputs(
@@ -149,9 +150,9 @@ def _open_model(config: RunConfig, trains: bool) -> tuple[ModelSource, Any]:
     return source, tokenizer
 
 
-def _check_weights(config: RunConfig, source: ModelSource, trains: bool) -> ModelShape:
+def _check_weights(config: RunConfig, source: ModelSource, trains: bool, has_engines: bool) -> ModelShape:
     shape = ModelShape.of(source.hf_config().get_text_config())
-    check_layout(config, shape, with_learners=trains)
+    check_layout(config, shape, with_learners=trains, with_engines=has_engines)
     if not trains:
         source.weight_files()  # fetches them, and refuses any that cannot be read
         return shape
