@@ -5,6 +5,7 @@ import json
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -121,6 +122,7 @@ def started(request, tmp_path_factory, importing_vllm):
         engine = VllmEngine(spec, config, EngineMemory(0.02, 2**26))
         await engine.warm_up()
         assert kind != "grouped" or await engine.has_grouped()
+        assert await engine.warnings() == []
         return engine
 
     loop = asyncio.new_event_loop()
@@ -340,6 +342,25 @@ def test_vllm_is_told_of_a_window_only_if_a_layer_has_it(family, stored, window,
         spec = EngineSpec(str(tmp_path), "float32", 64, 64)
         overrides = engine_arguments(spec, EngineConfig(), EngineMemory(0.1)).hf_overrides
         assert get_config(tmp_path, False, hf_overrides_kw=overrides).sliding_window == window
+
+
+@pytest.mark.long
+def test_grouped_decoding_warns_if_every_layer_has_a_short_window(tmp_path, importing_vllm):
+    model = tiny.model("olmo3-sliding")
+    model.config.layer_types = ["sliding_attention"] * model.config.num_hidden_layers
+    spec = EngineSpec(tiny.save(model, tmp_path), "bfloat16" if ON_GPU else "float32", 512, 64)
+
+    async def warnings():
+        from grpo_core.generation.vllm_engine import VllmEngine
+
+        config = EngineConfig(vllm_enforce_eager=True, vllm_grouped_decode=True)
+        with closing(VllmEngine(spec, config, EngineMemory(0.02, 2**26))) as engine:
+            await engine.warm_up()
+            return await engine.warnings()
+
+    with importing_vllm():
+        (warning,) = asyncio.run(warnings())
+    assert warning.startswith("vllm_grouped_decode changes nothing")
 
 
 def test_the_builtin_engine_seeds_each_sample(model_folder):

@@ -44,13 +44,15 @@ class EngineActor(Supervised):
 
     async def start(
         self, config: RunConfig, source: ModelSource, shape: ModelShape, hardware: Hardware, seed: int
-    ) -> None:
+    ) -> list[str]:
+        """Returns warnings, since only the driver's log reaches the terminal and the UI."""
         prepare_for_torch(_sharers(config, config.engines.vllm_num_engines))
         assert hardware.engine
         self._loop = asyncio.get_running_loop()
         self._engine = await start_engine(
             config, source, shape, hardware.engine, hardware.on_gpu, hardware.shared, seed
         )
+        return await self._engine.warnings()
 
     async def generate(self, request: Request) -> list[Completion]:
         return await self._engine.generate(request)

@@ -127,7 +127,8 @@ class Sampling:
         steps = max(self._setup.stored_steps, self._supervisor.step)
         seed = config.run.seed + steps * len(self._engines) + index  # a new engine repeats no stream
         args = (config, inputs.source, inputs.shape, self._placement.hardware, seed)
-        crew.call(f"the start of {crew.name}", "start", *args)
+        for warning in crew.call(f"the start of {crew.name}", "start", *args):
+            logger.warning(warning)
 
     def _start_scorer(self, crew: Crew) -> None:
         crew.call("the start of the scorer", "start", self._setup.inputs.scoring)

@@ -80,6 +80,10 @@ class Engine(ABC):
     def sampled_tokens(self) -> int:
         return self._finished_tokens + self._running_tokens()
 
+    async def warnings(self) -> list[str]:
+        """What the user should know of how this engine started."""
+        return []
+
     async def generate(self, request: Request) -> list[Completion]:
         """Raises ProcessLost if the engine has died."""
         task = asyncio.create_task(self._generate(request))

@@ -1,7 +1,6 @@
 """vLLM's async engine behind the engine interface."""
 
 import itertools
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,8 +21,6 @@ from grpo_core.generation.memory import EngineMemory
 from grpo_core.models.families import FAMILIES
 from grpo_core.models.source import ModelSource
 from grpo_core.rollouts import Completion, TopTokens
-
-logger = logging.getLogger("grpo")
 
 PLAIN_NAMES = "plain_names"  # the loader that vllm_worker.py registers
 _WORKER = "grpo_core.generation.vllm_worker.WorkerExtension"
@@ -55,11 +52,15 @@ class VllmEngine(Engine):
         """Recurrent layers tune their kernels at the first request, for longer than a heartbeat's limit."""
         if self._is_recurrent or self._is_grouped:
             await self._sample(Request(np.zeros(2, np.int32), 1, 2), 0)
-        if self._is_grouped and not await self.has_grouped():
-            logger.warning(
-                "vllm_grouped_decode changes nothing here: it needs a layer that vLLM runs with "
-                "FlashAttention 3, with no sliding window shorter than the longest sample allowed."
-            )
+
+    async def warnings(self) -> list[str]:
+        """Call `warm_up` first."""
+        if not self._is_grouped or await self.has_grouped():
+            return []
+        return [
+            "vllm_grouped_decode changes nothing here: it needs a layer that vLLM runs with "
+            "FlashAttention 3, with no sliding window shorter than the longest sample allowed."
+        ]
 
     async def has_grouped(self) -> bool:
         """Whether any layer has decoded in groups. It needs `vllm_grouped_decode`."""
