@@ -121,8 +121,7 @@ def started(request, tmp_path_factory, importing_vllm):
         config = EngineConfig(vllm_enforce_eager=kind != "grouped", vllm_grouped_decode=kind == "grouped")
         engine = VllmEngine(spec, config, EngineMemory(0.02, 2**26))
         await engine.warm_up()
-        assert kind != "grouped" or await engine.has_grouped()
-        assert await engine.warnings() == []
+        assert await engine.warnings() == []  # so a grouped engine has taken the grouped path
         return engine
 
     loop = asyncio.new_event_loop()
@@ -345,7 +344,8 @@ def test_vllm_is_told_of_a_window_only_if_a_layer_has_it(family, stored, window,
 
 
 @pytest.mark.long
-def test_grouped_decoding_warns_if_every_layer_has_a_short_window(tmp_path, importing_vllm):
+def test_grouped_decoding_warns_if_no_layer_can_use_it(tmp_path, importing_vllm):
+    """On a Hopper GPU the short windows are the reason, and elsewhere the attention backend is."""
     model = tiny.model("olmo3-sliding")
     model.config.layer_types = ["sliding_attention"] * model.config.num_hidden_layers
     spec = EngineSpec(tiny.save(model, tmp_path), "bfloat16" if ON_GPU else "float32", 512, 64)
@@ -360,7 +360,7 @@ def test_grouped_decoding_warns_if_every_layer_has_a_short_window(tmp_path, impo
 
     with importing_vllm():
         (warning,) = asyncio.run(warnings())
-    assert warning.startswith("vllm_grouped_decode changes nothing")
+    assert warning.startswith("vllm_grouped_decode may change nothing")
 
 
 def test_the_builtin_engine_seeds_each_sample(model_folder):

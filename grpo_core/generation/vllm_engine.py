@@ -40,7 +40,7 @@ class VllmEngine(Engine):
         super().__init__(spec, cache.kv_cache_size_tokens, shares_prompts=cache.enable_prefix_caching)
         self._is_seeded = spec.deterministic  # a generator for each sample slows the sampling kernel
         self._is_recurrent = spec.is_recurrent
-        self._is_grouped = config.vllm_grouped_decode
+        self._is_grouped, self._max_length = config.vllm_grouped_decode, spec.max_length
         self._transfer_seconds = spec.transfer_seconds
         self._transfer_deadlines: list[float] = []  # a dead sender's transfer may overlap its successor's
         self._ids = itertools.count()
@@ -54,18 +54,16 @@ class VllmEngine(Engine):
             await self._sample(Request(np.zeros(2, np.int32), 1, 2), 0)
 
     async def warnings(self) -> list[str]:
-        """Call `warm_up` first."""
-        if not self._is_grouped or await self.has_grouped():
+        """Call `warm_up` first. Its sample fits in any window, but CUDA graphs are made for the longest."""
+        if not self._is_grouped:
             return []
+        with self._while_alive():
+            if any(await self._llm.collective_rpc("can_group", args=(self._max_length,))):
+                return []
         return [
-            "vllm_grouped_decode changes nothing here: it needs a layer that vLLM runs with "
+            "vllm_grouped_decode may change nothing here: it needs a layer that vLLM runs with "
             "FlashAttention 3, with no sliding window shorter than the longest sample allowed."
         ]
-
-    async def has_grouped(self) -> bool:
-        """Whether any layer has decoded in groups. It needs `vllm_grouped_decode`."""
-        with self._while_alive():
-            return any(await self._llm.collective_rpc("has_grouped"))
 
     async def receive(self, message: bytes) -> None:
         self._transfer_deadlines.append(deadline := time.monotonic() + self._transfer_seconds)

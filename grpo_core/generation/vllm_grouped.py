@@ -5,6 +5,7 @@ their softmaxes are merged exactly. vLLM's own cascade attention does this only 
 shares one prefix. Steps that prefill, and layers whose sliding window may hide a key, take the usual path.
 """
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -19,12 +20,13 @@ from grpo_core.generation.vllm_worker import WorkerExtension
 class GroupedWorkerExtension(WorkerExtension):
     """Naming this class makes vLLM's workers import this module, and so register the backend."""
 
-    def has_grouped(self) -> bool:
-        return GroupedAttention.has_grouped
+    def can_group(self, length: int) -> bool:
+        """Whether a layer that has decoded in groups would also do so with samples of `length` tokens."""
+        return length <= GroupedAttention.widest_used
 
 
 class GroupedAttention(flash_attn.FlashAttentionImpl):
-    has_grouped = False
+    widest_used: float = 0  # the largest `_window` of the layers that have decoded in groups
 
     def forward(
         self,
@@ -41,7 +43,7 @@ class GroupedAttention(flash_attn.FlashAttentionImpl):
         if attn_metadata is None or not self._can_group(attn_metadata):
             return super().forward(layer, query, key, value, kv_cache, attn_metadata, output, *args, **kwargs)
 
-        GroupedAttention.has_grouped = True
+        GroupedAttention.widest_used = max(GroupedAttention.widest_used, self._window())
         tokens = attn_metadata.num_actual_tokens
         halves = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
         keys, values = map(flash_attn.canonicalize_singleton_dim_strides, halves)
@@ -73,10 +75,14 @@ class GroupedAttention(flash_attn.FlashAttentionImpl):
 
     def _can_group(self, step: Any) -> bool:
         """While a CUDA graph is captured, `max_seq_len` is the longest that the engine allows."""
-        behind = self.sliding_window[0]  # keys before the query's own, or -1 for all
-        sees_every_key = behind < 0 or step.max_seq_len <= behind + 1
+        sees_every_key = step.max_seq_len <= self._window()
         is_plain = self.sinks is None and not self.kv_cache_dtype.startswith("fp8")
         return step.max_query_len == 1 and sees_every_key and is_plain and self.vllm_flash_attn_version == 3
+
+    def _window(self) -> float:
+        """In tokens, the query's own included."""
+        behind = self.sliding_window[0]
+        return math.inf if behind < 0 else behind + 1
 
 
 def _runs_of(step: Any, block_size: int) -> PrefixRuns:
