@@ -284,6 +284,19 @@ def test_the_plan_refuses_a_layout_that_the_model_cannot_take(flags, caplog, cap
     assert "(3) must divide the model's num_attention_heads (32)" in capsys.readouterr().err + caplog.text
 
 
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--vllm_grouped_decode --device cpu", "cannot go with device cpu"),
+        ("--vllm_tensor_parallel_size 2 --engine builtin", "needs vLLM"),
+        ("--use_peft --ref_policy_update_freq 2", "cannot go with use_peft"),
+    ],
+)
+def test_the_plan_needs_no_model_to_refuse_what_none_can_take(flags, reason, caplog, capsys):
+    assert main(f"plan --model_name_or_path no/such --dataset_mixer_list d 1.0 {flags}".split()) == 2
+    assert reason in capsys.readouterr().err + caplog.text
+
+
 @pytest.mark.parametrize("recipe", shipped_recipes())
 def test_shipped_recipes_are_valid(recipe, capsys):
     assert main(["plan", recipe, "--json"]) == 0

@@ -6,32 +6,38 @@ from grpo_core.models.shape import ModelShape
 
 
 def check_layout(
-    config: RunConfig, shape: ModelShape, with_learners: bool = True, with_engines: bool = True
+    config: RunConfig, shape: ModelShape | None, with_learners: bool = True, with_engines: bool = True
 ) -> None:
+    """Without a `shape`, it checks what holds for every model."""
     problems = _learner_problems(config, shape) if with_learners else []
     problems += _engine_problems(config, shape) if with_engines else []
     if problems:
         raise InputError("\n".join(problems))
 
 
-def _engine_problems(config: RunConfig, shape: ModelShape) -> list[str]:
-    engines, problems = config.engines, []
-    width, (heads, key_heads, mlp) = engines.vllm_tensor_parallel_size, shape.splits.values()
-    if heads % width or mlp % width or (key_heads % width and width % key_heads):  # vLLM copies key heads
-        problems.append(
-            f"vllm_tensor_parallel_size ({width}) must divide the model's num_attention_heads ({heads}) and "
-            f"intermediate_size ({mlp}), and divide or be a multiple of num_key_value_heads ({key_heads})."
-        )
+def _engine_problems(config: RunConfig, shape: ModelShape | None) -> list[str]:
+    engines = config.engines
+    problems = _engine_splits(engines.vllm_tensor_parallel_size, shape) if shape else []
     is_builtin = engines.engine == "builtin" or (engines.engine == "auto" and config.cluster.device == "cpu")
-    if width > 1 and is_builtin:
+    if engines.vllm_tensor_parallel_size > 1 and is_builtin:
         problems.append("vllm_tensor_parallel_size needs vLLM, but the engine is the built-in one.")
     if engines.vllm_grouped_decode and (conflict := _against_grouped_decode(config, shape)):
         problems.append(f"vllm_grouped_decode cannot go with {conflict}.")
     return problems
 
 
-def _against_grouped_decode(config: RunConfig, shape: ModelShape) -> str | None:
-    if shape.is_recurrent:
+def _engine_splits(width: int, shape: ModelShape) -> list[str]:
+    heads, key_heads, mlp = shape.splits.values()
+    if heads % width or mlp % width or (key_heads % width and width % key_heads):  # vLLM copies key heads
+        return [
+            f"vllm_tensor_parallel_size ({width}) must divide the model's num_attention_heads ({heads}) and "
+            f"intermediate_size ({mlp}), and divide or be a multiple of num_key_value_heads ({key_heads})."
+        ]
+    return []
+
+
+def _against_grouped_decode(config: RunConfig, shape: ModelShape | None) -> str | None:
+    if shape and shape.is_recurrent:
         return "a model with recurrent layers, whose samples share no cache"
     if not config.engines.vllm_enable_prefix_caching:
         return "vllm_enable_prefix_caching false"
@@ -42,7 +48,14 @@ def _against_grouped_decode(config: RunConfig, shape: ModelShape) -> str | None:
     return "model_dtype float32" if config.model.model_dtype == "float32" else None
 
 
-def _learner_problems(config: RunConfig, shape: ModelShape) -> list[str]:
+def _learner_problems(config: RunConfig, shape: ModelShape | None) -> list[str]:
+    problems = _learner_splits(config, shape) if shape else []
+    if config.optimizer.use_peft and config.loss.ref_policy_update_freq:
+        problems.append("ref_policy_update_freq cannot go with use_peft, whose reference is frozen.")
+    return problems
+
+
+def _learner_splits(config: RunConfig, shape: ModelShape) -> list[str]:
     learners = config.learners
     tensor = ("tensor_parallel_size", learners.tensor_parallel_size)
     both = ("tensor_parallel_size x sequence_parallel_size", learners.ranks_per_row)
@@ -54,6 +67,4 @@ def _learner_problems(config: RunConfig, shape: ModelShape) -> list[str]:
     ]
     if shape.is_recurrent and learners.ranks_per_row > 1:
         problems.append("tensor_parallel_size and sequence_parallel_size must be 1 for recurrent layers.")
-    if config.optimizer.use_peft and config.loss.ref_policy_update_freq:
-        problems.append("ref_policy_update_freq cannot go with use_peft, whose reference is frozen.")
     return problems
