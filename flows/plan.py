@@ -33,8 +33,7 @@ def command(recipe: str | None, flags: Sequence[str]) -> None:
     resolved, cluster = resolve(recipe, flags, required=REQUIRED_TO_TRAIN), Cluster(**sizes)
     config = resolved.check(allow_unsupported=True)
     config, shape = as_placed(config, cluster), shape_at_hand(config.model)
-    distills = config.objective == "distill"
-    check_layout(config, shape, with_learners=not distills, with_engines=config.is_grpo or distills)
+    check_layout(config, shape, with_learners=config.objective != "distill", with_engines=config.has_engines)
     # The run may start on another machine, so what this one lacks is only a warning.
     warnings = [*config.data.warnings(), *missing_files(config), *tracking_problems(config)]
     warnings += misfits(config, shape, cluster)

@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError, RunError
 from grpo_core.generation.engine import check_vllm_installed
+from grpo_core.models.layouts import engine_width_problem
 from grpo_core.threads import in_background
 
 logger = logging.getLogger("grpo")
@@ -41,15 +42,15 @@ class Hardware:
             return cls(on_gpu, False, None, "cpu")
         engines = config.engines
         shared = with_learners and on_gpu and config.shares_a_gpu(gpus)
-        engine = engines.engine if engines.engine != "auto" else "vllm" if on_gpu else "builtin"
+        engine = config.engine_kind(on_gpu)
         transport = engines.weight_transport
         if transport == "auto":
             transport = "ipc" if shared else "broadcast"
 
         if engine == "vllm":
             check_vllm_installed()
-        if engine != "vllm" and engines.vllm_tensor_parallel_size > 1:
-            raise InputError("vllm_tensor_parallel_size needs vLLM, but the engine is the built-in one.")
+        if problem := engine_width_problem(config, on_gpu):
+            raise InputError(problem)
         if engines.vllm_grouped_decode and not (on_gpu and engine == "vllm"):
             raise InputError("vllm_grouped_decode needs vLLM on a GPU.")
         if transport == "ipc" and not shared:

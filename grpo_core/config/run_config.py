@@ -140,6 +140,15 @@ class RunConfig(Section):
         return self.objective == "grpo"
 
     @property
+    def has_engines(self) -> bool:
+        """Whether the objective needs any. A replay does without them."""
+        return self.objective in ("grpo", "distill")
+
+    def engine_kind(self, on_gpu: bool) -> str:
+        """`engine`, with `auto` resolved."""
+        return self.engines.engine if self.engines.engine != "auto" else "vllm" if on_gpu else "builtin"
+
+    @property
     def keeps_reference(self) -> bool:
         """In memory. DPO needs the reference only once, before it trains."""
         return self.is_grpo and self.loss.load_ref_policy

@@ -15,12 +15,17 @@ def check_layout(
         raise InputError("\n".join(problems))
 
 
+def engine_width_problem(config: RunConfig, on_gpu: bool) -> str | None:
+    if config.engines.vllm_tensor_parallel_size > 1 and config.engine_kind(on_gpu) != "vllm":
+        return "vllm_tensor_parallel_size needs vLLM, but the engine is the built-in one."
+    return None
+
+
 def _engine_problems(config: RunConfig, shape: ModelShape | None) -> list[str]:
     engines = config.engines
     problems = _engine_splits(engines.vllm_tensor_parallel_size, shape) if shape else []
-    is_builtin = engines.engine == "builtin" or (engines.engine == "auto" and config.cluster.device == "cpu")
-    if engines.vllm_tensor_parallel_size > 1 and is_builtin:
-        problems.append("vllm_tensor_parallel_size needs vLLM, but the engine is the built-in one.")
+    if problem := engine_width_problem(config, on_gpu=config.cluster.device != "cpu"):  # `auto` may find one
+        problems.append(problem)
     if engines.vllm_grouped_decode and (conflict := _against_grouped_decode(config, shape)):
         problems.append(f"vllm_grouped_decode cannot go with {conflict}.")
     return problems

@@ -41,7 +41,7 @@ def as_placed(config: RunConfig, cluster: Cluster) -> RunConfig:
 
 def needs_of(config: RunConfig, shape: ModelShape | None, cluster: Cluster) -> Needs:
     learners = config.learners.num_learners_per_node if config.objective != "distill" else []
-    engines = config.engines.vllm_num_engines if config.objective in ("grpo", "distill") else 0
+    engines = config.engines.vllm_num_engines if config.has_engines else 0
     width = config.engines.vllm_tensor_parallel_size
     nodes = _count_nodes(
         learners, 0 if config.engines.single_gpu_mode else engines, width, cluster.gpus_per_node
