@@ -53,14 +53,14 @@ def test_a_layout_that_the_model_cannot_take_is_refused_by_name(tensor, sequence
         ("qwen3.5", {}, "recurrent layers"),
         ("llama", {"vllm_enable_prefix_caching": False}, "vllm_enable_prefix_caching"),
         ("llama", {"model_dtype": "float32"}, "model_dtype"),
-        ("llama", {"engine": "builtin"}, "engine builtin"),
-        ("llama", {"device": "cpu"}, "device cpu"),
+        ("llama", {"engine": "builtin"}, "needs vLLM"),
+        ("llama", {"device": "cpu"}, "on a GPU"),
     ],
 )
 def test_grouped_decoding_is_refused_where_it_would_do_nothing(variant, settings, reason):
     shape, config = ModelShape.of(tiny.model(variant).config), load_config(None, []).with_leaves(settings)
     check_layout(config, shape)
-    with pytest.raises(InputError, match=f"vllm_grouped_decode cannot go with .*{reason}"):
+    with pytest.raises(InputError, match=f"vllm_grouped_decode .*{reason}"):
         check_layout(config.with_leaves({"vllm_grouped_decode": True}), shape)
 
 

@@ -16,6 +16,7 @@ from grpo_core import InputError, RunConfig
 from grpo_core.cluster.placement import Hardware
 from grpo_core.config.loading import load_config, shipped_recipes
 from grpo_core.generation.memory import GIB, engine_memory, learner_bytes
+from grpo_core.models.layouts import check_layout
 from grpo_core.models.shape import ModelShape
 from grpo_core.run.claim import record_run
 from grpo_core.run.evaluation import for_evaluation
@@ -214,6 +215,16 @@ def test_hardware_is_detected(gpus, settings, expected):
     assert Hardware.detect(RunConfig().with_leaves(settings), gpus) == expected
 
 
+@pytest.mark.parametrize(("transport", "suits", "clashes"), [("ipc", 1, 2), ("broadcast", 2, 1)])
+def test_a_transport_that_depends_on_the_machine_is_refused_only_there(transport, suits, clashes):
+    config = RunConfig().with_leaves({"weight_transport": transport})
+    check_layout(config, None)
+    assert Hardware.detect(config, suits).transport == transport
+    with pytest.raises(InputError, match=f"weight_transport {transport}"):
+        Hardware.detect(config, clashes)
+    assert Hardware.detect(config, clashes, with_learners=False).engine == "vllm"  # no weights travel
+
+
 @pytest.mark.parametrize(("gpus", "engine"), [(0, "vllm"), (1, "builtin")])
 def test_grouped_decoding_needs_vllm_on_a_gpu(gpus, engine):
     config = RunConfig().with_leaves({"vllm_grouped_decode": True, "engine": engine})
@@ -287,7 +298,13 @@ def test_the_plan_refuses_a_layout_that_the_model_cannot_take(flags, caplog, cap
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        ("--vllm_grouped_decode --device cpu", "cannot go with device cpu"),
+        ("--vllm_grouped_decode --device cpu", "needs vLLM on a GPU"),
+        ("--vllm_grouped_decode --device cpu --model_dtype float32", "model_dtype float32"),
+        ("--vllm_grouped_decode --objective distill", "changes nothing in distillation"),
+        ("--weight_transport ipc --device cpu", "on one GPU"),
+        ("--weight_transport ipc --vllm_num_engines 2", "on one GPU"),
+        ("--weight_transport broadcast --single_gpu_mode", "on different GPUs"),
+        ("--weight_transport broadcast --nodes 1 --gpus_per_node 1", "on different GPUs"),
         ("--vllm_tensor_parallel_size 2 --engine builtin", "needs vLLM"),
         ("--use_peft --ref_policy_update_freq 2", "cannot go with use_peft"),
     ],

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError, RunError
 from grpo_core.generation.engine import check_vllm_installed
-from grpo_core.models.layouts import engine_width_problem
+from grpo_core.models.layouts import engine_problems
 from grpo_core.threads import in_background
 
 logger = logging.getLogger("grpo")
@@ -40,23 +40,14 @@ class Hardware:
         on_gpu = gpus > 0 if config.cluster.device == "auto" else config.cluster.device == "gpu"
         if not with_engines:
             return cls(on_gpu, False, None, "cpu")
-        engines = config.engines
         shared = with_learners and on_gpu and config.shares_a_gpu(gpus)
-        engine = config.engine_kind(on_gpu)
-        transport = engines.weight_transport
-        if transport == "auto":
-            transport = "ipc" if shared else "broadcast"
-
+        if problems := engine_problems(config, on_gpu, shared, with_learners):
+            raise InputError("\n".join(problems))
+        engine, transport = config.engine_kind(on_gpu), config.engines.weight_transport
         if engine == "vllm":
             check_vllm_installed()
-        if problem := engine_width_problem(config, on_gpu):
-            raise InputError(problem)
-        if engines.vllm_grouped_decode and not (on_gpu and engine == "vllm"):
-            raise InputError("vllm_grouped_decode needs vLLM on a GPU.")
-        if transport == "ipc" and not shared:
-            raise InputError("weight_transport ipc needs the learner and the engine on one GPU.")
-        if transport == "broadcast" and shared:
-            raise InputError("weight_transport broadcast needs the learner and the engine on different GPUs.")
+        if transport == "auto":
+            transport = "ipc" if shared else "broadcast"
         return cls(on_gpu, shared, engine, transport)
 
     def __str__(self) -> str:

@@ -54,7 +54,7 @@ _TAKEN = {
     "sft": f"{_ALL_READ} {_BOTH_TRAIN} -share_prompts distill_weight",
     "dpo": f"{_ALL_READ} {_BOTH_TRAIN} -sft_messages_key -completion_key loss_type beta gamma_beta_ratio",
     "distill": f"""{_ALL_READ} distill_top_k engines -single_gpu_mode -weight_transport alert_block
-        -dataset_mixer_eval_list -dataset_mixer_eval_list_splits""",
+        -vllm_grouped_decode -dataset_mixer_eval_list -dataset_mixer_eval_list_splits""",
 }
 # Each pair is read both ways, and the first that has the setting gives the hint.
 _INSTEAD = {

@@ -1,4 +1,4 @@
-"""Which ways of running a model on GPUs its shape does not allow."""
+"""Which ways of running a model its shape or the hardware does not allow."""
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError
@@ -10,47 +10,51 @@ def check_layout(
 ) -> None:
     """Without a `shape`, it checks what holds for every model."""
     problems = _learner_problems(config, shape) if with_learners else []
-    problems += _engine_problems(config, shape) if with_engines else []
+    if with_engines:
+        # Until the machine is known, suppose the one that suits the settings best.
+        on_gpu, gpus = config.cluster.device != "cpu", 1 if config.engines.weight_transport == "ipc" else 2
+        problems += _engine_model_problems(config, shape) if shape else []
+        problems += engine_problems(config, on_gpu, on_gpu and config.shares_a_gpu(gpus), with_learners)
     if problems:
         raise InputError("\n".join(problems))
 
 
-def engine_width_problem(config: RunConfig, on_gpu: bool) -> str | None:
-    if config.engines.vllm_tensor_parallel_size > 1 and config.engine_kind(on_gpu) != "vllm":
-        return "vllm_tensor_parallel_size needs vLLM, but the engine is the built-in one."
-    return None
+def engine_problems(config: RunConfig, on_gpu: bool, shared: bool, with_learners: bool) -> list[str]:
+    """With any model. `shared` is for an engine on the learner's GPU."""
+    engines, is_builtin = config.engines, config.engine_kind(on_gpu) == "builtin"
+    grouped, transport = engines.vllm_grouped_decode, engines.weight_transport if with_learners else None
+    conflicts = {
+        "vllm_tensor_parallel_size needs vLLM, but the engine is the built-in one.": (
+            engines.vllm_tensor_parallel_size > 1 and is_builtin
+        ),
+        "vllm_grouped_decode needs vLLM on a GPU.": grouped and (is_builtin or not on_gpu),
+        "vllm_grouped_decode needs vllm_enable_prefix_caching.": (
+            grouped and not engines.vllm_enable_prefix_caching
+        ),
+        "vllm_grouped_decode cannot go with model_dtype float32.": (
+            grouped and config.model.model_dtype == "float32"
+        ),
+        "weight_transport ipc needs the learner and the engine on one GPU.": (
+            transport == "ipc" and not shared
+        ),
+        "weight_transport broadcast needs the learner and the engine on different GPUs.": (
+            transport == "broadcast" and shared
+        ),
+    }
+    return [problem for problem, holds in conflicts.items() if holds]
 
 
-def _engine_problems(config: RunConfig, shape: ModelShape | None) -> list[str]:
-    engines = config.engines
-    problems = _engine_splits(engines.vllm_tensor_parallel_size, shape) if shape else []
-    if problem := engine_width_problem(config, on_gpu=config.cluster.device != "cpu"):  # `auto` may find one
-        problems.append(problem)
-    if engines.vllm_grouped_decode and (conflict := _against_grouped_decode(config, shape)):
-        problems.append(f"vllm_grouped_decode cannot go with {conflict}.")
-    return problems
-
-
-def _engine_splits(width: int, shape: ModelShape) -> list[str]:
+def _engine_model_problems(config: RunConfig, shape: ModelShape) -> list[str]:
+    width, problems = config.engines.vllm_tensor_parallel_size, []
     heads, key_heads, mlp = shape.splits.values()
     if heads % width or mlp % width or (key_heads % width and width % key_heads):  # vLLM copies key heads
-        return [
+        problems.append(
             f"vllm_tensor_parallel_size ({width}) must divide the model's num_attention_heads ({heads}) and "
             f"intermediate_size ({mlp}), and divide or be a multiple of num_key_value_heads ({key_heads})."
-        ]
-    return []
-
-
-def _against_grouped_decode(config: RunConfig, shape: ModelShape | None) -> str | None:
-    if shape and shape.is_recurrent:
-        return "a model with recurrent layers, whose samples share no cache"
-    if not config.engines.vllm_enable_prefix_caching:
-        return "vllm_enable_prefix_caching false"
-    if config.engines.engine == "builtin":
-        return "engine builtin"
-    if config.cluster.device == "cpu":
-        return "device cpu"
-    return "model_dtype float32" if config.model.model_dtype == "float32" else None
+        )
+    if config.engines.vllm_grouped_decode and shape.is_recurrent:
+        problems.append("vllm_grouped_decode cannot go with recurrent layers, whose samples share no cache.")
+    return problems
 
 
 def _learner_problems(config: RunConfig, shape: ModelShape | None) -> list[str]:

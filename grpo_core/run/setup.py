@@ -48,7 +48,7 @@ class RunSetup:
 
     @property
     def has_engines(self) -> bool:
-        return self.generates or self.config.objective == "distill"
+        return self.config.has_engines and not self.is_replay
 
     def mark(self, **facts: Any) -> None:
         self.folder.write_record(self.folder.require_record() | facts)
