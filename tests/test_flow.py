@@ -139,3 +139,12 @@ def test_the_final_model_is_served_by_vllm_in_grpo_eval(trained, vllm_environmen
     assert json.loads(command.stdout)["eval/pass_at_2"] > 0.5
     assert len(rows(next(tmp_path.glob("*/eval")))) == 2 * PROMPTS
     assert command.processes() == []
+
+
+@pytest.mark.long
+def test_vllm_built_for_gpus_is_refused_on_a_cpu(model_folder, tmp_path):
+    recipe = write_recipe(tmp_path, model_folder("llama"), engine="vllm", device="cpu")
+
+    command = grpo("train", recipe).finish(2)
+
+    assert "This build of vLLM needs a GPU" in command.stderr

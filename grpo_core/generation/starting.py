@@ -42,12 +42,15 @@ async def start_engine(
         from grpo_core.generation.builtin import BuiltinEngine
 
         return BuiltinEngine(spec, torch.device("cuda:0" if on_gpu else "cpu"))
+    from vllm.platforms import current_platform
+
     from grpo_core.generation.vllm_engine import VllmEngine
 
+    if not (on_gpu or current_platform.is_cpu()):
+        raise InputError("This build of vLLM needs a GPU, and the run has none. Pass --engine builtin.")
     gpu = torch.cuda.get_device_properties(0) if on_gpu else None
-    if config.engines.vllm_grouped_decode and not (gpu and gpu.major == HOPPER):
-        found = gpu.name if gpu else "a CPU"
-        raise InputError(f"vllm_grouped_decode needs a Hopper GPU, such as an H100, and this is {found}.")
+    if config.engines.vllm_grouped_decode and gpu and gpu.major != HOPPER:
+        raise InputError(f"vllm_grouped_decode needs a Hopper GPU, such as an H100, and this is {gpu.name}.")
     memory = engine_memory(shape, config, gpu.total_memory if gpu else None, shared)
     engine = VllmEngine(replace(spec, max_samples=memory.max_samples), config.engines, memory)
     await engine.warm_up()
