@@ -85,10 +85,13 @@ def run_ours(
         finally:
             process.terminate()
     table, config = MetricsTable(storage), RunFolder(storage).stored_config()
-    figures = summarise([table.row(step) for step in range(warm_up, warm_up + steps)]) | {
+    rows = [table.row(step) for step in range(warm_up, warm_up + steps)]
+    figures = summarise(rows) | {
         "learner_planned_gib": learner_bytes(shape_at_hand(config.model), config) / GIB,
         "gpu_busy_percent": fmean(busy) if busy else None,
     }
+    if not config.sampling.async_steps:  # or the parts overlap
+        figures["unaccounted_share"] = fmean(map(_unaccounted_seconds, rows)) / figures["seconds"]["total"]
     return figures | ({"traced_step": trace.summary()} if traced else {})
 
 
@@ -121,17 +124,15 @@ def summarise(rows: list[dict[str, float]]) -> dict[str, Any]:
         "seconds": {name: total(f"time/{name}") / len(rows) for name in TIMES},
         "longest_pause": max(row["time/generation_paused"] for row in rows),
         "step_seconds": [round(row["time/total"], 2) for row in rows],
-        # What generation, the learner and the sync do not account for: Prefect, Ray, scoring and the store.
-        # It means that only in a synchronous run, where nothing overlaps.
-        "unaccounted_share": 1 - sum(map(_working_seconds, rows)) / total("time/total"),
         "logprob_gap": fmean(row["debug/vllm_vs_local_logprob_diff_mean"] for row in rows),
         **{name: total(name) / len(rows) for name in GAUGES if name in rows[0]},
     }
 
 
-def _working_seconds(row: dict[str, float]) -> float:
+def _unaccounted_seconds(row: dict[str, float]) -> float:
+    """A step less generation, the learner and the sync: Prefect, Ray, scoring and the store."""
     learner = row["learner_loss_tokens"] / row["learner_tokens_per_second_step"]
-    return row["time/group_generation_max"] + learner + row["time/weight_sync"]
+    return row["time/total"] - row["time/group_generation_max"] - learner - row["time/weight_sync"]
 
 
 def run_trl(name: str, scratch: Path, options: dict[str, Any]) -> dict[str, Any]:
@@ -168,6 +169,9 @@ def main() -> None:
         parser.error(f"--warm-up and --steps must each be 1 or more, and {MAX_STEPS} or fewer together")
     if not 0 <= args.trace <= MAX_TRACED_STEPS:
         parser.error(f"--trace must be from 0 to {MAX_TRACED_STEPS}")
+    for run in args.runs:
+        if clashes := VARIANTS.get(run, {}).keys() & args.settings:
+            parser.error(f"--settings cannot change {min(clashes)}, which defines the run {run}")
     if args.trace and not shutil.which("nvidia-smi"):
         parser.error("--trace needs a GPU")
 
