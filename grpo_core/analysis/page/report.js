@@ -126,7 +126,7 @@ function time() {
     const heading = h("h3", {}, COMPARING && runName(run), `${duration(run.seconds.total)} in steps`);
     return h("div.card.shares", {}, heading, shareBar([...parts, ["Other", other, colour(9)]], duration));
   });
-  const waits = { "time:trainer_waiting_for_data": "learner for samples", "time:generation_waiting_for_trainer": "engines for the learner", "time:score": "step for scores" };
+  const waits = { "time:trainer_waiting_for_data": "learner for samples", "time:generation_waiting_for_trainer": "engines for work", "time:score": "step for scores" };
   return bars.length > 0 && [
     bars,
     h("div.charts", {},
