@@ -50,17 +50,17 @@ def test_a_layout_that_the_model_cannot_take_is_refused_by_name(tensor, sequence
 @pytest.mark.parametrize(
     ("variant", "settings", "reason"),
     [
-        ("qwen3.5", {}, "recurrent layers"),
-        ("llama", {"vllm_enable_prefix_caching": False}, "vllm_enable_prefix_caching"),
-        ("llama", {"model_dtype": "float32"}, "model_dtype"),
-        ("llama", {"engine": "builtin"}, "needs vLLM"),
-        ("llama", {"device": "cpu"}, "on a GPU"),
+        ("qwen3.5", {}, "cannot go with recurrent layers"),
+        ("llama", {"vllm_enable_prefix_caching": False}, "needs vllm_enable_prefix_caching"),
+        ("llama", {"model_dtype": "float32"}, "cannot go with model_dtype float32"),
+        ("llama", {"engine": "builtin"}, "needs vLLM on a GPU"),
+        ("llama", {"device": "cpu"}, "needs vLLM on a GPU"),
     ],
 )
 def test_grouped_decoding_is_refused_where_it_would_do_nothing(variant, settings, reason):
     shape, config = ModelShape.of(tiny.model(variant).config), load_config(None, []).with_leaves(settings)
     check_layout(config, shape)
-    with pytest.raises(InputError, match=f"vllm_grouped_decode .*{reason}"):
+    with pytest.raises(InputError, match=f"vllm_grouped_decode {reason}"):
         check_layout(config.with_leaves({"vllm_grouped_decode": True}), shape)
 
 

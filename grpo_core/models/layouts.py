@@ -11,37 +11,34 @@ def check_layout(
     """Without a `shape`, it checks what holds for every model."""
     problems = _learner_problems(config, shape) if with_learners else []
     if with_engines:
-        # Until the machine is known, suppose the one that suits the settings best.
-        on_gpu, gpus = config.cluster.device != "cpu", 1 if config.engines.weight_transport == "ipc" else 2
+        # Until the machine is known, suppose that it has GPUs, and as many as suit the transport.
+        on_gpu = config.cluster.device != "cpu"
+        shared = on_gpu and config.shares_a_gpu(1 if config.engines.weight_transport == "ipc" else 2)
         problems += _engine_model_problems(config, shape) if shape else []
-        problems += engine_problems(config, on_gpu, on_gpu and config.shares_a_gpu(gpus), with_learners)
+        problems += engine_problems(config, on_gpu, shared, with_learners)
     if problems:
         raise InputError("\n".join(problems))
 
 
 def engine_problems(config: RunConfig, on_gpu: bool, shared: bool, with_learners: bool) -> list[str]:
     """With any model. `shared` is for an engine on the learner's GPU."""
-    engines, is_builtin = config.engines, config.engine_kind(on_gpu) == "builtin"
-    grouped, transport = engines.vllm_grouped_decode, engines.weight_transport if with_learners else None
-    conflicts = {
-        "vllm_tensor_parallel_size needs vLLM, but the engine is the built-in one.": (
-            engines.vllm_tensor_parallel_size > 1 and is_builtin
-        ),
-        "vllm_grouped_decode needs vLLM on a GPU.": grouped and (is_builtin or not on_gpu),
-        "vllm_grouped_decode needs vllm_enable_prefix_caching.": (
-            grouped and not engines.vllm_enable_prefix_caching
-        ),
-        "vllm_grouped_decode cannot go with model_dtype float32.": (
-            grouped and config.model.model_dtype == "float32"
-        ),
-        "weight_transport ipc needs the learner and the engine on one GPU.": (
-            transport == "ipc" and not shared
-        ),
-        "weight_transport broadcast needs the learner and the engine on different GPUs.": (
-            transport == "broadcast" and shared
-        ),
-    }
-    return [problem for problem, holds in conflicts.items() if holds]
+    engines, problems = config.engines, []
+    is_builtin = config.engine_kind(on_gpu) == "builtin"
+    if engines.vllm_tensor_parallel_size > 1 and is_builtin:
+        problems.append("vllm_tensor_parallel_size needs vLLM, but the engine is the built-in one.")
+    if engines.vllm_grouped_decode:
+        if is_builtin or not on_gpu:
+            problems.append("vllm_grouped_decode needs vLLM on a GPU.")
+        if not engines.vllm_enable_prefix_caching:
+            problems.append("vllm_grouped_decode needs vllm_enable_prefix_caching.")
+        if config.model.model_dtype == "float32":
+            problems.append("vllm_grouped_decode cannot go with model_dtype float32.")
+    if with_learners:
+        if engines.weight_transport == "ipc" and not shared:
+            problems.append("weight_transport ipc needs the learner and the engine on one GPU.")
+        if engines.weight_transport == "broadcast" and shared:
+            problems.append("weight_transport broadcast needs the learner and the engine on different GPUs.")
+    return problems
 
 
 def _engine_model_problems(config: RunConfig, shape: ModelShape) -> list[str]:
