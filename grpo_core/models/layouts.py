@@ -6,14 +6,19 @@ from grpo_core.models.shape import ModelShape
 
 
 def check_layout(
-    config: RunConfig, shape: ModelShape | None, with_learners: bool = True, with_engines: bool = True
+    config: RunConfig,
+    shape: ModelShape | None,
+    with_learners: bool = True,
+    with_engines: bool = True,
+    gpus: int | None = None,
 ) -> None:
-    """Without a `shape`, it checks what holds for every model."""
+    """Without a `shape`, it checks what holds for every model, and without `gpus`, for every cluster."""
     problems = _learner_problems(config, shape) if with_learners else []
     if with_engines:
         # Until the machine is known, suppose that it has GPUs, and as many as suit the transport.
         on_gpu = config.cluster.device != "cpu"
-        shared = on_gpu and config.shares_a_gpu(1 if config.engines.weight_transport == "ipc" else 2)
+        gpus = gpus or (1 if config.engines.weight_transport == "ipc" else 2)
+        shared = on_gpu and config.shares_a_gpu(gpus)
         problems += _engine_model_problems(config, shape) if shape else []
         problems += engine_problems(config, on_gpu, shared, with_learners)
     if problems:
@@ -33,11 +38,13 @@ def engine_problems(config: RunConfig, on_gpu: bool, shared: bool, with_learners
             problems.append("vllm_grouped_decode needs vllm_enable_prefix_caching.")
         if config.model.model_dtype == "float32":
             problems.append("vllm_grouped_decode cannot go with model_dtype float32.")
-    if with_learners:
-        if engines.weight_transport == "ipc" and not shared:
-            problems.append("weight_transport ipc needs the learner and the engine on one GPU.")
-        if engines.weight_transport == "broadcast" and shared:
-            problems.append("weight_transport broadcast needs the learner and the engine on different GPUs.")
+    if with_learners and engines.weight_transport == ("broadcast" if shared else "ipc"):
+        needed = "different GPUs" if shared else "one GPU"
+        found = "they share one" if shared else "they are apart" if on_gpu else "the run has no GPU"
+        problems.append(
+            f"weight_transport {engines.weight_transport} needs the learner and the engine on {needed}, "
+            f"but {found}. Leave it at auto."
+        )
     return problems
 
 
