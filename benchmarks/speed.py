@@ -192,7 +192,9 @@ def main() -> None:
             else:
                 figures = run_ours(args.workload, scratch, VARIANTS[run] | args.settings, *window, args.trace)
             speeds[run] = figures["tokens_per_second"]
-            print(json.dumps({"workload": args.workload, "run": run, **figures}), flush=True)
+            changes = args.trl_settings if run in TRL_RUNS else args.settings
+            label = {"workload": args.workload, "run": run} | ({"settings": changes} if changes else {})
+            print(json.dumps(label | figures), flush=True)
     if baseline := speeds.get("trl"):
         print(json.dumps({"times_trl": {run: speed / baseline for run, speed in speeds.items()}}))
 
