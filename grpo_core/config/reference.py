@@ -23,7 +23,7 @@ _INTRODUCTION = f"""\
 <!-- Generated: python -m grpo_core.config.reference > docs/settings.md -->
 
 Every setting is a flag and a key in a recipe. Flags override the recipe. `grpo plan` takes the same
-arguments as `grpo train`, reports every mistake in the settings at once, and needs no GPU or network. It
+arguments as `grpo train`, checks the settings and how they combine, and needs no GPU or network. It
 opens no data or code; [`--dry_run`](running.md#a-dry-run) does. A local file that is
 missing is a warning there, as the run may start on another machine, and an error in `grpo train`.
 

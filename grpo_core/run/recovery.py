@@ -11,7 +11,7 @@ _MEMORY_ADVICE = {
     "learner": "Set --gradient_checkpointing, lower --pack_length towards the longest sample, raise "
     "--sequence_parallel_size, or use more learners. On a shared GPU, lower --vllm_gpu_memory_utilization.",
     "scorer": "Lower --num_reward_workers.",
-    "sampler": "Lower --async_steps.",
+    "sampler": "Lower --async_steps. Pass it to `grpo resume`, as `grpo train` could take it for a new run.",
 }
 
 
