@@ -17,7 +17,7 @@ from statistics import fmean
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.metrics import MetricsTable
 
-SEEDS, LAGS, SAMPLES_PER_STEP, EVALUATIONS = (1, 2, 3), (0, 4), 32, 4
+SEEDS, SAMPLES_PER_STEP, EVALUATIONS = (1, 2, 3), 32, 4
 
 
 def accuracies(output: str, seed: int, lag: int, steps: int, flags: list[str]) -> list[float]:
@@ -43,13 +43,15 @@ def accuracies(output: str, seed: int, lag: int, steps: int, flags: list[str]) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--async_steps", type=int, nargs="+", default=[0, 4], help="the values to compare")
     parser.add_argument("--at_once", type=int, default=1, help="runs side by side; each takes 6 GiB of a GPU")
     options, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as output, ThreadPoolExecutor(options.at_once) as pool:
+        lags = sorted(set(options.async_steps))
         runs = {
-            run: pool.submit(accuracies, output, *run, options.steps, flags) for run in product(SEEDS, LAGS)
+            run: pool.submit(accuracies, output, *run, options.steps, flags) for run in product(SEEDS, lags)
         }
-        means = {lag: fmean(runs[seed, lag].result()[-1] for seed in SEEDS) for lag in LAGS}
+        means = {lag: fmean(runs[seed, lag].result()[-1] for seed in SEEDS) for lag in lags}
     print(json.dumps({"mean_final_accuracy_by_async_steps": means}))
 
 
