@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import pyarrow.parquet as pq
 
 WRITING_SECONDS = 60
+LAUNCH_GAP = 10_000  # nanoseconds. No call to Prefect, Ray or the store is this quick.
 KINDS = {"attention": "flash::|triton_tem_.*flex_at|merge_attn", "matrix products": "nvjet|gemm"}
 
 
@@ -79,7 +80,13 @@ def summarise(folder: Path) -> dict[str, Any]:
         spent.update(dict.fromkeys(span.kinds, length // len(span.kinds)))
     steps = len(ends) - 1
     seconds = {kind: round(total / steps / 1e9, 3) for kind, total in sorted(spent.items())}
-    return {"seconds": seconds, "handovers": len(handovers) / steps, "handover_ms": cost / 1e6}
+    stalled = sum(span.length for span in spans if span.kinds == ["idle"] and span.length >= LAUNCH_GAP)
+    return {
+        "seconds": seconds,
+        "handovers": len(handovers) / steps,
+        "handover_ms": cost / 1e6,
+        "stalled_share": stalled / (ends[-1] - ends[0]),  # the most that the workflow can have cost
+    }
 
 
 def _spans(stamps: list[Stamp]) -> Iterator[Span]:

@@ -59,6 +59,12 @@ def test_a_gap_between_the_engines_kernels_goes_to_the_learners_kernel_under_way
     assert seconds == {"engine: attention": 0.018, "learner: matrix products": 0.080, "handovers": 0.002}
 
 
+def test_the_gap_between_two_launches_is_no_stall(tmp_path):
+    engine = [(PRODUCT, 0, 40), (PRODUCT, 40.005, 70), (PRODUCT, 90, 100)]
+
+    assert summarise(write(tmp_path, [0, 100], engine=engine))["stalled_share"] == pytest.approx(0.2)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_the_parts_add_up_to_the_step(seed, tmp_path):
     rng = random.Random(seed)
