@@ -34,7 +34,9 @@ def command(recipe: str | None, flags: Sequence[str]) -> None:
     config = resolved.check(allow_unsupported=True)
     config, shape = as_placed(config, cluster), shape_at_hand(config.model)
     gpus = cluster.nodes * cluster.gpus_per_node if cluster.nodes else None
-    check_layout(config, shape, config.objective != "distill", config.has_engines, gpus)
+    check_layout(
+        config, shape, with_learners=config.objective != "distill", with_engines=config.has_engines, gpus=gpus
+    )
     # The run may start on another machine, so what this one lacks is only a warning.
     warnings = [*config.data.warnings(), *missing_files(config), *tracking_problems(config)]
     warnings += misfits(config, shape, cluster)

@@ -38,13 +38,18 @@ def engine_problems(config: RunConfig, on_gpu: bool, shared: bool, with_learners
             problems.append("vllm_grouped_decode needs vllm_enable_prefix_caching.")
         if config.model.model_dtype == "float32":
             problems.append("vllm_grouped_decode cannot go with model_dtype float32.")
-    if with_learners and engines.weight_transport == ("broadcast" if shared else "ipc"):
-        needed = "different GPUs" if shared else "one GPU"
-        found = "they share one" if shared else "they are apart" if on_gpu else "the run has no GPU"
-        problems.append(
-            f"weight_transport {engines.weight_transport} needs the learner and the engine on {needed}, "
-            f"but {found}. Leave it at auto."
-        )
+    if with_learners:
+        if engines.weight_transport == "ipc" and not shared:
+            found = "they are apart" if on_gpu else "the run has no GPU"
+            problems.append(
+                f"weight_transport ipc needs the learner and the engine on one GPU, but {found}. "
+                "Leave it at auto."
+            )
+        if engines.weight_transport == "broadcast" and shared:
+            problems.append(
+                "weight_transport broadcast needs the learner and the engine on different GPUs, "
+                "but they share one. Leave it at auto."
+            )
     return problems
 
 
