@@ -27,7 +27,7 @@ POOL = "grpo"
 CREDENTIALS = "PREFECT_SERVER_API_AUTH_STRING"
 STOP_SECONDS = 35  # a run gets Prefect's 30 to save a checkpoint
 CHECK_SECONDS = 2
-_PREFECT = [sys.executable, "-m", "prefect", "--no-prompt"]
+_PREFECT = [sys.executable, "-m", "grpo_flows.quiet_prefect", "--no-prompt"]
 
 Process = subprocess.Popen[bytes]
 
