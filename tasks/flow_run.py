@@ -95,7 +95,11 @@ def _arm_crash_alarms(client: SyncPrefectClient, flow_run_id: UUID, block_id: UU
         )
         alarms.append((silence, ChangeFlowRunState(state=StateType.CRASHED, message=_VANISHED)))
     if block_id:  # whether it is the alarm above or a worker that finds the run dead
-        crash = EventTrigger(match={"prefect.resource.id": run}, expect={"prefect.flow-run.Crashed"})
+        crash = EventTrigger(
+            match={"prefect.resource.id": run},
+            expect={"prefect.flow-run.Crashed"},
+            within=timedelta(seconds=10),  # at most one alert: a busy server may handle an event again
+        )
         subject, body = (
             "{{ flow_run.name }} has crashed",
             "Its process or machine died. Retry resumes it.",

@@ -1,20 +1,28 @@
 """Starting, watching, retrying and cancelling runs in Prefect's UI, under `grpo serve`."""
 
 import json
+import logging
 import re
 import threading
+import time
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from sqlite3 import OperationalError
+from uuid import uuid4
 
 import httpx
 import pytest
 import yaml
 from prefect.blocks.notifications import CustomWebhookNotificationBlock
+from prefect.client.orchestration import get_client
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from running import HOLDING_REWARD, answers, free_port, read_from_prefect, wait_until, write_recipe
 
 from grpo_core.store.folder import RunFolder
 from grpo_flows.cli import main
+from grpo_flows.quiet_prefect import is_worth_logging
+from grpo_tasks.flow_run import _arm_crash_alarms
 
 pytestmark = pytest.mark.slow
 
@@ -128,6 +136,32 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished(
     page.goto(url)
     page.get_by_text("Step 0 (1/5)").first.wait_for()
     page.close()
+
+
+def test_a_crash_that_the_server_handles_twice_is_one_alert(prefect_server, alerts):
+    api = prefect_server.url
+    flow = httpx.post(f"{api}/flows/", json={"name": "twice"}, timeout=60).json()["id"]
+    run = httpx.post(f"{api}/flow_runs/", json={"flow_id": flow, "name": "twice"}, timeout=60).json()["id"]
+    with temporary_settings({PREFECT_API_URL: api}), get_client(sync_client=True) as client:
+        block = client.read_block_document_by_name("test", "custom-webhook")
+        _arm_crash_alarms(client, run, block.id)
+    crash = {"event": "prefect.flow-run.Crashed", "occurred": datetime.now(UTC).isoformat()}
+    crash |= {"resource": {"prefect.resource.id": f"prefect.flow-run.{run}"}}
+
+    def crash_is_heard():
+        httpx.post(f"{api}/events", json=[crash | {"id": str(uuid4())}], timeout=60).raise_for_status()
+        time.sleep(2)
+        return alerts
+
+    wait_until(crash_is_heard, 60)
+    crash_is_heard()
+    assert crash_is_heard() == ["twice has crashed"]
+
+
+@pytest.mark.parametrize(("error", "is_logged"), [("database is locked", False), ("disk I/O error", True)])
+def test_serve_hides_only_the_locks_that_prefect_retries(error, is_logged):
+    record = logging.makeLogRecord({"exc_info": (OperationalError, OperationalError(error), None)})
+    assert is_worth_logging(record) == is_logged
 
 
 def test_each_deployment_is_listed_once_and_only_the_quick_start_has_a_recipe():
