@@ -85,7 +85,7 @@ def summarise(folder: Path) -> dict[str, Any]:
         "seconds": seconds,
         "handovers": len(handovers) / steps,
         "handover_ms": cost / 1e6,
-        "stalled_share": stalled / (ends[-1] - ends[0]),  # the most that the workflow can have cost
+        "stalled_share": stalled / (ends[-1] - ends[0]),  # all that the workflow could have left idle
     }
 
 
