@@ -12,6 +12,6 @@ def is_worth_logging(record: logging.LogRecord) -> bool:
 
 
 if __name__ == "__main__":
-    # A task that has used up its tries is reported by another logger.
+    # It logs only failures of tasks that will run again. One that is out of tries goes to another logger.
     logging.getLogger("docket.dependencies").addFilter(is_worth_logging)
     runpy.run_module("prefect", run_name="__main__", alter_sys=True)

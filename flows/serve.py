@@ -130,6 +130,8 @@ def _runs(worker: Process, known: set[psutil.Process]) -> set[psutil.Process]:
 
 
 def _stop(runs: set[psutil.Process]) -> None:
+    if runs:
+        logger.info("Stopping the runs, which may take %d s to save a checkpoint.", STOP_SECONDS)
     for run in runs:
         with suppress(psutil.Error):
             run.terminate()
