@@ -14,7 +14,7 @@ from grpo_core.errors import InputError
 MAX_PROMPTS_PER_SOURCE = 100_000_000
 # open-instruct's, whatever the run's seed, so that an amount picks the same rows there and here.
 _SAMPLING_SEED = 42
-_AMOUNT = re.compile(r"\d{1,18}|(\d{1,18}\.\d{0,30}|\.\d{1,30})([eE][-+]?\d{1,2})?")
+_AMOUNT = re.compile(r"\d{1,18}(rows?)?|(\d{1,18}\.\d{0,30}|\.\d{1,30})([eE][-+]?\d{1,2})?")
 _SPLIT = re.compile(r"([\w.-]+)(?:\[(-?\d{1,18}%?)?:(-?\d{1,18}%?)?\])?")
 HUB_ID = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?(:(?P<name>.+))?")
 _FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
@@ -77,13 +77,16 @@ def plain_path(name: str) -> str:
 
 
 def parse_amount(text: str) -> int | Fraction:
-    """A count of rows, or with a point a factor. The factor is exact, so 0.29 of 100 rows is 29."""
+    """A count of rows, or with a point a factor. The factor is exact, so 0.29 of 100 rows is 29.
+
+    `1` is the factor too, since nobody means one row by it. That count is written `1row`.
+    """
     digits = text.strip().replace("_", "")
     if not _AMOUNT.fullmatch(digits):
         raise ValueError(
             f"{text!r} is not an amount: each source is followed by a count of rows (500) or a factor (1.0)"
         )
-    return Fraction(digits) if "." in digits else int(digits)
+    return Fraction(digits) if "." in digits or digits == "1" else int(digits.rstrip("rows"))
 
 
 def parse_split(text: str) -> tuple[str, str | None, str | None]:
