@@ -1,0 +1,99 @@
+"""Keeps secrets out of all that is stored or shown. It imports nothing but the standard library."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote
+
+MIN_SECRET_CHARS = 8  # a shorter value would also match ordinary text
+
+_SECRET_VARIABLE = re.compile(
+    r"(KEYS?|TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|WEBHOOK|COOKIE|CONNECTION_STRING"
+    r"|(^|_)(AUTH|AUTHORIZATION|BEARER|PASS|PAT|DSN))(_|\d|$)",
+    re.IGNORECASE,
+)
+_SECRET_PARAMETER = re.compile(
+    r".*(token|secret|password|passwd|signature|credentials?|(api|access|subscription|rl)[-_]?key(id)?)"
+    r"|key|sig|pwd|pass|auth|authorization|jwt|hmac",
+    re.IGNORECASE,
+)
+# What a signed link of S3, Google, CloudFront or Azure holds beside its signature, and changes on renewal.
+_SIGNING_PARAMETER = re.compile(
+    r"x-(amz|goog|oss)-.*|exp(ires|iry)?|policy|key-pair-id|googleaccessid|s[veptri]|spr|sip|ss|srt|sk\w{1,3}",
+    re.IGNORECASE,
+)
+# People leave a password's `/` and `@` unescaped. Digits after the colon and before a slash are a port.
+_USER = re.compile(
+    r"(?P<web>\bhttps?)?://(?:(?P<token>[^\s/?#:@\"]++)"
+    r"|(?P<user>[^\s/?#:\[\"]*+):(?!:|\d*[/?#])(?P<password>[^\s@\"]{0,256}(?:@[^\s/?#@\"]*)*))@",
+    re.IGNORECASE,
+)
+# It ends before a sentence's punctuation, and before the `:function` of a link to a Python file.
+_QUERY = re.compile(
+    r"(?<=\.py)\?[^\s?#\"'<>:]++(?=:\w)|\?[^\s?#\"'<>=]++=(?:[^\s?#\"'<>]*[^\s?#\"'<>:;,.)\]])?"
+)
+
+
+def redact(text: str) -> str:
+    """For a message: without the environment's secrets, or the credentials of any URL. Cut it afterwards."""
+    return without_credentials(without_secrets(text))
+
+
+def without_secrets(text: str) -> str:
+    """With `$NAME` for each secret value of the environment. Other text is left exactly as it is."""
+    for value, name in _secrets(tuple(os.environ.items())):
+        text = text.replace(value, f"${name}")
+    return text
+
+
+def without_credentials(url: str) -> str:
+    """Less its password, keys and signature, so that a renewed link gives the same result.
+
+    The rest of a query stays, as it may say which file is meant. Any text with URLs in it will do.
+    """
+    return _QUERY.sub(_public_query, _USER.sub(_public_user, url))
+
+
+def in_strings(value: Any, clean: Callable[[str], str] = without_credentials) -> Any:
+    """A copy of JSON data, such as settings, in which each string has been through `clean`."""
+    if isinstance(value, dict):
+        return {in_strings(key, clean): in_strings(item, clean) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [in_strings(item, clean) for item in value]
+    return clean(value) if isinstance(value, str) else value
+
+
+def _public_user(match: re.Match[str]) -> str:
+    """On the web a lone user is a token. Elsewhere it is part of the address, as in abfs://container@account."""
+    if match["web"]:
+        return f"{match['web']}://"
+    user = match["user"] or match["token"]
+    return f"://{user}@" if user else "://"
+
+
+def _public_query(match: re.Match[str]) -> str:
+    pairs = [(pair.partition("=")[0], pair) for pair in match[0][1:].split("&")]
+    public = [(name, pair) for name, pair in pairs if not _SECRET_PARAMETER.fullmatch(name)]
+    if public == pairs:
+        return match[0]
+    kept = "&".join(pair for name, pair in public if not _SIGNING_PARAMETER.fullmatch(name))
+    return kept and f"?{kept}"
+
+
+@lru_cache(maxsize=1)
+def _secrets(environment: tuple[tuple[str, str], ...]) -> list[tuple[str, str]]:
+    """Each way that one is written, with its variable. The longest come first, as one may hold another."""
+    found = {}
+    for name, value in environment:
+        values = [unquote(match["password"] or "") for match in _USER.finditer(value)]
+        if _SECRET_VARIABLE.search(name) and not (os.path.isabs(value) and os.path.exists(value)):
+            values.append(value.strip())
+        for secret in values:
+            if len(secret) >= MIN_SECRET_CHARS:
+                raw = os.fsencode(secret)
+                spellings = secret, quote(raw), quote(raw, ""), quote_plus(raw), json.dumps(secret)[1:-1]
+                found |= dict.fromkeys(spellings, name)
+    return sorted(found.items(), key=lambda item: -len(item[0]))
