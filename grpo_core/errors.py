@@ -1,8 +1,13 @@
 """Errors whose message is written for the user, so the `grpo` command shows it without a traceback."""
 
+from grpo_core.redaction import redact
+
 
 class GrpoError(Exception):
-    """Base of every error that grpo-flow raises on purpose."""
+    """Base of every error that grpo-flow raises on purpose. Its message holds no secret."""
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
 
 
 class InputError(GrpoError):

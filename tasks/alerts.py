@@ -15,6 +15,7 @@ from prefect.blocks.core import Block
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError
+from grpo_core.redaction import redact
 from grpo_core.threads import in_background
 
 logger = logging.getLogger("grpo")
@@ -73,7 +74,7 @@ class Alerts:
 
         def send() -> None:
             with block.raise_on_failure():
-                sent = block.notify(body[:MAX_CHARACTERS], subject=f"{self._name} {what}")
+                sent = block.notify(redact(body)[:MAX_CHARACTERS], subject=f"{self._name} {what}")
                 if inspect.iscoroutine(sent):  # So the base class declares it, though Prefect's own are not.
                     asyncio.run(sent)
 

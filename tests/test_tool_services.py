@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import sys
 import threading
 from contextlib import contextmanager
@@ -84,6 +85,22 @@ SERVICES = {
     ),
 }
 each_service = pytest.mark.parametrize("name", SERVICES)
+
+
+@pytest.fixture(autouse=True)
+def names(monkeypatch):
+    """The addresses of names under .invalid. No name server is asked, and the others there do not exist."""
+    known, resolve = {}, socket.getaddrinfo
+
+    def getaddrinfo(host, *args, **options):
+        if not str(host).endswith(".invalid"):
+            return resolve(host, *args, **options)
+        if host not in known:
+            raise socket.gaierror(socket.EAI_NONAME, "no such name")
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (address, 0)) for address in known[host]]
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    return known
 
 
 @contextmanager
@@ -202,6 +219,17 @@ def test_a_crawler_is_not_sent_to_a_local_address_or_a_file(ask, tmp_path):
         for address in (url, url.replace("127.0.0.1", "localhost"), (tmp_path / "rows.jsonl").as_uri()):
             assert "not the address of a public web page" in outputs(ask("crawl4ai_browse", url, address))[0]
     assert not seen
+
+
+@pytest.mark.parametrize("name", ["jina_browse", "crawl4ai_browse"])
+def test_a_name_is_as_private_as_any_address_that_it_stands_for(ask, names, name):
+    with serving((200, SERVICES[name].reply)) as (url, seen):
+        for addresses in (["127.0.0.1"], ["1.2.3.4", "10.0.0.7"], ["::ffff:192.168.0.7"], ["fd00::7"]):
+            names["site.invalid"] = addresses
+            assert "not the address of a public web page" in outputs(ask(name, url))[0]
+        assert not seen
+        names["site.invalid"] = ["1.2.3.4"]  # only the local mock of the service is ever contacted
+        assert outputs(ask(name, url)) == [SERVICES[name].shown]
 
 
 def test_a_missing_key_stops_the_run_before_it_starts(monkeypatch):

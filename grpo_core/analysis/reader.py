@@ -1,6 +1,7 @@
 """SQL over stored runs, with DuckDB."""
 
 import glob
+import logging
 import os
 import tempfile
 from collections.abc import Generator, Iterator, Sequence
@@ -11,11 +12,14 @@ import duckdb
 import duckdb.func
 import pyarrow as pa
 
+from grpo_core.analysis.gaps import gaps_of
 from grpo_core.analysis.remote_files import RemoteFiles
 from grpo_core.analysis.stored_run import StoredRun, open_runs, rescores_of
 from grpo_core.errors import InputError, RunError
 from grpo_core.store.log import StepLog
 from grpo_core.store.schema import SCHEMA
+
+logger = logging.getLogger("grpo")
 
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
@@ -40,6 +44,7 @@ class RunReader:
             raise InputError("RunReader needs the path or URL of a run.")
         self._runs = open_runs(runs)
         self._rescores = rescores_of(self._runs, rescored) if rescored else []
+        self._gaps = [(run, *gap) for run in self._runs + self._rescores for gap in gaps_of(run).items()]
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> pa.Table:
         """`parameters` fill the `?` marks in `sql`."""
@@ -90,6 +95,9 @@ class RunReader:
         }
         # Listing a remote folder takes a while, so only the tables that are named are defined, if any is.
         named = [table for table in (*logs, "metrics") if table in sql] or [*logs, "metrics"]
+        for run, table, gap in self._gaps:
+            if table in named:
+                logger.warning("Warning: in %s, %s", run.folder.url, gap)
         for table, sources in logs.items():
             if table in named and sources:
                 selects = [self._select(run, log, remote) for run, log in sources]

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import html
+import logging
 import os
 from dataclasses import asdict
 from importlib import resources
@@ -13,14 +14,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from grpo_core.analysis.curves import TIMES, Curve, by_dataset, curves_of, reward_by_step
-from grpo_core.analysis.findings import findings_of
+from grpo_core.analysis.findings import Finding, findings_of
+from grpo_core.analysis.gaps import gaps_of
 from grpo_core.analysis.prompt_browser import browse, embeddable
 from grpo_core.analysis.scan import scan
 from grpo_core.analysis.stored_run import StoredRun, open_runs, rescores_of, storage_of
 from grpo_core.config import RunConfig
 from grpo_core.config.reference import as_words
 from grpo_core.errors import InputError
+from grpo_core.redaction import in_strings
 from grpo_core.run.origin import Origin, holds_traces
+
+logger = logging.getLogger("grpo")
 
 MAX_BYTES, MAX_RUNS = 15_000_000, 20
 _PAGE_BYTES = 100_000  # set aside for the styles and the script
@@ -50,10 +55,14 @@ def _describe(run: StoredRun, budget: int) -> dict[str, Any]:
     curves, defaults = curves_of(run, training, held_out), RunConfig().leaves()
     groups = {"training": training.groups, "held-out": held_out.groups}
     origin = Origin.of(record)
+    gaps = [Finding("The run folder is not whole", gap, chart="") for gap in gaps_of(run).values()]
+    for gap in gaps:
+        logger.warning("Warning: in %s, %s", run.folder.url, gap.text)
+    settings = in_strings(run.config.leaves())  # an older run may have stored a link's credentials
     most_points = min(500, budget // 5000)
     summary = {
         "name": f"{run.name} ({run.rescore_name})" if run.rescore_name else run.name,
-        "model": run.config.model.model_name_or_path,
+        "model": settings["model_name_or_path"],
         "started": record.get("start_time"),
         "imported": holds_traces(record),
         "origin": origin and origin.in_words(),
@@ -76,10 +85,10 @@ def _describe(run: StoredRun, budget: int) -> dict[str, Any]:
             for split, table in groups.items()
             for row in _datasets(table, split == "held-out")
         ],
-        "findings": list(map(asdict, findings_of(curves, training.reward_changes))),
+        "findings": list(map(asdict, gaps + findings_of(curves, training.reward_changes))),
         "settings": {
             name: [as_words(value)[:_SETTING_CHARS], value == defaults[name]]
-            for name, value in run.config.leaves().items()
+            for name, value in settings.items()
         },
     }
     if not run.config.is_grpo:

@@ -9,14 +9,14 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from grpo_core.config import RunConfig
-from grpo_core.errors import GrpoError, InputError, RunError
+from grpo_core.errors import GrpoError, InputError
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import StepLog
+from grpo_core.store.metrics import read_metrics_file
 from grpo_core.store.storage import Storage
 
 logger = logging.getLogger("grpo")
@@ -54,18 +54,19 @@ class StoredRun:
         return self.tokenizer
 
     def metrics(self) -> pa.Table:
-        """Each file is read in one go, as a live run replaces them. A rescore has only its footers'."""
+        """A rescore has only its footers'."""
         if self.rescore_name:
             rows = [{"step": step, **self.log.footer(step).metrics} for step in self.steps]
             return pa.Table.from_struct_array(pa.array(rows))
-        storage, tables = self.folder.storage, [pa.table({"step": pa.array([], pa.int32())})]
-        for name in storage.names("metrics"):
-            if name.endswith(".parquet"):
-                try:
-                    tables.append(pq.ParquetFile(pa.BufferReader(storage.read(f"metrics/{name}"))).read())
-                except pa.ArrowInvalid as error:
-                    raise RunError(f"{storage.url_of(f'metrics/{name}')} is damaged: {error}") from error
-        return pa.concat_tables(tables, promote_options="default")
+        tables = [table for table in self.metrics_files().values() if table is not None]
+        no_rows = pa.table({"step": pa.array([], pa.int32())})
+        return pa.concat_tables([no_rows, *tables], promote_options="default")
+
+    def metrics_files(self) -> dict[str, pa.Table | None]:
+        """By name, with None for one that is damaged."""
+        storage = self.folder.storage
+        names = [f"metrics/{name}" for name in storage.names("metrics") if name.endswith(".parquet")]
+        return {name: read_metrics_file(storage, name) for name in names}
 
 
 def open_run(url: str | os.PathLike, rescored: str | None = None) -> StoredRun:

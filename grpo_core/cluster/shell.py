@@ -3,6 +3,7 @@
 import gc
 import inspect
 import os
+import sysconfig
 import threading
 import time
 from typing import Any
@@ -60,6 +61,10 @@ def prepare_for_torch(sharers: int) -> None:
     os.environ["OMP_NUM_THREADS"] = str(min(max(cores // sharers, 1), 16))  # Ray allows an actor one thread
     # By default an idle thread spins for milliseconds, which on busy cores more than doubles a step.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    # FlashInfer builds kernels with `ninja`, which is beside Python even if the environment is not activated.
+    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+    # NCCL's newer way to share host memory fails between cards with no peer access (NVIDIA/nccl#1838).
+    os.environ.setdefault("NCCL_CUMEM_HOST_ENABLE", "0")
     # Gloo would use the address of the host's name, which on many systems is a loopback address.
     address = ray.util.get_node_ip_address()
     for interface, links in psutil.net_if_addrs().items():

@@ -90,10 +90,11 @@ def _private() -> Iterator[None]:
         # Not under TMPDIR, which may be too long a path for a Unix socket.
         closing(Janitor("grpo-", "/tmp")) as janitor,
     ):
+        folder = os.path.join(janitor.folder, "ray")  # Ray opens its folder to all, so it goes inside ours
         try:
             with _own_sigterm_handler():
                 # Ray starts an idle worker for each CPU, and our actors ask for none.
-                ray.init(address="local", include_dashboard=False, num_cpus=1, _temp_dir=janitor.folder)
+                ray.init(address="local", include_dashboard=False, num_cpus=1, _temp_dir=folder)
             yield
         finally:
             _disconnect()

@@ -1,8 +1,10 @@
 """Reading a web page as Markdown, through Jina's Reader or a Crawl4AI server."""
 
+import asyncio
 import ipaddress
 import os
 import re
+import socket
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -22,17 +24,41 @@ def public_url(text: str) -> str:
     url = text.strip() if "://" in text else f"https://{text.strip()}"
     try:
         parts = urlsplit(url)
-        host = (parts.hostname or "").rstrip(".").encode("idna").decode()
+        host = _host_of(url).rstrip(".")
         # A name has a dot and ends in a word. Anything else must be a public address in its usual form.
         is_name = re.fullmatch(r"([\w-]+\.)+[a-z][\w-]*", host)
-        is_public = not host.endswith((".localhost", ".local", ".internal")) and (
-            is_name or ipaddress.ip_address(host).is_global
-        )
+        is_public = not host.endswith((".localhost", ".local", ".internal")) and (is_name or _is_public(host))
         if parts.scheme in ("http", "https") and is_public and "\\" not in url and parts.port != 0:
             return url
     except ValueError:
         pass
-    raise ToolError(f"{text[:100]!r} is not the address of a public web page.")
+    raise _not_public(text)
+
+
+async def resolved_public_url(text: str) -> str:
+    """As `public_url`, and every address that its name stands for must be public too."""
+    url = public_url(text)
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(_host_of(url), None, type=socket.SOCK_STREAM)
+    except socket.gaierror:  # a dead link, or a machine behind a proxy, where only the crawler can resolve it
+        return url
+    if not all(_is_public(str(address[0])) for *_, address in found):
+        raise _not_public(text)
+    return url
+
+
+def _host_of(url: str) -> str:
+    return (urlsplit(url).hostname or "").encode("idna").decode()
+
+
+def _is_public(text: str) -> bool:
+    address = ipaddress.ip_address(text)
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_global and not address.is_multicast
+
+
+def _not_public(text: str) -> ToolError:
+    return ToolError(f"{text[:100]!r} is not the address of a public web page.")
 
 
 def page_text(title: str | None, text: str | None, max_chars: int) -> str:
@@ -72,7 +98,8 @@ class JinaBrowse(ServiceTool):
         Args:
             url: The page's address.
         """
-        page = (await self._service.ask("POST", _JinaReply, json={"url": public_url(url)})).data
+        request = {"url": await resolved_public_url(url)}
+        page = (await self._service.ask("POST", _JinaReply, json=request)).data
         return page_text(page.title, page.content, self._max_chars)
 
 
@@ -108,7 +135,7 @@ class Crawl4aiBrowse(ServiceTool):
         Args:
             url: The page's address.
         """
-        request = {"urls": [public_url(url)], "crawler_config": self._config}
+        request = {"urls": [await resolved_public_url(url)], "crawler_config": self._config}
         page = (await self._service.ask("POST", _CrawlReply, json=request)).results[0]
         if not page.success:
             raise ToolError(f"The page could not be read: {(page.error_message or '')[:300]}")

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from grpo_core.errors import RunError
+from grpo_core.redaction import in_strings, redact
 from grpo_core.store.storage import Storage
 
 _FOOTER_KEY = b"grpo_flow"
@@ -70,7 +71,9 @@ class StepLog:
 
     def commit(self, step: int, table: pa.Table, footer: Footer) -> None:
         sink = pa.BufferOutputStream()
-        table = table.replace_schema_metadata({_FOOTER_KEY: json.dumps(asdict(footer))})
+        facts = asdict(footer)
+        facts |= in_strings({name: facts[name] for name in ("settings", "reward_hashes")})
+        table = _redacted(table).replace_schema_metadata({_FOOTER_KEY: json.dumps(facts)})
         rows = max(len(table) * ROW_GROUP_BYTES // max(table.nbytes, ROW_GROUP_BYTES), 1)
         pq.write_table(table, sink, rows, compression="zstd", write_page_checksum=True, **_ENCODINGS)
         try:
@@ -110,6 +113,20 @@ class StepLog:
 
     def _damaged(self, step: int, error: Exception) -> RunError:
         return RunError(f"{self.url(step)} is damaged: {error}")
+
+
+def _redacted(table: pa.Table) -> pa.Table:
+    """These columns hold what rewards, tools and their services said."""
+    for name, clean in (("error", redact), ("tool_info", _redacted_json)):
+        if (index := table.schema.get_field_index(name)) >= 0:
+            texts = [text and clean(text) for text in table[name].to_pylist()]
+            table = table.set_column(index, table.field(index), pa.array(texts, pa.string()))
+    return table
+
+
+def _redacted_json(text: str) -> str:
+    cleaned = in_strings(data := json.loads(text), redact)
+    return text if cleaned == data else json.dumps(cleaned)
 
 
 def _tail_of(file: IO[bytes]) -> bytes:

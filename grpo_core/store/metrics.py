@@ -54,20 +54,28 @@ class MetricsTable:
         return self._cached[1]
 
     def _read(self, first: int) -> list[dict[str, Any]]:
-        data = self._storage.read(_name(first))
-        try:
-            return pq.ParquetFile(pa.BufferReader(data)).read().to_pylist()
-        except (pa.ArrowInvalid, OSError) as error:  # training does not depend on them
-            logger.warning("%s is damaged, so counts as empty: %s", self._storage.url_of(_name(first)), error)
+        if (table := read_metrics_file(self._storage, _name(first))) is None:
+            logger.warning("%s is damaged, so counts as empty.", self._storage.url_of(_name(first)))
             return []
+        return table.to_pylist()
 
     def _write(self, first: int) -> None:
         schema = pa.schema({"step": pa.int32()} | dict.fromkeys(sorted(self._columns), pa.float64()))
         rows = [{"step": step, **row} for step, row in sorted(self._rows(first).items())]
         sink = pa.BufferOutputStream()
-        pq.write_table(pa.Table.from_pylist(rows, schema), sink)
+        pq.write_table(pa.Table.from_pylist(rows, schema), sink, write_page_checksum=True)
         self._storage.write(_name(first), sink.getvalue().to_pybytes())
         self._firsts.add(first)
+
+
+def read_metrics_file(storage: Storage, name: str) -> pa.Table | None:
+    """None if it is damaged: neither training nor the samples depend on it."""
+    data = storage.read(name)  # in one go, as a live run replaces it
+    try:
+        table = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read()
+    except (pa.ArrowException, OSError, ValueError):
+        return None
+    return table if "step" in table.column_names else None
 
 
 def _name(first: int) -> str:

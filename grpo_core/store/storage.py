@@ -15,6 +15,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from grpo_core.errors import InputError, LeaseError
+from grpo_core.redaction import without_credentials
 from grpo_core.store.retrying import with_retries
 
 T = TypeVar("T")
@@ -34,9 +35,9 @@ class Storage:
 
     def __init__(self, url: str, patience: float = PATIENCE_SECONDS, fence: str | None = None) -> None:
         try:
-            if urlsplit(url).password:
+            if "://" in url and without_credentials(url) != url:
                 raise InputError(
-                    "--output_dir holds a password, which would be saved with the run. "
+                    f"The URL of {url} holds a password or a key, which would be saved with the run. "
                     "Give it in the environment or in fsspec's configuration."
                 )
             self._fs, self._root = fsspec.url_to_fs(url)
@@ -125,15 +126,20 @@ class Storage:
         """For files too large to hold in memory. With `move`, `source` is on a local folder's own disk."""
 
         def attempt(path: str) -> None:
-            if self.is_local:
-                fill = os.link if move else shutil.copyfile
-                with self._hidden_file(path, lambda hidden: fill(source, hidden)) as hidden:
-                    hidden.replace(path)
-            else:
+            if not self.is_local:
                 self._fs.put_file(str(source), path)
+            elif move:  # not a link, which BeeGFS and AFS refuse between folders
+                _flush(source)
+                self.check_fence()
+                source.replace(path)
+            else:
+                with self._hidden_file(path, lambda hidden: shutil.copyfile(source, hidden)) as hidden:
+                    hidden.replace(path)
 
         self._change(name, attempt)
-        if move:
+        if move and self.is_local:
+            self._read(name, lambda path: _flush(Path(path).parent))
+        elif move:
             source.unlink()
 
     def copy(self, other: "Storage", name: str) -> None:
