@@ -115,12 +115,13 @@ class RunReader:
             for step in log.steps()
         ]
         # A run named `lr=1e-6` would otherwise gain a column `lr`.
-        files = f"read_parquet([{', '.join(map(_literal, paths))}], hive_partitioning = false)"
+        options = "hive_partitioning = false, union_by_name = true"  # older files lack the newer columns
+        files = f"read_parquet([{', '.join(map(_literal, paths))}], {options})"
         index = [one.name for one in self._runs].index(run.name)
         text = f"_decode({index}, prompt_tokens, true) AS prompt, _decode({index}, response_tokens, false)"
         if not storage.exists("tokenizer/tokenizer.json"):
             text = "NULL::VARCHAR AS prompt, NULL::VARCHAR"
-        source = files if paths else "_no_samples"
+        source = f"(FROM _no_samples UNION ALL BY NAME FROM {files})" if paths else "_no_samples"
         return f"SELECT {_literal(run.name)} AS run, *, {text} AS response FROM {source}"
 
     def _decode(self, runs: pa.Array, tokens: pa.Array, keep_special: pa.Array) -> pa.Array:

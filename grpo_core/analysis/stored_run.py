@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import GrpoError, InputError
+from grpo_core.rewards.tags import keeping_tags
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import StepLog
 from grpo_core.store.metrics import read_metrics_file
@@ -43,7 +44,7 @@ class StoredRun:
         """An import may have none."""
         if not self.folder.storage.exists("tokenizer/tokenizer.json"):
             return None
-        return Tokenizer.from_buffer(self.folder.storage.read("tokenizer/tokenizer.json"))
+        return keeping_tags(Tokenizer.from_buffer(self.folder.storage.read("tokenizer/tokenizer.json")))
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

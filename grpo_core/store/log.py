@@ -125,8 +125,8 @@ def _redacted(table: pa.Table) -> pa.Table:
 
 
 def _redacted_json(text: str) -> str:
-    cleaned = in_strings(data := json.loads(text), redact)
-    return text if cleaned == data else json.dumps(cleaned)
+    """Nearly all hold no secret, and need not be parsed."""
+    return text if redact(text) == text else json.dumps(in_strings(json.loads(text), redact))
 
 
 def _tail_of(file: IO[bytes]) -> bytes:
