@@ -45,6 +45,8 @@ class Footer:
     mixture: str = ""
     """Stands for the prompts and the seed that `cursor` and `retired` refer to. A branch may change them."""
     mixture_size: int = 0
+    skipped: list[int] = field(default_factory=list)
+    """Turns before `cursor` whose groups were still running. A later step takes them."""
 
     def sampled_for(self, step: int) -> int:
         """The step that `policy_versions` are to be compared with. A replay numbers its copies otherwise."""
