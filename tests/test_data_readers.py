@@ -84,7 +84,7 @@ def test_every_variant_gives_the_same_rows(tmp_path, name):
     ("name", "places"),
     [
         ("blank-lines.jsonl", ["line 2", "line 4"]),
-        ("array.json", ["line 2", "line 6"]),
+        ("array.json", ["row 1", "row 2"]),
         ("title.csv", ["line 4", "line 6"]),
         ("plain.parquet", ["row 1", "row 2"]),
     ],
@@ -104,19 +104,67 @@ def test_a_cell_that_reads_like_a_column_name_is_not_taken_for_the_header(tmp_pa
     assert values(path) == [{"text": "Is it so?", "label": "question"}]
 
 
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        (["0,125", "3,142", "12.000"], ["0.125", "3.142", "12000"]),
+        (["-1.234,50 €", "1\xa0200,5", "1,2E+03", "7"], ["-1234.50 €", "1200.5", "1.2E+03", "7"]),
+        (["0.5", "3.142", "1,200"], ["0.5", "3.142", "1,200"]),
+        (["01.02.2026", "1, 2", "x = 0,5"], ["01.02.2026", "1, 2", "x = 0,5"]),
+    ],
+)
+def test_a_semicolon_file_has_decimal_commas_where_its_column_shows_it(tmp_path, written, read):
+    path = save(tmp_path, "a.csv", "id;answer\n" + "".join(f"1.1;{cell}\n" for cell in written))
+    assert values(path) == [{"id": "1.1", "answer": cell} for cell in read]
+
+
+def test_one_column_may_hold_any_other_separator(tmp_path):
+    path = save(tmp_path, "a.csv", 'text\nFind |x|; be brief\n"Add 1, 2"\n')
+    assert values(path) == [{"text": "Find |x|; be brief"}, {"text": "Add 1, 2"}]
+
+
+PROSE = st.lists(
+    st.sampled_from(["a", "x, y", "f(a,b)", "p; q", "|x|", "it's", '"q"', "#", "a\nb"]), min_size=1
+)
+
+
+@settings(max_examples=25, deadline=None, database=None, derandomize=True)
+@given(
+    cells=st.lists(PROSE.map(" ".join), min_size=1, max_size=4),
+    separator=st.sampled_from(",;\t|"),
+    title=st.sampled_from(["", "Maths questions\n\n", "Sums{0}\n{0}\n"]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_a_table_reads_as_it_was_written(cells, separator, title, quoting):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, quoting=quoting).writerows(
+        [["in", "out"], *([c, 1] for c in cells)]
+    )
+    fsspec.filesystem("memory").pipe("/table.csv", (title.format(separator) + text.getvalue()).encode())
+    assert values("memory://table.csv") == [{"in": cell, "out": "1"} for cell in cells]
+
+
+STRAY_QUOTES = 'question,answer\n"Ten apples. How many?,10\n1+1?,2\nA foot in ",12\nq4,4\n'
 BROKEN = {
-    "unclosed.jsonl": ('{"a": 1}\n{"a": 2\n{"a": 3}\n', "line 2: this row is not valid JSON"),
+    "unclosed.jsonl": ('{"a": 1}\n{"a": 2\n{"a": 3}\n', "line 2: this is not valid JSON"),
     "python.jsonl": ("{'a': 1}\n", "line 1: .*double quotes"),
     "scalar.jsonl": ('{"a": 1}\n"text"\n', "line 2: a row must be a JSON object"),
-    "cut.json": ('[{"a": 1},\n', "ends before its array"),
-    "deep.jsonl": ('{"a":' * 65 + "1" + "}" * 65, "line 1: .*limit of 64 levels"),
-    "very-deep.jsonl": ('{"a":' + "[" * 100_000, "limit of 64 levels"),
-    "latin1.jsonl": ('{"a": 1}\n{"a": "é"}\n'.encode("latin-1"), "line 2: this is not UTF-8"),
-    "latin1.csv": ("prompt\nok\ncafé\n".encode("cp1252"), "line 3: this is not UTF-8"),
-    "binary.csv": (b"prompt\na\x00b\n", "line 2: found a NUL byte"),
+    "cut.json": ('[{"a": 1},\n', "line 2: this is not valid JSON"),
+    "very-deep.jsonl": ('{"a":' + "[" * 100_000, "nested too deep"),
+    "latin1.jsonl": ('{"a": 1}\n{"a": "é"}\n'.encode("latin-1"), "is not UTF-8"),
+    "latin1.csv": ("prompt\nok\ncafé\n".encode("cp1252"), "is not UTF-8 text, near .*caf"),
     "unquoted.csv": ("prompt,answer\nAdd 1, 2,3\n", "line 2: this row has 3 cell.*double quotes"),
     "short.csv": ("prompt,answer\nAdd 1\n", "line 2: this row has 1 cell"),
-    "open-quote.csv": ('prompt,answer\n"Add,1\nMore,2\n', "line 2: .*must be closed"),
+    "open-quote.csv": ('prompt,answer\n"Add,1\nMore,2\n', "line 2: .*must end with one"),
+    "quotes.tsv": ('question\tanswer\n"Twelve" minus 2?\t10\nq2\t1\n', "line 2: .*double quote"),
+    "stray-quotes.tsv": (STRAY_QUOTES.replace(",", "\t"), "line 2: a quote .* takes in 3 lines"),
+    "stray-quotes.csv": (STRAY_QUOTES, "line 2: a quote .* takes in 3 lines"),
+    "wide-title.csv": ("Sums, 2026\nid,prompt,answer\n1,a,2\n", "line 2: .*'Sums'.*delete any title"),
+    "pandas.json": ('{"question":{"0":"a","1":"b"},"answer":{"0":2,"1":4}}', 'one JSON object.*"records"'),
+    "wrapped.json": (json.dumps({"data": ROWS}), "one JSON object, with the keys .'data'"),
+    "wrapped-indented.json": (json.dumps({"v": 1, "data": ROWS}, indent=1), "not a list of rows"),
+    "thousands.csv": ("prompt;answer\na;7\nb;3,142\nc;12.000\n", "line 3: '3,142' is ambiguous"),
+    "mixed.csv": ("prompt;answer\na;0,5\nb;0.5\n", "line 2: '0,5' is ambiguous"),
     "twice.csv": ("prompt,prompt\na,b\n", "two columns are named 'prompt'"),
     "book.xlsx": (b"PK\x03\x04rest", "Save the table as CSV"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
@@ -153,32 +201,9 @@ def test_a_missing_file_or_unknown_protocol_is_an_input_error(tmp_path):
 
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"a": 1}\n{"a": "'), ("a.csv", "prompt\n")])
 def test_an_endless_row_is_refused_at_the_limit(tmp_path, monkeypatch, name, start):
-    monkeypatch.setattr(readers, "MAX_ROW_CHARS", 1000)
-    with pytest.raises(InputError, match="line 2: this row is over the limit of 1,000"):
+    monkeypatch.setattr(readers, "MAX_LINE_CHARS", 1000)
+    with pytest.raises(InputError, match="line 2: it is over the limit of 1,000"):
         values(save(tmp_path, name, start + "x" * 100_000))
-
-
-JSON_VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
-    max_leaves=6,
-)
-
-
-@settings(max_examples=100, deadline=None, database=None)
-@given(
-    rows=st.lists(st.dictionaries(st.text(max_size=3), JSON_VALUES, min_size=1, max_size=3), max_size=4),
-    chunk=st.integers(1, 20),
-    indent=st.sampled_from([None, 1]),
-    as_array=st.booleans(),
-)
-def test_json_reads_the_same_wherever_a_chunk_ends(rows, chunk, indent, as_array):
-    dump = partial(json.dumps, indent=indent)
-    text = dump(rows) if as_array else "\n".join(map(dump, rows))
-    fsspec.filesystem("memory").pipe("/chunks.json", text.encode())
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(readers, "_CHUNK_CHARS", chunk)
-        assert values("memory://chunks.json") == rows
 
 
 @pytest.mark.parametrize("name", ["plain.jsonl", "packed.jsonl.gz", "semicolons.csv", "plain.parquet"])

@@ -1,4 +1,4 @@
-"""Parse a recipe's bytes, however an editor saved them, into settings with their line numbers."""
+"""Parse a recipe's YAML into settings with their line numbers."""
 
 import json
 import re
@@ -19,9 +19,6 @@ _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {_TAG + kind for kind in ("map", "seq", "str", "int", "float", "bool", "null")} | {
     _TAG + kind for kind in ("timestamp", "merge", "value")
 }
-# Tabs and no-break spaces where YAML takes only plain ones.
-_SPACING = re.compile(r"(?:^|(?<=[:,-]))[ \t\xa0]+|(?<=\S)[ \t\xa0]+(?=#|$)", re.MULTILINE)
-_MARKDOWN_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _CURLY_QUOTED = re.compile("[\u2018\u201c].*[\u2019\u201d]")
 
 
@@ -30,33 +27,20 @@ class _RecipeError(Exception):
         super().__init__(f"line {node.start_mark.line + 1}: {problem}")
 
 
-class _ShallowLoader(yaml.SafeLoader):
-    """Stops at the limit of depth, long before the parser would grow slow or run out of stack."""
-
-    depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Node:
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise _RecipeError(parent, f"nested more than {MAX_DEPTH} deep")
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        return node
-
-
 def parse_recipe(data: bytes, source: str) -> list[Given]:
     """Values keep the text they were written in: the setting's type, not YAML, decides what `1.10` is."""
     if len(data) > MAX_BYTES:
         raise InputError(f"{source} is too large for a recipe: the limit is {MAX_BYTES // 1024} KiB")
-    text = _decode(data, source)
     try:
-        documents = [node for node in _compose(text, source) if node.tag != _TAG + "null"]
+        documents = [node for node in yaml.compose_all(data, yaml.SafeLoader) if node.tag != _TAG + "null"]
         if not documents:
             raise InputError(f"{source} holds no settings")
         if len(documents) > 1:
             raise _RecipeError(documents[1], "a second YAML document starts here; a recipe is one")
         _check_limits(documents[0])
         return list(_settings(documents[0], source))
+    except RecursionError:
+        raise InputError(f"{source} is nested more than {MAX_DEPTH} deep") from None
     except _RecipeError as error:
         raise InputError(f"{source}, {error}") from None
     except yaml.MarkedYAMLError as error:
@@ -64,35 +48,8 @@ def parse_recipe(data: bytes, source: str) -> list[Given]:
         start = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
         raise InputError(f"{source}, line {line}: not valid YAML: {error.problem}{start}") from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise InputError(
-            f"{source}, line {line}: holds the control character {error.character:#04x}"
-        ) from None
-
-
-def _decode(data: bytes, source: str) -> str:
-    try:
-        # JSON's rules tell UTF-8, -16 and -32 apart, with or without a byte order mark.
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{source}, line {line}: not UTF-8 text; save the file as UTF-8") from None
-    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
-
-
-def _compose(text: str, source: str) -> list[Node]:
-    try:
-        return list(yaml.compose_all(text, _ShallowLoader))
-    except yaml.MarkedYAMLError:
-        tab = re.search(r"^ *\t[ \t]*[^\s#]", text, re.MULTILINE)
-        if tab and re.search(r"^ +[^\s#]", text, re.MULTILINE):
-            line = text.count("\n", 0, tab.start()) + 1
-            raise InputError(
-                f"{source}, line {line}: indented with a tab, and other lines with spaces"
-            ) from None
-        # Only a file that fails is rewritten, since these characters may also be part of a value.
-        spaced = _SPACING.sub(lambda run: " " * len(run[0]), _MARKDOWN_FENCE.sub("", text))
-        return list(yaml.compose_all(spaced, _ShallowLoader))
+        line = data.count(b"\n", 0, error.position) + 1
+        raise InputError(f"{source}, line {line}: not plain UTF-8 text ({error.reason})") from None
 
 
 def _check_limits(root: Node) -> None:

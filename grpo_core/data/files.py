@@ -1,8 +1,7 @@
 """Opening a user's file at any fsspec URL, whatever its compression or Unicode encoding."""
 
-import codecs
 import io
-import re
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,12 +14,6 @@ from fsspec.utils import infer_compression
 from grpo_core.errors import InputError
 
 MAX_TEXT_FILE_CHARS = 2**20
-# UTF-32's mark starts with UTF-16's, so it is tried first.
-_ENCODINGS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
-_UNDECODED_BYTE = re.compile("[\x00\udc80-\udcff]")
 
 
 @contextmanager
@@ -34,6 +27,11 @@ def open_bytes(url: str) -> Iterator[io.BufferedReader]:
     except FileNotFoundError as error:
         cause = f" ({error.__cause__})" if error.__cause__ else ""
         raise InputError(f"{url}: no such file{cause}.") from error
+    except UnicodeDecodeError as error:  # A guess at a legacy encoding would garble prompts silently.
+        near = error.object[max(error.start - 30, 0) : error.end + 10].decode(error.encoding, "replace")
+        raise InputError(
+            f'{url} is not UTF-8 text, near {near!r}. Save it as UTF-8; in Excel, choose "CSV UTF-8".'
+        ) from error
     # Each file system and decompressor has its own exceptions, with no base class in common.
     except Exception as error:
         raise InputError(f"{url} cannot be read: {error}") from error
@@ -52,22 +50,8 @@ def _open_raw(url: str) -> Any:
 
 
 def as_text(stream: io.BufferedReader) -> TextIO:
-    """Every kind of line end reads as `\\n`. Bad bytes are left for `require_unicode` to report."""
-    head = stream.peek(4)
-    encoding = next((name for marks, name in _ENCODINGS.items() if head.startswith(marks)), "utf-8-sig")
-    return io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
-
-
-def require_unicode(text: str, url: str, first_line: int) -> None:
-    """Refuses a legacy encoding: a guess at which one would garble prompts silently."""
-    if bad := _UNDECODED_BYTE.search(text):
-        line = first_line + text.count("\n", 0, bad.start())
-        if bad[0] == "\x00":
-            raise InputError(f"{url}, line {line}: found a NUL byte, so this is not plain UTF-8 text.")
-        raise InputError(
-            f"{url}, line {line}: this is not UTF-8 text (byte {ord(bad[0]) & 0xFF:#04x}). "
-            'Save the file as UTF-8; in Excel, choose "CSV UTF-8".'
-        )
+    """In UTF-8, -16 or -32. Every kind of line end reads as `\\n`."""
+    return io.TextIOWrapper(stream, encoding=json.detect_encoding(stream.peek(4)))
 
 
 def read_text(url: str, setting: str) -> str:
@@ -75,7 +59,6 @@ def read_text(url: str, setting: str) -> str:
     try:
         with open_bytes(url) as stream:
             text = as_text(stream).read(MAX_TEXT_FILE_CHARS + 1)
-        require_unicode(text, url, first_line=1)
     except InputError as error:
         raise InputError(f"{setting}: {error}") from error
     if len(text) > MAX_TEXT_FILE_CHARS:

@@ -1,28 +1,23 @@
-"""Streams the rows of a JSONL, JSON, CSV, TSV or Parquet file, as people really save them."""
+"""Streams the rows of a JSONL, JSON, CSV, TSV or Parquet file."""
 
 import csv
-import io
 import itertools
 import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import IO, Any, TextIO
 
-from grpo_core.data.files import as_text, open_bytes, require_unicode
+from grpo_core.data.decimal_commas import NUMBER, use_decimal_points
+from grpo_core.data.files import as_text, open_bytes
 from grpo_core.data.names import fold_name
 from grpo_core.errors import InputError
 
-MAX_ROW_CHARS = 2**26
-MAX_NESTING = 64
-_CHUNK_CHARS = 2**18
-_BETWEEN_JSON_ROWS = re.compile(r"[\s,\ufeff\x1a\x1e]*")
-_SEPARATORS = ",;\t|"
+MAX_LINE_CHARS = 2**26
 _MAX_TITLE_LINES = 20
-_USUAL_COLUMNS = {"messages", "prompt", "question", "problem", "answer", "dataset", "groundtruth", "response"}
 
 
 @dataclass(frozen=True)
@@ -55,28 +50,25 @@ class Row:
         return None if column is None else self.values[column]
 
 
-def read_rows(path_or_url: str) -> Iterator[Row]:
+def read_rows(url: str) -> Iterator[Row]:
     """Every row that is not blank. The content decides the format, so a wrong extension does no harm."""
-    with open_bytes(path_or_url) as stream:
-        head = stream.peek(4096)[:4096]
+    with open_bytes(url) as stream:
+        head, text = stream.peek(), as_text(stream)
+        start = head.decode(text.encoding, "ignore").lstrip()
         if head.startswith(b"PAR1"):
-            yield from _parquet_rows(stream, path_or_url)
+            yield from _parquet_rows(stream, url)
         elif head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise InputError(f"{path_or_url} is a workbook or an archive. Save the table as CSV (UTF-8).")
+            raise InputError(f"{url} is a workbook or an archive. Save the table as CSV (UTF-8).")
         elif head.startswith(b"version https://git-lfs"):
-            raise InputError(f"{path_or_url} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-        elif head and path_or_url.lower().endswith(".parquet"):
-            raise InputError(f"{path_or_url} is not a Parquet file: it does not start with PAR1.")
-        elif _is_json(head, path_or_url):
-            yield from _json_rows(as_text(stream), path_or_url)
+            raise InputError(f"{url} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        elif head and url.lower().endswith(".parquet"):
+            raise InputError(f"{url} is not a Parquet file: it does not start with PAR1.")
+        elif re.match(r"\[\s*[][{]|\{\s*[\r\n]", start):
+            yield from _json_rows(_document(text, url), url)
+        elif start.startswith("{") or url.lower().endswith((".json", ".jsonl", ".ndjson")):
+            yield from _json_rows(_json_lines(text, url), url)
         else:
-            yield from _table_rows(as_text(stream), path_or_url)
-
-
-def _is_json(head: bytes, url: str) -> bool:
-    # The bytes skipped are white space, byte-order marks and the padding of UTF-16.
-    start = head.translate(None, b" \t\r\n\x00\xef\xbb\xbf\xfe\xff")
-    return start.startswith((b"{", b"[{", b"[]")) or url.lower().endswith((".json", ".jsonl", ".ndjson"))
+            yield from _table_rows(_lines(text, url), url)
 
 
 def _parquet_rows(stream: IO[bytes], url: str) -> Iterator[Row]:
@@ -95,143 +87,119 @@ def _parquet_rows(stream: IO[bytes], url: str) -> Iterator[Row]:
                 yield Row(values, url, f"row {number}")
 
 
-def _json_rows(text: TextIO, url: str) -> Iterator[Row]:
-    """Objects one after another, in any layout, or inside one array: JSONL and JSON alike."""
-    decoder = json.JSONDecoder()
-    buffer, start, line, in_array, at_end = "", 0, 1, False, False
-    while True:
-        gap_end = _BETWEEN_JSON_ROWS.match(buffer, start).end()  # type: ignore[union-attr]
-        line += buffer.count("\n", start, gap_end)
-        start = gap_end
-        if buffer.startswith("]" if in_array else "[", start):
-            start, in_array = start + 1, not in_array
-            continue
-        if start == len(buffer) and at_end:
-            break
-        try:
-            values, end = decoder.raw_decode(buffer, start)
-        except json.JSONDecodeError as error:
-            # No token spans lines, so an error with a line end after it is not due to the buffer's edge.
-            if at_end or buffer.find("\n", error.pos) >= 0:
-                require_unicode(buffer[start : error.pos + 1], url, line)
-                raise InputError(f"{url}, line {line}: {_describe(error, start, line)}") from None
-            if len(buffer) - start > MAX_ROW_CHARS:
-                raise _too_long(url, line) from None
-            more = text.read(min(max(_CHUNK_CHARS, len(buffer) - start), MAX_ROW_CHARS // 8))
-            buffer, start, at_end = buffer[start:] + more, 0, not more
-            continue
-        except RecursionError:
-            raise _too_deep(url, line) from None
-        except ValueError as error:
-            raise InputError(f"{url}, line {line}: {error}") from None
-        written = buffer[start:end]
-        require_unicode(written, url, line)
-        if not isinstance(values, dict):
-            raise InputError(f"{url}, line {line}: a row must be a JSON object, not {written[:40]}")
-        if written.count("{") + written.count("[") > MAX_NESTING and _nests_too_deep(values):
-            raise _too_deep(url, line)
-        if values:
-            yield Row(values, url, f"line {line}")
-        start, line = end, line + written.count("\n")
-    if in_array:
-        raise InputError(f"{url}, line {line}: the file ends before its array does. Was it cut short?")
-
-
-def _describe(error: json.JSONDecodeError, start: int, first_line: int) -> str:
-    line = first_line + error.doc.count("\n", start, error.pos)
-    near = error.doc[max(start, error.pos - 20) : error.pos + 20]
-    on_line = "" if line == first_line else f" on line {line},"
-    return f"this row is not valid JSON. {error.msg.removesuffix(' at')}{on_line} near {near!r}"
-
-
-def _nests_too_deep(values: dict[str, Any]) -> bool:
-    level: list[Any] = [values]
-    for _ in range(MAX_NESTING):
-        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        level = [child for child in children if isinstance(child, dict | list)]
-    return bool(level)
-
-
-def _table_rows(text: TextIO, url: str) -> Iterator[Row]:
-    lines = _checked_lines(text, url)
-    head = list(itertools.islice(lines, _MAX_TITLE_LINES))
-    skipped, separator = _find_header(head)
-    csv.field_size_limit(MAX_ROW_CHARS)
-    body = itertools.chain(head[skipped:], lines)
-    reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
-    header: list[str] = []
-    while True:
-        line = skipped + reader.line_num + 1
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
+def _json_rows(records: Iterator[tuple[str, Any]], url: str) -> Iterator[Row]:
+    rows = (Row(values, url, place) for place, values in records if values != {})
+    first_two = list(itertools.islice(rows, 2))
+    for row in itertools.chain(first_two, rows):
+        if not isinstance(row.values, dict):
+            raise InputError(f"{row.where}: a row must be a JSON object, not {row.values!r:.40}")
+        is_whole_file = len(first_two) == 1 and url.lower().endswith(".json") and row.place != "row 1"
+        if is_whole_file and any(isinstance(value, dict | list) for value in row.values.values()):
             raise InputError(
-                f"{url}, line {line}: {error}. A quoted cell must be closed, and quotes inside it doubled."
-            ) from None
-        if cells is None:
-            return
-        names = [cell.strip().lstrip("\ufeff") for cell in cells]
+                f"{url} is one JSON object, with the keys {[*row.values]!r:.200}, and not a list of rows. "
+                'Save the rows alone, as an array or as JSONL; in pandas, with to_json(orient="records").'
+            )
+        yield row
+
+
+def _document(text: TextIO, url: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(document := _parse(text.read(), url, 1), list):
+        yield from ((f"row {number}", values) for number, values in enumerate(document, start=1))
+    else:
+        yield "line 1", document
+
+
+def _json_lines(text: TextIO, url: str) -> Iterator[tuple[str, Any]]:
+    numbered = enumerate(_lines(text, url), start=1)
+    return ((f"line {n}", _parse(line.rstrip(), url, n)) for n, line in numbered if line.strip())
+
+
+def _parse(text: str, url: str, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line, near = first_line + error.lineno - 1, text[max(error.pos - 20, 0) : error.pos + 20]
+        raise InputError(f"{url}, line {line}: this is not valid JSON. {error.msg}: {near!r}") from None
+    except RecursionError:
+        raise InputError(f"{url}, line {first_line}: this JSON is nested too deep.") from None
+
+
+def _table_rows(lines: Iterator[str], url: str) -> Iterator[Row]:
+    head = list(itertools.islice(lines, _MAX_TITLE_LINES))
+    titles, separator = _find_header(head)
+    header: list[str] = []
+    held = []
+    for line, cells in _records(itertools.chain(head[titles:], lines), separator, url, titles + 1):
+        names = [cell.strip() for cell in cells]
         # A second header is where two files were joined.
         if not any(names) or names == header:
             continue
         if not header:
-            header = _distinct(names, f"{url}, line {line}")
-        elif any(names[len(header) :]) or any(header[len(cells) :]):
+            header = names
+            if twice := [name for name in names if name and names.count(name) > 1]:
+                raise InputError(f"{url}, line {line}: two columns are named {twice[0]!r}.")
+            continue
+        if any(names[len(header) :]) or any(header[len(cells) :]):
             raise InputError(
-                f"{url}, line {line}: this row has {len(cells)} cell(s) but the header has {len(header)}. "
-                f"A cell that holds {separator!r} or a line break needs double quotes around it."
+                f"{url}, line {line}: this row has {len(cells)} cell(s), but the header {header!r:.200} has "
+                f"{len(header)}. Put double quotes around a cell that holds {separator!r} or a line break, "
+                "and delete any title above the header."
             )
+        row = Row(
+            {name: cell for name, cell in zip(header, cells, strict=False) if name}, url, f"line {line}"
+        )
+        if separator == ";":  # What a number means there may show only in a later row.
+            held.append(row)
         else:
-            yield Row(
-                {name: cell for name, cell in zip(header, cells, strict=False) if name}, url, f"line {line}"
-            )
-
-
-def _checked_lines(text: TextIO, url: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARS + 1), ""), start=1):
-        if len(line) > MAX_ROW_CHARS:
-            raise _too_long(url, number)
-        require_unicode(line, url, number)
-        yield line.removesuffix("\x1a")  # The end-of-file mark of DOS tools.
+            yield row
+    use_decimal_points([(row.where, row.values) for row in held])
+    yield from held
 
 
 def _find_header(lines: list[str]) -> tuple[int, str]:
-    """How many lines come before the header, and the separator.
+    """How many lines of titles come before it, and its separator.
 
-    A title is skipped only when a line with a usual column name follows, so one column is still a table.
+    DuckDB gets one line at a time: given the rows too, it is misled by the commas in their prose.
     """
-    first = None
-    for index, line in enumerate(lines):
-        if hint := re.fullmatch(r'"?sep=(.)"?\n', line, re.IGNORECASE):
-            return index + 1, hint[1]
-        separator = max(_SEPARATORS, key=lambda candidate: len(_filled_cells(line, candidate)))
-        names = _filled_cells(line, separator)
-        if _USUAL_COLUMNS.intersection(map(fold_name, names)):
-            return index, separator
-        if names and not line.startswith("#") and line.strip(_SEPARATORS + " \n"):
-            first = first or (index, separator)
-            if len(names) > 1:
-                break
-    return first or (0, ",")
+    import duckdb
+
+    query = """SELECT Delimiter FROM sniff_csv(?, header = false, quote = '"', escape = '"', comment = '')"""
+    with duckdb.connect() as database, tempfile.NamedTemporaryFile(buffering=0) as sample:
+        for index, line in enumerate(lines):
+            if line.strip('" \n').isidentifier():  # The name of the only column.
+                return index, ","
+            sample.truncate(sample.seek(0))
+            sample.write(line.replace('"', "")[:10_000].encode() + b"\n")
+            ((separator,),) = database.execute(query, [sample.name]).fetchall()
+            if sum(bool(cell.strip()) for cell in next(csv.reader([line[:10_000]], delimiter=separator))) > 1:
+                return index, separator
+    return 0, ","
 
 
-def _filled_cells(line: str, separator: str) -> list[str]:
-    cells = next(csv.reader(io.StringIO(line[:10_000]), delimiter=separator, skipinitialspace=True), [])
-    return [cell for cell in cells if cell.strip()]
+def _records(lines: Iterator[str], separator: str, url: str, line: int) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each, with the line on which it starts."""
+    csv.field_size_limit(MAX_LINE_CHARS)
+    reader, first = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), line
+    try:
+        for cells in reader:
+            # A stray quote that another one happens to close makes valid CSV of several whole rows.
+            parts = [part.split(separator) for part in separator.join(cells).split("\n") if part]
+            are_rows = len(parts) > 1 and len(cells) > 1 and all(len(part) == len(cells) for part in parts)
+            if are_rows and (separator == "\t" or all(NUMBER.fullmatch(part[-1]) for part in parts)):
+                raise csv.Error(
+                    f"a quote that opens here takes in {len(parts)} lines that each look like a row"
+                )
+            yield line, cells
+            line = first + reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"{url}, line {line}: {error}. A cell that starts with a double quote must end with one, and "
+            "quotes inside it must be doubled. JSONL has no such rules."
+        ) from None
 
 
-def _distinct(names: Iterable[str], where: str) -> list[str]:
-    seen = set()
-    for name in filter(None, names):
-        if name in seen:
-            raise InputError(f"{where}: two columns are named {name!r}.")
-        seen.add(name)
-    return list(names)
-
-
-def _too_long(url: str, line: int) -> InputError:
-    return InputError(f"{url}, line {line}: this row is over the limit of {MAX_ROW_CHARS:,} characters.")
-
-
-def _too_deep(url: str, line: int) -> InputError:
-    return InputError(f"{url}, line {line}: this row nests deeper than the limit of {MAX_NESTING} levels.")
+def _lines(text: TextIO, url: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARS + 1), ""), start=1):
+        if len(line) > MAX_LINE_CHARS:
+            raise InputError(f"{url}, line {number}: it is over the limit of {MAX_LINE_CHARS:,} characters.")
+        yield line.lstrip("\ufeff")  # Files that were joined each bring their byte-order mark.
