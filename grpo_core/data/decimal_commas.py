@@ -16,14 +16,15 @@ def use_decimal_points(rows: list[tuple[str, dict[str, str]]]) -> None:
     columns = defaultdict(list)
     for where, values in rows:
         for name, cell in values.items():
-            if (number := NUMBER.fullmatch(cell)) and re.search("[.,]", number[2]):
+            if (number := NUMBER.fullmatch(cell)) and not number[2].isdecimal():
                 fits = bool(_DECIMAL_COMMA.fullmatch(number[2])), bool(_DECIMAL_POINT.fullmatch(number[2]))
                 if any(fits):
                     columns[name].append((where, values, number, fits))
     for name, numbers in columns.items():
         commas, points = map(all, zip(*(fits for *_, fits in numbers), strict=True))
-        if commas == points:
-            where, _, number, _ = numbers[0]
+        marked = [(where, number) for where, _, number, _ in numbers if re.search("[.,]", number[2])]
+        if marked and commas == points:
+            where, number = marked[0]
             raise InputError(
                 f"{where}: {number[0]!r} is ambiguous. Semicolon files may have decimal commas, and the "
                 f"numbers in {name!r} fit {'both ways' if commas else 'neither way throughout'}. Save "
