@@ -181,6 +181,29 @@ def test_flags_with_no_effect_get_one_notice(caplog):
     assert "--send_slack_alerts: alert_block names" in notice
 
 
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("--load_in_4bit", "cannot be quantised"),
+        ("--lora_dropout 0.05 --use_peft", "no dropout"),
+        ("--lora_modules_to_save lm_head --use_peft", "only adapters"),
+        ("--no_set_weight_decay_on_bias_and_norm --weight_decay 0.1", "every weight"),
+        ("--dataset_transform_fn rlvr_tokenize_v1 mine", "change in the data"),
+        ("--cache_dataset_only", "--dry_run"),
+        ("--resume_from_checkpoint old/step10", "--from"),
+        ("--tokenizer_revision v2 --model_revision v1", "only repeat model_revision"),
+    ],
+)
+def test_a_refusal_says_why(line, reason):
+    (mistake,) = mistakes(line)
+    assert reason in mistake
+
+
+def test_all_194_flags_of_open_instruct_are_known():
+    assert full_name("wandb_project") == "wandb_project_name"
+    assert len(SHARED_NAMES | FOREIGN_NAMES) == 194
+
+
 def test_training_refuses_a_feature_that_would_change_what_is_learnt():
     (mistake,) = mistakes("--model_name_or_path org/model --tokenizer_name_or_path org/other")
     assert "own tokenizer is always used" in mistake
@@ -218,6 +241,12 @@ def test_planning_imports_nothing_heavy():
     "line",
     [
         "--tokenizer_name_or_path a/b",
+        "--tokenizer_revision main",
+        "--dataset_skip_cache",
+        "--dataset_transform_fn rlvr_tokenize_v1 rlvr_max_length_filter_v1",
+        "--load_in_4bit False",
+        "--lora_dropout 0.05",
+        "--set_weight_decay_on_bias_and_norm false",
     ],
 )
 def test_a_flag_that_asks_for_what_happens_anyway_only_gets_a_notice(line, caplog):

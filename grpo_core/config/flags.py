@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Sequence
 
 from grpo_core.config.leaves import Given, Words, all_leaves, plain_name
+from grpo_core.config.open_instruct import FOREIGN_NAMES
 
 # A letter must follow the dashes, so that `-1` and a stop string of `---` are values.
 _FLAG = re.compile(r"--([A-Za-z][^=\s]*)(?:=(.*))?", re.DOTALL)
@@ -37,6 +38,7 @@ def _without_negation(flag: Given) -> Given:
     """A bare `--no_NAME` turns a switch off."""
     name = plain_name(flag.name)
     switch = all_leaves().get(name.removeprefix("no_"))
-    if name.startswith("no_") and switch and switch.takes(bool) and not flag.value:
-        return Given(switch.name, ["false"])
+    is_switch = switch.takes(bool) if switch else name.removeprefix("no_") in FOREIGN_NAMES
+    if name.startswith("no_") and is_switch and not flag.value:
+        return Given(name.removeprefix("no_"), ["false"])
     return flag
