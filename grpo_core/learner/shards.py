@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import shutil
+from pathlib import PurePosixPath
 from typing import Any
 
 import torch
@@ -17,6 +18,15 @@ from grpo_core.store.retrying import lasting_failure
 from grpo_core.store.storage import PATIENCE_SECONDS, Storage
 
 _NEARLY_FULL_BYTES = 2**24
+# All that torch and OLMo-core put in a `.metadata`, but for dtypes and paths. None runs code when built.
+_METADATA_NAMES = {
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {"Metadata", "MetadataIndex", "StorageMeta", "TensorProperties"}
+    | {"BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata", "_MEM_FORMAT_ENCODING"},
+    "olmo_core.distributed.checkpoint.filesystem": {"_StorageInfo"},
+}
 
 
 def save_shards(state: dict[str, Any], folder: str) -> None:
@@ -45,6 +55,18 @@ def load_shards(
         raise RunError(f"Could not load {url}: {type(cause).__name__}: {cause}") from error
 
 
+class _MetadataUnpickler(pickle.Unpickler):
+    """A checkpoint may be anyone's, and a plain unpickler calls whatever it is told to."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module in ("pathlib", "pathlib._local") and name == "PosixPath":
+            return PurePosixPath
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or name in _METADATA_NAMES.get(module, ()):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f".metadata names {module}.{name}, which is no part of a checkpoint")
+
+
 class _Reader(dcp.FileSystemReader):
     """Fetches exactly each item's bytes, with retries. At a URL, torch's own reads 50 MB past every seek."""
 
@@ -57,7 +79,7 @@ class _Reader(dcp.FileSystemReader):
     def read_metadata(self) -> dcp.Metadata:
         # With torch's own signature, a failure would be followed by a search for metadata by rank.
         try:
-            return pickle.loads(self._storage.read(".metadata"))
+            return _MetadataUnpickler(io.BytesIO(self._storage.read(".metadata"))).load()
         except Exception as error:
             self.metadata_failure = error
             raise
@@ -65,16 +87,21 @@ class _Reader(dcp.FileSystemReader):
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
         for item in plan.items:
             place = self.storage_data[item.storage_index]
+            if "/" in place.relative_path:
+                raise ValueError(f"the shard {place.relative_path} lies outside the checkpoint")
             stored = io.BytesIO(
                 self._storage.read(place.relative_path, place.offset, place.offset + place.length)
             )
+            value = torch.load(stored, map_location="cpu", weights_only=True)
             if item.type == LoadItemType.BYTE_IO:
-                planner.load_bytes(item, stored)
+                # The planner unpickles with no checks, so it gets only bytes that we wrote.
+                torch.save(value, checked := io.BytesIO())
+                planner.load_bytes(item, io.BytesIO(checked.getvalue()))
                 continue
             # With another number of ranks, ours is only a part of the shard that was saved.
             part = tuple(slice(at, at + n) for at, n in zip(item.storage_offsets, item.lengths, strict=True))
             target = planner.resolve_tensor(item).detach()
-            target.copy_(torch.load(stored, map_location="cpu", weights_only=True)[part])
+            target.copy_(value[part])
             planner.commit_tensor(item, target)
         done = Future[None]()
         done.set_result(None)

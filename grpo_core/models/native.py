@@ -127,12 +127,11 @@ def _plain(value: Any, parent: str = "") -> Any:
 
 def _write_weights(checkpoint: Path, config: "PreTrainedConfig", folder: Path) -> None:
     import torch
-    import torch.distributed.checkpoint as dcp
-    from olmo_core.distributed.checkpoint import RemoteFileSystemReader
     from safetensors.torch import save_file
 
     from grpo_core.learner.conversion import hf_name
     from grpo_core.learner.policy import Policy
+    from grpo_core.learner.shards import load_shards
 
     policy = Policy(config)
     files: dict[str, str] = {}
@@ -140,12 +139,9 @@ def _write_weights(checkpoint: Path, config: "PreTrainedConfig", folder: Path) -
     for number, (_, block) in enumerate(blocks, start=1):
         tensors = {name: torch.empty(parameter.shape) for name, parameter in block}
         try:
-            dcp.load(
-                {"model": tensors}, storage_reader=RemoteFileSystemReader(checkpoint / SHARDS), no_dist=True
-            )
-        except (dcp.CheckpointException, OSError) as error:
-            reason = str(error).strip().splitlines()[-1]
-            raise InputError(f"The weights in {checkpoint / SHARDS} cannot be read: {reason}") from error
+            load_shards({"model": tensors}, str(checkpoint / SHARDS), alone=True)
+        except RunError as error:
+            raise InputError(f"The weights in {checkpoint} cannot be read. {error}") from error
         renamed = {hf_name(name, policy): tensor for name, tensor in tensors.items()}
         save_file(renamed, folder / (file := f"model-{number:05d}.safetensors"), metadata={"format": "pt"})
         files |= dict.fromkeys(renamed, file)
