@@ -48,6 +48,9 @@ class Hub(BaseHTTPRequestHandler):
         if not (match := re.fullmatch(route, unquote(urlsplit(self.path).path))):
             return self.reply("", 404, **{"X-Error-Code": "RepoNotFound"})
         action, revision, name = match.groups()
+        if self.server.refusals:
+            self.server.refusals -= 1
+            return self.reply("", 429)
         commit = REFS.get(revision or "main", revision)
         files = COMMITS[commit]
         oids = {path: hashlib.sha1(text.encode()).hexdigest() for path, text in files.items()}
@@ -82,7 +85,7 @@ class Hub(BaseHTTPRequestHandler):
 CLIENT = """
 import sys, datasets
 from grpo_core.data.mixer import Source
-from grpo_core.data.sources import open_source
+from grpo_core.data.sources import at_commits, hub_commits, open_source
 from grpo_core.errors import InputError
 
 datasets.config.USE_PARQUET_EXPORT = False  # It would ask a second host, which the test does not serve.
@@ -90,6 +93,10 @@ for name, split in zip(sys.argv[1::2], sys.argv[2::2]):
     if split == "offline":
         datasets.config.HF_HUB_OFFLINE, split = True, "train"
     try:
+        if split.startswith("pinned"):
+            first_read = {name: split[7:]} if split[7:] else {}
+            [name], split = at_commits([name], hub_commits([Source(name, "1", "train")], first_read)), "train"
+            print(name, end=" ")
         print(*(row.get("prompt") for row in open_source(Source(name, "1.0", split)).rows()))
     except InputError as error:
         print(" ".join(str(error).split()))
@@ -104,13 +111,18 @@ def test_hub_ids_take_a_subset_a_revision_and_a_split(tmp_path):
         ("owner/sums", "train"): "Name a subset as owner/sums:SUBSET.*easy.*hard",
         ("owner/sums:hard", "test"): 'Unknown split "test"',
         ("owner/absent", "train"): "is not a local path, nor loadable from the Hub",
+        ("owner/sums:hard", f"pinned {REFS['v1']}"): "^owner/sums@b{40}:hard hard-train old$",
+        ("owner/sums@v1:hard", "pinned"): "^owner/sums@b{40}:hard hard-train old$",
+        ("owner/sums:hard", "pinned"): "^owner/sums@a{40}:hard hard-train new$",
         ("owner/sums@v1:hard", "offline"): "^hard-train old$",
         ("owner/sums@main:hard", "offline"): "^hard-train new$",
         ("owner/sums@v1:easy", "offline"): "revision v1 is not in the cache",
         (f"owner/sums@{REFS['v1']}:hard", "offline"): "^hard-train old$",
         ("owner/sums:easy", "offline"): "^easy-train new$",
+        ("owner/sums:easy", "pinned"): "^owner/sums@a{40}:easy easy-train new$",
     }
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.refusals = 1
         threading.Thread(target=server.serve_forever, daemon=True).start()
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",

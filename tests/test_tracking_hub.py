@@ -15,7 +15,6 @@ from huggingface_hub import ModelCard, constants
 
 from grpo_core.config.loading import load_config
 from grpo_core.errors import InputError, RunError
-from grpo_core.tracking import hub as hub_module
 from grpo_core.tracking.hub import check_token, push_model
 from grpo_core.tracking.model_card import model_card
 from grpo_core.tracking.trackers import check_tracking
@@ -156,7 +155,7 @@ def test_a_second_push_to_a_branch_replaces_the_old_weights_only(hub, tmp_path):
 
 def test_a_push_outlasts_a_rate_limit_and_a_failed_commit(hub, tmp_path, monkeypatch):
     pauses = []
-    monkeypatch.setattr(hub_module, "time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr("grpo_core.hub_retries.time", SimpleNamespace(sleep=pauses.append))
     hub.troubles = {"/create": 429, "/commit/": 502}
     push_model(pushing(hf_repo_id="maths"), export(tmp_path / "model"), {})
     assert hub.branches["me/maths"]["main"].items() >= MODEL.items()

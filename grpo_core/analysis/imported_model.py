@@ -24,7 +24,7 @@ logger = logging.getLogger("grpo")
 class ImportedModel:
     def __init__(self, source: ModelSource, config: DataConfig) -> None:
         self.source, self._tokenizer = source, source.tokenizer()
-        self.vocab_size: int = source.hf_config().get_text_config().vocab_size
+        self.vocab_size: int = source.hf_config(weights=False).get_text_config().vocab_size
         if config.chat_template_name or self._tokenizer.chat_template:
             apply_template_settings(self._tokenizer, config)
         self._layouts = []

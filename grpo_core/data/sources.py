@@ -4,8 +4,10 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from grpo_core.data.games import running_total_rows, wordle_rows
 from grpo_core.data.mixer import HUB_ID, Source
 from grpo_core.data.readers import Row, read_rows
 from grpo_core.errors import InputError
+from grpo_core.hub_retries import patiently
 
 logger = logging.getLogger("grpo")
 
@@ -78,12 +81,41 @@ def open_source(source: Source) -> Table:
     raise InputError(f"{name}: no such file or folder. A Hub id has the form owner/name.")
 
 
+def hub_commits(sources: Iterable[Source], first_read: Mapping[str, str]) -> dict[str, str]:
+    """The commit of each source that is on the Hub, by its name: as `first_read` has it, or else today's."""
+    commits = dict(first_read)
+    for source in sources:
+        is_file = source.is_file or os.path.exists(os.path.expanduser(source.name))
+        if (hub_id := HUB_ID.fullmatch(source.name)) and not is_file and source.name not in commits:
+            with _loading(f"{source.name} ({source.split_name})", hub_id["path"]):
+                commits[source.name] = patiently(partial(_builder, **hub_id.groupdict())).hash
+    return commits
+
+
+def at_commits(mixer_list: list[str], commits: Mapping[str, str]) -> list[str]:
+    def pinned(word: str) -> str:
+        if word not in commits or not (hub_id := HUB_ID.fullmatch(word)):
+            return word
+        return f"{hub_id['path']}@{commits[word]}" + (f":{hub_id['name']}" if hub_id["name"] else "")
+
+    return [pinned(word) for word in mixer_list]
+
+
+@contextmanager
+def _loading(label: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    # The library reports a wrong name, split or file, and a Hub that is down, in many unrelated classes.
+    except Exception as error:
+        what = "cannot be loaded" if os.path.isdir(path) else "is not a local path, nor loadable from the Hub"
+        hint = f" Name a subset as {path}:SUBSET." if "Config name is missing" in str(error) else ""
+        raise InputError(f"{label} {what}.{hint} {error} {error.__cause__ or ''}".strip()) from error
+
+
 def _library_table(label: str, split: str, path: str, **options: str | None) -> Table:
     import datasets  # Takes seconds, which runs on plain files should not pay.
 
-    # Otherwise every load is reported to a counter that is not the Hub that the user chose.
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    try:
+    with _loading(label, path):
         if os.path.exists(os.path.join(path, "dataset_dict.json")):
             saved = datasets.load_from_disk(path, keep_in_memory=False)
             if split not in saved:
@@ -92,12 +124,7 @@ def _library_table(label: str, split: str, path: str, **options: str | None) -> 
         elif os.path.exists(os.path.join(path, "state.json")):
             dataset = datasets.load_from_disk(path, keep_in_memory=False)
         else:
-            dataset = _prepared(path, **options).as_dataset(split)
-    # The library reports a wrong name, split or file, and a Hub that is down, in many unrelated classes.
-    except Exception as error:
-        what = "cannot be loaded" if os.path.isdir(path) else "is not a local path, nor loadable from the Hub"
-        hint = f" Name a subset as {path}:SUBSET." if "Config name is missing" in str(error) else ""
-        raise InputError(f"{label} {what}.{hint} {error} {error.__cause__ or ''}".strip()) from error
+            dataset = patiently(partial(_prepared, path, **options)).as_dataset(split)
 
     def rows() -> Iterator[Row]:
         batches = dataset.with_format(None).iter(batch_size=256)
@@ -107,11 +134,19 @@ def _library_table(label: str, split: str, path: str, **options: str | None) -> 
     return Table(label, _digest(file["filename"] for file in dataset.cache_files), rows, len(dataset))
 
 
-def _prepared(path: str, name: str | None = None, revision: str | None = None) -> Any:
+def _prepared(path: str, **options: str | None) -> Any:
+    builder = _builder(path, **options)
+    builder.download_and_prepare()
+    return builder
+
+
+def _builder(path: str, name: str | None = None, revision: str | None = None) -> Any:
     import datasets
     from datasets.packaged_modules.cache.cache import Cache
     from huggingface_hub.constants import HF_HUB_CACHE
 
+    # Otherwise every load is reported to a counter that is not the Hub that the user chose.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     builder = datasets.load_dataset_builder(path, name, revision=revision)
     # Without the Hub, the library takes the copy that it made last, of whatever revision.
     if revision and isinstance(builder, Cache):
@@ -122,7 +157,6 @@ def _prepared(path: str, name: str | None = None, revision: str | None = None) -
             raise ValueError(f"The Hub is out of reach, and revision {revision} is not in the cache.")
         names = {"dataset_name": builder.dataset_name, "config_name": builder.config.name}
         builder = Cache(repo_id=path, version=copy.parent.name, hash=commit, **names)
-    builder.download_and_prepare()
     return builder
 
 

@@ -13,8 +13,10 @@ from safetensors import SafetensorError, safe_open
 
 from grpo_core.config.run_config import ModelConfig
 from grpo_core.errors import InputError
+from grpo_core.hub_retries import patiently
 from grpo_core.models.families import FAMILIES
 from grpo_core.models.native import converted, is_native
+from grpo_core.models.tied_head import has_own_head, untied
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -32,20 +34,29 @@ class ModelSource:
     trust_remote_code: bool = False
 
     def folder(self, weights: bool = True) -> Path:
+        """Only with its weights is it settled whether the model's head is tied."""
+        folder = self._as_stored(weights)
+        if weights and self._says_tied() and has_own_head(self.weight_files()):
+            return untied(folder, self.read_json("config.json"))
+        return folder
+
+    def _as_stored(self, weights: bool) -> Path:
         if is_native(Path(self.name)):
             return converted(
                 Path(self.name), lambda name: replace(self, name=name, revision=None).tokenizer()
             )
-        if Path(self.name).is_dir():
-            return Path(self.name)
-        return _download(self.name, self.revision, weights)
+        return Path(self.name) if Path(self.name).is_dir() else _download(self.name, self.revision, weights)
 
-    def hf_config(self) -> "PreTrainedConfig":
+    def _says_tied(self) -> bool:
+        """Some families are tied unless their config says otherwise."""
+        return self.read_json("config.json").get("tie_word_embeddings", True)
+
+    def hf_config(self, weights: bool = True) -> "PreTrainedConfig":
         from transformers import AutoConfig
 
         is_known = self.read_json("config.json").get("model_type") in FAMILIES
+        folder = self.folder(weights)
         try:
-            folder = self.folder(weights=False)
             return AutoConfig.from_pretrained(
                 folder, trust_remote_code=self.trust_remote_code and not is_known
             )
@@ -81,7 +92,7 @@ class ModelSource:
 
     def weight_files(self) -> dict[str, Path]:
         """The file that holds each tensor."""
-        folder = self.folder()
+        folder = self._as_stored(weights=True)
         index = self.read_json("model.safetensors.index.json").get("weight_map", {})
         files: dict[str, Path] = {}
         for path in {folder / name for name in index.values()} or {folder / "model.safetensors"}:
@@ -97,7 +108,8 @@ class ModelSource:
 
     def fingerprint(self) -> str:
         """Tells models apart wherever they lie, from the config and evenly spaced samples of the weights."""
-        digest = hashlib.sha256(json.dumps(self.read_json("config.json"), sort_keys=True).encode())
+        config = self.read_json("config.json", weights=True)
+        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
         for path in sorted(set(self.weight_files().values())):
             size = path.stat().st_size
             with path.open("rb") as file:
@@ -106,9 +118,9 @@ class ModelSource:
                     digest.update(file.read(4096))
         return digest.hexdigest()
 
-    def read_json(self, name: str) -> dict[str, Any]:
+    def read_json(self, name: str, weights: bool = False) -> dict[str, Any]:
         """One of the model's files, or nothing if it has no such file."""
-        path = self.folder(weights=False) / name
+        path = self.folder(weights) / name
         try:
             return json.loads(path.read_bytes()) if path.exists() else {}
         except ValueError as error:
@@ -121,15 +133,22 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
     fetch = partial(
         snapshot_download, name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
     )
+
+    def fetched_or_cached() -> Path:
+        try:
+            return Path(fetch())
+        except Exception:
+            # For a pinned commit, the client does not turn to its cache unasked. Asked, it may return a
+            # folder that holds only the files of an earlier, smaller download.
+            with suppress(OSError, ValueError):
+                folder = Path(fetch(local_files_only=True))
+                if any(folder.glob(_WEIGHTS if weights else "config.json")):
+                    return folder
+            raise
+
     try:
-        return Path(fetch())
+        return patiently(fetched_or_cached)
     except Exception as error:  # of httpx, of the client, or of hf_xet, which raises a bare RuntimeError
-        # For a pinned commit, the client does not turn to its cache unasked. Asked, it may return a folder
-        # that holds only the files of an earlier, smaller download.
-        with suppress(OSError, ValueError):
-            folder = Path(fetch(local_files_only=True))
-            if any(folder.glob(_WEIGHTS if weights else "config.json")):
-                return folder
         raise InputError(
             f"--model_name_or_path {name} is not a folder, and could not be fetched from the "
             f"Hugging Face Hub: {' '.join(str(error).split())}"

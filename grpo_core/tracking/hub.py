@@ -1,7 +1,6 @@
 """Push an exported model to the Hugging Face Hub."""
 
 import tempfile
-import time
 from collections.abc import Mapping
 from concurrent import futures
 from fnmatch import fnmatchcase
@@ -11,13 +10,11 @@ from urllib.parse import quote
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError, RunError
-from grpo_core.outages import is_outage, wait_asked_by
+from grpo_core.hub_retries import patiently
+from grpo_core.outages import is_outage
 from grpo_core.threads import in_background
 from grpo_core.tracking.model_card import model_card
 
-RETRY_PAUSES_SECONDS = (2.0, 10.0, 60.0)
-MAX_PAUSE_SECONDS = 300.0
-"""The Hub counts requests in windows of five minutes."""
 TOKEN_SECONDS = 10.0
 
 
@@ -65,7 +62,8 @@ def push_model(config: RunConfig, model_url: str, metrics: Mapping[str, float]) 
     def push() -> str:
         with tempfile.TemporaryDirectory(prefix="grpo-push-") as scratch:
             files = _local_files(model_url, Path(scratch))
-            return _commit_patiently(config, files, model_card(config, metrics))
+            # A repeated commit sends no weights twice.
+            return patiently(lambda: _commit(config, files, model_card(config, metrics)), is_outage)
 
     address = in_background("push to hub", push)  # the Hub's client has no time limit of its own
     futures.wait([address], config.cluster.task_timeout)
@@ -95,18 +93,6 @@ def _local_files(model_url: str, scratch: Path) -> dict[str, Path]:
     for name, copy in copies.items():
         fs.get_file(paths[name], str(copy))
     return copies
-
-
-def _commit_patiently(config: RunConfig, files: Mapping[str, Path], card: str) -> str:
-    """The Hub's client repeats uploads, but not the calls around them. It sends no weights twice."""
-    for pause in RETRY_PAUSES_SECONDS:
-        try:
-            return _commit(config, files, card)
-        except Exception as error:
-            if not is_outage(error):
-                raise
-            time.sleep(min(max(pause, wait_asked_by(error)), MAX_PAUSE_SECONDS))
-    return _commit(config, files, card)
 
 
 def _commit(config: RunConfig, files: Mapping[str, Path], card: str) -> str:
