@@ -18,11 +18,11 @@ from grpo_flows.terminal import quiet_terminal
 logger = logging.getLogger("grpo")
 
 _FLAGS_OF = {
-    "model": ("step", "model_dtype"),
-    "adapter": ("step",),
+    "model": ("step", "model_dtype", "overwrite"),
+    "adapter": ("step", "overwrite"),
     "traces": ("output", "rescored"),
-    "sft": ("output", "rescored", "min_reward"),
-    "dpo": ("output", "rescored", "min_reward"),
+    "sft": ("output", "rescored", "min_reward", "overwrite"),
+    "dpo": ("output", "rescored", "min_reward", "overwrite"),
 }
 
 
@@ -34,14 +34,15 @@ def command(url: str, flags: Sequence[str]) -> None:
     parser.add_argument("--output")
     parser.add_argument("--rescored")
     parser.add_argument("--min_reward", type=float)
+    parser.add_argument("--overwrite", action="store_true", default=None)
     options = parser.parse_args(flags)
     for name, value in vars(options).items():
         if value is not None and name not in ("format", *_FLAGS_OF[options.format]):
             parser.error(f"--{name} does not go with --format {options.format}")
 
     if options.format in ("model", "adapter"):
-        is_adapter = options.format == "adapter"
-        print(_export_model(RunFolder(url), options.step, options.model_dtype or "float32", is_adapter))
+        is_adapter, dtype = options.format == "adapter", options.model_dtype or "float32"
+        print(_export_model(RunFolder(url), options.step, dtype, is_adapter, options.overwrite))
         return
     run = open_run(url, options.rescored)
     run.folder.require_sampled("export")
@@ -55,7 +56,7 @@ def command(url: str, flags: Sequence[str]) -> None:
     print(written)
 
 
-def _export_model(folder: RunFolder, step: int | None, dtype: str, is_adapter: bool) -> str:
+def _export_model(folder: RunFolder, step: int | None, dtype: str, is_adapter: bool, overwrite: bool) -> str:
     record = folder.require_record()
     versions = folder.checkpoints.versions()
     version = folder.checkpoints.latest() if step is None else step
@@ -66,6 +67,9 @@ def _export_model(folder: RunFolder, step: int | None, dtype: str, is_adapter: b
     if step is not None and (damage := folder.checkpoints.damage(version)):
         raise InputError(f"Checkpoint {version} is damaged: {damage}.")
     name = export_name(version) + ("-adapter" if is_adapter else "")
+    last_file = "adapter_config.json" if is_adapter else "config.json"
+    if not overwrite and folder.storage.exists(f"{name}/{last_file}"):
+        raise InputError(f"{folder.storage.url_of(name)} already holds an export. --overwrite replaces it.")
     with quiet_terminal(Path(os.devnull)):
         import torch
         from transformers import AutoConfig

@@ -1,3 +1,4 @@
+from grpo_core.store.exports import set_model_aside
 from grpo_core.store.folder import export_name
 from grpo_tasks.base import run_task
 from grpo_tasks.run import Run, Weights
@@ -6,8 +7,12 @@ from grpo_tasks.run import Run, Weights
 @run_task("export", "{weights.version}")
 def export(run: Run, weights: Weights) -> None:
     """Write a Hugging Face model: to `model/` after the last step, and before that to `exports/`."""
-    is_final = run.is_final(weights)
+    is_final, folder = run.is_final(weights), run.setup.folder
+    name = "model" if is_final else export_name(weights.version)
     with run.journal.timed("export"):
-        run.team.learners.export(weights.version, "model" if is_final else export_name(weights.version))
+        if is_final:
+            set_model_aside(folder, weights.version)
+        if is_final or not folder.storage.exists(f"{name}/config.json"):
+            run.team.learners.export(weights.version, name)
     if is_final:
         run.setup.mark(model_steps=weights.version)

@@ -119,7 +119,7 @@ def test_old_checkpoints_are_pruned_and_any_other_can_be_exported(trained, capsy
     during_training = load_file(run / "exports/000020/model.safetensors")
     (run / "exports/000020/model.safetensors").unlink()
 
-    assert main(["export", str(run), "--step", "20"]) == 0
+    assert main(["export", str(run), "--step", "20", "--overwrite"]) == 0
 
     torch.testing.assert_close(
         load_file(run / "exports/000020/model.safetensors"), during_training, rtol=0, atol=0

@@ -1,11 +1,14 @@
 """A run that only evaluates."""
 
 import hashlib
+import itertools
 import json
 
 from grpo_core.config import RunConfig
 from grpo_core.config.paths import portable_paths
 from grpo_core.errors import InputError
+from grpo_core.models.source import resolve_model
+from grpo_core.store.folder import RunFolder
 
 
 def for_evaluation(config: RunConfig) -> RunConfig:
@@ -29,12 +32,30 @@ def for_evaluation(config: RunConfig) -> RunConfig:
         }
     )
     if config.run.run_name:
+        require_no_result(RunFolder.of(config))
         return config
+    source = resolve_model(config.model)
     chosen = [
+        source.revision or source.fingerprint(),  # a commit names its weights, with no download
         config.learning_settings(),
         config.evaluation.model_dump(exclude_defaults=True),
         portable_paths(sources),
         splits,
     ]
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
-    return config.with_leaves({"run_name": f"{config.run.exp_name}__eval__{config.run.seed}__{digest}"})
+    name = f"{config.run.exp_name}__eval__{config.run.seed}__{digest}"
+    # A repeat is run afresh, since the files of its prompts or rewards may have been edited.
+    names = itertools.chain([name], (f"{name}__{number}" for number in itertools.count(2)))
+    configs = (config.with_leaves({"run_name": one}) for one in names)
+    return next(one for one in configs if not _has_result(RunFolder.of(one)))
+
+
+def require_no_result(folder: RunFolder) -> None:
+    if _has_result(folder):
+        raise InputError(
+            f"{folder.url} already holds an evaluation. Choose another --run_name, or give none."
+        )
+
+
+def _has_result(folder: RunFolder) -> bool:
+    return bool(folder.evaluations.steps())
