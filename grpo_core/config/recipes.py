@@ -58,7 +58,7 @@ def _beside(recipe: str, word: Any) -> Any:
         location = os.path.normpath(os.path.join(folder, path))
         found = os.path.exists(location) or any(glob.iglob(path, root_dir=folder, recursive=True))
     else:
-        location = f"{recipe.rpartition('/')[0]}/{path.removeprefix('./')}"
+        location = f"{recipe.partition('?')[0].rpartition('/')[0]}/{path.removeprefix('./')}"
         found = _exists_remotely(location)
     return location + function if found else word
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo_core.config import RunConfig
+from grpo_core.redaction import in_strings
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FOLDERS = re.compile(r"(^|=)(/|~/|\.\.?/|[\w:+-]+://)([^?]*/)?(?P<name>[^/?]*)(\?.*)?$")
@@ -21,7 +22,7 @@ def model_card(config: RunConfig, metrics: Mapping[str, float]) -> str:
     ]
     if _HUB_ID.fullmatch(base) and not Path(base).exists():
         header.append(f"base_model: {json.dumps(base)}")
-    leaves = config.leaves()  # As written, since a leading ./ is what tells a path from a Hub id.
+    leaves = in_strings(config.leaves())  # As written, since a leading ./ is what tells a path from a Hub id.
     settings = {name: _public(name, leaves[name]) for name in config.learning_settings()}
     parts = [
         "\n".join(["---", *header, "---"]),

@@ -15,6 +15,7 @@ from typing import Any
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import RunError
+from grpo_core.redaction import in_strings
 from grpo_core.tracking.feed import Record
 
 log = logging.getLogger("grpo")
@@ -51,7 +52,7 @@ class WeightsAndBiases:
             "name": self._config.name,
             "project": tracking.wandb_project_name or os.environ.get("WANDB_PROJECT") or "grpo-flow",
             "entity": tracking.wandb_entity,
-            "config": self._config.leaves(),
+            "config": in_strings(self._config.leaves()),
         }
         if self._released:
             raise RunError("closed before it connected")
