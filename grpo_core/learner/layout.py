@@ -14,6 +14,7 @@ from olmo_core.train.train_module import (
     TransformerDataParallelWrappingStrategy,
     TransformerTensorParallelConfig,
 )
+from torch._functorch import config as functorch_config
 
 from grpo_core.config.hardware import LearnerConfig
 
@@ -46,6 +47,10 @@ def _recomputation(
     modes = TransformerActivationCheckpointingMode
     if compiled and learners.activation_memory_budget < 1:
         budget = learners.activation_memory_budget
+        # Under tensor parallelism the graph holds process groups, which the partitioner of torch 2.13 refuses
+        # to size. Like the budget, this setting holds only on the thread that makes it.
+        if hasattr(functorch_config, "unsafe_treat_script_objects_as_zero_size"):
+            functorch_config.unsafe_treat_script_objects_as_zero_size = True
         return TransformerActivationCheckpointingConfig(modes.budget, activation_memory_budget=budget)
     if learners.gradient_checkpointing_modules:
         patterns = [f"blocks.*.{name}" for name in learners.gradient_checkpointing_modules]

@@ -10,7 +10,7 @@ Address = tuple[str, int]
 
 def host_store(host: str, timeout: timedelta) -> tuple[dist.Store, Address]:
     """Listen on a free port of `host` alone. Left to itself, TCPStore listens on every interface."""
-    listener = socket.create_server((host, 0))
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
     store = dist.TCPStore(
         host,
