@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import RunError
+from grpo_core.redaction import redact, without_credentials
 from grpo_core.run.origin import Origin
 from grpo_core.run.preflight import check_start, trial_failures
 from grpo_core.run.setup import RunSetup, blaming_output_dir, check_is_run_or_unused
@@ -31,9 +32,9 @@ def dry_run(config: RunConfig, origin: Origin | None = None) -> None:
         with quiet_terminal(Path(log.name)):
             failures = trial_failures(setup, math.inf)
         printed = log.read().rstrip()
-    rows = [("Run folder", setup.folder.url), ("Steps", _length(setup)), *_first_row(setup)]
+    rows = [("Run folder", without_credentials(setup.folder.url)), ("Steps", _length(setup)), ("Limits", _limits(setup)), *_first_row(setup)]
     if printed:
-        rows.append(("Trials print", printed))
+        rows.append(("Trials print", redact(printed)))
     for label, text in rows:
         print(f"{label:<14}{printable(_shortened(text))}".replace("\n", "\n" + " " * 14))
     if failures:
@@ -54,6 +55,14 @@ def _length(setup: RunSetup) -> str:
         return f"{text}\nThe run has already finished."
     kept = setup.stored_steps or (setup.origin.kept_steps if setup.origin else 0)
     return f"{text}\nStored already: {kept:,}" if kept else text
+
+
+def _limits(setup: RunSetup) -> str:
+    config = setup.config
+    if not config.is_grpo:
+        return f"{config.seq_length:,} tokens in a conversation"
+    text = f"{config.prompt_length:,} tokens in a prompt, and {config.response_length:,} in a response"
+    return text + f"\nTool calls are read by {config.tools.tool_parser_type}" * bool(setup.inputs.episodes.tools)
 
 
 def _first_row(setup: RunSetup) -> Iterator[tuple[str, str]]:

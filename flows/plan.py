@@ -7,11 +7,13 @@ from dataclasses import asdict
 from typing import Any
 
 from grpo_core.config import RunConfig
+from grpo_core.config.defaults import LEAST_STEPS
 from grpo_core.config.loading import REQUIRED_TO_TRAIN, resolve
 from grpo_core.config.lookups import missing_files
 from grpo_core.config.reference import as_words
 from grpo_core.models.layouts import check_layout
 from grpo_core.models.sizes import shape_at_hand
+from grpo_core.redaction import in_strings
 from grpo_core.run.needs import Cluster, Needs, as_placed, misfits, needs_of
 from grpo_core.tracking.trackers import tracking_problems
 from grpo_flows.options import Options
@@ -45,20 +47,35 @@ def command(recipe: str | None, flags: Sequence[str]) -> None:
     needs, defaults = needs_of(config, shape, cluster), RunConfig().leaves()
     plan = {
         "run_folder": config.run_url,
-        "num_training_steps": config.num_training_steps if config.is_grpo else None,
+        "num_training_steps": _known_steps(config),
         **asdict(needs),
         "settings": {name: value for name, value in config.leaves().items() if value != defaults[name]},
         "unsupported": resolved.unsupported,
         "notices": resolved.notices,
         "warnings": warnings,
     }
+    plan = in_strings(plan)
     print(json.dumps(plan, indent=2) if options.json else _as_text(plan, config, needs, cluster))
+
+
+def _known_steps(config: RunConfig) -> int | None:
+    """None if the data decides."""
+    options = config.supervised
+    if not config.is_grpo or options.num_train_epochs or not (config.run.total_episodes or options.max_train_steps):
+        return None
+    return min(config.num_training_steps, options.max_train_steps or config.num_training_steps)
 
 
 def _as_text(plan: dict[str, Any], config: RunConfig, needs: Needs, cluster: Cluster) -> str:
     sampling = config.sampling
+    if known := plan["num_training_steps"]:
+        count = f"{known:,}"
+    elif epochs := config.supervised.num_train_epochs:
+        count = f"{epochs} pass(es) over the data"
+    else:
+        count = f"{LEAST_STEPS} or one pass over the data, whichever is longer"
     steps = (
-        f"{config.num_training_steps:,}, each of {sampling.num_unique_prompts_rollout} prompts "
+        f"{count}, each of {sampling.num_unique_prompts_rollout} prompts "
         f"x {sampling.num_samples_per_prompt_rollout} samples"
         if config.is_grpo
         else f"as many as the data makes, each of {config.samples_per_step} examples"
@@ -68,6 +85,9 @@ def _as_text(plan: dict[str, Any], config: RunConfig, needs: Needs, cluster: Clu
     shared = ", shared with the learner" if config.engines.single_gpu_mode else ""
     checkpoint = f", and {_size(needs.checkpoint_bytes)} a checkpoint" if needs.checkpoint_bytes else ""
     unknown = "not on this machine, so its memory is not estimated"
+    limits = [config.data.max_prompt_token_length, sampling.response_length]
+    is_given = all(limits) if config.is_grpo else config.supervised.max_seq_length
+    assumed = "" if is_given else ", assumed here: the run takes its limits from the model and the data"
     hardware = [
         f"Learner GPUs  {needs.learner_gpus}{learner}",
         f"Engine GPUs   {needs.engine_gpus}{shared}{engine}",
@@ -78,6 +98,7 @@ def _as_text(plan: dict[str, Any], config: RunConfig, needs: Needs, cluster: Clu
         f"Model         {f'{needs.parameters / 1e9:.2f}B parameters' if needs.parameters else unknown}",
         f"Steps         {steps}",
         *(["GPUs          none, with --device cpu"] if config.cluster.device == "cpu" else hardware),
+        f"Longest       {config.max_sample_length:,} tokens in a sample{assumed}",
         f"Storage       up to {_size(needs.step_bytes)} a step{checkpoint}",
         "",
         "Settings that differ from the defaults:",

@@ -1,9 +1,13 @@
 """The commands that start a flow. Each reads its settings before Prefect is imported, to fail quickly."""
 
+import logging
+
 from grpo_core.config import RunConfig
 from grpo_core.config.loading import REQUIRED_TO_TRAIN, load_config, load_for
 from grpo_core.errors import InputError
 from grpo_flows.options import DRY_RUN, Options, take_subject
+
+logger = logging.getLogger("grpo")
 
 
 def train(recipe: str | None, flags: list[str]) -> None:
@@ -25,18 +29,23 @@ def supervised(objective: str, recipe: str | None, flags: list[str]) -> None:
 
 
 def resume(run: str, flags: list[str]) -> None:
+    from grpo_core.run.stored_code import check_stored_settings
     from grpo_core.store.folder import RunFolder
 
     own, flags = _with_dry_run("resume").parse_known_args(flags)
     folder = RunFolder(run)
     if "imported" in folder.require_record():
         raise InputError(f"{run} holds imported traces. To train on them, run `grpo replay`.")
-    stored = folder.stored_config()
+    stored = folder.config_to_go_on_with()
     if not stored.data.dataset_mixer_list and not folder.require_record().get("origin"):
         raise InputError(f"{run} holds an evaluation. To repeat it, run `grpo eval` again.")
     config = load_config(None, flags, base=stored)
     if config.run_url != stored.run_url:
         raise InputError("--run_name and --output_dir cannot be changed by `grpo resume`: RUN gives both.")
+    check_stored_settings(config, stored, folder)
+    for name in folder.require_record().get("had_credentials", ()):
+        if name != "output_dir" and config.leaves()[name] == stored.leaves()[name]:
+            logger.warning(f"The run keeps no password or signature. If --{name} needs one, give its link again.")
     _start(config, own.dry_run)
 
 

@@ -11,14 +11,11 @@ verifier: code
 code_pass_rate_reward_threshold: 0.99 # all the tests, or nothing
 
 num_unique_prompts_rollout: 4
-num_samples_per_prompt_rollout: 8
 total_episodes: 960 # 30 steps
 max_prompt_token_length: 128
 response_length: 128
 learning_rate: 1.0e-5
 lr_scheduler_type: constant
-beta: 0
-load_ref_policy: false
 eval_on_step_0: true
 local_eval_every: 10
 eval_pass_at_k: 4

@@ -17,8 +17,6 @@ async_steps: 1
 
 learning_rate: 3.0e-5
 lr_scheduler_type: constant
-beta: 0.0
-load_ref_policy: false
 pack_length: 16384
 
 eval_on_step_0: true

@@ -14,7 +14,6 @@ max_prompt_token_length: 512
 response_length: 256
 
 num_unique_prompts_rollout: 32
-num_samples_per_prompt_rollout: 8
 total_episodes: 20480  # 80 steps
 async_steps: 1
 
@@ -22,8 +21,6 @@ advantage_normalization_type: standard
 learning_rate: 3.0e-5
 lr_scheduler_type: constant
 warmup_ratio: 0.05
-beta: 0.0
-load_ref_policy: false
 pack_length: 16384
 
 eval_on_step_0: true

@@ -16,13 +16,10 @@ llm_judge_max_tokens: 512
 llm_judge_budget: 1 # dollars
 
 num_unique_prompts_rollout: 4
-num_samples_per_prompt_rollout: 8
 total_episodes: 640 # 20 steps
 max_prompt_token_length: 96
 response_length: 80
 learning_rate: 1.0e-5
 lr_scheduler_type: constant
-beta: 0
-load_ref_policy: false
 eval_on_step_0: true
 local_eval_every: 10

@@ -18,8 +18,6 @@ async_steps: 4
 active_sampling: true
 learning_rate: 5.0e-7
 lr_scheduler_type: constant
-beta: 0.0
-load_ref_policy: false
 local_eval_every: 5
 checkpoint_state_freq: 2
 

@@ -11,14 +11,11 @@ reward_functions: ["my_reward.py:order_number", "my_reward.py:variety"]
 reward_weights: [1, 0] # variety is recorded, not trained on
 
 num_unique_prompts_rollout: 4
-num_samples_per_prompt_rollout: 8
 total_episodes: 640
 max_prompt_token_length: 96
 response_length: 24
 async_steps: 0
 learning_rate: 1.0e-5
 lr_scheduler_type: constant
-beta: 0
-load_ref_policy: false
 eval_on_step_0: true
 local_eval_every: 10

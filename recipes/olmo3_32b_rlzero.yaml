@@ -12,14 +12,10 @@ max_prompt_token_length: 2048
 response_length: 16384
 
 num_unique_prompts_rollout: 32
-num_samples_per_prompt_rollout: 8
 total_episodes: 768_000
 active_sampling: true
 no_resampling_pass_rate: 0.875
-learning_rate: 1.0e-6
 lr_scheduler_type: constant
-beta: 0.0
-load_ref_policy: false
 eval_on_step_0: true
 local_eval_every: 25
 save_freq: 100

@@ -18,13 +18,10 @@ llm_judge_max_context_length: 32768
 code_pass_rate_reward_threshold: 0.99
 
 num_unique_prompts_rollout: 64
-num_samples_per_prompt_rollout: 8
 total_episodes: 10_000_000
 active_sampling: true
 learning_rate: 2.0e-6
 lr_scheduler_type: constant
-beta: 0.0
-load_ref_policy: false
 local_eval_every: 50
 save_freq: 25
 checkpoint_state_freq: 100

@@ -12,15 +12,12 @@ verification_reward: 1
 non_stop_penalty: true
 
 num_unique_prompts_rollout: 4
-num_samples_per_prompt_rollout: 8
 total_episodes: 640  # 20 steps
 async_steps: 0
 
 advantage_normalization_type: standard
 learning_rate: 3.0e-5  # in so few steps, smaller updates would be lost to bfloat16 on a GPU
 lr_scheduler_type: constant
-beta: 0.0
-load_ref_policy: false
 pack_length: 512
 
 eval_on_step_0: true

@@ -18,10 +18,7 @@ num_samples_per_prompt_rollout: 16
 total_episodes: 128_000
 async_steps: 4
 active_sampling: true
-learning_rate: 1.0e-6
 lr_scheduler_type: constant
-beta: 0.0
-load_ref_policy: false
 eval_pass_at_k: 32
 eval_top_p: 0.95
 save_freq: 100

@@ -20,8 +20,6 @@ async_steps: 1
 advantage_normalization_type: standard
 learning_rate: 2.0e-5
 lr_scheduler_type: constant
-beta: 0.0
-load_ref_policy: false
 
 eval_on_step_0: true
 eval_pass_at_k: 4

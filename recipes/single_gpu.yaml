@@ -19,6 +19,4 @@ num_samples_per_prompt_rollout: 4
 total_episodes: 3200
 async_steps: 1
 learning_rate: 3.0e-7
-beta: 0.0
-load_ref_policy: false
 local_eval_every: 20

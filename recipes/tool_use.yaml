@@ -7,21 +7,16 @@ dataset_mixer_list: ["openai/gsm8k:main", 1.0]
 dataset_mixer_eval_list: ["openai/gsm8k:main", 256]
 verifier: gsm8k
 tools: [python]
-tool_parser_type: vllm_hermes
 only_reward_good_outputs: true  # an answer counts only if the tool was used, and no call failed
 template_kwargs: {enable_thinking: false}
 max_prompt_token_length: 512
 response_length: 1024
 
 num_unique_prompts_rollout: 32
-num_samples_per_prompt_rollout: 8
 total_episodes: 25600  # 100 steps
 async_steps: 2
 
-learning_rate: 1.0e-6
 lr_scheduler_type: constant
-beta: 0.0
-load_ref_policy: false
 
 eval_on_step_0: true
 local_eval_every: 20

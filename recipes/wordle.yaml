@@ -15,10 +15,7 @@ num_samples_per_prompt_rollout: 16
 total_episodes: 102400  # 200 steps
 async_steps: 2
 
-learning_rate: 1.0e-6
 lr_scheduler_type: constant
-beta: 0.0
-load_ref_policy: false
 
 eval_on_step_0: true
 local_eval_every: 25

@@ -9,7 +9,8 @@ logger = logging.getLogger("grpo")
 
 def cache_references(run: Run) -> None:
     """Before DPO trains: the starting model's logprobs of every pair that it will meet."""
-    most = {"train": run.config.run.total_episodes, "eval": len(run.setup.inputs.eval_examples)}
+    trained = run.config.num_training_steps * run.config.samples_per_step
+    most = {"train": trained, "eval": len(run.setup.inputs.eval_examples)}
     parts = [
         (split, part) for split, cache in run.references.items() for part in cache.missing_parts(most[split])
     ]

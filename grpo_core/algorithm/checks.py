@@ -37,7 +37,7 @@ def _try_loss(function: Callable, config: RunConfig) -> None:
     # Two samples. The second has one token, as a response that ends at once does.
     new_T = torch.tensor([-0.5, -2.0, -1.0, -0.7], requires_grad=True)
     old_T = new_T.detach()
-    ref_T = old_T - 0.02 if config.loss.load_ref_policy else None
+    ref_T = old_T - 0.02 if config.keeps_reference else None
     advantages_T, sample_T = torch.tensor([1.0, 1.0, 1.0, -1.0]), torch.tensor([0, 0, 0, 1])
     inputs = LossInputs(new_T, old_T, old_T + 0.01, ref_T, advantages_T, sample_T)
     loss = custom_objective(function, inputs, old_T).sum()

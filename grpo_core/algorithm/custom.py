@@ -69,6 +69,12 @@ def custom_function(setting: str, reference: str, run_url: str | None = None) ->
     return find_code(setting, reference, run_url)[0]
 
 
+def stored_files(reference: str, run_url: str) -> dict[str, bytes] | None:
+    """What a reference to a run's copy would import, read without running it. None for any other reference."""
+    parsed = RewardReference.parse(reference)
+    return dict(_sources(parsed, run_url)[0].files) if _COPY.fullmatch(parsed.target) else None
+
+
 def _sources(reference: RewardReference, run_url: str | None) -> tuple[Sources, str]:
     if copy := _COPY.fullmatch(reference.target):
         # A run that was moved has its copy with it.

@@ -81,7 +81,7 @@ def grpo_loss(
 
     if inputs.ref_logprobs_T is not None:
         estimates = kl_estimates(new_T, inputs.ref_logprobs_T, ratio_T)
-        penalty_T = config.beta * estimates[config.kl_estimator]
+        penalty_T = (config.beta or 0.0) * estimates[config.kl_estimator]
         total_T = total_T + penalty_T
         terms |= {f"objective/kl{i}_avg": kl_T for i, kl_T in enumerate(estimates)}
         terms["loss/kl_avg"] = penalty_T

@@ -13,7 +13,7 @@ def preference_losses(
     logprobs_N2: Tensor, reference_N2: Tensor, lengths_N2: Tensor, config: RunConfig
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """From each side's summed logprobs: each pair's loss, before WPO's weight, and its metrics."""
-    kind, beta = config.supervised.loss_type, config.loss.beta
+    kind, beta = config.supervised.loss_type, config.beta
     gains_N2 = logprobs_N2 if kind == "simpo" else logprobs_N2 - reference_N2
     rewards_N2 = beta * (gains_N2 / lengths_N2 if kind in ("dpo_norm", "simpo") else gains_N2)
     margins_N = rewards_N2[:, 0] - rewards_N2[:, 1]

@@ -9,9 +9,10 @@ COSINE_FLOOR = 0.1  # of the peak, as in open-instruct
 
 def learning_rate(update: int, total_updates: int, config: OptimizerConfig) -> float:
     """The rate of update number `update`, from 0. No update is wasted on a rate of 0."""
+    peak = config.peak_rate()
     warmup = int(config.warmup_ratio * total_updates)
     if update < warmup:
-        return config.learning_rate * (update + 1) / warmup
+        return peak * (update + 1) / warmup
     progress = (update - warmup) / (total_updates - warmup)
     match config.lr_scheduler_type:
         case "constant":
@@ -20,4 +21,4 @@ def learning_rate(update: int, total_updates: int, config: OptimizerConfig) -> f
             share = 1 - progress
         case "cosine":
             share = COSINE_FLOOR + (1 - COSINE_FLOOR) * (1 + math.cos(math.pi * progress)) / 2
-    return config.learning_rate * share
+    return peak * share

@@ -53,6 +53,7 @@ def import_traces(url: str, flags: Sequence[str] = ()) -> RunFolder:
     with TemporaryDirectory(prefix="grpo-import-") as scratch:
         traces = SortedTraces(files, Path(scratch))
         config = load_config(None, flags, overrides=told | _settings_of(traces, model))
+        config = config.with_leaves(config.objective_defaults())
         record: dict[str, Any] = {
             "start_time": files.metadata.get("timestamp"),
             "git_commit": files.metadata.get("git_commit"),

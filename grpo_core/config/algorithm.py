@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
+from grpo_core.config.defaults import GRPO_LORA_LEARNING_RATE, LEARNING_RATES
 from grpo_core.config.section import Section
 
 LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -14,10 +15,10 @@ class SamplingConfig(Section):
 
     num_unique_prompts_rollout: int = Field(16, ge=1)
     """Prompts in a step."""
-    num_samples_per_prompt_rollout: int = 4
+    num_samples_per_prompt_rollout: int = 8
     """Samples of each prompt: the size of a group."""
-    response_length: int = Field(256, ge=1)
-    """The most tokens in a response."""
+    response_length: int | None = Field(None, ge=1)
+    """The most tokens in a response. Unset: 2048, or 8192 for a model that thinks, within its context."""
     temperature: float = Field(1.0, ge=0.01, le=2)
     """Divides the logits, in the engines and the learner alike. The bounds are vLLM's."""
     vllm_top_p: float = 1.0
@@ -89,12 +90,12 @@ class LossConfig(Section):
     """The ratio is clipped above at 1 plus this."""
     loss_denominator: Literal["token", "sample"] | PositiveFloat = "token"
     """Average over the minibatch's tokens, or in each sample and then over samples; or divide by a number."""
-    beta: float = Field(0.05, ge=0)
-    """Weight of the KL penalty against the reference policy. In DPO it scales the margin (default 5)."""
+    beta: float | None = Field(None, ge=0)
+    """Weight of the KL penalty. In DPO it scales the margin. Unset: 0, and in DPO 5."""
     kl_estimator: int = Field(2, ge=0, le=3)
     """With x = new - ref: 0 is x, 1 is x²/2, 2 is exp(-x) - 1 + x, 3 is x times the ratio."""
-    load_ref_policy: bool = True
-    """Keep a reference policy. Turn off, with `beta` 0, to save its memory and forward pass."""
+    load_ref_policy: bool | None = None
+    """Keep a reference policy. Unset: only for `beta` above 0, `ref_policy_update_freq` or `custom_loss`."""
     ref_policy_update_freq: int | None = Field(None, ge=1)
     """Move the reference towards the policy every this many steps."""
     alpha: float = Field(0.6, ge=0, le=1)
@@ -132,9 +133,9 @@ class LossConfig(Section):
             problems.append("custom_loss takes the place of loss_fn: give one")
         if self.use_vllm_logprobs and self.use_rho_correction:
             problems.append("use_vllm_logprobs needs use_rho_correction false")
-        if not self.load_ref_policy and self.beta:
+        if self.load_ref_policy is False and self.beta:
             problems.append("beta must be 0 when load_ref_policy is false")
-        if not self.load_ref_policy and self.ref_policy_update_freq:
+        if self.load_ref_policy is False and self.ref_policy_update_freq:
             problems.append("ref_policy_update_freq needs load_ref_policy")
         if problems:
             raise ValueError("\n".join(problems))
@@ -146,8 +147,8 @@ class OptimizerConfig(Section):
 
     optimizer_type: Literal["adamw", "muon"] = "adamw"
     """AdamW has betas 0.9 and 0.999 and epsilon 1e-8. `muon` leaves it all but the blocks' matrices."""
-    learning_rate: float = Field(2e-5, ge=0)
-    """The peak learning rate. In DPO the default is 5e-7."""
+    learning_rate: float | None = Field(None, ge=0)
+    """The peak learning rate. Unset: 1e-6 in GRPO, or 1e-5 with `use_peft`; 2e-5 in SFT; 5e-7 in DPO."""
     lr_scheduler_type: Literal["linear", "constant", "cosine"] = "linear"
     """How the learning rate falls after the warm-up."""
     warmup_ratio: float = Field(0.0, ge=0, le=1)
@@ -170,6 +171,11 @@ class OptimizerConfig(Section):
         default_factory=lambda: list(get_args(LoraTarget)), min_length=1
     )
     """The matrices of each block that get an adapter. Unset, all do."""
+
+    def peak_rate(self, objective: str = "grpo") -> float:
+        if self.learning_rate is not None:
+            return self.learning_rate
+        return GRPO_LORA_LEARNING_RATE if self.use_peft and objective == "grpo" else LEARNING_RATES[objective]
 
     @property
     def lora_scale(self) -> float:

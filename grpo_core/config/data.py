@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, Literal, Self
 
@@ -9,11 +10,11 @@ from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
 from grpo_core.config.section import Section
 from grpo_core.data.mixer import Source, parse_amount, parse_split
-from grpo_core.data.named_templates import NAMED_TEMPLATES, REWORDED_TEMPLATES
+from grpo_core.data.named_templates import REWORDED_TEMPLATES
 
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
 # Parameters of `apply_chat_template`, which would act on the call and never reach the template.
-_RESERVED_KWARGS = frozenset(
+RESERVED_KWARGS = frozenset(
     {"add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages"}
     | {"max_length", "padding", "return_assistant_tokens_mask", "return_dict", "tokenize", "truncation"}
 )
@@ -23,7 +24,7 @@ class DataConfig(Section):
     """Where prompts come from and how they are rendered."""
 
     dataset_mixer_list: list[str] = Field(default_factory=list)
-    """Training sources (files, URLs or Hub ids), each followed by its amount: `1.0` is all, `64` 64 rows."""
+    """Training sources (files, URLs or Hub ids), each with an amount: `1` is all, `64` 64 rows, `1row` one."""
     dataset_mixer_list_splits: list[str] = Field(default_factory=lambda: ["train"])
     """One split for all training sources, or one each. `train[:441]` takes a part, of a file too."""
     dataset_mixer_eval_list: list[str] = Field(default_factory=list)
@@ -37,11 +38,11 @@ class DataConfig(Section):
     completion_key: str | None = Field(None, min_length=1)
     """In SFT, the answer's column. Unset: `completion`, `response`, `solution`, `answer` or `output`."""
     ground_truths_key: str = Field("ground_truth", min_length=1)
-    """The column that holds the ground truth. Rows without `ground_truth` use `answer`."""
+    """The column that holds the ground truth. Failing that: `reward_model`, `answer` or `solution`."""
     verifier: str | None = Field(None, min_length=1)
     """The verifier, such as `gsm8k`, of rows that name none in a `dataset` column."""
-    max_prompt_token_length: int = Field(256, ge=1)
-    """Longer prompts are dropped, never cut."""
+    max_prompt_token_length: int | None = Field(None, ge=1)
+    """Longer prompts are dropped, never cut. Unset: the longest that leaves the model room to respond."""
     chat_template_name: str | None = Field(None, min_length=1)
     """A named template, such as `tulu` or `chatml`, or a Jinja file. Unset, the tokenizer's own is used."""
     # Not `chat_template_kwargs`: open-instruct's recipes shorten `--chat_template_name` to `--chat_template`.
@@ -98,7 +99,7 @@ class DataConfig(Section):
     @field_validator("template_kwargs")
     @classmethod
     def _kwargs_reach_the_template(cls, kwargs: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        if reserved := sorted(_RESERVED_KWARGS & kwargs.keys()):
+        if reserved := sorted(RESERVED_KWARGS & kwargs.keys()):
             raise ValueError(f"cannot set {', '.join(reserved)}: it takes only a template's own arguments")
         return kwargs
 
@@ -119,14 +120,9 @@ class DataConfig(Section):
         """Settings that are valid but may not be what was meant. Nothing is read to find them."""
         train, held_out = self.sources("train"), self.sources("eval")
         found = [
-            f"The amount 1 takes a single row of {source.name}. Write 1.0 for all of it."
-            for source in train + held_out
-            if source.amount.strip() == "1"
-        ]
-        found += [
-            f"{source.name} is both trained and evaluated on: "
-            f"the splits {source.split} and {other.split} share rows"
-            f"{', as a file has no named splits' if source.is_file else ''}. To hold part of it out, give "
+            f"{source.name}: the splits {source.split} and {other.split} share rows"
+            f"{', as a file has no named splits' if source.is_file else ''}, and those that are held out "
+            "will not be trained on. To choose the part that is held out, give "
             "--dataset_mixer_list_splits 'train[:-100]' and --dataset_mixer_eval_list_splits 'train[-100:]'."
             for source in train
             for other in held_out
@@ -137,11 +133,6 @@ class DataConfig(Section):
             found.append(
                 f"The template {name} has the layout of open-instruct's but other English wording, so "
                 "prompts are not token-identical. For exact wording, give chat_template_name a Jinja file."
-            )
-        elif name and name not in NAMED_TEMPLATES and not self.template_file:
-            found.append(
-                f"No template is named {name}, so the tokenizer's own is used. "
-                f"The names are {', '.join(sorted(NAMED_TEMPLATES))}."
             )
         return list(dict.fromkeys(found))
 
@@ -156,6 +147,18 @@ class DataConfig(Section):
         if self.system_prompt_override_file:
             changes["system_prompt_override_file"] = _absolute(self.system_prompt_override_file)
         return self.model_copy(update=changes)
+
+
+def amounts_as_text(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """For a flow's `overrides`, flat or nested. A browser would read the number `2.0` as `2`, two rows."""
+
+    def converted(name: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return amounts_as_text(value) if name == "data" else value
+        is_mixer = "dataset_mixer" in name.replace("-", "_") and isinstance(value, list | tuple)
+        return [_as_typed(word) for word in value] if is_mixer else value
+
+    return {name: converted(str(name), value) for name, value in settings.items()}
 
 
 def _as_typed(word: Any) -> Any:

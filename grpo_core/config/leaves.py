@@ -126,7 +126,7 @@ _FROM_OTHER_TRAINERS = {
     "lora_dropout": "adapters have no dropout here",
     "gradient_accumulation_steps": _STEP_SIZE,
     "batch_size": _STEP_SIZE,
-    "epochs": "did you mean --num_train_epochs, or in GRPO --total_episodes, which counts samples?",
+    "epochs": "did you mean --num_train_epochs?",
     "num_generations": "did you mean --num_samples_per_prompt_rollout?",
     "max_completion_length": "did you mean --response_length?",
     "max_prompt_length": "did you mean --max_prompt_token_length?",

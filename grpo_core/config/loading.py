@@ -4,15 +4,15 @@ import difflib
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from grpo_core.config.flags import read_flags
 from grpo_core.config.leaves import Given, all_leaves, full_name, plain_name
-from grpo_core.config.lookups import missing_files, verifier_problems
+from grpo_core.config.lookups import missing_files, unknown_names
 from grpo_core.config.open_instruct import foreign_row
 from grpo_core.config.recipes import locate_files, read_recipe, shipped_recipes
 from grpo_core.config.run_config import RunConfig
-from grpo_core.config.supervised import DEFAULTS, takes, why_not_taken
+from grpo_core.config.supervised import takes, why_not_taken
 from grpo_core.config.validation import validate
 from grpo_core.errors import InputError
 
@@ -29,6 +29,13 @@ __all__ = [
 log = logging.getLogger("grpo")
 
 REQUIRED_TO_TRAIN = ("model_name_or_path", "dataset_mixer_list")
+_OTHER_LENGTHS = {
+    "total_episodes": ("num_train_epochs", "max_train_steps"),
+    "num_train_epochs": ("total_episodes",),
+    "max_train_steps": ("total_episodes",),
+}
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -99,7 +106,7 @@ def resolve(
     """As `load_config`, but mistakes are returned. Only a recipe that cannot be parsed raises."""
     mistakes: list[str] = []
     given = _layered(recipe, flags, overrides, mistakes)
-    values = base.leaves() if base else {}
+    values = _not_displaced(base.chosen(), given) if base else {}
     faults: dict[str, str] = {}
     for name, setting in given.items():
         if name in all_leaves():
@@ -109,16 +116,15 @@ def resolve(
             except ValueError as error:
                 faults[name] = str(error)
     faults |= {name: "is required" for name in required if name not in faults and not values.get(name)}
-    keeps_objective = base is not None and base.objective == values["objective"]
-    chosen = {name for _, section in base for name in section.model_fields_set} if base else set()
-    values |= _objective_defaults(values, {*given, *(chosen if keeps_objective else ())})
+    keeps_objective = base is not None and base.objective == values.get("objective", "grpo")
     config, conflicts = validate(values, faults)
     if "objective" not in faults:
         faults |= _ignored(config, given if keeps_objective else values)
     mistakes += [_mistake(given.get(name, Given(name, None)), fault) for name, fault in faults.items()]
     foreign = [setting for name, setting in given.items() if name not in all_leaves()]
-    unknown = verifier_problems(config)
-    notices, refusals = _explain(foreign, values, False), _explain(foreign, values, True)
+    unknown = unknown_names(config)
+    in_force = RunConfig().leaves() | values
+    notices, refusals = _explain(foreign, in_force, False), _explain(foreign, in_force, True)
     return Resolved(config, mistakes + conflicts + unknown, notices, refusals)
 
 
@@ -132,11 +138,6 @@ def given_settings(
     """Only the settings that the layers name, by their full names, as they come out over `base`."""
     leaves = load_config(recipe, flags, overrides=overrides, base=base).leaves()
     return {name: leaves[name] for name in _layered(recipe, flags, overrides, []) if name in leaves}
-
-
-def _objective_defaults(values: Mapping[str, Any], given: set[str]) -> dict[str, Any]:
-    own, usual = DEFAULTS.get(str(values.get("objective")), {}), RunConfig().leaves()
-    return {n: value for n, value in own.items() if n not in given and values.get(n, usual[n]) == usual[n]}
 
 
 def _ignored(config: RunConfig, names: Iterable[str]) -> dict[str, str]:
@@ -155,9 +156,17 @@ def _layered(
     recipe: str | None, flags: Sequence[str], overrides: Mapping[str, Any] | None, mistakes: list[str]
 ) -> dict[str, Given]:
     given = _by_name(read_recipe(recipe), mistakes) if recipe is not None else {}
-    given |= _by_name(_flatten(overrides or {}), mistakes)
+    overriding = _by_name(_flatten(overrides or {}), mistakes)
     # On the command line the last of a repeated flag wins: launch scripts end in "$@" to allow that.
-    return given | _by_name(read_flags(flags, mistakes), mistakes, last_wins=True)
+    for layer in (overriding, _by_name(read_flags(flags, mistakes), mistakes, last_wins=True)):
+        given = _not_displaced(given, layer) | layer
+    return given
+
+
+def _not_displaced(earlier: Mapping[str, T], later: Mapping[str, Given]) -> dict[str, T]:
+    """A length in samples takes the place of an earlier layer's in steps or epochs, and the reverse."""
+    displaced = {name for setting in later for name in _OTHER_LENGTHS.get(setting, ())}
+    return {name: value for name, value in earlier.items() if name not in displaced}
 
 
 def _flatten(settings: Mapping[str, Any]) -> Iterator[Given]:

@@ -1,13 +1,41 @@
-"""Whether the verifiers, tools and files that settings name exist. Uses no network, and no user's code."""
+"""Whether the verifiers, templates, tools and files that settings name exist. It runs no user's code."""
 
+import difflib
 import os
 
+from grpo_core.config.data import DataConfig
+from grpo_core.config.rewards import RewardConfig
 from grpo_core.config.run_config import RunConfig
+from grpo_core.data.named_templates import NAMED_TEMPLATES
 from grpo_core.envs.catalogue import BUILT_IN
 from grpo_core.rewards.reference import RewardReference
 
 
-def verifier_problems(config: RunConfig) -> list[str]:
+def unknown_names(config: RunConfig) -> list[str]:
+    return _verifier_problems(config) + _template_problems(config.data)
+
+
+def own_reward_verifiers(rewards: RewardConfig) -> frozenset[str] | None:
+    """The `verifiers` of `map_row`: their names if the user's own function gives a reward, and else None."""
+    from grpo_core.rewards.verifiers.catalogue import VERIFIERS
+
+    return frozenset(VERIFIERS) if any(rewards.reward_weights or rewards.reward_functions) else None
+
+
+def _template_problems(data: DataConfig) -> list[str]:
+    name = data.chat_template_name
+    if not name or name in NAMED_TEMPLATES or data.template_file:
+        return []
+    close = difflib.get_close_matches(name[:100].lower(), NAMED_TEMPLATES, n=1)
+    hint = f"; did you mean {close[0]}?" if close else "."
+    return [
+        f"--chat_template_name: no template is named {name[:100]}{hint} Leave it out for the tokenizer's own, "
+        f"or give a Jinja file or one of {', '.join(sorted(NAMED_TEMPLATES))}. A run that has already begun "
+        "with that name goes on with `grpo resume`."
+    ]
+
+
+def _verifier_problems(config: RunConfig) -> list[str]:
     """A line for each name that is not a verifier's."""
     rewards, verifier = config.rewards, config.data.verifier
     named = [("remap_verifier", name) for name in rewards.remap.values()]

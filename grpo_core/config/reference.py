@@ -11,7 +11,7 @@ from grpo_core.config.leaves import Leaf, all_leaves
 from grpo_core.config.open_instruct import FOREIGN_FLAGS
 from grpo_core.config.recipe_yaml import MAX_BYTES, MAX_DEPTH
 from grpo_core.config.run_config import NOT_LEARNING, RunConfig
-from grpo_core.config.supervised import DEFAULTS, takes
+from grpo_core.config.supervised import takes
 
 _TYPE_NAMES = {bool: "true|false", int: "INT", float: "NUMBER", str: "TEXT", dict: "KEY=VALUE ..."}
 _BOUNDS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
@@ -68,13 +68,13 @@ UTF-16, at most {MAX_BYTES // 1024} KiB with its aliases written out, and nested
 def flags_help(sections: Sequence[str] | None = None, objective: str | None = None) -> str:
     """The flags of some sections of `RunConfig`, or of all, as plain text."""
     lines = []
+    own = RunConfig().with_leaves({"objective": objective}).objective_defaults() if objective else {}
     for name, summary, leaves in _sections(sections):
         if objective:
             leaves = [x for x in leaves if takes(objective, name, x.name) and x.name != "objective"]
         lines += ["", f"{name}: {summary}"] if leaves else []
         for leaf in leaves:
-            own = DEFAULTS[objective or "grpo"].get(leaf.name)
-            lines.append(f"  --{leaf.name} {_accepts(leaf)}  [{_default(leaf) if own is None else own}]")
+            lines.append(f"  --{leaf.name} {_accepts(leaf)}  [{own.get(leaf.name, _default(leaf))}]")
             lines += textwrap.wrap(_help(leaf), 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines[1:])
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from grpo_core.config import defaults
 from grpo_core.config.algorithm import (
     EvaluationConfig,
     FilterConfig,
@@ -22,9 +24,10 @@ from grpo_core.config.paths import portable_paths
 from grpo_core.config.recovery import CheckpointConfig, ClusterConfig
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.config.section import Section
-from grpo_core.config.supervised import SupervisedConfig
+from grpo_core.config.supervised import SupervisedConfig, takes
 from grpo_core.config.tools import ToolConfig
 from grpo_core.config.tracking import TrackingConfig
+from grpo_core.redaction import in_strings
 
 _SECTIONS_THAT_AFFECT_LEARNING = (
     "model",
@@ -60,23 +63,23 @@ _PATHS = (
 class RunSection(Section):
     """The run's name, place and length."""
 
-    exp_name: str = Field("grpo", max_length=150)
-    """The start of the default `run_name`."""
+    exp_name: str | None = Field(None, max_length=150)
+    """The start of the default `run_name`. Unset: the objective, such as `grpo` or `sft`."""
     run_name: str | None = Field(None, max_length=200)
     """The run's folder in `output_dir`. Unset: `exp_name`, the seed and a hash of the learning settings."""
     output_dir: str = Field("output", min_length=1)
     """A path or any fsspec URL."""
     seed: int = Field(42, ge=0, lt=2**31)
     """Seeds the order of prompts and the sampling."""
-    total_episodes: int = Field(100_000, ge=1)
-    """Samples to train on. Divided by the samples in a step, it gives the number of steps."""
+    total_episodes: int | None = Field(None, ge=1)
+    """Samples to train on. With no length given: one pass over the data or 200 steps, if that is more."""
 
     @field_validator("exp_name", "run_name")
     @classmethod
     def _names_a_folder(cls, name: str | None) -> str | None:
         name = name and unicodedata.normalize("NFC", name)  # macOS writes an accent as a second character
-        if name is not None and not re.fullmatch(r"\w[\w.+=@, -]*", name):
-            raise ValueError("should be a folder name: a letter or digit, then also spaces or any of _.+=@,-")
+        if name is not None and not re.fullmatch(r"[\w(][\w.+=@,()'&!~ -]*", name):
+            raise ValueError("should be a folder name: a letter or digit, then also spaces or any of _.+=@,()'&!~-")
         return name
 
 
@@ -117,18 +120,25 @@ class RunConfig(Section):
     def sections(cls) -> dict[str, type[Section]]:
         return {name: field.annotation for name, field in cls.model_fields.items()}  # type: ignore[misc]
 
+    @classmethod
+    def section_of(cls, leaf: str) -> str:
+        """An unknown name goes to `run`, which refuses it."""
+        return next((name for name, section in cls.sections().items() if leaf in section.model_fields), "run")
+
     def leaves(self) -> dict[str, Any]:
         """Every setting by its flag name, as JSON values."""
         return {k: v for section in self.model_dump(mode="json").values() for k, v in section.items()}
 
+    def chosen(self) -> dict[str, Any]:
+        """Those of `leaves` that someone gave, even if at their default."""
+        names = {name for _, section in self for name in section.model_fields_set}
+        return {name: value for name, value in self.leaves().items() if name in names}
+
     def with_leaves(self, leaves: Mapping[str, Any]) -> Self:
         """A validated copy with some settings, given by flag name, replaced."""
-        section_of = {
-            leaf: name for name, section in self.sections().items() for leaf in section.model_fields
-        }
-        nested = self.model_dump(exclude_unset=True)  # what nobody chose is left to the objective's defaults
+        nested = self.model_dump(exclude_unset=True)
         for leaf, value in leaves.items():
-            nested.setdefault(section_of.get(leaf, "run"), {})[leaf] = value
+            nested.setdefault(self.section_of(leaf), {})[leaf] = value
         return self.model_validate(nested)
 
     @property
@@ -151,12 +161,35 @@ class RunConfig(Section):
     @property
     def keeps_reference(self) -> bool:
         """In memory. DPO needs the reference only once, before it trains."""
-        return self.is_grpo and self.loss.load_ref_policy
+        loss = self.loss
+        is_needed = bool(loss.beta or loss.ref_policy_update_freq or loss.custom_loss)
+        return self.is_grpo and (is_needed if loss.load_ref_policy is None else loss.load_ref_policy)
+
+    @property
+    def exp_name(self) -> str:
+        return self.run.exp_name or self.objective
+
+    @property
+    def beta(self) -> float:
+        if self.loss.beta is not None:
+            return self.loss.beta
+        return defaults.DPO_BETA if self.objective == "dpo" else 0.0
+
+    def objective_defaults(self) -> dict[str, Any]:
+        """The settings whose default depends on the objective, as they come out. Only those that it takes."""
+        values = {
+            "exp_name": self.exp_name,
+            "learning_rate": self.optimizer.peak_rate(self.objective),
+            "beta": self.beta,
+            "examples_per_step": self.samples_per_step,
+        }
+        return {k: v for k, v in values.items() if takes(self.objective, self.section_of(k), k)}
 
     @property
     def samples_per_step(self) -> int:
         if not self.is_grpo:
-            return self.supervised.examples_per_step
+            usual = defaults.DISTILLED_PER_STEP if self.objective == "distill" else defaults.EXAMPLES_PER_STEP
+            return self.supervised.examples_per_step or usual
         return self.sampling.num_unique_prompts_rollout * self.sampling.num_samples_per_prompt_rollout
 
     @property
@@ -170,26 +203,41 @@ class RunConfig(Section):
 
     @property
     def num_training_steps(self) -> int:
-        """Except in GRPO, the run sets `total_episodes` itself, once it has counted its examples."""
+        """A run sets `total_episodes` once it has counted its data. Until then this is an estimate."""
+        if self.run.total_episodes is None:
+            return self.supervised.max_train_steps or defaults.LEAST_STEPS
         return self.run.total_episodes // self.samples_per_step
 
     @property
+    def prompt_length(self) -> int:
+        """Like the other limits below, an estimate if unset, until the run has read its model and data."""
+        return self.data.max_prompt_token_length or defaults.ASSUMED_PROMPT_LENGTH
+
+    @property
+    def response_length(self) -> int:
+        return self.sampling.response_length or defaults.RESPONSE_LENGTH
+
+    @property
+    def seq_length(self) -> int:
+        return self.supervised.max_seq_length or defaults.ASSUMED_SEQ_LENGTH
+
+    @property
     def eval_response_length(self) -> int:
-        return self.evaluation.eval_response_length or self.sampling.response_length
+        return self.evaluation.eval_response_length or self.response_length
 
     @property
     def max_sample_length(self) -> int:
         """The most tokens in a training sample, prompt included, or in both sides of a pair."""
         if not self.is_grpo:
-            return self.supervised.max_seq_length * (2 if self.objective == "dpo" else 1)
-        return self.data.max_prompt_token_length + self.sampling.response_length
+            return self.seq_length * (2 if self.objective == "dpo" else 1)
+        return self.prompt_length + self.response_length
 
     @property
     def max_request_length(self) -> int:
         """The most positions that the model is asked for, in training and evaluation."""
         if not self.is_grpo:  # vLLM reads a text only by adding a token to it
-            return self.supervised.max_seq_length + (self.objective == "distill")
-        return max(self.max_sample_length, self.data.max_prompt_token_length + self.eval_response_length)
+            return self.seq_length + (self.objective == "distill")
+        return max(self.max_sample_length, self.prompt_length + self.eval_response_length)
 
     def micro_batch_tokens(self, on_gpu: bool) -> int:
         """Tokens in one forward pass of one learner."""
@@ -211,10 +259,15 @@ class RunConfig(Section):
         """The settings that affect learning, less defaults: one added by a later release renames no run."""
         learning = [getattr(self, section) for section in _SECTIONS_THAT_AFFECT_LEARNING]
         chosen = {k: v for s in learning for k, v in s.model_dump(mode="json", exclude_defaults=True).items()}
+        chosen |= {k: v for k, v in self.objective_defaults().items() if k != "exp_name"}
         chosen = {
             k: portable_paths(v) if k in _PATHS else v for k, v in chosen.items() if k not in NOT_LEARNING
         }
         return {**chosen, "total_episodes": self.run.total_episodes}
+
+    def learning_identity(self) -> dict[str, Any]:
+        """What a default name hashes. A link that was signed anew gives the same."""
+        return {**in_strings(self.learning_settings()), "defaults": defaults.EDITION}
 
     @property
     def run_url(self) -> str:
@@ -223,10 +276,11 @@ class RunConfig(Section):
     @property
     def name(self) -> str:
         """The same command gets the same name, and so resumes; a sweep gets distinct ones."""
-        if self.run.run_name:
-            return self.run.run_name
-        digest = hashlib.sha256(json.dumps(self.learning_settings(), sort_keys=True).encode()).hexdigest()
-        return f"{self.run.exp_name}__{self.run.seed}__{digest[:8]}"
+        return self.run.run_name or self.name_for(self.learning_identity())
+
+    def name_for(self, identity: Mapping[str, Any]) -> str:
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        return f"{self.exp_name}__{self.run.seed}__{digest[:8]}"
 
     def conflicts(self) -> list[str]:
         """Disagreements between sections. Each names every setting that it depends on."""
@@ -238,10 +292,11 @@ class RunConfig(Section):
             problems.append(f"total_episodes must be at least one step's samples, {step}")
         if self.optimizer.num_mini_batches > self.samples_per_step:
             problems.append(f"num_mini_batches must be at most one step's samples, {step}")
-        if (self.learners.pack_length or self.max_sample_length) < self.max_sample_length:
+        # A limit that is unset is made to fit.
+        least = (self.data.max_prompt_token_length or 1) + (self.sampling.response_length or 1)
+        if (self.learners.pack_length or least) < least:
             problems.append(
-                f"pack_length must be at least max_prompt_token_length + response_length "
-                f"({self.max_sample_length}), or unset"
+                f"pack_length must be at least max_prompt_token_length + response_length ({least}), or unset"
             )
         if self.tools.tools:
             problems += self.tool_conflicts()
@@ -256,12 +311,12 @@ class RunConfig(Section):
 
     def _supervised_conflicts(self) -> list[str]:
         options, problems = self.supervised, []
-        if (self.learners.pack_length or self.max_sample_length) < self.max_sample_length:
+        if options.max_seq_length and (self.learners.pack_length or math.inf) < self.max_sample_length:
             times = "twice " * (self.objective == "dpo")
             problems.append(
                 f"pack_length must be at least {times}max_seq_length ({self.max_sample_length}), or unset"
             )
-        if self.objective == "dpo" and not self.loss.beta:
+        if self.objective == "dpo" and not self.beta:
             problems.append("beta must be above 0 in DPO, or the loss is constant")
         if options.loss_type != "simpo" and options.gamma_beta_ratio != SupervisedConfig().gamma_beta_ratio:
             problems.append("gamma_beta_ratio needs loss_type simpo")

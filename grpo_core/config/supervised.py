@@ -1,6 +1,6 @@
 """Settings for training on given conversations, and which settings each objective takes."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -14,14 +14,14 @@ class SupervisedConfig(Section):
 
     objective: Objective = "grpo"
     """What the run does. `grpo sft`, `grpo dpo` and `grpo distill` set it."""
-    max_seq_length: int = Field(2048, ge=2)
-    """The most tokens in a conversation. A longer one is cut at its end; a longer DPO pair is dropped."""
-    examples_per_step: int = Field(32, ge=1)
-    """Conversations, or pairs, in a step, over all learners. For `grpo distill` the default is 256."""
-    num_train_epochs: int = Field(1, ge=1)
-    """Passes over the data."""
+    max_seq_length: int | None = Field(None, ge=2)
+    """Longer conversations are cut at their end, and longer pairs dropped. Unset: the longest that fits."""
+    examples_per_step: int | None = Field(None, ge=1)
+    """Conversations, or pairs, in a step, over all learners. Unset: 32, and for `grpo distill` 256."""
+    num_train_epochs: int | None = Field(None, ge=1)
+    """Passes over the data, in GRPO too. Unset: 1 in SFT and DPO."""
     max_train_steps: int | None = Field(None, ge=1)
-    """Stop after this many steps, if the epochs would take more."""
+    """Stop after this many steps, in GRPO too, unless the epochs end sooner."""
     loss_type: Literal["dpo", "dpo_norm", "simpo", "wpo"] = "dpo_norm"
     """The preference loss."""
     gamma_beta_ratio: float = Field(0.3, ge=0)
@@ -36,13 +36,6 @@ class SupervisedConfig(Section):
         return self.objective == "dpo" and self.loss_type != "simpo"
 
 
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "grpo": {},
-    "sft": {"exp_name": "sft"},
-    "dpo": {"exp_name": "dpo", "beta": 5.0, "learning_rate": 5e-7},
-    "distill": {"exp_name": "distill", "examples_per_step": 256},
-}
-
 # Sections and single settings. A setting with a minus is an exception to its section.
 _ALL_READ = """run -total_episodes model data -ground_truths_key -verifier -max_prompt_token_length cluster
     objective max_seq_length examples_per_step max_train_steps"""
@@ -50,7 +43,7 @@ _BOTH_TRAIN = """optimizer -num_mini_batches -num_epochs num_train_epochs local_
     checkpoints learners tracking -save_traces -rollouts_save_path"""
 _TAKEN = {
     "grpo": """run model data -completion_key rewards tools sampling filters loss optimizer evaluation
-        checkpoints learners engines cluster tracking objective""",
+        checkpoints learners engines cluster tracking objective num_train_epochs max_train_steps""",
     "sft": f"{_ALL_READ} {_BOTH_TRAIN} -share_prompts distill_weight",
     "dpo": f"{_ALL_READ} {_BOTH_TRAIN} -sft_messages_key -completion_key loss_type beta gamma_beta_ratio",
     "distill": f"""{_ALL_READ} distill_top_k engines -single_gpu_mode -weight_transport alert_block
@@ -60,7 +53,6 @@ _TAKEN = {
 _INSTEAD = {
     "total_episodes": "num_train_epochs",
     "num_epochs": "num_train_epochs",
-    "max_train_steps": "total_episodes",
     "max_steps": "max_train_steps",
     "num_unique_prompts_rollout": "examples_per_step",
     "max_prompt_token_length": "max_seq_length",

@@ -23,8 +23,8 @@ class ToolConfig(Section):
     """One per tool: the name by which the model calls it and rows choose it. Unset, each keeps its own."""
     tool_configs: list[dict[str, JsonValue]] = Field(default_factory=list)
     """One JSON object of options per tool. Any may hold a `pool_size` for that tool alone."""
-    tool_parser_type: ParserName = "legacy"
-    """The form in which the model writes calls. None of them needs vLLM."""
+    tool_parser_type: ParserName | None = None
+    """The form in which the model writes calls. Unset: the chat template's own, or else `legacy`."""
     max_steps: int = Field(5, ge=1)
     """An episode ends after this many calls. A turn that a text environment answers counts as one."""
     per_turn_max_tokens: int | None = Field(None, ge=1)

@@ -31,7 +31,7 @@ def find_column(row: Row, what: str, setting: str, *names: str) -> str:
     if not present:
         raise ValueError(
             f"it has no {what}: looked for {' or '.join(map(repr, names))} among the columns "
-            f"{', '.join(map(repr, row.values))[:300]}. Name the column with --{setting}"
+            f"{', '.join(map(repr, row.values))[:300]}. Name the column with --{setting}, or delete any title above the header"
         )
     return next((column for column in present if not is_blank(row.values[column])), present[0])
 
@@ -43,11 +43,22 @@ def list_from_text(value: Any, column: str) -> Any:
     try:
         return from_json(value)
     except ValueError as error:
-        problem = f"{column!r} starts like a list but is not valid JSON: {error}"
+        problem = f"{column!r} starts like a list or an object but is not valid JSON: {error}"
     try:
         return ast.literal_eval(value.strip()[:_MAX_LITERAL_CHARS])
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         raise ValueError(problem) from None
+
+
+def object_from_text(value: Any, column: str) -> dict[str, Any]:
+    """As `list_from_text`, for a cell that must hold one object. A blank cell gives an empty one."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = list_from_text(f"[{value}]", column)[0]
+    if is_blank(value):
+        return {}
+    if not isinstance(value, dict):
+        raise ValueError(f"{column!r} must hold a JSON object, not {as_json(value)[:80]}")
+    return value
 
 
 def is_blank(value: Any) -> bool:
@@ -64,7 +75,7 @@ def as_text(value: Any) -> str:
     if is_blank(value):
         return ""
     if isinstance(value, float | Decimal):
-        # A spreadsheet or pandas turns 18 into 18.0, which `gsm8k` would never match.
+        # A spreadsheet or pandas turns 18 into 18.0.
         digits = f"{Decimal(str(value)):f}"
         return digits.rstrip("0").removesuffix(".") if "." in digits else digits
     return as_json(value) if isinstance(value, list | dict | bool) else str(value)

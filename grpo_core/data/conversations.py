@@ -2,7 +2,7 @@
 
 from grpo_core.config.data import DataConfig
 from grpo_core.data.cells import as_text, find_column, is_blank, list_from_text
-from grpo_core.data.messages import PROMPT_COLUMNS, Message, cell_messages, row_messages, without_nulls
+from grpo_core.data.messages import PROMPT_COLUMNS, Message, cell_messages, check_question_is_asked, row_messages, with_system_column, without_nulls
 from grpo_core.data.names import fold_name
 from grpo_core.data.readers import Row
 from grpo_core.envs.interface import Schema
@@ -14,7 +14,7 @@ _PAIR_PROMPT_COLUMNS = ("prompt", "question", "problem", "messages")
 
 def demonstration(row: Row, config: DataConfig) -> list[Message]:
     """A whole conversation in one column, or a prompt in one and its answer in another."""
-    messages = _with_system(row, _instruction(row, config) or row_messages(row, config))
+    messages = with_system_column(row, _instruction(row, config) or row_messages(row, config))
     names = (config.completion_key,) if config.completion_key else _ANSWER_COLUMNS
     if not any(message["role"] != "system" for message in messages):
         return []
@@ -43,7 +43,7 @@ def preference(row: Row, config: DataConfig) -> list[list[Message]]:
             raise ValueError(f"DPO needs the columns 'chosen' and 'rejected', but it has {columns}")
         side = cell_messages(row, column, "assistant")
         sides.append(_pair_prompt(row, config) + side if side and side[0]["role"] == "assistant" else side)
-    return [_checked(_with_system(row, side)) for side in sides]
+    return [_checked(with_system_column(row, side)) for side in sides]
 
 
 def tool_schemas(row: Row) -> list[Schema]:
@@ -56,7 +56,9 @@ def tool_schemas(row: Row) -> list[Schema]:
 
 def _pair_prompt(row: Row, config: DataConfig) -> list[Message]:
     names = (config.prompt_key,) if config.prompt_key else _PAIR_PROMPT_COLUMNS
-    messages = cell_messages(row, find_column(row, "prompt", "prompt_key", *names), "user")
+    column = find_column(row, "prompt", "prompt_key", *names)
+    messages = cell_messages(row, column, "user")
+    check_question_is_asked(row, config, column, messages)
     return messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
 
 
@@ -67,13 +69,6 @@ def _instruction(row: Row, config: DataConfig) -> list[Message]:
         return []
     parts = [as_text(part) for name in ("instruction", "input") if not is_blank(part := row.get(name))]
     return [{"role": "user" if parts else "system", "content": "\n\n".join(parts)}]
-
-
-def _with_system(row: Row, messages: list[Message]) -> list[Message]:
-    system = row.get("system") or row.get("system_prompt")
-    if is_blank(system) or not messages or messages[0]["role"] == "system":
-        return messages
-    return [{"role": "system", "content": as_text(system)}, *messages]
 
 
 def _checked(messages: list[Message]) -> list[Message]:

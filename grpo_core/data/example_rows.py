@@ -1,14 +1,15 @@
 """From a source's rows to the tokens that SFT, DPO and distillation train on, and the rules for odd ones."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from grpo_core.config import RunConfig
 from grpo_core.data.cells import as_json, row_id
 from grpo_core.data.conversations import demonstration, preference, tool_schemas
-from grpo_core.data.messages import Message, with_system_prompt
+from grpo_core.data.messages import Message, check_text_only, with_system_prompt
+from grpo_core.data.rendering import Renderer, with_row_kwargs
 from grpo_core.data.readers import Row
 from grpo_core.data.spans import AnswerFinder, Marked, Tokens
 from grpo_core.data.teacher_run import Teaching
@@ -19,57 +20,78 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Record = dict[str, Any]
-Outcome = tuple[str, list[Record]]
-"""A row's fate, and if it is kept its records: the columns of `example_set.SCHEMA`, or `teacher` for two."""
+Fate = tuple[str, list[Record]]
+"""What became of a row, and if it is kept its records: `example_set.SCHEMA`'s columns, or `teacher` for two."""
 
 # Few tokens are this long. It keeps a giant cell from taking gigabytes to tokenise, only to be cut.
 _MAX_CHARS_PER_TOKEN = 64
 
 
+class Outcome(NamedTuple):
+    fate: str
+    records: list[Record]
+    place: str
+    notes: set[str]
+    """Keys of `notes.NOTES`."""
+
+
 class ExampleMaker:
-    def __init__(self, config: RunConfig, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self._config, self._limit = config, config.supervised.max_seq_length
+    def __init__(self, config: RunConfig, tokenizer: "PreTrainedTokenizerBase", limit: int) -> None:
+        """A conversation of more than `limit` tokens is cut only if `max_seq_length` asks for that."""
+        self._config, self._limit = config, limit
+        self._renderer = Renderer(tokenizer, config.data)
         self._finder, self._vocabulary = AnswerFinder(tokenizer, config.data), len(tokenizer)
         self.system_prompt = read_system_prompt(config.data)
 
     def make(self, rows: Sequence[Row]) -> list[Outcome]:
         read = [self._read(row) for row in rows]
-        tokens = iter(self._finder.tokenise([side for _, sides in read for side in sides]))
+        tokens = iter(self._finder.tokenise([side for _, sides, _ in read for side in sides]))
         outcomes = []
-        for row, (shared, sides) in zip(rows, read, strict=True):
+        for row, (shared, sides, notes) in zip(rows, read, strict=True):
             own = [next(tokens) for _ in sides]
             fate, records = self._pair(*own) if len(own) == 2 else self._single(own[0], row)
             if fate == "whole":
                 fate = next((side.doubt for side in sides if side.doubt), fate)
-            outcomes.append((fate, [record | shared for record in records]))
+            outcomes.append(Outcome(fate, [record | shared for record in records], row.place, notes))
         return outcomes
 
-    def _read(self, row: Row) -> tuple[Record, list[Marked]]:
+    def _read(self, row: Row) -> tuple[Record, list[Marked], set[str]]:
         data, is_pair = self._config.data, self._config.objective == "dpo"
         try:
+            check_text_only(row)
             sides, tools = preference(row, data) if is_pair else [demonstration(row, data)], tool_schemas(row)
             sides = [with_system_prompt(side, self.system_prompt) for side in sides]
             first_turn = _first_difference(*sides) if is_pair else 0
             if is_pair and _differ_in_prompt(sides, first_turn):
                 first_turn = max(map(len, sides))  # which leaves nothing to train on
-            # To stop at once is a real answer to reject.
-            marked = [
-                self._finder.mark(side, tools, first_turn, index == 1) for index, side in enumerate(sides)
-            ]
+            own = with_row_kwargs(data, row)
+            finder, notes = self._finder.with_config(own), set[str]() if own is data else {"template_kwargs"}
+            marked = []
+            for index, side in enumerate(sides):
+                if first_turn < len(side) and (prompt := self._renderer.already_templated(side[:-1])):
+                    marked.append(finder.mark_after(prompt, side[-1]))
+                    notes.add("templated")
+                    continue
+                turns, more = self._renderer.fitted(side)
+                notes |= more
+                # To stop at once is a real answer to reject.
+                marked.append(finder.mark(turns, tools, first_turn + len(turns) - len(side), index == 1))
             teaching = row.get("teaching")
             shared = {"prompt_id": teaching.prompt_id if isinstance(teaching, Teaching) else row_id(row)}
         except ValueError as error:
             raise InputError(f"{row.where}: {error}") from error
         if self._config.objective == "distill":  # for the student, whose template may be another
-            shared["columns"] = as_json({"messages": sides[0], "tools": tools})
+            kwargs = {} if own is data else {"chat_template_kwargs": row.get("chat_template_kwargs")}
+            shared["columns"] = as_json({"messages": sides[0], "tools": tools} | kwargs)
         most = (self._limit + 1) * _MAX_CHARS_PER_TOKEN
-        return shared, [side._replace(text=side.text[:most]) for side in marked]
+        return shared, [side._replace(text=side.text[:most]) for side in marked], notes
 
-    def _single(self, tokens: Tokens, row: Row) -> Outcome:
+    def _single(self, tokens: Tokens, row: Row) -> Fate:
         if not tokens.is_target_S.any() and len(tokens.ids_S) <= self._limit:
             return "no_answer", []
         targets = np.flatnonzero(tokens.is_target_S[: self._limit])
-        if not len(targets):
+        may_be_cut = self._config.supervised.max_seq_length or len(tokens.ids_S) <= self._limit
+        if not (len(targets) and may_be_cut):
             return "too_long", []
         taught = {}
         if isinstance(teaching := row.get("teaching"), Teaching):
@@ -78,7 +100,7 @@ class ExampleMaker:
         record = _record(tokens, targets[0], targets[-1] + 1, 0) | taught
         return "whole" if record["finish_reason"] == "stop" else "cut", [record]
 
-    def _pair(self, chosen: Tokens, rejected: Tokens) -> Outcome:
+    def _pair(self, chosen: Tokens, rejected: Tokens) -> Fate:
         sides = (chosen, rejected)
         if max(len(side.ids_S) for side in sides) > self._limit:
             return "too_long", []

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from grpo_core.data.joined import Joined
 
@@ -46,6 +47,13 @@ class CachedExamples:
         is_kept = np.isin(fates, ["whole", "cut", "off_cue", "no_reasoning"])
         self.fates: dict[str, int] = Counter(fates[taken].tolist())
         """How many of the mixture's rows are `whole`, kept with a flaw, or dropped for some reason."""
+        self.places: dict[str, list[str]] = {}
+        """Of the rows that are not `whole`, by fate."""
+        for fate, place in (pair for note in notes for pair in note["places"]):
+            self.places.setdefault(fate, []).append(place)
+        self.notes = dict(sum((Counter(note["notes"]) for note in notes), Counter[str]()))
+        self.longest: int = max((note["longest"] for note in notes), default=0)
+        self._keys = np.array([key for note in notes for key in note["keys"]], np.int64)
         self._order = (is_kept.cumsum() - 1)[taken[is_kept[taken]]]
         self._rows = pa.concat_tables([SCHEMA.empty_table(), *parts]).replace_schema_metadata()
         self._sides = len(self._rows) // max(int(is_kept.sum()), 1)
@@ -62,6 +70,9 @@ class CachedExamples:
 
     def __getitem__(self, position: int) -> pa.Table:
         return self._rows.slice(self._order[position] * self._sides, self._sides)
+
+    def keys(self) -> NDArray[np.int64]:
+        return self._keys[self._order]
 
 
 class ExampleSet(Joined[pa.Table]):

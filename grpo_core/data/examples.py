@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import logging
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -14,7 +15,9 @@ import pyarrow.compute as pc
 
 from grpo_core.config import RunConfig
 from grpo_core.data.cache import UNREADABLE, cached, tokenizer_digest, whole_file
-from grpo_core.data.example_rows import ExampleMaker, Outcome
+from grpo_core.data.example_rows import ExampleMaker, Outcome, Record
+from grpo_core.data.joined import task_key
+from grpo_core.data.notes import check_share, named_rows, note_clauses
 from grpo_core.data.example_set import (
     CHOSEN_FILE,
     ROWS_PER_PART,
@@ -37,8 +40,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("grpo")
 
 _FATES = {
-    "cut": "cut {count:,} to max_seq_length ({limit})",
-    "too_long": "dropped {count:,} that max_seq_length ({limit}) is too short for",
+    "cut": "cut the answer of {count:,} short, at {limit}",
+    "too_long": "dropped {count:,} that {limit} is too short for",
     "no_answer": "dropped {count:,} with no assistant text to a prompt",
     "off_cue": "in {count:,}, the answer does not follow the cue that the template gives a model to answer",
     "no_reasoning": "in {count:,}, the template leaves out reasoning_content",
@@ -47,26 +50,40 @@ _FATES = {
 
 
 def load_examples(
-    config: RunConfig, tokenizer: "PreTrainedTokenizerBase", split: Literal["train", "eval"]
+    config: RunConfig, tokenizer: "PreTrainedTokenizerBase", split: Literal["train", "eval"], room: int = 2**20
 ) -> ExampleSet:
-    """The training or held-out mixture, with the configured template put on `tokenizer`."""
-    data, limit = config.data, config.supervised.max_seq_length
+    """The training or held-out mixture, with the configured template put on `tokenizer`.
+
+    `room` stands in for an unset `max_seq_length`.
+    """
+    data, given = config.data, config.supervised.max_seq_length
+    limit = f"max_seq_length ({given})" if given else f"the model's context ({room})"
     if not (sources := data.sources(split)):
         return ExampleSet()
     apply_template_settings(tokenizer, data)
     for warning in template_warnings(tokenizer, data) if split == "train" else ():
         logger.warning(warning)
-    maker = ExampleMaker(config, tokenizer)
+    maker = ExampleMaker(config, tokenizer, given or room)
     columns = data.model_dump(include={"sft_messages_key", "prompt_key", "completion_key", "template_kwargs"})
-    settings = [config.objective, limit, tokenizer_digest(tokenizer), maker.system_prompt, columns]
+    settings = [config.objective, given, given or room, tokenizer_digest(tokenizer), maker.system_prompt, columns]
 
     parts, reports, is_taught = [], [], False
     # All are opened first, so that a wrong name is reported before minutes of tokenising.
     for source, table, has_teacher in [(source, *_open(source, config)) for source in sources]:
         key = [table.digest, source.split, source.amount, settings]
         parts.append(part := cached(key, CachedExamples, partial(_write_parts, source, table, maker)))
-        odd = [text.format(count=n, limit=limit) for fate, text in _FATES.items() if (n := part.fates[fate])]
-        reports.append("; ".join([f"{table.label}: {len(part):,} example(s)", *odd]) + ".")
+        rows = {fate: named_rows(places, len(places)) for fate, places in part.places.items()}
+        if not given and (count := part.fates["too_long"]):
+            fault = f"are longer than {limit}: {rows['too_long']}."
+            advice = f"Give --max_seq_length {room} to cut such conversations, and drop such pairs."
+            check_share(table.label, count, sum(part.fates.values()), fault, advice)
+        odd = [
+            f"{text.format(count=count, limit=limit)} ({rows[fate]})"
+            for fate, text in _FATES.items()
+            if (count := part.fates[fate])
+        ]
+        clauses = [f"{table.label}: {len(part):,} example(s)", *note_clauses(part.notes), *odd]
+        reports.append("; ".join(clauses) + ".")
         logger.log(logging.WARNING if odd else logging.INFO, reports[-1])
         is_taught |= has_teacher
     if not (examples := ExampleSet(parts)):
@@ -97,14 +114,26 @@ def _write_parts(source: Source, table: Table, maker: ExampleMaker, folder: Path
 
 
 def _write_part(path: Path, outcomes: list[Outcome]) -> None:
-    records = [record for _, own in outcomes for record in own]
+    records = [record for outcome in outcomes for record in outcome.records]
     taught = teacher_columns([record.get("teacher") for record in records])
     table = with_columns(pa.Table.from_pylist(records, SCHEMA), taught)
     digest = hashlib.sha256()
     for name in ("prompt_tokens", "response_tokens", "loss_mask", "teacher_tokens", "teacher_logprobs"):
         digest.update(pc.list_value_length(table[name]).fill_null(0).to_numpy().tobytes())
         digest.update(pc.list_flatten(table[name], recursive=True).to_numpy().tobytes())
-    notes = {"fates": [fate for fate, _ in outcomes], "digest": digest.hexdigest()}
+    kept = [[_tokens_of(record) for record in one.records] for one in outcomes if one.records]
+    notes = {
+        "fates": [one.fate for one in outcomes],
+        "places": [(one.fate, one.place) for one in outcomes if one.fate != "whole"],
+        "notes": Counter(note for one in outcomes for note in sorted(one.notes)),
+        "keys": [task_key(b"".join(side.tobytes() for side in sides)) for sides in kept],
+        "longest": max((len(side) for sides in kept for side in sides), default=0),
+        "digest": digest.hexdigest(),
+    }
     schema = SCHEMA.with_metadata({"notes": json.dumps(notes)})
     with whole_file(path) as file, pa.ipc.new_file(file, schema) as writer:
         writer.write_table(table)
+
+
+def _tokens_of(record: Record) -> np.ndarray:
+    return np.concatenate([record["prompt_tokens"], record["response_tokens"]])

@@ -15,23 +15,72 @@ Message = dict[str, Any]
 PROMPT_COLUMNS = ("messages", "prompt", "question", "problem")
 _ROLES = {"system", "developer", "user", "assistant", "tool", "environment", "function", "ipython"}
 _CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\]\s*""", re.DOTALL | re.IGNORECASE)
+_MEDIA_NAME = re.compile(r"(input|decoded)?(image|img|picture|photo|video|audio)s?(urls?|paths?|files?|\d)?")
+_MEDIA_TEXT = re.compile(
+    r"^(data:|https?://|[\w+/]{200})|\.(png|jpe?g|gif|webp|bmp|tiff?|svg|mp4|webm|mov|wav|mp3|flac|ogg)\b",
+    re.IGNORECASE,
+)
 
 
 def prompt_messages(row: Row, config: DataConfig) -> list[Message]:
-    """A final assistant turn is the reference answer, which the policy must not see."""
-    messages = row_messages(row, config)
-    return messages[:-1] if len(messages) > 1 and messages[-1]["role"] == "assistant" else messages
+    """In `messages`, a final assistant turn is the reference answer. In any other column it is a prefill."""
+    column = _prompt_column(row, config)
+    messages = cell_messages(row, column, "user", _holds_conversations(column, config))
+    if len(messages) > 1 and messages[-1]["role"] == "assistant":
+        is_reference = _holds_conversations(column, config) or fold_name(column) == "messages"
+        if is_reference or not (messages[-1]["content"] or messages[-1].get("tool_calls")):
+            messages = messages[:-1]
+    check_question_is_asked(row, config, column, messages)
+    return messages
 
 
 def row_messages(row: Row, config: DataConfig) -> list[Message]:
+    column = _prompt_column(row, config)
+    messages = cell_messages(row, column, "user", _holds_conversations(column, config))
+    check_question_is_asked(row, config, column, messages)
+    return messages
+
+
+def check_question_is_asked(row: Row, config: DataConfig, column: str, messages: list[Message]) -> None:
+    """A `prompt` may be only the instruction that is meant to go before each `question`."""
+    if config.prompt_key or fold_name(column) != "prompt" or not messages:
+        return
+    name = row.find("question", "problem")
+    question = row.values[name] if name else None
+    if isinstance(question, str) and not question.strip().isdigit():  # a number says which one it is
+        asked = "".join("".join(message["content"].split()) for message in messages)
+        if "".join(question.split()) not in asked:
+            raise ValueError(
+                f"its {column!r} lacks the text of its {name!r}, so which should the model read? "
+                f"Choose with --prompt_key {column} or --prompt_key {name}, or join them in one column"
+            )
+
+
+def check_text_only(row: Row) -> None:
+    """A column named `image` may also name a container, so text counts only if it looks like a picture."""
+    for column, value in row.values.items():
+        if _MEDIA_NAME.fullmatch(fold_name(column)) and _is_media(value):
+            raise ValueError(f"it has an image, video or sound in {column!r}, but only text can be trained on")
+
+
+def _is_media(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(_MEDIA_TEXT.search(value[:2000].strip()))
+    if isinstance(value, list | dict):
+        return any(map(_is_media, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, int | float | None)
+
+
+def _prompt_column(row: Row, config: DataConfig) -> str:
     if config.prompt_key:
-        column = find_column(row, "prompt", "prompt_key", config.prompt_key)
-    elif config.sft_messages_key != "messages":
-        column = find_column(row, "conversation", "sft_messages_key", config.sft_messages_key)
-    else:
-        column = find_column(row, "prompt", "prompt_key", *PROMPT_COLUMNS)
-    is_list = fold_name(column) == fold_name(config.sft_messages_key)
-    return cell_messages(row, column, "user", is_list)
+        return find_column(row, "prompt", "prompt_key", config.prompt_key)
+    if config.sft_messages_key != "messages":
+        return find_column(row, "conversation", "sft_messages_key", config.sft_messages_key)
+    return find_column(row, "prompt", "prompt_key", *PROMPT_COLUMNS)
+
+
+def _holds_conversations(column: str, config: DataConfig) -> bool:
+    return fold_name(column) == fold_name(config.sft_messages_key)
 
 
 def cell_messages(row: Row, column: str, role: str, is_list: bool = False) -> list[Message]:
@@ -47,6 +96,13 @@ def cell_messages(row: Row, column: str, role: str, is_list: bool = False) -> li
     if role not in roles and (unknown := sorted(roles - _ROLES)):
         raise ValueError(f"{column!r} has no turn with the role {role!r}, but has the role {unknown[0]!r}")
     return messages
+
+
+def with_system_column(row: Row, messages: list[Message]) -> list[Message]:
+    system = row.get("system") or row.get("system_prompt")
+    if is_blank(system) or not messages or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": as_text(system)}, *messages]
 
 
 def with_system_prompt(messages: list[Message], system_prompt: str | None) -> list[Message]:
@@ -86,8 +142,13 @@ def _message(turn: Any, column: str) -> Message:
         raise ValueError(
             f"each turn in {column!r} needs a role and a content, but one is {as_json(turn)[:80]}"
         )
-    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-        content = "".join(as_text(part["text"]) for part in content)
+    parts = without_nulls(content if isinstance(content, list) else [])
+    for part in (part for part in [message, *parts] if isinstance(part, dict)):
+        names = [str(part.get("type")), *(key for key, value in part.items() if not is_blank(value))]
+        if any(_MEDIA_NAME.fullmatch(fold_name(name)) for name in names):
+            raise ValueError(f"it has an image, video or sound in {column!r}, but only text can be trained on")
+    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in parts):
+        content = "".join(as_text(part["text"]) for part in parts)
     if isinstance(content, list | dict):
         raise ValueError(f"the content of a turn in {column!r} must be text, not {as_json(content)[:80]}")
     if isinstance(calls := message.get("tool_calls"), list):

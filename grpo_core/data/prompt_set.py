@@ -2,12 +2,14 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from grpo_core.data.joined import Joined
 from grpo_core.rollouts import Prompt
@@ -22,8 +24,29 @@ SCHEMA = pa.schema(
         "columns": pa.string(),
         "setup": pa.string(),
         "place": pa.string(),
+        "key": pa.int64(),
     }
 )
+
+
+@dataclass
+class Summary:
+    """Of one source. Its counts are of distinct rows, however often the mixture takes each."""
+
+    fingerprint: str = ""
+    """Covers tokens, verifiers, ground truths, columns and order."""
+    num_rows: int = 0
+    longest: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    """By reason: `too_long`, `empty_prompt` or `empty_ground_truth`."""
+    dropped_places: dict[str, list[str]] = field(default_factory=dict)
+    """Of the first few."""
+    shortest_too_long: int | None = None
+    notes: dict[str, int] = field(default_factory=dict)
+    datasets: list[str] = field(default_factory=list)
+    tools: list[str] = field(default_factory=list)
+    unknown_tools: list[str] = field(default_factory=list)
+    needs_reward: bool = False
 
 
 class CachedSource:
@@ -31,15 +54,8 @@ class CachedSource:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        summary = json.loads((folder / SUMMARY_FILE).read_text())
-        self.fingerprint: str = summary["fingerprint"]
-        """Covers tokens, verifiers, ground truths, columns and order."""
-        self.datasets: list[str] = summary["datasets"]
-        self.dropped: dict[str, int] = summary["dropped"]
-        self.shortest_too_long: int | None = summary["shortest_too_long"]
-        self.tools: list[str] = summary["tools"]
-        self.unknown_tools: list[str] = summary["unknown_tools"]
-        self.needs_reward: bool = summary["needs_reward"]
+        self.summary = summary = Summary(**json.loads((folder / SUMMARY_FILE).read_text()))
+        self.fingerprint, self.longest, self.notes = summary.fingerprint, summary.longest, summary.notes
         self._order = np.load(folder / ORDER_FILE, mmap_mode="r")
         self._rows = pa.ipc.open_file(pa.memory_map(str(folder / ROWS_FILE))).read_all()
 
@@ -60,15 +76,23 @@ class CachedSource:
             setup=self._rows["setup"][index].as_py(),
         )
 
-    def ground_truths(self) -> Iterator[tuple[str, str, str]]:
-        """Each verifier and ground truth with its row's place, in the order of the source."""
+    def keys(self) -> NDArray[np.int64]:
+        return self._rows["key"].to_numpy()[self._order]
+
+    def takes(self, rows: Collection[int]) -> NDArray[np.bool_]:
+        """For each position, whether it has one of these rows of the cache."""
+        return np.isin(self._order, list(rows))
+
+    def ground_truths(self) -> Iterator[tuple[int, str, str, str]]:
+        """Each verifier and ground truth, after its row's index in the cache and place in the source."""
         # Read and not mapped, so that a pass over all rows leaves none of them resident.
         with pa.OSFile(str(self.folder / ROWS_FILE)) as file:
             reader = pa.ipc.open_file(file)
-            for index in range(reader.num_record_batches):
-                for row in reader.get_batch(index).select(["datasets", "ground_truths", "place"]).to_pylist():
-                    for dataset, truth in zip(row["datasets"], row["ground_truths"], strict=True):
-                        yield dataset, truth, row["place"]
+            batches = (reader.get_batch(index) for index in range(reader.num_record_batches))
+            rows = (row for b in batches for row in b.select(["datasets", "ground_truths", "place"]).to_pylist())
+            for index, row in enumerate(rows):
+                for dataset, truth in zip(row["datasets"], row["ground_truths"], strict=True):
+                    yield index, row["place"], dataset, truth
 
 
 class PromptSet(Joined[Prompt]):
@@ -76,11 +100,12 @@ class PromptSet(Joined[Prompt]):
 
     def __init__(self, sources: Sequence[CachedSource] = ()) -> None:
         super().__init__(sources)
-        self.datasets = frozenset(name for source in sources for name in source.datasets)
+        summaries = [source.summary for source in sources]
+        self.datasets = frozenset(name for one in summaries for name in one.datasets)
         """The verifiers in use, with "" if some row names none."""
-        self.tools = frozenset(name for source in sources for name in source.tools)
+        self.tools = frozenset(name for one in summaries for name in one.tools)
         """The tools and environments in use."""
-        self.needs_reward = any(source.needs_reward for source in sources)
+        self.needs_reward = any(one.needs_reward for one in summaries)
         """Whether some row has neither a verifier nor an environment that could reward it."""
-        self.dropped = dict(sum((Counter(source.dropped) for source in sources), Counter[str]()))
-        """Prompts left out of the mixture, by reason: `too_long`, `empty_prompt` or `empty_ground_truth`."""
+        self.dropped = dict(sum((Counter(one.dropped) for one in summaries), Counter[str]()))
+        """As `Summary.dropped`."""

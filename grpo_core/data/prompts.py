@@ -1,21 +1,26 @@
 """From settings to prompts: read, mix, render, tokenise, cache and check."""
 
 import logging
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+import numpy as np
+
 from grpo_core.config.data import DataConfig
 from grpo_core.data.cache import cached, tokenizer_digest
 from grpo_core.data.mixer import Source
-from grpo_core.data.prompt_set import CachedSource, PromptSet
+from grpo_core.data.prompt_set import CachedSource, PromptSet, Summary
+from grpo_core.data.columns import map_row
+from grpo_core.data.notes import MAX_NAMED_ROWS, check_share, named_rows, note_clauses
+from grpo_core.data.rendering import Renderer
 from grpo_core.data.sources import Table, open_source
 from grpo_core.data.templates import apply_template_settings, read_system_prompt, template_warnings
-from grpo_core.data.tokenising import write_source
+from grpo_core.data.tokenising import SourceWriter
 from grpo_core.envs.toolbox import Toolbox
 from grpo_core.errors import InputError
+from grpo_core.redaction import without_credentials
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -24,7 +29,6 @@ __all__ = ["PromptSet", "load_prompts"]
 
 logger = logging.getLogger("grpo")
 
-_PLAIN_NUMBER = re.compile(r"[-+]?([0-9]*\.)?[0-9]+")
 # These enter the cache's key by the content that they name, so moving a file costs nothing.
 _KEYED_BY_CONTENT = {
     "dataset_mixer_list",
@@ -43,11 +47,17 @@ def load_prompts(
     check: Callable[[str, str], None] | None = None,
     remap: Mapping[str, str] | None = None,
     toolbox: Toolbox | None = None,
+    *,
+    verifiers: Collection[str] | None = None,
+    room: int = 2**20,
+    has_begun: bool = False,
 ) -> PromptSet:
     """The training or held-out mixture, with the configured template put on `tokenizer`.
 
     `check(dataset, ground_truth)` raises `ValueError` for a ground truth that can never be scored.
-    It sees cached prompts too, since verifiers change while data does not. `remap` is `RewardConfig.remap`.
+    It sees cached prompts too, since verifiers change while data does not. `remap` and `verifiers` are as in
+    `map_row`. `room` stands in for an unset `max_prompt_token_length`. A run that `has_begun` drops unusable
+    rows however many they are, as its files can no longer be mended.
     """
     sources = config.sources(split)
     if not sources:
@@ -60,7 +70,10 @@ def load_prompts(
         for warning in template_warnings(tokenizer, config):
             logger.warning(warning)
     system_prompt, remap, toolbox = read_system_prompt(config), dict(remap or {}), toolbox or Toolbox()
+    limit = config.max_prompt_token_length or room
     settings = [
+        limit,
+        verifiers and sorted(verifiers),
         tokenizer_digest(tokenizer),
         system_prompt,
         remap,
@@ -68,63 +81,79 @@ def load_prompts(
         config.model_dump(exclude=_KEYED_BY_CONTENT),
     ]
 
-    def write(source: Source, table: Table, folder: Path) -> None:
-        chosen = table.rows_to_tokenise(source)
-        write_source(folder, table, chosen, tokenizer, config, system_prompt, remap, toolbox)
+    read_row = partial(map_row, config=config, system_prompt=system_prompt, remap=remap, verifiers=verifiers)
+    writer = SourceWriter(config, read_row, Renderer(tokenizer, config), toolbox, limit)
+    is_given = bool(config.max_prompt_token_length)
+    limit_text = f"max_prompt_token_length ({limit})" if is_given else f"there is room for ({limit})"
 
-    parts, reports = [], []
+    def write(source: Source, table: Table, folder: Path) -> None:
+        writer.write(folder, table, table.rows_to_tokenise(source))
+
+    parts, is_unmatchable, reports = [], [], []
     # All are opened first, so that a wrong name is reported before minutes of tokenising.
     for source, table in [(source, open_source(source)) for source in sources]:
         key = [table.digest, source.split, source.amount, settings]
-        part = cached(key, CachedSource, partial(write, source, table))
-        _check_ground_truths(part, table.label, check, remap)
-        parts.append(part)
-        reports.append(f"{table.label}{', held out' * (split == 'eval')}: {_describe(part, source, config)}.")
-        logger.log(logging.WARNING if part.dropped or not part else logging.INFO, reports[-1])
-    unknown = sorted({name for part in parts for name in part.unknown_tools})
+        parts.append(part := cached(key, CachedSource, partial(write, source, table)))
+        label, unmatchable = without_credentials(table.label) + ", held out" * (split == "eval"), _unmatchable(part, check)
+        if not has_begun:
+            _check_usable(label, part.summary, unmatchable, None if is_given else limit)
+        is_unmatchable.append(part.takes(unmatchable))
+        kept = len(part) - int(is_unmatchable[-1].sum())
+        if part.summary.num_rows:
+            reports.append(_report(label, part.summary, kept, unmatchable, limit_text))
+        else:
+            reports.append(f"{label}: the amount {source.amount} takes no rows.")
+        is_whole = kept and not (part.summary.dropped or unmatchable)
+        logger.log(logging.INFO if is_whole else logging.WARNING, reports[-1])
+    unknown = sorted({name for part in parts for name in part.summary.unknown_tools})
     if unknown and is_first_load:
         logger.warning(
             f"Rows name {', '.join(unknown)[:200]} in `tools`, but no tool is called that, so the model "
             "cannot use it. Add it with --tools, and name it with --tool_call_names."
         )
-    prompts = PromptSet(parts)
+    prompts = PromptSet(parts).without(np.concatenate(is_unmatchable))
     if split == "train" and not prompts:
         raise InputError("\n".join(["No training prompts are left.", *reports]))
     return prompts
 
 
-def _check_ground_truths(
-    part: CachedSource, label: str, check: Callable[[str, str], None] | None, remap: Mapping[str, str]
-) -> None:
-    num_odd, first_odd = 0, ""
-    for dataset, truth, place in part.ground_truths():
+def _unmatchable(part: CachedSource, check: Callable[[str, str], None] | None) -> dict[int, str]:
+    """By its index in the cache, each row that no response could be right for: where it is, and why."""
+    found: dict[int, str] = {}
+    for index, place, dataset, truth in part.ground_truths() if check else ():
         try:
-            if check:
-                check(dataset, truth)
+            assert check
+            check(dataset, truth)
         except ValueError as error:
-            raise InputError(f"{label}, {place}: {error}") from error
-        # Only a warning, as data sets that train under open-instruct have a few of these.
-        is_gsm8k = remap.get(dataset, dataset) == "gsm8k"
-        if is_gsm8k and re.search(r"\d", truth) and not _PLAIN_NUMBER.fullmatch(truth):
-            num_odd, first_odd = num_odd + 1, first_odd or f"{truth[:40]!r} on {place}"
-    if num_odd:
-        logger.warning(
-            f"{label}: {num_odd:,} ground truth(s), such as {first_odd}, are not plain numbers like -1234.5, "
-            "so the gsm8k verifier will match no response to them."
-        )
+            found.setdefault(index, f"{place}: {error}" if len(found) < MAX_NAMED_ROWS else "")
+    return found
 
 
-def _describe(part: CachedSource, source: Source, config: DataConfig) -> str:
-    if not part and not part.dropped:
-        return f"the amount {source.amount} takes no rows"
-    clauses = [f"{len(part):,} prompt(s)"]
-    if count := part.dropped.get("too_long"):
-        clauses.append(
-            f"dropped {count:,} longer than max_prompt_token_length ({config.max_prompt_token_length}), "
-            f"of {part.shortest_too_long:,} tokens or more"
-        )
-    if count := part.dropped.get("empty_prompt"):
-        clauses.append(f"dropped {count:,} with an empty prompt")
-    if count := part.dropped.get("empty_ground_truth"):
-        clauses.append(f"dropped {count:,} with an empty ground truth")
-    return "; ".join(clauses)
+def _report(label: str, summary: Summary, kept: int, unmatchable: dict[int, str], limit: str) -> str:
+    clauses = [f"{label}: {kept:,} prompt(s)", *note_clauses(summary.notes)]
+    faults = {
+        "too_long": f"longer than {limit}, of {summary.shortest_too_long or 0:,} tokens or more",
+        "empty_prompt": "with an empty prompt",
+        "empty_ground_truth": "with an empty ground truth",
+    }
+    clauses += [
+        f"dropped {count:,} {faults[reason]} ({named_rows(summary.dropped_places[reason], count)})"
+        for reason, count in summary.dropped.items()
+    ]
+    if not unmatchable:
+        return "; ".join(clauses) + "."
+    clauses.append(f"dropped {len(unmatchable):,} whose ground truth no response could match:\n  ")
+    return "; ".join(clauses) + named_rows(list(unmatchable.values()), len(unmatchable), "\n  ")
+
+
+def _check_usable(label: str, summary: Summary, unmatchable: dict[int, str], room: int | None) -> None:
+    blank = [f"{place}: it is blank" for place in summary.dropped_places.get("empty_ground_truth", ())]
+    count = len(unmatchable) + summary.dropped.get("empty_ground_truth", 0)
+    rows = named_rows([*filter(None, unmatchable.values()), *blank], count, "\n  ")
+    advice = "Mend or remove them, or check --verifier and --ground_truths_key."
+    check_share(label, count, summary.num_rows, f"have a ground truth that no response could match:\n  {rows}", advice)
+    if room and (count := summary.dropped.get("too_long", 0)):
+        rows = named_rows(summary.dropped_places["too_long"], count)
+        fault = f"are longer than the {room:,} tokens that there is room for before the response: {rows}."
+        advice = f"Lower --response_length, or give --max_prompt_token_length {room} to drop them."
+        check_share(label, count, summary.num_rows, fault, advice)

@@ -4,6 +4,7 @@ A template is a program, so we learn what it does by running it: on the turns be
 place of the turn. Joining turns rendered one by one would be wrong for Qwen3's, which rewrites earlier ones.
 """
 
+import copy
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grpo_core.config.data import DataConfig
+from grpo_core.data.encoding import Encoder
 from grpo_core.data.messages import Message, function_of
 from grpo_core.data.templates import render
 from grpo_core.envs.interface import Schema
@@ -38,6 +40,7 @@ class Tokens(NamedTuple):
 class AnswerFinder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> None:
         self._tokenizer, self._config = tokenizer, config
+        self._encoder = Encoder(tokenizer)
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         longest_first = sorted(special, key=len, reverse=True)
         self._closer = re.compile(rf"\s*({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -67,6 +70,19 @@ class AnswerFinder:
         marked = Marked(text, [*(span[:2] for span in spans), (start, len(text))])
         return self._after_the_cue(marked, prompt, messages[-1])
 
+    def mark_after(self, prompt: str, answer: Message) -> Marked:
+        """For a prompt that is already templated: the answer follows it as the template would write one."""
+        marked = self.mark([{"role": "user", "content": "a"}, answer], ())
+        if not marked.spans:
+            return marked
+        text = prompt + marked.text[marked.spans[0][0] :]
+        return Marked(text, [(len(prompt), len(text))], marked.doubt)
+
+    def with_config(self, config: DataConfig) -> "AnswerFinder":
+        other = copy.copy(self)
+        other._config = config
+        return other
+
     def _after_the_cue(self, marked: Marked, prompt: str, last: Message) -> Marked:
         """Some templates write a finished answer without the cue that asks for one, or drop its reasoning."""
         text, (*earlier, (start, _)), answer = marked.text, marked.spans, last["content"]
@@ -88,17 +104,9 @@ class AnswerFinder:
 
     def tokenise(self, conversations: Sequence[Marked]) -> list[Tokens]:
         """A token that straddles the start of an answer belongs to it."""
-        encoded = self._tokenizer(
-            [conversation.text for conversation in conversations],
-            add_special_tokens=False,
-            return_attention_mask=False,
-            return_offsets_mapping=True,
-            verbose=False,
-        )
+        encoded = self._encoder.encode([one.text for one in conversations], with_offsets=True)
         found = []
-        for one, ids, offsets in zip(
-            conversations, encoded["input_ids"], encoded["offset_mapping"], strict=True
-        ):
+        for one, (ids, offsets) in zip(conversations, encoded, strict=True):
             starts_S, ends_S = np.array(offsets, np.int64).reshape(-1, 2).T
             is_target_S = np.zeros(len(ids), bool)
             for start, end in one.spans:

@@ -28,10 +28,10 @@ def apply_template_settings(tokenizer: "PreTrainedTokenizerBase", config: DataCo
         tokenizer.chat_template = olmo_template(name, system_text)
     elif name in NAMED_TEMPLATES:
         tokenizer.chat_template = NAMED_TEMPLATES[name]
-    elif not tokenizer.chat_template:
+    elif name or not tokenizer.chat_template:
+        lacks_one = "The tokenizer has no chat template of its own, as is usual for a base model."
         raise InputError(
-            (f"No template is named {name}, and the" if name else "The")
-            + " tokenizer has no chat template of its own, as is usual for a base model. "
+            f"{f'No template is named {name}.' if name else lacks_one} "
             f"Set --chat_template_name to a Jinja file or one of {', '.join(sorted(NAMED_TEMPLATES))}."
         )
 
@@ -70,6 +70,13 @@ def render(
     except Exception as error:
         line = f" on its line {error.lineno}" if hasattr(error, "lineno") else ""
         raise ValueError(f"the template failed{line}: {error}") from error
+
+
+def invites_thinking(tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> bool:
+    """Whether the cue opens `<think>`, or leaves the model to do so."""
+    cue = render(tokenizer, _PROBE, config).lower().rpartition(_PROBE_TEXT)[2]
+    template = tokenizer.get_chat_template()
+    return "</think>" not in cue and ("<think>" in cue or "enable_thinking" in template)
 
 
 def template_warnings(tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> list[str]:

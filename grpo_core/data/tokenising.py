@@ -2,9 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,112 +15,124 @@ from pydantic_core import to_json
 
 from grpo_core.config.data import DataConfig
 from grpo_core.data.cache import whole_file
-from grpo_core.data.columns import Example, map_row
-from grpo_core.data.prompt_set import ORDER_FILE, ROWS_FILE, SCHEMA, SUMMARY_FILE
+from grpo_core.data.columns import Example
+from grpo_core.data.joined import task_key
+from grpo_core.data.notes import MAX_NAMED_ROWS
+from grpo_core.data.prompt_set import ORDER_FILE, ROWS_FILE, SCHEMA, SUMMARY_FILE, Summary
 from grpo_core.data.readers import Row
+from grpo_core.data.rendering import Renderer, with_row_kwargs
 from grpo_core.data.sources import Table
-from grpo_core.data.templates import render
 from grpo_core.envs.rows import Setup
 from grpo_core.envs.toolbox import Toolbox
 from grpo_core.errors import InputError
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 _BATCH_CHARS = 2**20
-# No token is this long, so a longer text is dropped without the gigabytes that tokenising it could take.
-_MAX_CHARS_PER_TOKEN = 1024
+# No text has tokens this long on average, so a longer one is dropped without the gigabytes to tokenise it.
+_MAX_CHARS_PER_TOKEN = 128
 _DROPPED = {"empty_prompt": -1, "too_long": -2, "empty_ground_truth": -3}
 
 
 class _Rendered(NamedTuple):
     row_index: int
     place: str
-    example: Example
-    text: str
-    setup: Setup | None
-    unknown_tools: list[str]
+    example: Example | None
+    """None if its prompt is blank."""
+    text: str = ""
+    setup: Setup | None = None
 
 
-def write_source(
-    folder: Path,
-    table: Table,
-    chosen: NDArray[np.int64],
-    tokenizer: "PreTrainedTokenizerBase",
-    config: DataConfig,
-    system_prompt: str | None,
-    remap: Mapping[str, str],
-    toolbox: Toolbox,
-) -> None:
-    """Writes what `CachedSource` reads. `chosen` indexes `table`, in mixture order and with repeats."""
-    # For each row, its index in the cache, or the code of why it is not there.
-    stored_at = np.full(chosen.max(initial=-1) + 1, _DROPPED["empty_prompt"], dtype=np.int32)
-    rendered = _render_rows(table.rows_at(chosen), tokenizer, config, system_prompt, remap, toolbox)
-    limit = config.max_prompt_token_length
-    digest, datasets, num_stored, shortest_too_long = hashlib.sha256(), set[str](), 0, None
-    tools, unknown_tools, needs_reward = set[str](), set[str](), False
+@dataclass(frozen=True)
+class SourceWriter:
+    config: DataConfig
+    map_row: Callable[[Row], Example | None]
+    renderer: Renderer
+    toolbox: Toolbox
+    limit: int
+    """The most tokens in a prompt."""
 
-    with whole_file(folder / ROWS_FILE) as file, pa.ipc.new_file(file, SCHEMA) as writer:
-        for batch in _batches(rendered):
-            texts = [item.text[: (limit + 1) * _MAX_CHARS_PER_TOKEN] for item in batch]
-            # The template writes every special token, so a BOS added here would be a second one.
-            encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-            records = []
-            for item, tokens in zip(batch, encoded["input_ids"], strict=True):
-                index, place, example, text, setup, unknown = item
-                if example.lacks_answer:
-                    stored_at[index] = _DROPPED["empty_ground_truth"]
-                elif len(tokens) > limit or len(text) > (limit + 1) * _MAX_CHARS_PER_TOKEN:
-                    stored_at[index] = _DROPPED["too_long"]
-                    shortest_too_long = min(len(tokens), shortest_too_long or len(tokens))
-                elif tokens:
-                    stored_at[index], num_stored = num_stored, num_stored + 1
-                    content = (tokens, example.datasets, example.ground_truths, example.columns)
-                    digest.update(to_json(content))
-                    datasets.update(example.datasets or [""])
-                    tools.update(setup.tools if setup else ())
-                    unknown_tools.update(unknown)
-                    needs_reward |= not (example.datasets or toolbox.may_reward(setup))
-                    values = (example.prompt_id, *content, setup and setup.to_json(), place)
-                    records.append(dict(zip(SCHEMA.names, values, strict=True)))
-            writer.write_batch(pa.RecordBatch.from_pylist(records, SCHEMA))
+    def write(self, folder: Path, table: Table, chosen: NDArray[np.int64]) -> None:
+        """Writes what `CachedSource` reads. `chosen` indexes `table`, in mixture order and with repeats."""
+        # For each row, its index in the cache, or the code of why it is not there.
+        stored_at = np.zeros(chosen.max(initial=-1) + 1, dtype=np.int32)
+        digest, summary, num_stored = hashlib.sha256(), Summary(), 0
 
-    fates = stored_at[chosen]
-    order = fates[fates >= 0].astype("<i4", copy=False)
-    with whole_file(folder / ORDER_FILE) as file:
-        np.save(file, order)
-    digest.update(order.data)
-    summary = {
-        "fingerprint": digest.hexdigest(),
-        "datasets": sorted(datasets),
-        "dropped": {
-            reason: count for reason, code in _DROPPED.items() if (count := int((fates == code).sum()))
-        },
-        "shortest_too_long": shortest_too_long,
-        "tools": sorted(tools),
-        "unknown_tools": sorted(unknown_tools),
-        "needs_reward": needs_reward,
-    }
-    with whole_file(folder / SUMMARY_FILE) as file:
-        file.write(json.dumps(summary).encode())
+        with whole_file(folder / ROWS_FILE) as file, pa.ipc.new_file(file, SCHEMA) as writer:
+            for batch in _batches(self._render(table.rows_at(chosen), summary)):
+                texts = [item.text[: (self.limit + 1) * _MAX_CHARS_PER_TOKEN] for item in batch]
+                records = []
+                for item, (tokens, _) in zip(batch, self.renderer.encoder.encode(texts), strict=True):
+                    summary.num_rows += 1
+                    if reason := self._why_dropped(item, tokens, summary):
+                        stored_at[item.row_index] = _DROPPED[reason]
+                        continue
+                    stored_at[item.row_index], num_stored = num_stored, num_stored + 1
+                    records.append(record := self._record(item, tokens, summary))
+                    digest.update(to_json([record[n] for n in ("tokens", "datasets", "ground_truths", "columns")]))
+                writer.write_batch(pa.RecordBatch.from_pylist(records, SCHEMA))
+
+        fates = stored_at[chosen]
+        order = fates[fates >= 0].astype("<i4", copy=False)
+        with whole_file(folder / ORDER_FILE) as file:
+            np.save(file, order)
+        digest.update(order.data)
+        summary.fingerprint = digest.hexdigest()
+        with whole_file(folder / SUMMARY_FILE) as file:
+            file.write(json.dumps(asdict(summary), sort_keys=True).encode())
+
+    def _render(self, rows: Iterable[tuple[int, Row]], summary: Summary) -> Iterator[_Rendered]:
+        notes = Counter[str]()
+        for index, row in rows:
+            try:
+                if not (example := self.map_row(row)):
+                    yield _Rendered(index, row.place, None)
+                    continue
+                setup, unknown = self.toolbox.choose(row.get("tools"), row.get("env_config"))
+                config, schemas = with_row_kwargs(self.config, row), self.toolbox.schemas(setup)
+                rendered = self.renderer.prompt(example.messages, config, schemas)
+            except ValueError as error:
+                raise InputError(f"{row.where}: {error}") from error
+            notes.update(example.notes | rendered.notes)
+            _add(summary.unknown_tools, unknown)
+            yield _Rendered(index, row.place, example, rendered.text, setup)
+        summary.notes = dict(notes)
+
+    def _why_dropped(self, item: _Rendered, tokens: list[int], summary: Summary) -> str | None:
+        if not (item.example and tokens):
+            reason = "empty_prompt"
+        elif item.example.lacks_answer:
+            reason = "empty_ground_truth"
+        elif len(tokens) > self.limit or len(item.text) > (self.limit + 1) * _MAX_CHARS_PER_TOKEN:
+            reason = "too_long"
+            summary.shortest_too_long = min(len(tokens), summary.shortest_too_long or len(tokens))
+        else:
+            return None
+        summary.dropped[reason] = summary.dropped.get(reason, 0) + 1
+        if summary.dropped[reason] <= MAX_NAMED_ROWS:
+            summary.dropped_places.setdefault(reason, []).append(item.place)
+        return reason
+
+    def _record(self, item: _Rendered, tokens: list[int], summary: Summary) -> dict[str, object]:
+        example, setup = item.example, item.setup
+        assert example
+        summary.longest = max(summary.longest, len(tokens))
+        _add(summary.datasets, example.datasets or [""])
+        _add(summary.tools, setup.tools if setup else ())
+        summary.needs_reward |= not (example.datasets or self.toolbox.may_reward(setup))
+        task = json.dumps([example.answers, setup and setup.tools], sort_keys=True).encode()
+        return {
+            "prompt_id": example.prompt_id,
+            "tokens": tokens,
+            "datasets": example.datasets,
+            "ground_truths": example.ground_truths,
+            "columns": example.columns,
+            "setup": setup and setup.to_json(),
+            "place": item.place,
+            "key": task_key(to_json(tokens) + task),
+        }
 
 
-def _render_rows(
-    rows: Iterable[tuple[int, Row]],
-    tokenizer: "PreTrainedTokenizerBase",
-    config: DataConfig,
-    system_prompt: str | None,
-    remap: Mapping[str, str],
-    toolbox: Toolbox,
-) -> Iterator[_Rendered]:
-    for index, row in rows:
-        try:
-            if example := map_row(row, config, system_prompt, remap):
-                setup, unknown = toolbox.choose(row.get("tools"), row.get("env_config"))
-                text = render(tokenizer, example.messages, config, toolbox.schemas(setup))
-                yield _Rendered(index, row.place, example, text, setup, unknown)
-        except ValueError as error:
-            raise InputError(f"{row.where}: {error}") from error
+def _add(names: list[str], more: Iterable[str]) -> None:
+    names += [name for name in more if name not in names]
 
 
 def _batches(items: Iterable[_Rendered]) -> Iterator[list[_Rendered]]:
@@ -126,7 +140,8 @@ def _batches(items: Iterable[_Rendered]) -> Iterator[list[_Rendered]]:
     batch, size = [], 0
     for item in items:
         batch.append(item)
-        size += len(item.text) + len(item.example.columns) + sum(map(len, item.example.ground_truths))
+        if item.example:
+            size += len(item.text) + len(item.example.columns) + sum(map(len, item.example.ground_truths))
         if size >= _BATCH_CHARS:
             yield batch
             batch, size = [], 0

@@ -14,6 +14,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from grpo_core.config.tools import ParserName
 from grpo_core.envs.interface import ToolCall
 
 MAX_CALLS_PER_TURN = 64
@@ -238,3 +239,17 @@ PARSERS = {
     "vllm_qwen3_xml": Parser(_qwen3_xml, marks=("<tool_call>", "</tool_call>")),
     "vllm_llama3_json": Parser(_llama3),
 }
+
+
+# The first that a chat template holds shows the form in which it asks for calls, or writes earlier ones.
+_TEMPLATE_SIGNS: dict[ParserName, str] = {
+    "vllm_qwen3_xml": r"<function=.*<parameter=",
+    "vllm_hermes": r"<tool_call>",
+    "vllm_olmo3": r"<function_calls>|<functions>",
+    "vllm_llama3_json": r"""<\|python_tag\|>|\\?"name\\?": .{0,80}\\?"parameters\\?": """,
+    "dr_tulu": r"<call_tool",
+}
+
+
+def parser_asked_for(template: str) -> ParserName | None:
+    return next((name for name, sign in _TEMPLATE_SIGNS.items() if re.search(sign, template, re.DOTALL)), None)

@@ -5,7 +5,7 @@ renders only the new messages, after a stand-in for the policy's turn, and all u
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -72,7 +72,14 @@ class Chat:
         """A space goes into any special token that a tool wrote, so that it cannot pose as a turn."""
         return self._special.sub(lambda token: f"{token[0][0]} {token[0][1:]}", output)
 
-    def between_turns(self, results: list[str], reply: str | None, stops: Sequence[str], closed: bool) -> str:
+    def between_turns(
+        self,
+        results: list[str],
+        reply: str | None,
+        stops: Sequence[str],
+        closed: bool,
+        row_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
         """Ends the policy's turn, adds tools' `results` and a user's `reply`, and cues the next turn.
 
         If the policy `closed` its turn with one of the stop tokens, the template's own is left out.
@@ -81,15 +88,16 @@ class Chat:
         if results and not self._has_tool_role:
             wrapped = [f"<tool_response>\n{result}\n</tool_response>" for result in results]
             messages, reply = [], "\n".join(wrapped if reply is None else [*wrapped, reply])
-        text = self._render(messages if reply is None else [*messages, {"role": "user", "content": reply}])
+        messages += [] if reply is None else [{"role": "user", "content": reply}]
+        text = self._render(messages, row_kwargs)
         ending = re.match(rf"\s*({'|'.join(map(re.escape, stops))})", text) if closed else None
         return text[ending.end() :] if ending else text
 
-    def _render(self, messages: list[Message]) -> str:
+    def _render(self, messages: list[Message], row_kwargs: Mapping[str, Any] | None = None) -> str:
         (text,), _ = self._render_template(
             conversations=[[*_OPENING, *messages]],
             chat_template=self._spec.template,
             add_generation_prompt=True,
-            **self._spec.variables,
+            **{**self._spec.variables, **(row_kwargs or {})},
         )
         return text.partition(_TURN)[2]

@@ -1,14 +1,18 @@
 """Playing episodes: the policy and its tools take turns until one of them is done."""
 
 import asyncio
+import json
 import os
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from grpo_core.config.tools import ToolConfig
+from grpo_core.data.names import Columns
+from grpo_core.data.rendering import row_kwargs
 from grpo_core.envs.definition import Tool
 from grpo_core.envs.instance import EpisodeError
 from grpo_core.envs.parsers import PARSERS, Functions
@@ -62,13 +66,15 @@ class _Group:
     request: Request
     setup: Setup
     functions: Functions
+    template_kwargs: dict[str, Any]
+    """The row's own."""
 
 
 class Player:
     """Serves any number of concurrent calls, and never blocks the event loop."""
 
     def __init__(self, spec: EpisodeSpec) -> None:
-        self._config, self._parser = spec.config, PARSERS[spec.config.tool_parser_type]
+        self._config, self._parser = spec.config, PARSERS[spec.config.tool_parser_type or "legacy"]
         seconds = spec.config.tool_timeout
         self._pools = {t.name: Pool(t, spec.pool_size(t), seconds, spec.rate_limit(t)) for t in spec.tools}
         if spec.chat:
@@ -82,7 +88,8 @@ class Player:
         offered = [pair for name in setup.tools for pair in self._pools[name].tool.functions.items()]
         functions = {name: parameters for name, parameters in offered if name in setup.functions}
         stop_strings = request.stop_strings + self._parser.stop_strings(functions)
-        group = _Group(generate, replace(request, stop_strings=stop_strings), setup, functions)
+        kwargs = row_kwargs(Columns(json.loads(prompt.columns)).get("chat_template_kwargs"))
+        group = _Group(generate, replace(request, stop_strings=stop_strings), setup, functions, kwargs)
 
         started = time.monotonic()
         firsts = await generate(replace(group.request, max_tokens=self._turn_limit(request.max_tokens)))
@@ -153,7 +160,7 @@ class Player:
             between, results = "".join(f"<{tag}>\n{result}\n</{tag}>\n" for result in results), []
         if results or reply is not None:
             stops = [chat.decode([token]) for token in stop_ids]
-            between += chat.between_turns(results, reply, stops, closed and not between)
+            between += chat.between_turns(results, reply, stops, closed and not between, group.template_kwargs)
         # A short text takes less time than handing it to a thread.
         return chat.encode(between) if len(between) < 2000 else await asyncio.to_thread(chat.encode, between)
 

@@ -8,6 +8,8 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 
+from grpo_core.redaction import in_strings
+from grpo_core.store.migrations import FORMAT_VERSION
 from grpo_core.run.origin import inherit
 from grpo_core.run.setup import RunSetup, check_run
 from grpo_core.store.folder import MODEL_CONFIGS, RunFolder
@@ -22,7 +24,7 @@ def claim_run(setup: RunSetup) -> Iterator[tuple[RunSetup, Lease]]:
     limits = setup.config.cluster
     with hold_lease(setup.folder.url, limits.heartbeat_timeout, limits.storage_timeout) as lease:
         if len(setup.folder.rollouts.steps()) != setup.stored_steps:  # the driver before was not quite done
-            setup = check_run(setup.config, setup.origin)
+            setup = check_run(setup.config.with_leaves(dict.fromkeys(setup.unset)), setup.origin)
         setup = replace(setup, folder=RunFolder(lease.storage))
         record_run(setup)
         if setup.origin and not setup.stored_steps:
@@ -41,11 +43,15 @@ def record_run(setup: RunSetup) -> None:
         "git_commit": _git_commit(),
     }
     record |= {
+        "format_version": FORMAT_VERSION,
         "settings": setup.config.model_dump(mode="json"),
+        "unset": setup.unset,
+        "had_credentials": [name for name, value in setup.config.leaves().items() if in_strings(value) != value],
         "model": {"name": inputs.source.name, "revision": inputs.source.revision},
         "model_fingerprint": inputs.source.fingerprint(),
         "stop_token_ids": inputs.stop_token_ids,
         "data_fingerprint": inputs.data_fingerprint,
+        "rows_fingerprint": (inputs.examples or inputs.prompts).fingerprint,
         "eval_fingerprint": inputs.eval_fingerprint,
         "reward_hashes": inputs.scoring.hashes,
         "tool_hashes": inputs.episodes.hashes,
@@ -53,6 +59,7 @@ def record_run(setup: RunSetup) -> None:
         "origin": setup.origin and asdict(setup.origin),
     }
     folder.write_record(record)
+    folder.remember_permissions()
     for code in inputs.custom_code.values():
         for name, content in code.files.items():
             folder.storage.write(name, content)

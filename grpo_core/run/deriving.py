@@ -4,12 +4,16 @@ import hashlib
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from grpo_core.config import RunConfig
 from grpo_core.config.leaves import all_leaves
 from grpo_core.config.loading import REQUIRED_TO_TRAIN, given_settings, load_config
 from grpo_core.errors import InputError
+from grpo_core.redaction import in_strings
+from grpo_core.run.migration import check_no_earlier_name
+from grpo_core.run.stored_code import check_stored_settings
 from grpo_core.run.origin import Origin, Replay, holds_traces
 from grpo_core.store.folder import RunFolder
 
@@ -51,16 +55,15 @@ def plan_training(
 def plan_branch(url: str, step: int | None, changes: Mapping[str, Any]) -> tuple[RunConfig, Origin]:
     """`changes` are settings by their full names. With no `step`, all stored steps are kept."""
     source = RunFolder(url)
-    base, stored = _base(source, changes), _stored_steps(source)
+    base, stored = _base(source, source.config_to_go_on_with(), changes), _stored_steps(source)
     kept = _within("--step", step, stored, 0, stored)
     config = load_config(overrides=changes, base=base, required=REQUIRED_TO_TRAIN)
-    if config.num_training_steps <= kept:
-        raise InputError(
-            f"total_episodes gives {config.num_training_steps} steps, which leaves none after the {kept} "
-            f"that the branch keeps. Raise --total_episodes above {kept * config.samples_per_step}."
-        )
-    name = _name(config, f"from{kept}", source, config.learning_settings())
-    return config.with_leaves({"run_name": name}), Origin(source.url, source.identity(), kept)
+    name_for = partial(_name, config, f"from{kept}", source)
+    named = config.with_leaves({"run_name": name_for(config.learning_identity())})
+    if not config.run.run_name:
+        check_no_earlier_name(named, name_for)
+    check_stored_settings(named, base, source)
+    return named, Origin(source.url, source.identity(), kept)
 
 
 def plan_replay(
@@ -73,7 +76,7 @@ def plan_replay(
 ) -> tuple[RunConfig, Origin]:
     """Trains on `first_step` to `last_step`, from the source's weights after `checkpoint` steps."""
     source = RunFolder(url)
-    base, stored = _base(source, changes), _stored_steps(source)
+    base, stored = _base(source, source.stored_config(), changes), _stored_steps(source)
     check_replay_takes(changes)
     config = load_config(overrides=changes, base=base, required=("model_name_or_path",))
 
@@ -90,7 +93,9 @@ def plan_replay(
         raise InputError(f"The rescore {rescored} lacks step {min(missing)}. Run `grpo rescore` again.")
     if rescored is not None:  # so that a later rescore or branch starts from the rewards that were trained on
         scored = RunConfig.model_validate(source.rescored(rescored).footer(last).settings)
-        config = config.model_copy(update={name: getattr(scored, name) for name in _FOR_RESCORE})
+        scored = scored.with_leaves(source.permissions())
+        rewards = {name: getattr(scored, name) for name in _FOR_RESCORE}
+        config, base = config.model_copy(update=rewards), base.model_copy(update=rewards)
     kept = _within("--checkpoint", checkpoint, 0 if "model_name_or_path" in changes else first, 0, stored)
     if (steps := kept + last + 1 - first) > config.num_training_steps:
         raise InputError(
@@ -106,7 +111,8 @@ def plan_replay(
         config, changed = config.with_leaves({"use_rho_correction": True}), changed | {"use_rho_correction"}
     leaves = config.leaves()
     choices = [first, last_step, kept, rescored, {name: leaves[name] for name in changed}]
-    config = config.with_leaves({"run_name": _name(config, "replay", source, choices)})
+    config = config.with_leaves({"run_name": _name(config, "replay", source, in_strings(choices))})
+    check_stored_settings(config, base, source)
     replay = Replay(first, last, rescored, tuple(sorted(changed)), holds_traces(source.require_record()))
     if replay.of_traces:
         shown = ", ".join(f"{name} {leaves[name]}" for name in _NOT_IN_TRACES)
@@ -129,7 +135,7 @@ def check_replay_takes(names: Mapping[str, Any]) -> None:
         raise InputError("\n".join(problems))
 
 
-def _base(source: RunFolder, changes: Mapping[str, Any]) -> RunConfig:
+def _base(source: RunFolder, stored: RunConfig, changes: Mapping[str, Any]) -> RunConfig:
     """The new run must not land in the source's folder, or in its place on the Hub."""
     source.require_sampled("branch from or replay")
     if changes.get("objective", "grpo") != "grpo":
@@ -142,7 +148,7 @@ def _base(source: RunFolder, changes: Mapping[str, Any]) -> RunConfig:
     }
     if "model_name_or_path" in changes:
         fresh["model_revision"] = None
-    return source.stored_config().with_leaves(fresh)
+    return stored.with_leaves(fresh)
 
 
 def _stored_steps(source: RunFolder) -> int:
@@ -169,4 +175,4 @@ def _name(config: RunConfig, kind: str, source: RunFolder, choices: object) -> s
         choices,
     ]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
-    return config.run.run_name or f"{config.run.exp_name}__{kind}__{digest}"
+    return config.run.run_name or f"{config.exp_name}__{kind}__{digest}"

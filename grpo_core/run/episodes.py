@@ -6,6 +6,7 @@ from typing import Any
 from grpo_core.config import RunConfig
 from grpo_core.config.tools import ToolConfig
 from grpo_core.envs.catalogue import BUILT_IN
+from grpo_core.envs.parsers import parser_asked_for
 from grpo_core.envs.toolbox import Toolbox
 from grpo_core.errors import InputError
 from grpo_core.generation.chat import Chat, ChatSpec
@@ -29,7 +30,7 @@ def prepare_episodes(
         if settings.max_steps != ToolConfig().max_steps:
             logger.warning(
                 "--max_steps limits an episode's tool calls, and no row has tools. "
-                "The length of the run is --total_episodes, in samples."
+                "The length of the run is --max_train_steps."
             )
         return EpisodeSpec(settings)
     if problems := config.tool_conflicts():
@@ -42,14 +43,16 @@ def prepare_episodes(
             "The chat template never uses `tools`, so only the prompts can tell the model of them. "
             "If they do, pass --pass_tools_to_chat_template false."
         )
-    tag = next((tag for tag in ("<tool_call>", "<function_calls>") if tag in chat.template), None)
-    if passes_schemas and tag and not settings.tool_parser_type.startswith("vllm_"):
+    asked_for = parser_asked_for(chat.template) if passes_schemas else None
+    parser = settings.tool_parser_type or asked_for or "legacy"
+    if asked_for and parser != asked_for:
         logger.warning(
-            f"The chat template asks for calls in {tag}, which --tool_parser_type "
-            f"{settings.tool_parser_type} does not read. docs/tools.md lists the parsers."
+            f"The chat template asks for calls in the form of {asked_for}, which --tool_parser_type {parser} "
+            "does not read. Leave that setting out to follow the template."
         )
+    settings = settings.model_copy(update={"tool_parser_type": parser})
     # A text environment has no schemas. It speaks as the user, as results do where tools have no role.
-    takes_turns = settings.tool_parser_type.startswith("vllm_") or not all(tool.schemas for tool in tools)
+    takes_turns = parser.startswith("vllm_") or not all(tool.schemas for tool in tools)
     if takes_turns and not Chat(chat).can_render("user"):
         raise InputError(
             "The chat template cannot render a second turn, which these tools need. "

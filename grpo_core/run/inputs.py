@@ -5,17 +5,20 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
 from tokenizers import Tokenizer
 
 from grpo_core.algorithm.checks import check_custom_code
 from grpo_core.algorithm.custom import CustomCode
 from grpo_core.config import RunConfig
-from grpo_core.config.lookups import missing_files, verifier_problems
+from grpo_core.config.lookups import missing_files, own_reward_verifiers, unknown_names
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.data.example_set import ExampleSet
 from grpo_core.data.examples import load_examples
+from grpo_core.data.held_out import without_held_out
+from grpo_core.data.templates import apply_template_settings, invites_thinking
+from grpo_core.run.limits import Room
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.data.prompts import load_prompts
 from grpo_core.data.spans import turn_closers
@@ -51,37 +54,51 @@ class Inputs:
     examples: ExampleSet = field(default_factory=ExampleSet)
     """In place of prompts, in every objective but GRPO."""
     eval_examples: ExampleSet = field(default_factory=ExampleSet)
+    settled: dict[str, Any] = field(default_factory=dict)
+    """What the settings that follow the model and the data came to."""
 
     @property
     def data_fingerprint(self) -> str:
-        return (self.examples or self.prompts).fingerprint
+        """GRPO's ledger copes with other prompts being taken out. A step of the others is set by their count."""
+        return self.examples.fingerprint if self.examples else self.prompts.fingerprint_as_read
 
     @property
     def eval_fingerprint(self) -> str:
-        return (self.eval_examples or self.eval_prompts).fingerprint
+        return (self.eval_examples or self.eval_prompts).fingerprint_as_read
 
 
-def check_inputs(config: RunConfig) -> Inputs:
+def check_inputs(config: RunConfig, has_begun: bool = False, least_prompt: int = 0) -> Inputs:
     """Raises InputError. The cheap checks come first, and the download of the weights last.
 
     With no training prompts the model is only evaluated, and may be any that the engines can serve.
+    `has_begun` is as in `load_prompts`. `least_prompt` is the limit on prompts that any stored steps had.
     """
-    if problems := [*verifier_problems(config), *missing_files(config)]:
+    if problems := [*unknown_names(config), *missing_files(config)]:
         raise InputError("\n".join(problems))
     if config.engines.engine == "vllm":
         check_vllm_installed()
     if not config.is_grpo:
-        return _check_examples(config)
+        return _check_examples(config, has_begun)
     trains = bool(config.data.dataset_mixer_list)
     custom_code = check_custom_code(config) if trains else {}
-    source, tokenizer = _open_model(config, trains)
+    source, tokenizer, room = _open_model(config, trains)
+    apply_template_settings(tokenizer, config.data)
+    thinks = invites_thinking(tokenizer, config.data)
 
     check, remap = partial(check_ground_truth, config.rewards), config.rewards.remap
     toolbox = Toolbox(config.tools, config.rewards.allow_unsandboxed_code)
-    prompts = load_prompts(config.data, tokenizer, "train", check, remap, toolbox) if trains else PromptSet()
-    eval_prompts = load_prompts(config.data, tokenizer, "eval", check, remap, toolbox)
+    verifiers, most = own_reward_verifiers(config.rewards), room.for_a_prompt(thinks)
+
+    def load(split: Literal["train", "eval"]) -> PromptSet:
+        options: dict[str, Any] = {"verifiers": verifiers, "room": most, "has_begun": has_begun}
+        return load_prompts(config.data, tokenizer, split, check, remap, toolbox, **options)
+
+    prompts, eval_prompts = load("train") if trains else PromptSet(), load("eval")
     if config.data.dataset_mixer_eval_list and not eval_prompts:
         raise InputError("No prompts of dataset_mixer_eval_list are left to evaluate on.")
+    prompts = without_held_out(prompts, eval_prompts, has_begun)
+    limits = room.limits(max(prompts.longest, eval_prompts.longest, min(least_prompt, most)), thinks)
+    config = config.with_leaves(limits)
     datasets = prompts.datasets | eval_prompts.datasets
     rewarded = not (prompts.needs_reward or eval_prompts.needs_reward)
     tokenizer_json = tokenizer.backend_tokenizer.to_str()
@@ -90,13 +107,14 @@ def check_inputs(config: RunConfig) -> Inputs:
 
     shape = _check_weights(config, source, trains, has_engines=True)
     stop_token_ids, files = source.stop_token_ids(tokenizer), _files_of(tokenizer, source)
-    return Inputs(source, shape, stop_token_ids, prompts, eval_prompts, scoring, files, episodes, custom_code)
+    inputs = Inputs(source, shape, stop_token_ids, prompts, eval_prompts, scoring, files, episodes, custom_code)
+    return replace(inputs, settled=limits | {"tool_parser_type": episodes.config.tool_parser_type})
 
 
 def check_replay_inputs(config: RunConfig, sampled_in: RunFolder) -> Inputs:
     """A replay needs no data, tools or rewards: only a model to which the stored ids mean the same."""
     custom_code = check_custom_code(config)
-    source, tokenizer = _open_model(config, trains=True)
+    source, tokenizer, _ = _open_model(config, trains=True)
     storage = sampled_in.storage
     names = [name for name in storage.names("tokenizer") if name not in MODEL_CONFIGS and name[0] != "."]
     files = {
@@ -112,17 +130,21 @@ def check_replay_inputs(config: RunConfig, sampled_in: RunFolder) -> Inputs:
     return _unscored(config, source, tokenizer, files, custom_code)
 
 
-def _check_examples(config: RunConfig) -> Inputs:
-    source, tokenizer = _open_model(config, trains=config.objective != "distill")
+def _check_examples(config: RunConfig, has_begun: bool) -> Inputs:
+    source, tokenizer, room = _open_model(config, trains=config.objective != "distill")
     if config.objective == "distill" and config.supervised.distill_top_k > len(tokenizer):
         raise InputError(f"--distill_top_k is more than the {len(tokenizer)} tokens of {source.name}.")
-    examples, held_out = load_examples(config, tokenizer, "train"), load_examples(config, tokenizer, "eval")
+    examples = load_examples(config, tokenizer, "train", room.for_a_conversation)
+    held_out = load_examples(config, tokenizer, "eval", room.for_a_conversation)
+    examples = without_held_out(examples, held_out, has_begun)
+    limits = {"max_seq_length": config.supervised.max_seq_length or max(examples.longest, held_out.longest)}
+    config = config.with_leaves(limits)
     inputs = _unscored(config, source, tokenizer, _files_of(tokenizer, source), {})
     # A base model's files may not name the token with which the template ends a turn.
     stop_token_ids = tuple(dict.fromkeys([*inputs.stop_token_ids, *turn_closers(tokenizer, config.data)]))
     for warning in lesson_warnings(config, examples, stop_token_ids != inputs.stop_token_ids):
         logger.warning(warning)
-    return replace(inputs, stop_token_ids=stop_token_ids, examples=examples, eval_examples=held_out)
+    return replace(inputs, stop_token_ids=stop_token_ids, examples=examples, eval_examples=held_out, settled=limits)
 
 
 def _unscored(
@@ -141,13 +163,15 @@ def _unscored(
     )
 
 
-def _open_model(config: RunConfig, trains: bool) -> tuple[ModelSource, Any]:
+def _open_model(config: RunConfig, trains: bool) -> tuple[ModelSource, Any, Room]:
     source = resolve_model(config.model)
     if trains:
         check_supported(source.name, source.read_json("config.json"))
     tokenizer = source.tokenizer()
-    _check_sizes(config, source.hf_config().get_text_config(), tokenizer)
-    return source, tokenizer
+    hf_config = source.hf_config().get_text_config()
+    room = Room.of(config, hf_config)
+    _check_tokenizer(config.model.model_name_or_path, hf_config, tokenizer)
+    return source, tokenizer, room
 
 
 def _check_weights(config: RunConfig, source: ModelSource, trains: bool, has_engines: bool) -> ModelShape:
@@ -173,17 +197,7 @@ def _files_of(tokenizer: Any, source: ModelSource) -> dict[str, bytes]:
         return {path.name: path.read_bytes() for path in paths if path.is_file()}
 
 
-def _check_sizes(config: RunConfig, hf_config: Any, tokenizer: Any) -> None:
-    name, longest = config.model.model_name_or_path, config.max_request_length
-    if longest > getattr(hf_config, "max_position_embeddings", longest):
-        limit = (
-            "max_prompt_token_length plus the response length is"
-            if config.is_grpo
-            else "--max_seq_length needs"
-        )
-        raise InputError(
-            f"{limit} {longest} tokens, but {name} has only {hf_config.max_position_embeddings} positions."
-        )
+def _check_tokenizer(name: str, hf_config: Any, tokenizer: Any) -> None:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(f"The tokenizer of {name} is not backed by the `tokenizers` library.")
     if len(tokenizer) > hf_config.vocab_size:

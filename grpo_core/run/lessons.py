@@ -16,17 +16,18 @@ from grpo_core.store.log import Footer, StepLog
 
 def count_steps(config: RunConfig, examples: ExampleSet) -> int:
     options = config.supervised
-    steps = options.num_train_epochs * math.ceil(len(examples) / options.examples_per_step)
+    steps = (options.num_train_epochs or 1) * math.ceil(len(examples) / config.samples_per_step)
     return min(steps, options.max_train_steps or steps)
 
 
 def lesson_warnings(config: RunConfig, examples: ExampleSet, ends_with_new_token: bool) -> list[str]:
     """Settings that are valid, but may not teach what was meant."""
     options, found = config.supervised, []
-    seen = count_steps(config, examples) * options.examples_per_step
-    if seen < options.num_train_epochs * len(examples):
+    seen = count_steps(config, examples) * config.samples_per_step
+    epochs = options.num_train_epochs or 1
+    if seen < epochs * len(examples):
         found.append(
-            f"max_train_steps ends the run after {seen:,} examples, short of {options.num_train_epochs} "
+            f"max_train_steps ends the run after {seen:,} examples, short of {epochs} "
             f"epoch(s) of {len(examples):,}."
         )
     if ends_with_new_token and config.optimizer.use_peft:
@@ -34,16 +35,16 @@ def lesson_warnings(config: RunConfig, examples: ExampleSet, ends_with_new_token
             "The template ends a turn with a token that this model does not stop at, and LoRA cannot train "
             "that token's embedding. The model may never learn to stop: try --chat_template_name tulu."
         )
-    if config.objective == "dpo" and options.loss_type in ("dpo", "wpo") and config.loss.beta > 1:
+    if config.objective == "dpo" and options.loss_type in ("dpo", "wpo") and config.beta > 1:
         found.append(
-            f"beta is {config.loss.beta:g}, but about 0.1 is usual with --loss_type {options.loss_type}."
+            f"beta is {config.beta:g}, but about 0.1 is usual with --loss_type {options.loss_type}."
         )
     return found
 
 
 def examples_of_step(config: RunConfig, examples: ExampleSet, step: int) -> pa.Table:
     """An epoch's last step takes what is left."""
-    size = config.supervised.examples_per_step
+    size = config.samples_per_step
     epoch, index = divmod(step, math.ceil(len(examples) / size))
     positions = epoch_order(len(examples), config.run.seed, epoch)[index * size : (index + 1) * size]
     return step_table(examples.take(positions), step, epoch, positions, len(examples))

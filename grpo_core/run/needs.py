@@ -106,5 +106,5 @@ def _step_bytes(config: RunConfig) -> int:
     if not config.is_grpo:
         entries = 1 + config.supervised.distill_top_k * (config.objective == "distill")
         return config.samples_per_step * config.max_sample_length * entries * BYTES_PER_STORED_TOKEN
-    prompts = config.sampling.num_unique_prompts_rollout * config.data.max_prompt_token_length
-    return (prompts + config.samples_per_step * config.sampling.response_length) * BYTES_PER_STORED_TOKEN
+    prompts = config.sampling.num_unique_prompts_rollout * config.prompt_length
+    return (prompts + config.samples_per_step * config.response_length) * BYTES_PER_STORED_TOKEN

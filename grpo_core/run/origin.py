@@ -10,7 +10,7 @@ import pyarrow as pa
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError
 from grpo_core.store.folder import RunFolder
-from grpo_core.store.log import StepLog
+from grpo_core.store.log import Footer, StepLog
 from grpo_core.store.metrics import MetricsTable
 
 logger = logging.getLogger("grpo")
@@ -56,6 +56,14 @@ class Origin:
     def replayed_log(self) -> StepLog:
         assert self.replay
         return self.source.rescored(self.replay.rescored) if self.replay.rescored else self.source.rollouts
+
+    def footers(self) -> list[Footer]:
+        """Of the source's steps that the new run trains on."""
+        steps = [(self.source.rollouts, step) for step in range(self.kept_steps)]
+        if replay := self.replay:
+            steps += [(self.replayed_log, step) for step in range(replay.first_step, replay.last_step + 1)]
+        with ThreadPoolExecutor(16) as pool:
+            return list(pool.map(lambda pair: pair[0].footer(pair[1]), steps))
 
     def total_steps(self, config: RunConfig) -> int:
         if self.replay:

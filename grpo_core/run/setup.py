@@ -7,8 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from grpo_core.config import RunConfig
-from grpo_core.errors import InputError
-from grpo_core.run.changes import changed_settings, check_inheritance, check_resume
+from grpo_core.config.defaults import FROM_THE_DATA
+from grpo_core.errors import InputError, RunError
+from grpo_core.run.limits import count_episodes
+from grpo_core.run.migration import check_no_earlier_name, with_stored_defaults
+from grpo_core.run.stored_code import check_stored_steps, remember_as_own
+from grpo_core.store.log import Footer
+from grpo_core.run.changes import changed_settings, check_finished, check_inheritance, check_resume
 from grpo_core.run.deriving import check_replay_takes, is_replayed
 from grpo_core.run.inputs import Inputs, check_inputs, check_replay_inputs
 from grpo_core.run.lessons import count_steps
@@ -29,6 +34,8 @@ class RunSetup:
     origin: Origin | None = None
     stored_steps: int = 0
     is_finished: bool = False
+    unset: tuple[str, ...] = ()
+    """Those of `FROM_THE_DATA` that the user left unset."""
 
     @property
     def total_steps(self) -> int:
@@ -57,6 +64,8 @@ class RunSetup:
 def check_run(config: RunConfig, origin: Origin | None = None) -> RunSetup:
     """Raises InputError if the run cannot start or resume with these settings. Writes nothing."""
     check_tracking(config)
+    if not config.run.run_name:
+        check_no_earlier_name(config, config.name_for)
     config = config.with_leaves({"run_name": config.name})  # before anything that it hashes is pinned
     folder = RunFolder.of(config)
     record = folder.read_record() or {}
@@ -64,17 +73,32 @@ def check_run(config: RunConfig, origin: Origin | None = None) -> RunSetup:
     origin = origin or Origin.of(record)
     # Until its origin has been copied in full, a run counts as new.
     stored_steps = len(folder.rollouts.steps()) if not origin or record.get("has_inherited") else 0
-    if stored_steps and not config.model.model_revision:
-        # The branch may have moved on since the run began.
-        config = config.with_leaves({"model_revision": record["model"]["revision"]})
+    footers = _stored_footers(folder) if stored_steps else []
+    earlier = folder if stored_steps else origin.source if origin and origin.kept_steps else None
+    stored = earlier.stored_config() if earlier else None
+    if stored and stored_steps:
+        config = _going_on(config, stored, record)
+    if stored and stored.keeps_reference and not config.keeps_reference and config.loss.load_ref_policy is None:
+        config = config.with_leaves({"load_ref_policy": True})  # the stored steps may need it
 
     if origin and origin.replay:
         inputs = check_replay_inputs(config, folder if stored_steps else origin.source)
     else:
-        inputs = check_inputs(config)
-    setup = RunSetup(_pinned(config, inputs, folder), inputs, folder, origin, stored_steps)
+        inputs = check_inputs(config, bool(stored_steps), stored.prompt_length if stored else 0)
+    remember_as_own(config, inputs.custom_code.values())
+    check_stored_steps(config, footers, folder)
+    if origin and not stored_steps:
+        check_stored_steps(config, origin.footers(), origin.source)
+    unset = tuple(name for name in FROM_THE_DATA if name in inputs.settled and config.leaves()[name] is None)
+    pinned = _pinned(config, inputs, folder, stored if stored_steps else None)
+    setup = RunSetup(pinned, inputs, folder, origin, stored_steps, unset=unset)
     if stored_steps:
         return _resumed(setup, record)
+    if origin and not origin.replay and setup.total_steps <= origin.kept_steps:
+        raise InputError(
+            f"The run would have {setup.total_steps} steps, which leaves none after the {origin.kept_steps} "
+            f"that the branch keeps. Raise --max_train_steps above {origin.kept_steps}."
+        )
     if origin and origin.kept_steps:
         check_inheritance(setup.config, inputs, origin.source, origin.kept_steps)
     return setup
@@ -126,6 +150,24 @@ def _check_folder(
     raise InputError(f"{folder.url} {problem}. Choose another --run_name.")
 
 
+def _stored_footers(folder: RunFolder) -> list[Footer]:
+    try:
+        return folder.rollouts.footers()
+    except RunError as error:
+        raise InputError(
+            f"{folder.url} cannot be resumed: {error}\nRestore that file, or keep the steps before it in a "
+            f"branch: `grpo train --from {folder.url} --step N`."
+        ) from error
+
+
+def _going_on(config: RunConfig, stored: RunConfig, record: dict[str, Any]) -> RunConfig:
+    """With what the run settled when it began, unless the user now says otherwise."""
+    if record.get("began_in_format") == 1:
+        config = with_stored_defaults(config, stored)
+    # The branch may have moved on since the run began.
+    return config.with_leaves({"model_revision": config.model.model_revision or record["model"]["revision"]})
+
+
 def _resumed(setup: RunSetup, record: dict[str, Any]) -> RunSetup:
     config, folder, steps = setup.config, setup.folder, setup.stored_steps
     changes = check_resume(config, setup.inputs, folder)
@@ -138,11 +180,7 @@ def _resumed(setup: RunSetup, record: dict[str, Any]) -> RunSetup:
     if has_model or (config.objective == "distill" and steps == setup.total_steps):
         # The record must go on describing the model that is there. Only a push is still to be done.
         tracking = config.tracking.model_dump()
-        if ignored := [change for name, change in changes.items() if name not in tracking]:
-            heading = (
-                "The run has finished, so these changes do nothing. For a new run, choose another --run_name."
-            )
-            logger.warning("\n  ".join([heading, *ignored]))
+        check_finished(folder, {name: change for name, change in changes.items() if name not in tracking})
         return replace(setup, config=folder.stored_config().with_leaves(tracking), is_finished=True)
 
     if setup.origin and setup.is_replay:
@@ -158,13 +196,20 @@ def _resumed(setup: RunSetup, record: dict[str, Any]) -> RunSetup:
     return setup
 
 
-def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder) -> RunConfig:
-    """A copy that means the same from any directory and on any day."""
-    if not config.is_grpo:
-        total = count_steps(config, inputs.examples) * config.samples_per_step
-        config = config.with_leaves({"total_episodes": total})
+def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder, stored: RunConfig | None) -> RunConfig:
+    """A copy that means the same from any directory, on any day and in any later release."""
+    config = config.with_leaves(config.objective_defaults() | inputs.settled)
+    length: dict[str, int | None]
+    if config.is_grpo:  # One setting holds the length, so a resume can change it by any of the three.
+        length = {"total_episodes": count_episodes(config, len(inputs.prompts))}
+        length |= {"num_train_epochs": None, "max_train_steps": None}
+    elif stored and _lesson_length(stored) == _lesson_length(config):
+        length = {"total_episodes": stored.run.total_episodes}
+    else:
+        length = {"total_episodes": count_steps(config, inputs.examples) * config.samples_per_step}
     return config.with_leaves(
         {
+            **length,
             **config.data.with_absolute_paths().model_dump(),
             "reward_functions": config.rewards.with_absolute_paths().reward_functions,
             "tools": config.tools.with_absolute_paths().tools,
@@ -175,3 +220,7 @@ def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder) -> RunConfig:
             "model_revision": inputs.source.revision,
         }
     )
+
+
+def _lesson_length(config: RunConfig) -> tuple[int, int | None]:
+    return config.supervised.num_train_epochs or 1, config.supervised.max_train_steps

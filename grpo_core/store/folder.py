@@ -6,15 +6,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import ValidationError
+
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError
 from grpo_core.store.checkpoints import Checkpoints
 from grpo_core.store.log import StepLog
+from grpo_core.store.migrations import FOOTER_FIELDS, FORMAT_VERSION, migrated
 from grpo_core.store.storage import Storage
+from grpo_core.store.trust import is_remembered, remember
+from grpo_core.redaction import in_strings
 
-FORMAT_VERSION = 1
 LOG_FILE = "train.log"
 MODEL_CONFIGS = ("generation_config.json", "config.json")  # of the starting model; kept in tokenizer/
+_PERMISSIONS = ("trust_remote_code", "allow_unsandboxed_code")
 
 
 def export_name(version: int) -> str:
@@ -38,14 +43,15 @@ class RunFolder:
         return StepLog(self.storage, f"rescored/{name}")
 
     def read_record(self) -> dict[str, Any] | None:
-        """The content of run.json, or None for a run that has not started."""
+        """The content of run.json in today's form, or None for a run that has not started."""
         path = self.storage.url_of("run.json")
         if not self.storage.exists("run.json"):
             return None
         try:
             record = json.loads(self.storage.read("run.json"))
             version = int(record["format_version"])
-        except (ValueError, KeyError, TypeError) as error:
+            record = migrated(record)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is not the record of a grpo-flow run: {error!r}") from error
         if version > FORMAT_VERSION:
             raise InputError(f"{path} has format {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
@@ -60,7 +66,8 @@ class RunFolder:
 
     def identity(self, log: StepLog | None = None) -> str:
         """Tells a run that has stored a step, or the `log` of a rescore, from any other, wherever it lies."""
-        first = [self.require_record().get("start_time"), asdict((log or self.rollouts).footer(0))]
+        footer = asdict((log or self.rollouts).footer(0))
+        first = [self.require_record().get("start_time"), {name: footer[name] for name in FOOTER_FIELDS}]
         return hashlib.sha256(json.dumps(first, sort_keys=True).encode()).hexdigest()[:16]
 
     def require_sampled(self, purpose: str) -> None:
@@ -69,12 +76,35 @@ class RunFolder:
             raise InputError(f"{self.url} is a run of `grpo {objective}`. It has no rollouts to {purpose}.")
 
     def write_record(self, record: dict[str, Any]) -> None:
-        text = json.dumps({**record, "format_version": FORMAT_VERSION}, indent=2, ensure_ascii=False)
+        """No URL keeps its password or signature."""
+        record = {**in_strings(record), "format_version": record.get("format_version", FORMAT_VERSION)}
+        text = json.dumps(record, indent=2, ensure_ascii=False)
         self.storage.write("run.json", f"{text}\n".encode())
 
     def stored_config(self) -> RunConfig:
         """The run's settings, pointed at where the folder is now, since it may have been moved."""
         output_dir, _, run_name = self.url.rpartition("/")
-        settings = self.require_record()["settings"]
-        settings["run"] |= {"output_dir": output_dir or "/", "run_name": run_name}
-        return RunConfig.model_validate(settings)
+        config = RunConfig.model_validate(self.require_record()["settings"])
+        try:
+            return config.with_leaves({"output_dir": output_dir or "/", "run_name": run_name} | self.permissions())
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise InputError(f"Rename {self.url}, since its name {problem}") from None
+
+    def config_to_go_on_with(self) -> RunConfig:
+        """As `stored_config`, but a limit that followed the data is unset, so that it does so again."""
+        return self.stored_config().with_leaves(dict.fromkeys(self.require_record().get("unset", ())))
+
+    def permissions(self) -> dict[str, bool]:
+        """To lay over stored settings. What another user allowed their run is not allowed here."""
+        return {} if is_remembered(self._as_set_up()) else dict.fromkeys(_PERMISSIONS, False)
+
+    def remember_permissions(self) -> None:
+        """Once this user has written the record."""
+        leaves = RunConfig.model_validate(self.require_record()["settings"]).leaves()
+        if any(leaves[name] for name in _PERMISSIONS):
+            remember(self._as_set_up())
+
+    def _as_set_up(self) -> list[Any]:
+        record = self.require_record()
+        return [record.get("start_time"), record["settings"]]

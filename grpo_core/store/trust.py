@@ -1,0 +1,27 @@
+"""The code and permissions that this user has given on this machine, kept as hashes.
+
+A run's folder cannot vouch for itself, since whoever made it wrote all that is in it.
+"""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+
+def remember(what: Any) -> None:
+    """`what` is JSON data. If it cannot be noted, the user will only be asked again."""
+    with suppress(OSError):
+        (path := _path_of(what)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.touch()
+
+
+def is_remembered(what: Any) -> bool:
+    return os.path.exists(_path_of(what))
+
+
+def _path_of(what: Any) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "grpo-flow/trusted" / hashlib.sha256(json.dumps(what, sort_keys=True).encode()).hexdigest()
