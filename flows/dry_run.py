@@ -32,7 +32,12 @@ def dry_run(config: RunConfig, origin: Origin | None = None) -> None:
         with quiet_terminal(Path(log.name)):
             failures = trial_failures(setup, math.inf)
         printed = log.read().rstrip()
-    rows = [("Run folder", without_credentials(setup.folder.url)), ("Steps", _length(setup)), ("Limits", _limits(setup)), *_first_row(setup)]
+    rows = [
+        ("Run folder", without_credentials(setup.folder.url)),
+        ("Steps", _length(setup)),
+        ("Limits", _limits(setup)),
+        *_first_row(setup),
+    ]
     if printed:
         rows.append(("Trials print", redact(printed)))
     for label, text in rows:
@@ -62,7 +67,9 @@ def _limits(setup: RunSetup) -> str:
     if not config.is_grpo:
         return f"{config.seq_length:,} tokens in a conversation"
     text = f"{config.prompt_length:,} tokens in a prompt, and {config.response_length:,} in a response"
-    return text + f"\nTool calls are read by {config.tools.tool_parser_type}" * bool(setup.inputs.episodes.tools)
+    return text + f"\nTool calls are read by {config.tools.tool_parser_type}" * bool(
+        setup.inputs.episodes.tools
+    )
 
 
 def _first_row(setup: RunSetup) -> Iterator[tuple[str, str]]:

@@ -61,7 +61,11 @@ def command(recipe: str | None, flags: Sequence[str]) -> None:
 def _known_steps(config: RunConfig) -> int | None:
     """None if the data decides."""
     options = config.supervised
-    if not config.is_grpo or options.num_train_epochs or not (config.run.total_episodes or options.max_train_steps):
+    if (
+        not config.is_grpo
+        or options.num_train_epochs
+        or not (config.run.total_episodes or options.max_train_steps)
+    ):
         return None
     return min(config.num_training_steps, options.max_train_steps or config.num_training_steps)
 

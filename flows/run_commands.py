@@ -45,7 +45,9 @@ def resume(run: str, flags: list[str]) -> None:
     check_stored_settings(config, stored, folder)
     for name in folder.require_record().get("had_credentials", ()):
         if name != "output_dir" and config.leaves()[name] == stored.leaves()[name]:
-            logger.warning(f"The run keeps no password or signature. If --{name} needs one, give its link again.")
+            logger.warning(
+                f"The run keeps no password or signature. If --{name} needs one, give its link again."
+            )
     _start(config, own.dry_run)
 
 

@@ -70,7 +70,7 @@ def custom_function(setting: str, reference: str, run_url: str | None = None) ->
 
 
 def stored_files(reference: str, run_url: str) -> dict[str, bytes] | None:
-    """What a reference to a run's copy would import, read without running it. None for any other reference."""
+    """What a reference to a run's copy would import, without running it. None for another reference."""
     parsed = RewardReference.parse(reference)
     return dict(_sources(parsed, run_url)[0].files) if _COPY.fullmatch(parsed.target) else None
 

@@ -26,7 +26,7 @@ class SamplingConfig(Section):
     stop_strings: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
     """A response ends at the token that completes one of these, and keeps it."""
     async_steps: int = Field(8, ge=0)
-    """How many steps generation may run ahead of training. 0 is synchronous and on-policy."""
+    """The most steps by which a trained token may be behind. 0 is synchronous and on-policy."""
     inflight_updates: bool = True
     """Running requests go on under new weights. When off, engines finish them before an update."""
 

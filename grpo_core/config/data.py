@@ -24,7 +24,7 @@ class DataConfig(Section):
     """Where prompts come from and how they are rendered."""
 
     dataset_mixer_list: list[str] = Field(default_factory=list)
-    """Training sources (files, URLs or Hub ids), each with an amount: `1` is all, `64` 64 rows, `1row` one."""
+    """Training sources (files, URLs or Hub ids), each then its amount: `1` all, `64` rows, or `1row`."""
     dataset_mixer_list_splits: list[str] = Field(default_factory=lambda: ["train"])
     """One split for all training sources, or one each. `train[:441]` takes a part, of a file too."""
     dataset_mixer_eval_list: list[str] = Field(default_factory=list)

@@ -29,8 +29,8 @@ def _template_problems(data: DataConfig) -> list[str]:
     close = difflib.get_close_matches(name[:100].lower(), NAMED_TEMPLATES, n=1)
     hint = f"; did you mean {close[0]}?" if close else "."
     return [
-        f"--chat_template_name: no template is named {name[:100]}{hint} Leave it out for the tokenizer's own, "
-        f"or give a Jinja file or one of {', '.join(sorted(NAMED_TEMPLATES))}. A run that has already begun "
+        f"--chat_template_name: no template is named {name[:100]}{hint} Leave it out for the tokenizer's "
+        f"own, or give a Jinja file or one of {', '.join(sorted(NAMED_TEMPLATES))}. A run that has begun "
         "with that name goes on with `grpo resume`."
     ]
 

@@ -79,7 +79,9 @@ class RunSection(Section):
     def _names_a_folder(cls, name: str | None) -> str | None:
         name = name and unicodedata.normalize("NFC", name)  # macOS writes an accent as a second character
         if name is not None and not re.fullmatch(r"[\w(][\w.+=@,()'&!~ -]*", name):
-            raise ValueError("should be a folder name: a letter or digit, then also spaces or any of _.+=@,()'&!~-")
+            raise ValueError(
+                "should be a folder name: a letter or digit, then also spaces or any of _.+=@,()'&!~-"
+            )
         return name
 
 

@@ -31,7 +31,8 @@ def find_column(row: Row, what: str, setting: str, *names: str) -> str:
     if not present:
         raise ValueError(
             f"it has no {what}: looked for {' or '.join(map(repr, names))} among the columns "
-            f"{', '.join(map(repr, row.values))[:300]}. Name the column with --{setting}, or delete any title above the header"
+            f"{', '.join(map(repr, row.values))[:300]}. Name the column with --{setting}, "
+            "or delete any title above the header"
         )
     return next((column for column in present if not is_blank(row.values[column])), present[0])
 

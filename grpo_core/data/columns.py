@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpo_core.config.data import DataConfig
-from grpo_core.data.cells import as_json, as_text, find_column, is_blank, list_from_text, object_from_text, row_id
+from grpo_core.data.cells import (
+    as_json,
+    as_text,
+    find_column,
+    is_blank,
+    list_from_text,
+    object_from_text,
+    row_id,
+)
 from grpo_core.data.messages import (
     PROMPT_COLUMNS,
     Message,

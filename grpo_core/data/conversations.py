@@ -2,7 +2,15 @@
 
 from grpo_core.config.data import DataConfig
 from grpo_core.data.cells import as_text, find_column, is_blank, list_from_text
-from grpo_core.data.messages import PROMPT_COLUMNS, Message, cell_messages, check_question_is_asked, row_messages, with_system_column, without_nulls
+from grpo_core.data.messages import (
+    PROMPT_COLUMNS,
+    Message,
+    cell_messages,
+    check_question_is_asked,
+    row_messages,
+    with_system_column,
+    without_nulls,
+)
 from grpo_core.data.names import fold_name
 from grpo_core.data.readers import Row
 from grpo_core.envs.interface import Schema

@@ -43,6 +43,7 @@ class Encoder:
         all_ids = iter(batch["input_ids"])
         all_offsets = iter(batch["offset_mapping"] if with_offsets else ())
         found = []
+        offsets: list[tuple[int, int]]
         for first, *others in split:
             ids, offsets, start = next(all_ids), next(all_offsets, []), len(first) + 1
             for piece in others:

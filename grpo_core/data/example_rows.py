@@ -9,8 +9,8 @@ from grpo_core.config import RunConfig
 from grpo_core.data.cells import as_json, row_id
 from grpo_core.data.conversations import demonstration, preference, tool_schemas
 from grpo_core.data.messages import Message, check_text_only, with_system_prompt
-from grpo_core.data.rendering import Renderer, with_row_kwargs
 from grpo_core.data.readers import Row
+from grpo_core.data.rendering import Renderer, with_row_kwargs
 from grpo_core.data.spans import AnswerFinder, Marked, Tokens
 from grpo_core.data.teacher_run import Teaching
 from grpo_core.data.templates import read_system_prompt
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Record = dict[str, Any]
 Fate = tuple[str, list[Record]]
-"""What became of a row, and if it is kept its records: `example_set.SCHEMA`'s columns, or `teacher` for two."""
+"""A row's fate, and if it is kept its records: the columns of `example_set.SCHEMA`, or `teacher` for two."""
 
 # Few tokens are this long. It keeps a giant cell from taking gigabytes to tokenise, only to be cut.
 _MAX_CHARS_PER_TOKEN = 64

@@ -16,8 +16,6 @@ import pyarrow.compute as pc
 from grpo_core.config import RunConfig
 from grpo_core.data.cache import UNREADABLE, cached, tokenizer_digest, whole_file
 from grpo_core.data.example_rows import ExampleMaker, Outcome, Record
-from grpo_core.data.joined import task_key
-from grpo_core.data.notes import check_share, named_rows, note_clauses
 from grpo_core.data.example_set import (
     CHOSEN_FILE,
     ROWS_PER_PART,
@@ -27,7 +25,9 @@ from grpo_core.data.example_set import (
     part_file,
     read_part,
 )
+from grpo_core.data.joined import task_key
 from grpo_core.data.mixer import Source
+from grpo_core.data.notes import check_share, named_rows, note_clauses
 from grpo_core.data.sources import Table, open_source
 from grpo_core.data.teacher_run import open_teacher_run
 from grpo_core.data.templates import apply_template_settings, template_warnings
@@ -50,7 +50,10 @@ _FATES = {
 
 
 def load_examples(
-    config: RunConfig, tokenizer: "PreTrainedTokenizerBase", split: Literal["train", "eval"], room: int = 2**20
+    config: RunConfig,
+    tokenizer: "PreTrainedTokenizerBase",
+    split: Literal["train", "eval"],
+    room: int = 2**20,
 ) -> ExampleSet:
     """The training or held-out mixture, with the configured template put on `tokenizer`.
 
@@ -65,7 +68,14 @@ def load_examples(
         logger.warning(warning)
     maker = ExampleMaker(config, tokenizer, given or room)
     columns = data.model_dump(include={"sft_messages_key", "prompt_key", "completion_key", "template_kwargs"})
-    settings = [config.objective, given, given or room, tokenizer_digest(tokenizer), maker.system_prompt, columns]
+    settings = [
+        config.objective,
+        given,
+        given or room,
+        tokenizer_digest(tokenizer),
+        maker.system_prompt,
+        columns,
+    ]
 
     parts, reports, is_taught = [], [], False
     # All are opened first, so that a wrong name is reported before minutes of tokenising.

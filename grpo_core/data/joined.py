@@ -34,7 +34,9 @@ class Joined(Generic[T]):
         self._sources = tuple(sources)
         self._starts = [0, *itertools.accumulate(map(len, sources))]
         self._left_out = self._kept_before = np.arange(0)
-        self.fingerprint_as_read = hashlib.sha256("".join(s.fingerprint for s in sources).encode()).hexdigest()
+        self.fingerprint_as_read = hashlib.sha256(
+            "".join(s.fingerprint for s in sources).encode()
+        ).hexdigest()
         """Covers the rows' content and order, and no file's path."""
         self.fingerprint = self.fingerprint_as_read
         """Also covers the rows that `without` has taken out."""
@@ -70,7 +72,9 @@ class Joined(Generic[T]):
         positions += self._kept_before.searchsorted(positions, "right")
         fewer._left_out = np.union1d(self._left_out, positions).astype("<i8")
         fewer._kept_before = fewer._left_out - np.arange(len(fewer._left_out))
-        fewer.fingerprint = hashlib.sha256(self.fingerprint_as_read.encode() + fewer._left_out.tobytes()).hexdigest()
+        fewer.fingerprint = hashlib.sha256(
+            self.fingerprint_as_read.encode() + fewer._left_out.tobytes()
+        ).hexdigest()
         return fewer
 
 

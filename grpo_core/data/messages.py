@@ -60,7 +60,9 @@ def check_text_only(row: Row) -> None:
     """A column named `image` may also name a container, so text counts only if it looks like a picture."""
     for column, value in row.values.items():
         if _MEDIA_NAME.fullmatch(fold_name(column)) and _is_media(value):
-            raise ValueError(f"it has an image, video or sound in {column!r}, but only text can be trained on")
+            raise ValueError(
+                f"it has an image, video or sound in {column!r}, but only text can be trained on"
+            )
 
 
 def _is_media(value: Any) -> bool:
@@ -146,7 +148,9 @@ def _message(turn: Any, column: str) -> Message:
     for part in (part for part in [message, *parts] if isinstance(part, dict)):
         names = [str(part.get("type")), *(key for key, value in part.items() if not is_blank(value))]
         if any(_MEDIA_NAME.fullmatch(fold_name(name)) for name in names):
-            raise ValueError(f"it has an image, video or sound in {column!r}, but only text can be trained on")
+            raise ValueError(
+                f"it has an image, video or sound in {column!r}, but only text can be trained on"
+            )
     if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in parts):
         content = "".join(as_text(part["text"]) for part in parts)
     if isinstance(content, list | dict):

@@ -89,7 +89,9 @@ class CachedSource:
         with pa.OSFile(str(self.folder / ROWS_FILE)) as file:
             reader = pa.ipc.open_file(file)
             batches = (reader.get_batch(index) for index in range(reader.num_record_batches))
-            rows = (row for b in batches for row in b.select(["datasets", "ground_truths", "place"]).to_pylist())
+            rows = (
+                row for b in batches for row in b.select(["datasets", "ground_truths", "place"]).to_pylist()
+            )
             for index, row in enumerate(rows):
                 for dataset, truth in zip(row["datasets"], row["ground_truths"], strict=True):
                     yield index, row["place"], dataset, truth

@@ -10,10 +10,10 @@ import numpy as np
 
 from grpo_core.config.data import DataConfig
 from grpo_core.data.cache import cached, tokenizer_digest
-from grpo_core.data.mixer import Source
-from grpo_core.data.prompt_set import CachedSource, PromptSet, Summary
 from grpo_core.data.columns import map_row
+from grpo_core.data.mixer import Source
 from grpo_core.data.notes import MAX_NAMED_ROWS, check_share, named_rows, note_clauses
+from grpo_core.data.prompt_set import CachedSource, PromptSet, Summary
 from grpo_core.data.rendering import Renderer
 from grpo_core.data.sources import Table, open_source
 from grpo_core.data.templates import apply_template_settings, read_system_prompt, template_warnings
@@ -94,7 +94,10 @@ def load_prompts(
     for source, table in [(source, open_source(source)) for source in sources]:
         key = [table.digest, source.split, source.amount, settings]
         parts.append(part := cached(key, CachedSource, partial(write, source, table)))
-        label, unmatchable = without_credentials(table.label) + ", held out" * (split == "eval"), _unmatchable(part, check)
+        label, unmatchable = (
+            without_credentials(table.label) + ", held out" * (split == "eval"),
+            _unmatchable(part, check),
+        )
         if not has_begun:
             _check_usable(label, part.summary, unmatchable, None if is_given else limit)
         is_unmatchable.append(part.takes(unmatchable))
@@ -151,7 +154,9 @@ def _check_usable(label: str, summary: Summary, unmatchable: dict[int, str], roo
     count = len(unmatchable) + summary.dropped.get("empty_ground_truth", 0)
     rows = named_rows([*filter(None, unmatchable.values()), *blank], count, "\n  ")
     advice = "Mend or remove them, or check --verifier and --ground_truths_key."
-    check_share(label, count, summary.num_rows, f"have a ground truth that no response could match:\n  {rows}", advice)
+    check_share(
+        label, count, summary.num_rows, f"have a ground truth that no response could match:\n  {rows}", advice
+    )
     if room and (count := summary.dropped.get("too_long", 0)):
         rows = named_rows(summary.dropped_places["too_long"], count)
         fault = f"are longer than the {room:,} tokens that there is room for before the response: {rows}."

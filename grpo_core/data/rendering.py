@@ -37,7 +37,9 @@ class Rendered(NamedTuple):
 def with_row_kwargs(config: DataConfig, row: Row) -> DataConfig:
     """The row's `chat_template_kwargs` win over `template_kwargs`. With none, it is `config` itself."""
     kwargs = row_kwargs(row.get("chat_template_kwargs"))
-    return config.model_copy(update={"template_kwargs": config.template_kwargs | kwargs}) if kwargs else config
+    return (
+        config.model_copy(update={"template_kwargs": config.template_kwargs | kwargs}) if kwargs else config
+    )
 
 
 def row_kwargs(cell: object) -> dict:
@@ -97,7 +99,9 @@ class Renderer:
         if not is_whole:
             return None
         if len(messages) > 1:
-            raise ValueError("its prompt is already templated, so a system prompt or other turn cannot join it")
+            raise ValueError(
+                "its prompt is already templated, so a system prompt or other turn cannot join it"
+            )
         return self._bos + text if self._writes_bos and not text.startswith(self._bos) else text
 
     def fitted(self, messages: list[Message]) -> tuple[list[Message], set[str]]:

@@ -67,7 +67,9 @@ class SourceWriter:
                         continue
                     stored_at[item.row_index], num_stored = num_stored, num_stored + 1
                     records.append(record := self._record(item, tokens, summary))
-                    digest.update(to_json([record[n] for n in ("tokens", "datasets", "ground_truths", "columns")]))
+                    digest.update(
+                        to_json([record[n] for n in ("tokens", "datasets", "ground_truths", "columns")])
+                    )
                 writer.write_batch(pa.RecordBatch.from_pylist(records, SCHEMA))
 
         fates = stored_at[chosen]

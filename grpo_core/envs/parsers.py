@@ -252,4 +252,6 @@ _TEMPLATE_SIGNS: dict[ParserName, str] = {
 
 
 def parser_asked_for(template: str) -> ParserName | None:
-    return next((name for name, sign in _TEMPLATE_SIGNS.items() if re.search(sign, template, re.DOTALL)), None)
+    return next(
+        (name for name, sign in _TEMPLATE_SIGNS.items() if re.search(sign, template, re.DOTALL)), None
+    )

@@ -160,7 +160,9 @@ class Player:
             between, results = "".join(f"<{tag}>\n{result}\n</{tag}>\n" for result in results), []
         if results or reply is not None:
             stops = [chat.decode([token]) for token in stop_ids]
-            between += chat.between_turns(results, reply, stops, closed and not between, group.template_kwargs)
+            between += chat.between_turns(
+                results, reply, stops, closed and not between, group.template_kwargs
+            )
         # A short text takes less time than handing it to a thread.
         return chat.encode(between) if len(between) < 2000 else await asyncio.to_thread(chat.encode, between)
 

@@ -7,10 +7,10 @@ import re
 from grpo_core.config import RunConfig
 from grpo_core.config.leaves import all_leaves
 from grpo_core.config.run_config import NOT_LEARNING
-from grpo_core.redaction import in_strings
-from grpo_core.run.migration import changes_of_rules
 from grpo_core.errors import InputError
+from grpo_core.redaction import in_strings
 from grpo_core.run.inputs import Inputs
+from grpo_core.run.migration import changes_of_rules
 from grpo_core.store.folder import RunFolder
 
 logger = logging.getLogger("grpo")
@@ -73,7 +73,9 @@ def check_resume(config: RunConfig, inputs: Inputs, folder: RunFolder) -> dict[s
 def check_finished(folder: RunFolder, changes: dict[str, str]) -> None:
     """Raises if the changes ask for other results than the finished run has."""
     # A hash that an earlier release made may differ from today's for the same file.
-    is_unknown = ("format", "rows", "eval_fingerprint", "reward_hashes", "tool_hashes") * ("format" in changes)
+    is_unknown = ("format", "rows", "eval_fingerprint", "reward_hashes", "tool_hashes") * (
+        "format" in changes
+    )
     changes = {name: change for name, change in changes.items() if name not in is_unknown}
     if refused := [change for name, change in changes.items() if _changes_results(name, change)]:
         heading = f"{folder.url} has finished, with other settings than these:"

@@ -9,11 +9,11 @@ from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 
 from grpo_core.redaction import in_strings
-from grpo_core.store.migrations import FORMAT_VERSION
 from grpo_core.run.origin import inherit
 from grpo_core.run.setup import RunSetup, check_run
 from grpo_core.store.folder import MODEL_CONFIGS, RunFolder
 from grpo_core.store.lease import Lease, hold_lease
+from grpo_core.store.migrations import FORMAT_VERSION
 
 _PACKAGES = ("grpo-flow", "torch", "transformers", "ai2-olmo-core", "vllm", "ray", "prefect", "pyarrow")
 
@@ -46,7 +46,9 @@ def record_run(setup: RunSetup) -> None:
         "format_version": FORMAT_VERSION,
         "settings": setup.config.model_dump(mode="json"),
         "unset": setup.unset,
-        "had_credentials": [name for name, value in setup.config.leaves().items() if in_strings(value) != value],
+        "had_credentials": [
+            name for name, value in setup.config.leaves().items() if in_strings(value) != value
+        ],
         "model": {"name": inputs.source.name, "revision": inputs.source.revision},
         "model_fingerprint": inputs.source.fingerprint(),
         "stop_token_ids": inputs.stop_token_ids,

@@ -13,8 +13,8 @@ from grpo_core.config.loading import REQUIRED_TO_TRAIN, given_settings, load_con
 from grpo_core.errors import InputError
 from grpo_core.redaction import in_strings
 from grpo_core.run.migration import check_no_earlier_name
-from grpo_core.run.stored_code import check_stored_settings
 from grpo_core.run.origin import Origin, Replay, holds_traces
+from grpo_core.run.stored_code import check_stored_settings
 from grpo_core.store.folder import RunFolder
 
 logger = logging.getLogger("grpo")

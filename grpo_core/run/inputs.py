@@ -17,11 +17,10 @@ from grpo_core.config.rewards import RewardConfig
 from grpo_core.data.example_set import ExampleSet
 from grpo_core.data.examples import load_examples
 from grpo_core.data.held_out import without_held_out
-from grpo_core.data.templates import apply_template_settings, invites_thinking
-from grpo_core.run.limits import Room
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.data.prompts import load_prompts
 from grpo_core.data.spans import turn_closers
+from grpo_core.data.templates import apply_template_settings, invites_thinking
 from grpo_core.envs.toolbox import Toolbox
 from grpo_core.errors import InputError
 from grpo_core.generation.engine import check_vllm_installed
@@ -33,6 +32,7 @@ from grpo_core.models.source import ModelSource, resolve_model
 from grpo_core.rewards.scorer import ScorerSpec, check_ground_truth, prepare_scoring
 from grpo_core.run.episodes import prepare_episodes
 from grpo_core.run.lessons import lesson_warnings
+from grpo_core.run.limits import Room
 from grpo_core.store.folder import MODEL_CONFIGS, RunFolder
 
 logger = logging.getLogger("grpo")
@@ -59,7 +59,7 @@ class Inputs:
 
     @property
     def data_fingerprint(self) -> str:
-        """GRPO's ledger copes with other prompts being taken out. A step of the others is set by their count."""
+        """Which prompts are left out may change, as the ledger then deals anew. Which examples may not."""
         return self.examples.fingerprint if self.examples else self.prompts.fingerprint_as_read
 
     @property
@@ -107,7 +107,9 @@ def check_inputs(config: RunConfig, has_begun: bool = False, least_prompt: int =
 
     shape = _check_weights(config, source, trains, has_engines=True)
     stop_token_ids, files = source.stop_token_ids(tokenizer), _files_of(tokenizer, source)
-    inputs = Inputs(source, shape, stop_token_ids, prompts, eval_prompts, scoring, files, episodes, custom_code)
+    inputs = Inputs(
+        source, shape, stop_token_ids, prompts, eval_prompts, scoring, files, episodes, custom_code
+    )
     return replace(inputs, settled=limits | {"tool_parser_type": episodes.config.tool_parser_type})
 
 
@@ -144,7 +146,9 @@ def _check_examples(config: RunConfig, has_begun: bool) -> Inputs:
     stop_token_ids = tuple(dict.fromkeys([*inputs.stop_token_ids, *turn_closers(tokenizer, config.data)]))
     for warning in lesson_warnings(config, examples, stop_token_ids != inputs.stop_token_ids):
         logger.warning(warning)
-    return replace(inputs, stop_token_ids=stop_token_ids, examples=examples, eval_examples=held_out, settled=limits)
+    return replace(
+        inputs, stop_token_ids=stop_token_ids, examples=examples, eval_examples=held_out, settled=limits
+    )
 
 
 def _unscored(

@@ -36,9 +36,7 @@ def lesson_warnings(config: RunConfig, examples: ExampleSet, ends_with_new_token
             "that token's embedding. The model may never learn to stop: try --chat_template_name tulu."
         )
     if config.objective == "dpo" and options.loss_type in ("dpo", "wpo") and config.beta > 1:
-        found.append(
-            f"beta is {config.beta:g}, but about 0.1 is usual with --loss_type {options.loss_type}."
-        )
+        found.append(f"beta is {config.beta:g}, but about 0.1 is usual with --loss_type {options.loss_type}.")
     return found
 
 

@@ -1,4 +1,4 @@
-"""The lengths of prompts, responses and the run that the user left unset, from the model's context and the data."""
+"""The lengths of prompts, responses and the run, where the model and the data decide them."""
 
 import math
 from dataclasses import dataclass

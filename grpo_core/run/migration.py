@@ -1,4 +1,4 @@
-"""Taking up a run that began in format 1, when defaults, default names and the reading of rows were others."""
+"""Taking up a run that began in format 1, with its other defaults, names and rules for rows."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -86,7 +86,10 @@ def _is_asked_alike(config: RunConfig, stored: RunConfig) -> bool:
 
     def shaping(one: RunConfig) -> list[Any]:
         data = one.data
-        named = [data.template_file is not None or data.chat_template_name, bool(data.system_prompt_override_file)]
+        named = [
+            data.template_file is not None or data.chat_template_name,
+            bool(data.system_prompt_override_file),
+        ]
         amounts = [parse_amount(amount) for amount in data.dataset_mixer_list[1::2]]
         return [data.model_dump(exclude={*_MIXERS, *_FILES}), named, amounts, one.supervised.max_seq_length]
 

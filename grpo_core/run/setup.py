@@ -9,16 +9,16 @@ from typing import Any
 from grpo_core.config import RunConfig
 from grpo_core.config.defaults import FROM_THE_DATA
 from grpo_core.errors import InputError, RunError
-from grpo_core.run.limits import count_episodes
-from grpo_core.run.migration import check_no_earlier_name, with_stored_defaults
-from grpo_core.run.stored_code import check_stored_steps, remember_as_own
-from grpo_core.store.log import Footer
 from grpo_core.run.changes import changed_settings, check_finished, check_inheritance, check_resume
 from grpo_core.run.deriving import check_replay_takes, is_replayed
 from grpo_core.run.inputs import Inputs, check_inputs, check_replay_inputs
 from grpo_core.run.lessons import count_steps
+from grpo_core.run.limits import count_episodes
+from grpo_core.run.migration import check_no_earlier_name, with_stored_defaults
 from grpo_core.run.origin import Origin
+from grpo_core.run.stored_code import check_stored_steps, remember_as_own
 from grpo_core.store.folder import LOG_FILE, RunFolder
+from grpo_core.store.log import Footer
 from grpo_core.store.storage import Storage
 from grpo_core.tracking.trackers import check_tracking
 
@@ -78,7 +78,12 @@ def check_run(config: RunConfig, origin: Origin | None = None) -> RunSetup:
     stored = earlier.stored_config() if earlier else None
     if stored and stored_steps:
         config = _going_on(config, stored, record)
-    if stored and stored.keeps_reference and not config.keeps_reference and config.loss.load_ref_policy is None:
+    if (
+        stored
+        and stored.keeps_reference
+        and not config.keeps_reference
+        and config.loss.load_ref_policy is None
+    ):
         config = config.with_leaves({"load_ref_policy": True})  # the stored steps may need it
 
     if origin and origin.replay:

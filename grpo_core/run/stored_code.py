@@ -63,7 +63,9 @@ def _lies_apart(reference: str, folder: RunFolder) -> bool:
         return "://" not in reference
     is_inside = os.path.realpath(parsed.target).startswith(os.path.realpath(folder.url) + os.sep)
     # A relative path, or one through /proc, would lead to wherever the run was unpacked.
-    is_fixed = parsed.target == os.path.abspath(parsed.target) and not re.match("/+(proc|dev)/", parsed.target)
+    is_fixed = parsed.target == os.path.abspath(parsed.target) and not re.match(
+        "/+(proc|dev)/", parsed.target
+    )
     return is_fixed and not is_inside
 
 

@@ -10,12 +10,12 @@ from pydantic import ValidationError
 
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError
+from grpo_core.redaction import in_strings
 from grpo_core.store.checkpoints import Checkpoints
 from grpo_core.store.log import StepLog
 from grpo_core.store.migrations import FOOTER_FIELDS, FORMAT_VERSION, migrated
 from grpo_core.store.storage import Storage
 from grpo_core.store.trust import is_remembered, remember
-from grpo_core.redaction import in_strings
 
 LOG_FILE = "train.log"
 MODEL_CONFIGS = ("generation_config.json", "config.json")  # of the starting model; kept in tokenizer/
@@ -86,7 +86,9 @@ class RunFolder:
         output_dir, _, run_name = self.url.rpartition("/")
         config = RunConfig.model_validate(self.require_record()["settings"])
         try:
-            return config.with_leaves({"output_dir": output_dir or "/", "run_name": run_name} | self.permissions())
+            return config.with_leaves(
+                {"output_dir": output_dir or "/", "run_name": run_name} | self.permissions()
+            )
         except ValidationError as error:
             problem = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise InputError(f"Rename {self.url}, since its name {problem}") from None
