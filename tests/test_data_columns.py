@@ -77,10 +77,66 @@ def test_verifiers_are_paired_with_ground_truths(values, settings, expected):
 
 
 @pytest.mark.parametrize(
-    "answer", ["So <<a=b>>.\n#### -1,200", "-1,200", "-1200.00", "\u22121200", "-1.2E+03"]
+    ("answer", "truth"),
+    [
+        ("So <<a=b>>.\n#### -1,200", "-1200"),
+        ("0,125", "0,125"),
+        ("#### 0,125", "0,125"),
+        ([1, 2.0], '["1", "2"]'),
+    ],
 )
-def test_a_gsm8k_answer_becomes_the_number_that_the_verifier_extracts(answer):
-    assert mapped({"question": "?", "answer": answer}, verifier="gsm8k").ground_truths == ("-1200",)
+def test_only_a_gsm8k_solution_is_cut_to_its_number(answer, truth):
+    assert mapped({"question": "?", "answer": answer}, verifier="gsm8k").ground_truths == (truth,)
+
+
+VERL = {"style": "rule", "ground_truth": "4"}
+
+
+@pytest.mark.parametrize(
+    ("values", "settings"),
+    [
+        ({"reward_model": VERL}, {}),
+        ({"reward_model": json.dumps(VERL)}, {}),
+        ({"Reward Model": repr(VERL), "solution": "other"}, {}),
+        ({"reward_model": VERL}, {"ground_truths_key": "reward_model"}),
+        ({"reward_model": VERL}, {"ground_truths_key": "reward_model.ground_truth"}),
+        ({"reward_model.ground_truth": 4}, {}),
+        ({"extra_info": {"answer": 4}}, {"ground_truths_key": "extra_info.answer"}),
+        ({"reward_model": VERL, "data_source": "math_dapo"}, {"verifier": None}),
+        ({"solution": "4"}, {}),
+        ({"solution": "It is \\boxed{4}.", "answer": 4}, {}),
+    ],
+)
+def test_the_ground_truth_of_verl_dapo_and_math_rows_is_found(values, settings):
+    example = mapped({"prompt": [USER], **values}, **{"verifier": "math"} | settings)
+    assert (example.datasets, example.ground_truths) == (("math",), ("4",))
+
+
+@pytest.mark.parametrize(
+    ("values", "verifier", "expected"),
+    [
+        ({"dataset": "orders", "answer": 4}, None, ()),
+        ({"dataset": "gsm8k"}, None, ()),
+        ({"dataset": "orders", "answer": 4}, "gsm8k", ("gsm8k",)),
+    ],
+)
+def test_beside_the_users_own_reward_a_dataset_may_be_only_a_label(values, verifier, expected):
+    row = Row({"prompt": "?", **values}, "file", "line 1")
+    example = map_row(row, DataConfig(verifier=verifier), verifiers={"gsm8k"})
+    assert (example.datasets, json.loads(example.columns)["dataset"]) == (expected, values["dataset"])
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"prompt": "Solve it.\n\n2 + 2?", "question": "2 +\n2?"},
+        {"prompt": "2+2?", "question": 17, "problem": ""},
+        {"prompt": "2+2?", "image": "python:3.11", "images": [], "audio": {"bytes": None}},
+        {"prompt": [{"role": "user", "content": [{"type": "text", "text": "2+2?", "image": None}]}]},
+    ],
+)
+def test_a_column_that_holds_nothing_more_for_the_model_is_no_error(values):
+    assert "2?" in mapped(values).messages[0]["content"]
 
 
 def test_other_columns_reach_rewards_as_strict_json():
@@ -117,7 +173,14 @@ def test_the_id_follows_the_row_and_not_the_settings():
         ({"messages": [{"from": "human", "value": "?"}]}, {}, "needs a role and a content"),
         ({"messages": ["?"]}, {}, "needs a role and a content"),
         ({"messages": [{"role": "human", "content": "?"}]}, {}, "has the role 'human'"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "must be text"),
+        ({"messages": [{"role": "user", "content": [{"type": "table"}]}]}, {}, "must be text"),
+        ({"messages": [{"role": "user", "content": [{"type": "image", "text": None}]}]}, {}, "an image"),
+        ({"messages": [USER | {"images": ["a.png"]}]}, {}, "an image"),
+        ({"prompt": "<image>?", "images": [{"bytes": b"x", "path": None}]}, {}, "an image.* in 'images'"),
+        ({"prompt": "?", "Image URL": "https://example.com/1"}, {}, "an image"),
+        ({"prompt": "?", "image": "cat.JPG"}, {}, "an image"),
+        ({"prompt": "Solve the following.", "question": "2+2?"}, {}, "--prompt_key prompt or --prompt_key q"),
+        ({"prompt": "?", "reward_model": {"style": "rule"}}, {"verifier": "math"}, "has no 'ground_truth'"),
         ({"messages": '[{"role": "user"'}, {}, "not valid JSON"),
         ({"prompt": "?", "dataset": ["math", "flan"], "answer": "4"}, {}, "2 verifier.* 1 ground truth"),
         ({"prompt": "\ud83d"}, {}, "half of a UTF-16 pair"),
@@ -164,7 +227,7 @@ def test_a_cell_may_hold_a_list_of_one_ground_truth(dataset, truth, expected):
 
 @pytest.mark.parametrize("write", [json.dumps, repr])
 def test_a_prompt_cell_may_hold_a_conversation(write):
-    assert mapped({"prompt": write([USER, ASSISTANT])}).messages == [USER]
+    assert mapped({"prompt": write([USER, ASSISTANT])}).messages == [USER, ASSISTANT]
     for text in (write([USER]) + " What is this?", write([{"name": "Ann", "role": "admin"}])):
         assert mapped({"prompt": text}).messages == [{"role": "user", "content": text}]
 

@@ -5,7 +5,7 @@ import pytest
 import yaml
 from pydantic import ValidationError
 
-from grpo_core.config.data import DataConfig
+from grpo_core.config.data import DataConfig, amounts_as_text
 from grpo_core.data.mixer import Source
 from grpo_core.errors import InputError
 
@@ -63,10 +63,8 @@ def test_one_split_serves_all_sources_or_each_has_its_own():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"dataset_mixer_list": ["a.csv", 1]}, "Write 1.0"),
-        ({"chat_template_name": "olmo123"}, "No template is named olmo123"),
         ({"chat_template_name": "r1_simple_chat"}, "not token-identical"),
-        ({"dataset_mixer_list": ["a.csv", 1.0], "dataset_mixer_eval_list": ["a.csv", 8]}, "both trained and"),
+        ({"dataset_mixer_list": ["a.csv", 1.0], "dataset_mixer_eval_list": ["a.csv", 8]}, "share rows"),
     ],
 )
 def test_likely_slips_get_a_warning(settings, message):
@@ -103,7 +101,7 @@ def test_only_existing_local_paths_become_absolute(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("amount", "count"), [("1.0", 100), ("1", 1), ("0.29", 29), ("2.5", 250), ("130", 130)]
+    ("amount", "count"), [("1.0", 100), ("1", 100), ("1row", 1), ("0.29", 29), ("2.5", 250), ("130", 130)]
 )
 def test_an_amount_takes_whole_copies_and_then_open_instructs_sample(amount, count):
     sample = np.random.RandomState(42).choice(100, count % 100, replace=False)
@@ -153,4 +151,10 @@ def test_held_out_rows_that_are_also_trained_on_get_a_warning(name, train, held_
         dataset_mixer_eval_list=[f"./{name}", 1.0],
         dataset_mixer_eval_list_splits=held_out,
     )
-    assert ["both trained and evaluated on" in warning for warning in config.warnings()] == [True] * warns
+    assert ["will not be trained on" in warning for warning in config.warnings()] == [True] * warns
+
+
+def test_amounts_in_overrides_become_text_that_a_browser_leaves_alone():
+    given = {"dataset_mixer_list": ["a", 2.0], "data": {"dataset_mixer_eval_list": ["b", 2]}, "beta": 1.0}
+    expected = {"dataset_mixer_list": ["a", "2.0"], "data": {"dataset_mixer_eval_list": ["b", "2"]}}
+    assert amounts_as_text(given) == expected | {"beta": 1.0}

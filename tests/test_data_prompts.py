@@ -13,11 +13,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from test_templates import OWN_TEMPLATE, byte_tokenizer
 
 from grpo_core.config.data import DataConfig
 from grpo_core.data import tokenising
 from grpo_core.data.cache import cache_root
+from grpo_core.data.held_out import without_held_out
+from grpo_core.data.joined import Joined
 from grpo_core.data.prompts import load_prompts
 from grpo_core.errors import InputError, RunError
 
@@ -37,11 +41,11 @@ def write(name, rows):
     Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def load(*mixer, tokenizer=None, check=None, **settings):
+def load(*mixer, tokenizer=None, check=None, options=None, **settings):
     config = DataConfig(
         dataset_mixer_list=list(mixer or ("a.jsonl", 1.0)), **{"verifier": "gsm8k", **settings}
     )
-    return load_prompts(config, tokenizer or byte_tokenizer(), "train", check)
+    return load_prompts(config, tokenizer or byte_tokenizer(), "train", check, **options or {})
 
 
 def answers(prompts):
@@ -112,16 +116,71 @@ def test_dropped_prompts_are_counted_and_reported_from_the_cache_too(caplog):
     write("a.jsonl", [*({"question": q, "answer": 1} for q in questions), {"question": "?", "answer": None}])
     for _ in range(2):
         caplog.clear()
-        prompts = load("a.jsonl", 2.0, max_prompt_token_length=23)
+        prompts = load("a.jsonl", 2.0, max_prompt_token_length=23, options={"has_begun": True})
         assert [len(prompt.tokens_P) for prompt in prompts] == [23, 23]
-        assert prompts.dropped == {"too_long": 4, "empty_prompt": 2, "empty_ground_truth": 2}
-        assert "dropped 4 longer than max_prompt_token_length (23), of 24 tokens or more" in caplog.text
+        assert prompts.dropped == {"too_long": 2, "empty_prompt": 1, "empty_ground_truth": 1}
+        assert (
+            "dropped 2 longer than max_prompt_token_length (23), of 24 tokens or more (line 2, "
+            in caplog.text
+        )
 
 
-def test_a_gsm8k_answer_that_nothing_can_match_gets_a_warning(caplog):
-    write("a.jsonl", [{"question": "?", "answer": answer} for answer in ("2.5", "2,5", "$3", "yes")])
-    assert len(load()) == 4
-    assert "2 ground truth(s), such as '2,5' on line 2" in caplog.text
+def no_negatives(dataset, truth):
+    if truth.startswith("-"):
+        raise ValueError("it is negative")
+
+
+def test_rows_that_nothing_can_match_are_dropped_and_named_up_to_one_in_twenty(caplog):
+    write("a.jsonl", [*sums(39, -1), {"question": "?", "answer": " "}])
+    assert answers(load("a.jsonl", 2.0, check=no_negatives)) == [*range(38)] * 2
+    assert "empty ground truth (line 40)" in caplog.text and "line 1: it is negative" in caplog.text
+
+    write("a.jsonl", [*sums(38, -1), {"question": "?", "answer": " "}])
+    with pytest.raises(InputError, match=r"(?s)2 of its 39 rows, more than 5%.*line 1: it.*line 39: it is"):
+        load(check=no_negatives)
+    assert len(load(check=no_negatives, options={"has_begun": True})) == 37
+
+
+def test_an_unset_limit_drops_only_what_there_is_no_room_for():
+    write("a.jsonl", [{"question": "x" * length, "answer": 1} for length in [*range(300, 320), 900]])
+    prompts = load(options={"room": 800})
+    assert (len(prompts), prompts.longest) == (20, 319 + len("[user]  [assistant]"))
+    with pytest.raises(InputError, match=r"(?s)longer than the 330 tokens.*--max_prompt_token_length 330"):
+        load(options={"room": 330})
+
+
+def test_a_row_that_equals_a_held_out_one_is_not_trained_on(caplog):
+    Path("b.csv").write_text("Prompt,ground_truth,note\n2+0?,2,x\n3+0?,4,x\n5+0?,5,x\n")
+    train = without_held_out(load("a.jsonl", 2.0), load("b.csv", 1.0))
+    assert answers(pickle.loads(pickle.dumps(train))) == [0, 1, 3, 4, 6, 7, 8, 9] * 2
+    assert "Took 4 of 20 rows out of training" in caplog.text
+    assert train.fingerprint != train.fingerprint_as_read == load("a.jsonl", 2.0).fingerprint
+    with pytest.raises(InputError, match="All 10 training rows are also in"):
+        without_held_out(load(), load())
+
+
+def test_rows_with_one_prompt_differ_by_their_environment_or_the_truth_for_the_users_reward():
+    games = [{"prompt": "Play.", "env_config": {"env_name": "wordle", "word": w}} for w in ("apple", "lemon")]
+    write("a.jsonl", [*games, {"prompt": "?", "answer": 1}, {"prompt": "?", "answer": 2}])
+    write("b.jsonl", [games[0], {"prompt": "?", "answer": "1"}])
+    train = load(verifier=None)
+    kept = without_held_out(train, load("b.jsonl", 1.0, verifier=None))
+    assert [prompt.prompt_id for prompt in kept] == [train[1].prompt_id, train[3].prompt_id]
+
+
+@given(st.lists(st.integers(0, 3), max_size=12), st.integers(0, 12))
+def test_taking_rows_out_in_turns_leaves_the_others_in_order(turns, cut):
+    class Numbers(list):
+        fingerprint, longest, notes = "", 0, {}
+
+        def keys(self):
+            return np.array(self, np.int64)
+
+    numbers = list(range(len(turns)))
+    rows = Joined([Numbers(numbers[:cut]), Numbers(numbers[cut:])])
+    for turn in (1, 2):
+        rows = rows.without(np.array([turns[number] == turn for number in rows], bool))
+    assert list(rows) == rows.keys().tolist() == [number for number in numbers if turns[number] in (0, 3)]
 
 
 @pytest.mark.parametrize(
@@ -160,7 +219,7 @@ def test_the_check_names_the_row_even_when_it_was_cached_under_another_name():
 
     load()
     os.rename("a.jsonl", "b.jsonl")
-    with pytest.raises(InputError, match=r"b\.jsonl, line 8: unlucky"):
+    with pytest.raises(InputError, match=r"(?s)b\.jsonl is refused.*line 8: unlucky"):
         load("b.jsonl", 1.0, check=no_sevens)
 
 
@@ -271,14 +330,13 @@ def test_addition_holds_out_24_pairs_in_both_orders():
     assert list(Counter(wording for _, wording in test).values()) == [8] * 6
 
 
-def test_a_remap_is_in_the_caches_key(caplog):
-    write("a.jsonl", [{"question": "?", "answer": answer} for answer in ("x\n#### 4", "", "$5")])
+def test_a_remap_is_in_the_caches_key():
+    write("a.jsonl", [{"question": "?", "answer": answer} for answer in ("x\n#### 4", "", *range(18))])
     config = DataConfig(dataset_mixer_list=["a.jsonl", 1.0], verifier="mine")
     plain = load_prompts(config, byte_tokenizer(), "train")
     remapped = load_prompts(config, byte_tokenizer(), "train", remap={"mine": "gsm8k"})
     assert (plain[0].ground_truths, plain.dropped) == (("x\n#### 4",), {})
     assert (remapped[0].ground_truths, remapped.dropped) == (("4",), {"empty_ground_truth": 1})
-    assert "such as '$5' on line 3" in caplog.text
 
 
 def test_rows_with_unknown_tools_get_one_warning_from_the_cache_too(caplog):

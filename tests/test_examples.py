@@ -105,8 +105,8 @@ def test_settings_that_would_teach_something_else_get_a_warning(load):
 def test_a_config_that_names_dpo_gets_its_defaults():
     given = {"model": {"model_name_or_path": "m"}, "data": {"dataset_mixer_list": ["d", 1.0]}}
     base = RunConfig.model_validate(given | {"supervised": {"objective": "dpo"}})
-    assert load_for("dpo", base=base).loss.beta == 5
-    assert load_for("dpo", base=base.with_leaves({"seed": 1})).loss.beta == 5
+    assert load_for("dpo", base=base).beta == 5
+    assert load_for("dpo", base=base.with_leaves({"seed": 1})).beta == 5
     assert load_for("dpo", base=base.with_leaves({"beta": 0.05})).loss.beta == 0.05
 
 
@@ -120,7 +120,7 @@ def test_a_long_conversation_is_cut_and_one_left_with_no_answer_is_dropped(load,
     rows += [{"messages": chat("q", "a", "rrrr", "b")}]
 
     assert shown(load("sft", rows, max_seq_length=6)[1]) == ["q| ABCD", "q| A"]
-    assert "cut 2 to max_seq_length (6); dropped 1 that max_seq_length (6)" in caplog.text
+    assert "cut the answer of 2 short, at max_seq_length (6) (line 1, line 5); dropped 1 that" in caplog.text
     assert "dropped 2 with no assistant text" in caplog.text
 
 
@@ -145,7 +145,9 @@ def test_a_pair_with_a_long_blank_or_equal_side_is_dropped_whole(load, caplog):
 
     assert len(load("dpo", rows, max_seq_length=6)[1]) == 1
     assert "dropped 1 that max_seq_length" in caplog.text
-    assert "dropped 2 with no assistant text to a prompt; dropped 1 whose sides are equal" in caplog.text
+    assert (
+        "dropped 2 with no assistant text to a prompt (line 3, line 4); dropped 1 whose sides" in caplog.text
+    )
 
 
 @pytest.mark.parametrize(
@@ -207,12 +209,10 @@ def test_each_epoch_takes_every_pair_once_in_an_order_of_its_own(load):
         ),
         ("--objective sft --beta 0.1", "--beta: changes nothing in SFT"),
         ("--objective distill --learning_rate 1", "--learning_rate: changes nothing in distillation"),
-        ("--num_train_epochs 2", "changes nothing in GRPO; did you mean --total_episodes"),
-        ("--max_train_steps 2", "changes nothing in GRPO; did you mean --total_episodes"),
         ("--objective sft --max_steps 2", "changes nothing in SFT; did you mean --max_train_steps"),
         ("--objective dpo --gamma_beta_ratio 1", "needs loss_type simpo"),
         ("--objective dpo --beta 0", "beta must be above 0"),
-        ("--objective dpo --pack_length 2048", "at least twice max_seq_length"),
+        ("--objective dpo --pack_length 2048 --max_seq_length 2048", "at least twice max_seq_length"),
     ],
 )
 def test_a_setting_that_the_objective_would_ignore_is_refused(flags, message):
@@ -221,7 +221,7 @@ def test_a_setting_that_the_objective_would_ignore_is_refused(flags, message):
 
 
 def test_an_objective_has_its_own_defaults_which_a_resume_does_not_put_back():
-    assert load_config(None, ["--objective", "dpo"]).loss.beta == 5
+    assert load_config(None, ["--objective", "dpo"]).beta == 5
     stored = load_config(None, ["--objective", "dpo", "--beta", "0.05"]).with_leaves({"total_episodes": 64})
     assert load_config(base=stored) == stored
     with pytest.raises(InputError, match="objective: is sft, but this is dpo"):

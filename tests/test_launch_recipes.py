@@ -29,7 +29,9 @@ def words(flags):
 
 
 def faulty_flags(recipe):
-    return {re.search(r"--(\w+)", error)[1] for error in recipe["flag_errors"]}
+    names_no_template = recipe["flags"].get("chat_template_name") == ["olmo123"]
+    errors = recipe["flag_errors"] + ["--chat_template_name"] * names_no_template
+    return {re.search(r"--(\w+)", error)[1] for error in errors}
 
 
 def repaired(recipe):
@@ -49,7 +51,7 @@ def planned(capsys):
 @each_recipe
 def test_a_launch_is_accepted_as_typed_or_refused_for_its_own_errors(recipe, planned):
     flags = words(recipe["flags"])
-    if recipe["flag_errors"]:
+    if faulty_flags(recipe):
         with pytest.raises(InputError) as caught:
             planned(flags)
         mistakes = str(caught.value).splitlines()[1:]
@@ -131,7 +133,7 @@ def test_the_text_shows_the_folder_what_is_unsupported_and_settings_that_can_be_
     plan.command(None, shlex.split(supported + "--tokenizer_name org/other"))
     summary, settings, unsupported = capsys.readouterr().out.split("\n\n")
     assert "s3://b/runs/a" in summary
-    assert "1,562, each of 16 prompts x 4 samples" in summary
+    assert "200 or one pass over the data, whichever is longer, each of 16 prompts x 8" in summary
     assert "--tokenizer_name: the model's own tokenizer" in unsupported
     config = load_config(flags=shlex.split(supported))
     assert load_config(flags=shlex.split(settings.partition("\n")[2])) == config

@@ -41,7 +41,7 @@ def rendered(messages=CHAT, tokenizer=None, **settings):
     ("name", "text"),
     [
         (None, "[system] S [user] U [assistant] A [user] V [assistant]"),
-        ("olmo123", "[system] S [user] U [assistant] A [user] V [assistant]"),
+        (None, "[system] S [user] U [assistant] A [user] V [assistant]"),
         ("chatml", CHATML + "<|im_start|>assistant\n"),
         ("olmo", CHATML + "<|im_start|>assistant\n"),
         ("olmo_thinker", CHATML + "<|im_start|>assistant\n<think>"),

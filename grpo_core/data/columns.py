@@ -26,7 +26,7 @@ from grpo_core.data.messages import (
 from grpo_core.data.names import fold_name
 from grpo_core.data.readers import Row
 
-_ANSWER_COLUMNS = ("ground_truth", "reward_model", "answer", "solution")
+_ANSWER_COLUMNS = ("ground_truth", "reward_model", "reward_model.ground_truth", "answer", "solution")
 _MATHS_VERIFIERS = {"gsm8k", "math", "strict_math"}
 _SINGLE_ANSWER_VERIFIERS = _MATHS_VERIFIERS | {"flan", "puzzle", "string_matcher"}
 _GROUPED_NUMBER = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
@@ -188,6 +188,8 @@ class _Reading:
         value = row.values[column]
         if fold_name(column) == "solution" and not self._names_its_column:
             self._notes.add("solution")
+        if fold_name(column) == "rewardmodel.groundtruth" and not self._names_its_column:  # flattened
+            self._notes.add("reward_model")
         if fold_name(column) == "rewardmodel" and (isinstance(value, dict) or as_text(value).startswith("{")):
             inner = inner or ["ground_truth"]
             self._notes.add("reward_model")
