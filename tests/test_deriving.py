@@ -150,8 +150,8 @@ def test_a_branch_that_crashed_while_copying_is_finished_by_the_same_command(sou
         check_run(*plan_branch(source.url, 3, {"output_dir": str(tmp_path), "run_name": "branch"}))
     with pytest.raises(InputError, match="began in another way"):
         check_run(*plan_branch(source.url, 3, {"run_name": "run"}))
-    with pytest.raises(InputError, match="Raise --total_episodes above 192"):
-        plan_branch(source.url, None, {})
+    with pytest.raises(InputError, match="Raise --max_train_steps above 6"):
+        check_run(*plan_branch(source.url, None, {}))
 
 
 @given(st.lists(st.tuples(st.sampled_from([1, 3, 4, 10]), st.integers(1, 12)), min_size=1, max_size=4))

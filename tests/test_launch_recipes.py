@@ -128,7 +128,7 @@ def test_a_plan_needs_a_model_and_data(planned):
 
 def test_the_text_shows_the_folder_what_is_unsupported_and_settings_that_can_be_typed_again(capsys, caplog):
     supported = (
-        MINIMAL + "--output_dir s3://b/runs --run_name a --stop_strings 'Q: ' --dataset_mixer_list o/d 1 "
+        MINIMAL + "--output_dir s3://b/runs --run_name a --stop_strings 'Q: ' --chat_template_name olmo "
     )
     plan.command(None, shlex.split(supported + "--tokenizer_name org/other"))
     summary, settings, unsupported = capsys.readouterr().out.split("\n\n")

@@ -4,7 +4,10 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from threading import Thread
 
 import pyarrow as pa
 import pytest
@@ -124,12 +127,46 @@ def test_a_resume_refuses_changes_that_would_invalidate_stored_steps(config, cha
 
 
 def test_a_resume_shows_other_changes_and_works_after_the_folder_has_moved(config, tmp_path, caplog):
-    moved = RunFolder(shutil.move(store_steps(config, 2).url, str(tmp_path / "moved")))
+    moved = RunFolder(shutil.move(store_steps(config, 2).url, str(tmp_path / "run (1)")))
 
     setup = check_run(moved.stored_config().with_leaves({"learning_rate": 0.5}))
 
     assert (setup.folder.url, setup.stored_steps) == (moved.url, 2)
     assert "learning_rate: 0.001 -> 0.5" in caplog.text
+
+
+def test_a_resume_with_a_step_missing_is_refused_by_its_dry_run(config, capsys):
+    folder = store_steps(config, 3)
+    folder.storage.remove(folder.rollouts.name(1))
+    assert main(["resume", folder.url, "--dry_run"]) == 2
+    assert "000001.parquet is missing" in capsys.readouterr().err
+
+
+def test_a_resume_may_hold_out_other_rows_or_add_a_kl_penalty_and_keeps_its_reference(
+    config, tmp_path, caplog
+):
+    folder = store_steps(config, 1)
+    changes = {"dataset_mixer_eval_list": [tmp_path / "prompts.jsonl", 4], "beta": 0.1}
+    record_run(check_run(config.with_leaves(changes)))
+    assert "the rows to train on, which are now 36" in caplog.text
+    assert check_run(folder.stored_config().with_leaves({"beta": 0})).config.keeps_reference
+    with pytest.raises(InputError, match="load_ref_policy"):
+        check_run(config.with_leaves({"load_ref_policy": False}))
+
+
+def test_a_renewed_link_resumes_the_run_which_keeps_no_signature(config, tmp_path):
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+
+        def linked(secret):
+            url = f"http://me:{secret}@127.0.0.1:{server.server_port}/prompts.jsonl?X-Amz-Signature={secret}"
+            return config.with_leaves({"dataset_mixer_list": [url, 1], "run_name": None})
+
+        folder = store_steps(linked("canary-1"), 1)
+        assert check_run(linked("canary-2")).stored_steps == 1
+        server.shutdown()
+    assert b"canary" not in folder.storage.read("run.json")
 
 
 def test_the_starting_model_may_move_but_not_change(config, model, tmp_path):
@@ -174,14 +211,17 @@ def test_a_refused_command_leaves_the_users_log_alone(config, tmp_path):
     assert (tmp_path / "run/train.log").read_text() == "mine"
 
 
-def test_changes_to_a_finished_run_are_reported_and_leave_its_settings_alone(config, caplog):
+def test_a_finished_run_refuses_settings_that_ask_for_other_results(config, caplog):
     store_steps(config, 4).storage.write("model/config.json", b"{}")
     check_run(config).mark(model_steps=4)
 
-    setup = check_run(config.with_leaves({"learning_rate": 0.5, "hf_repo_id": "me/model"}))
+    for change in ({"learning_rate": 0.5}, {"eval_pass_at_k": 2}, {"beta": 0.1}):
+        with pytest.raises(InputError, match="has finished, with other settings"):
+            check_run(config.with_leaves(change))
+    setup = check_run(config.with_leaves({"vllm_num_engines": 2, "hf_repo_id": "me/model"}))
 
     assert setup.is_finished
-    assert (setup.config.optimizer.learning_rate, setup.config.tracking.hf_repo_id) == (1e-3, "me/model")
+    assert (setup.config.engines.vllm_num_engines, setup.config.tracking.hf_repo_id) == (1, "me/model")
     assert "do nothing" in caplog.text
     assert not check_run(config.with_leaves({"total_episodes": 160})).is_finished
 
@@ -357,4 +397,4 @@ def test_a_near_miss_of_a_run_a_model_or_a_recipe_names_the_right_one(tmp_path, 
 
 def test_max_steps_without_tools_is_not_taken_for_the_length_of_the_run(tmp_path, model, caplog):
     check_run(load_config(write_recipe(tmp_path, str(model), max_steps=3)))
-    assert "The length of the run is --total_episodes" in caplog.text
+    assert "The length of the run is --max_train_steps" in caplog.text

@@ -118,14 +118,11 @@ def plain_name(spelling: str) -> str:
     return spelling.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
 
 
-_STEP_SIZE = "a step is --examples_per_step, or in GRPO --num_unique_prompts_rollout"
 # Some are the start of a setting that nobody who types them means.
 _FROM_OTHER_TRAINERS = {
     "lr": "did you mean --learning_rate?",
     "use_lora": "did you mean --use_peft?",
-    "lora_dropout": "adapters have no dropout here",
-    "gradient_accumulation_steps": _STEP_SIZE,
-    "batch_size": _STEP_SIZE,
+    "batch_size": "a step is --examples_per_step, or in GRPO --num_unique_prompts_rollout",
     "epochs": "did you mean --num_train_epochs?",
     "num_generations": "did you mean --num_samples_per_prompt_rollout?",
     "max_completion_length": "did you mean --response_length?",

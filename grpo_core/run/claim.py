@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 
 from grpo_core.redaction import in_strings
+from grpo_core.run.evaluation import require_no_result
 from grpo_core.run.origin import inherit
 from grpo_core.run.setup import RunSetup, check_run
 from grpo_core.store.folder import MODEL_CONFIGS, RunFolder
@@ -37,6 +38,8 @@ def claim_run(setup: RunSetup) -> Iterator[tuple[RunSetup, Lease]]:
 def record_run(setup: RunSetup) -> None:
     """Write run.json, and all that it takes to read the samples and export the model."""
     folder, inputs = setup.folder, setup.inputs
+    if not setup.trains and setup.config.is_grpo:  # another evaluation may have taken the name meanwhile
+        require_no_result(folder)
     earlier = folder.read_record() if setup.stored_steps else None
     record = earlier or {
         "start_time": datetime.now(UTC).isoformat("T", "seconds"),
@@ -53,6 +56,7 @@ def record_run(setup: RunSetup) -> None:
         "model_fingerprint": inputs.source.fingerprint(),
         "stop_token_ids": inputs.stop_token_ids,
         "data_fingerprint": inputs.data_fingerprint,
+        "data_commits": setup.data_commits,
         "rows_fingerprint": (inputs.examples or inputs.prompts).fingerprint,
         "eval_fingerprint": inputs.eval_fingerprint,
         "reward_hashes": inputs.scoring.hashes,
@@ -73,7 +77,7 @@ def record_run(setup: RunSetup) -> None:
         folder.storage.write(f"tokenizer/{name}", content)
     for name in MODEL_CONFIGS:
         folder.storage.write(
-            f"tokenizer/{name}", json.dumps(inputs.source.read_json(name), indent=2).encode()
+            f"tokenizer/{name}", json.dumps(inputs.source.read_json(name, weights=True), indent=2).encode()
         )
 
 

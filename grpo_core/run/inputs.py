@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from grpo_core.algorithm.checks import check_custom_code
 from grpo_core.algorithm.custom import CustomCode
 from grpo_core.config import RunConfig
+from grpo_core.config.data import DataConfig
 from grpo_core.config.lookups import missing_files, own_reward_verifiers, unknown_names
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.data.example_set import ExampleSet
@@ -20,13 +21,14 @@ from grpo_core.data.held_out import without_held_out
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.data.prompts import load_prompts
 from grpo_core.data.spans import turn_closers
-from grpo_core.data.templates import apply_template_settings, invites_thinking
+from grpo_core.data.templates import apply_template_settings, invites_thinking, read_system_prompt
 from grpo_core.envs.toolbox import Toolbox
 from grpo_core.errors import InputError
 from grpo_core.generation.engine import check_vllm_installed
 from grpo_core.generation.episode import EpisodeSpec
 from grpo_core.models.families import check_supported
 from grpo_core.models.layouts import check_layout
+from grpo_core.models.served_template import with_training_defaults
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource, resolve_model
 from grpo_core.rewards.scorer import ScorerSpec, check_ground_truth, prepare_scoring
@@ -106,7 +108,7 @@ def check_inputs(config: RunConfig, has_begun: bool = False, least_prompt: int =
     episodes = prepare_episodes(config, toolbox, prompts.tools | eval_prompts.tools, tokenizer)
 
     shape = _check_weights(config, source, trains, has_engines=True)
-    stop_token_ids, files = source.stop_token_ids(tokenizer), _files_of(tokenizer, source)
+    stop_token_ids, files = source.stop_token_ids(tokenizer), _files_of(tokenizer, source, config.data)
     inputs = Inputs(
         source, shape, stop_token_ids, prompts, eval_prompts, scoring, files, episodes, custom_code
     )
@@ -123,7 +125,7 @@ def check_replay_inputs(config: RunConfig, sampled_in: RunFolder) -> Inputs:
         name: storage.read(f"tokenizer/{name}") for name in names
     }  # they have the template that was used
     if "tokenizer.json" not in files:  # imported traces may have none
-        files = _files_of(tokenizer, source)
+        files = _files_of(tokenizer, source, config.data)
     elif Tokenizer.from_buffer(files["tokenizer.json"]).get_vocab() != tokenizer.get_vocab():
         raise InputError(
             f"--model_name_or_path {source.name} has another tokenizer than {sampled_in.url}, so the stored "
@@ -141,7 +143,7 @@ def _check_examples(config: RunConfig, has_begun: bool) -> Inputs:
     examples = without_held_out(examples, held_out, has_begun)
     limits = {"max_seq_length": config.supervised.max_seq_length or max(examples.longest, held_out.longest)}
     config = config.with_leaves(limits)
-    inputs = _unscored(config, source, tokenizer, _files_of(tokenizer, source), {})
+    inputs = _unscored(config, source, tokenizer, _files_of(tokenizer, source, config.data), {})
     # A base model's files may not name the token with which the template ends a turn.
     stop_token_ids = tuple(dict.fromkeys([*inputs.stop_token_ids, *turn_closers(tokenizer, config.data)]))
     for warning in lesson_warnings(config, examples, stop_token_ids != inputs.stop_token_ids):
@@ -172,7 +174,7 @@ def _open_model(config: RunConfig, trains: bool) -> tuple[ModelSource, Any, Room
     if trains:
         check_supported(source.name, source.read_json("config.json"))
     tokenizer = source.tokenizer()
-    hf_config = source.hf_config().get_text_config()
+    hf_config = source.hf_config(weights=False).get_text_config()
     room = Room.of(config, hf_config)
     _check_tokenizer(config.model.model_name_or_path, hf_config, tokenizer)
     return source, tokenizer, room
@@ -193,10 +195,11 @@ def _check_weights(config: RunConfig, source: ModelSource, trains: bool, has_eng
     return shape
 
 
-def _files_of(tokenizer: Any, source: ModelSource) -> dict[str, bytes]:
+def _files_of(tokenizer: Any, source: ModelSource, data: DataConfig) -> dict[str, bytes]:
     """With the settings for images of a model that also takes those."""
     with TemporaryDirectory() as scratch:
-        tokenizer.save_pretrained(scratch)
+        served = with_training_defaults(tokenizer, read_system_prompt(data), data.template_kwargs)
+        served.save_pretrained(scratch)
         paths = [*Path(scratch).iterdir(), *source.folder(weights=False).glob("*preprocessor_config.json")]
         return {path.name: path.read_bytes() for path in paths if path.is_file()}
 

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from grpo_core.config import RunConfig
 from grpo_core.config.defaults import FROM_THE_DATA
+from grpo_core.data.sources import at_commits, hub_commits
 from grpo_core.errors import InputError, RunError
 from grpo_core.run.changes import changed_settings, check_finished, check_inheritance, check_resume
 from grpo_core.run.deriving import check_replay_takes, is_replayed
@@ -36,6 +37,8 @@ class RunSetup:
     is_finished: bool = False
     unset: tuple[str, ...] = ()
     """Those of `FROM_THE_DATA` that the user left unset."""
+    data_commits: dict[str, str] = field(default_factory=dict)
+    """Of each source that is on the Hub, by its name."""
 
     @property
     def total_steps(self) -> int:
@@ -86,17 +89,20 @@ def check_run(config: RunConfig, origin: Origin | None = None) -> RunSetup:
     ):
         config = config.with_leaves({"load_ref_policy": True})  # the stored steps may need it
 
+    commits: dict[str, str] = {}
     if origin and origin.replay:
         inputs = check_replay_inputs(config, folder if stored_steps else origin.source)
     else:
-        inputs = check_inputs(config, bool(stored_steps), stored.prompt_length if stored else 0)
+        began = record if stored_steps else origin.source.require_record() if origin else {}
+        commits, at_first_read = _with_commits(config, began.get("data_commits", {}))
+        inputs = check_inputs(at_first_read, bool(stored_steps), stored.prompt_length if stored else 0)
     remember_as_own(config, inputs.custom_code.values())
     check_stored_steps(config, footers, folder)
     if origin and not stored_steps:
         check_stored_steps(config, origin.footers(), origin.source)
     unset = tuple(name for name in FROM_THE_DATA if name in inputs.settled and config.leaves()[name] is None)
     pinned = _pinned(config, inputs, folder, stored if stored_steps else None)
-    setup = RunSetup(pinned, inputs, folder, origin, stored_steps, unset=unset)
+    setup = RunSetup(pinned, inputs, folder, origin, stored_steps, unset=unset, data_commits=commits)
     if stored_steps:
         return _resumed(setup, record)
     if origin and not origin.replay and setup.total_steps <= origin.kept_steps:
@@ -153,6 +159,13 @@ def _check_folder(
     else:
         return
     raise InputError(f"{folder.url} {problem}. Choose another --run_name.")
+
+
+def _with_commits(config: RunConfig, first_read: dict[str, str]) -> tuple[dict[str, str], RunConfig]:
+    """A data set on the Hub may have moved on since the run, or the one that it branches from, began."""
+    data, mixers = config.data, ("dataset_mixer_list", "dataset_mixer_eval_list")
+    commits = hub_commits([*data.sources("train"), *data.sources("eval")], first_read)
+    return commits, config.with_leaves({name: at_commits(getattr(data, name), commits) for name in mixers})
 
 
 def _stored_footers(folder: RunFolder) -> list[Footer]:
