@@ -48,7 +48,7 @@ def mistakes(line, **layers):
         ("--loss_denominator 1024", "loss_denominator", 1024.0),
         ("--run_name 007", "run_name", "007"),
         ("--run_name cafe\u0301", "run_name", "caf\u00e9"),
-        ("--exp_name none", "exp_name", "none"),
+        ("--sft_messages_key none", "sft_messages_key", "none"),
         ("--pack_length 600 --pack_length None", "pack_length", None),
         ("--stop_strings a --stop_strings none", "stop_strings", []),
         ("--seed 1 --seed 2", "seed", 2),
@@ -104,7 +104,7 @@ def test_a_secret_is_refused_and_not_repeated():
 def test_every_mistake_is_reported_at_once():
     found = mistakes(
         "--sede 1 --temperature hot --kl_estimator 9 --load_ref_policy false --use_vllm_logprobs "
-        "--pack_length 8 --tokenizer_name other",
+        "--pack_length 8 --tokenizer_name other --beta 0.1 --response_length 64",
         required=["model_name_or_path"],
     )
     assert sorted(mistake.split()[0] for mistake in found) == [
@@ -133,7 +133,7 @@ def test_a_conflict_with_a_wrong_value_is_not_guessed_at(line):
 
 
 def test_a_conflict_in_a_section_hides_none_between_sections():
-    found = mistakes("--fsdp_shard_degree 3 --pack_length 8")
+    found = mistakes("--fsdp_shard_degree 3 --pack_length 8 --response_length 64")
     assert [mistake.split()[0] for mistake in found] == ["fsdp_shard_degree", "pack_length"]
 
 
@@ -166,8 +166,8 @@ def test_a_dumped_config_loads_unchanged():
 
 def test_only_what_affects_learning_renames_a_run():
     name = load("").name
-    assert load("--num_reward_workers 3 --vllm_num_engines 2 --with_tracking --beta 0.05").name == name
-    assert len({name, load("--beta 0").name, load("--seed 1").name, load("--total_episodes 64").name}) == 4
+    assert load("--num_reward_workers 3 --vllm_num_engines 2 --with_tracking --beta 0").name == name
+    assert len({name, load("--beta 0.05").name, load("--seed 1").name, load("--total_episodes 256").name}) == 4
 
 
 def test_flags_with_no_effect_get_one_notice(caplog):

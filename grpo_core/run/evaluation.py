@@ -8,6 +8,7 @@ from grpo_core.config import RunConfig
 from grpo_core.config.paths import portable_paths
 from grpo_core.errors import InputError
 from grpo_core.models.source import resolve_model
+from grpo_core.redaction import in_strings
 from grpo_core.store.folder import RunFolder
 
 
@@ -37,13 +38,13 @@ def for_evaluation(config: RunConfig) -> RunConfig:
     source = resolve_model(config.model)
     chosen = [
         source.revision or source.fingerprint(),  # a commit names its weights, with no download
-        config.learning_settings(),
+        config.learning_identity(),
         config.evaluation.model_dump(exclude_defaults=True),
-        portable_paths(sources),
+        in_strings(portable_paths(sources)),
         splits,
     ]
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
-    name = f"{config.run.exp_name}__eval__{config.run.seed}__{digest}"
+    name = f"{config.exp_name}__eval__{config.run.seed}__{digest}"
     # A repeat is run afresh, since the files of its prompts or rewards may have been edited.
     names = itertools.chain([name], (f"{name}__{number}" for number in itertools.count(2)))
     configs = (config.with_leaves({"run_name": one}) for one in names)
