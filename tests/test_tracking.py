@@ -5,6 +5,7 @@ import socket
 import sys
 import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
 import psutil
@@ -15,6 +16,7 @@ from grpo_core.errors import InputError
 from grpo_core.tracking import feed
 from grpo_core.tracking.feed import Feed, Record
 from grpo_core.tracking.trackers import Trackers, check_tracking, open_trackers
+from grpo_core.tracking.wandb_client import WeightsAndBiases
 
 PATIENCE = 120
 
@@ -209,3 +211,42 @@ def test_wandb_without_a_key_warns_and_asks_nothing(silent_wandb_server, tmp_pat
     with open_trackers(load_config(flags=["--with_tracking"]), str(tmp_path)) as trackers:
         trackers.log(0, {"scores": 1.0})
     assert "wandb login" in caplog.text
+
+
+class WandbWithADeletedRun(BaseHTTPRequestHandler):
+    """Enough of W&B's GraphQL API to start a run, with any id but `gone`."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "{}")
+        status, reply = 200, {"data": {"viewer": {"id": "1", "entity": "lab", "username": "me"}}}
+        if "upsertBucket" in body.get("query", ""):
+            name = body["variables"].get("name")
+            run = {"id": "1", "name": name, "project": {"id": "1", "name": "p", "entity": {"name": "lab"}}}
+            reply = {"data": {"upsertBucket": {"bucket": run}}}
+            if name == "gone":
+                message = "run gone was previously created and deleted; try a new run id"
+                status, reply = 409, {"errors": [{"message": message, "path": ["upsertBucket"]}]}
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data := json.dumps(reply).encode())))
+        self.end_headers()
+        self.wfile.write(data)
+
+
+@pytest.mark.slow
+def test_a_deleted_wandb_run_is_followed_by_a_new_one(silent_wandb_server, tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "grpo")
+    monkeypatch.setenv("WANDB_MODE", "online")
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    monkeypatch.setenv("WANDB_INIT_TIMEOUT", "10")  # until which the library repeats the refused call
+    (tmp_path / "wandb_run_id").write_text("gone")
+    with ThreadingHTTPServer(("127.0.0.1", 0), WandbWithADeletedRun) as server:
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        tracker = WeightsAndBiases(load_config(flags=["--with_tracking"]), str(tmp_path))
+        try:
+            tracker.write([])
+        finally:
+            tracker.release()
+            server.shutdown()
+    new_id = (tmp_path / "wandb_run_id").read_text()
+    assert new_id != "gone" and f"/runs/{new_id}" in caplog.text

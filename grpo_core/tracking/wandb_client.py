@@ -21,6 +21,7 @@ from grpo_core.tracking.feed import Record
 log = logging.getLogger("grpo")
 
 RUN_ID_FILE = "wandb_run_id"
+_DELETED = "previously created and deleted"  # W&B never takes such an id again
 
 
 class WeightsAndBiases:
@@ -34,7 +35,13 @@ class WeightsAndBiases:
 
     def write(self, records: Sequence[Record]) -> None:
         if self._child is None:
-            self._connect()
+            try:
+                self._connect(self._run_id())
+            except RunError as error:
+                if _DELETED not in str(error):
+                    raise
+                log.warning("The W&B run of this folder was deleted, so a new one starts.")
+                self._connect(self._run_id(renew=True))
         if records:
             self._call("log", [{**record.metrics, "training_step": record.step} for record in records])
 
@@ -45,10 +52,10 @@ class WeightsAndBiases:
         self._released = True
         self._stop_child()
 
-    def _connect(self) -> None:
+    def _connect(self, run_id: str) -> None:
         tracking = self._config.tracking
         arguments = {
-            "id": self._run_id(),
+            "id": run_id,
             "name": self._config.name,
             "project": tracking.wandb_project_name or os.environ.get("WANDB_PROJECT") or "grpo-flow",
             "entity": tracking.wandb_entity,
@@ -67,12 +74,12 @@ class WeightsAndBiases:
         )
         log.info("Weights & Biases: %s", self._call("init", arguments))
 
-    def _run_id(self) -> str:
+    def _run_id(self, renew: bool = False) -> str:
         """Kept in the run folder: a resumed run continues its W&B run, and a new one of its name does not."""
         import fsspec
 
         file = fsspec.open(f"{self._run_url}/{RUN_ID_FILE}", "w", expand=False)
-        if file.fs.exists(file.path) and (stored := file.fs.read_text(file.path).strip()):
+        if not renew and file.fs.exists(file.path) and (stored := file.fs.read_text(file.path).strip()):
             return stored
         run_id = uuid.uuid4().hex[:16]
         with file as opened:
