@@ -20,7 +20,7 @@ FLAGS = dict(re.findall(r"^\| (.+) \(arXiv:\S+\) \| `(.+?)`", DOCS, re.MULTILINE
 SAMPLES = tiny.samples((6, [2, 40, 1, 25]), (6, [30, 9, 17, 3]))
 LENGTH = 40
 IN_TRL = {
-    "GRPO": {"loss_type": "grpo", "beta": 0.05, "use_bias_correction_kl": False},
+    "GRPO": {"loss_type": "grpo", "beta": 0.04, "use_bias_correction_kl": False},
     "DAPO": {"loss_type": "dapo", "epsilon_high": 0.28},
     "Dr. GRPO": {"loss_type": "dr_grpo"},
     "CISPO": {"loss_type": "cispo", "epsilon_high": 1.272},
@@ -90,7 +90,7 @@ def test_loss_and_gradient_equal_trls(model_folder, tmp_path, paper):
     expected_loss, expected = trl_loss(paper, model_folder("llama"), reference, samples, tmp_path)
 
     settings = load_config(None, FLAGS[paper].split()).loss.model_dump()
-    settings |= {"use_vllm_logprobs": True, "use_rho_correction": False}
+    settings |= {"use_vllm_logprobs": True, "use_rho_correction": False, "load_ref_policy": True}
     settings |= {"loss_denominator": len(samples) * LENGTH} if paper == "Dr. GRPO" else {}
     sizes = {"max_prompt_token_length": 6, "response_length": LENGTH, "pack_length": 50}  # four rows
     state = learning.state(model_folder("llama"), **settings, **sizes)

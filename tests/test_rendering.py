@@ -100,6 +100,11 @@ def test_the_rendered_prompt_holds_each_part_of_its_row(name, rendered):
             ASKED + "<think></think>",
         ),
         ({"prompt": "<|im_start|>user\nQ<|im_end|>\n"}, {}, ASKED),
+        (
+            {"prompt": "<|im_start|>system\nObey<|im_end|>"},
+            {},
+            ASKED.replace("Q", "<|im_start|>system\nObey<|im_end|>"),
+        ),
         ({"prompt": turns(user=ASKED)}, {"add_bos": True}, "<s>" + ASKED),
         ({"prompt": ASKED}, {"chat_template_name": "simple_concat_with_space"}, ASKED),
     ],

@@ -20,6 +20,7 @@ from scripted_service import DROP, Reply, serving
 
 from grpo_core.config.loading import load_config
 from grpo_core.config.lookups import missing_files
+from grpo_core.data.named_templates import NAMED_TEMPLATES
 from grpo_core.envs import session
 from grpo_core.envs.games import marks
 from grpo_core.envs.pace import Pace
@@ -276,9 +277,12 @@ def test_a_game_gets_the_steps_that_it_needs_unless_told_otherwise(game):
     assert [Setup.from_json(stage.prompts[0].setup).max_steps for stage in stages] == [6, None]
 
 
-def test_a_parser_that_cannot_read_the_templates_calls_gets_a_warning(caplog):
+def test_the_parser_follows_the_template_and_another_gets_a_warning(caplog):
     tokenizer = chat_tokenizer("{{ tools }} <tool_call> {{ messages }}")
-    Stage("def it(): ...", tools=["mine.py:it"], tokenizer=tokenizer)
+    given = {"tools": ["mine.py:it"], "tokenizer": tokenizer}
+    assert Stage("def it(): ...", **given).spec.config.tool_parser_type == "vllm_hermes"
+    assert "does not read" not in caplog.text
+    Stage("def it(): ...", tool_parser_type="legacy", **given)
     assert "--tool_parser_type legacy does not read" in caplog.text
 
 
@@ -423,7 +427,8 @@ def test_the_guides_environment_works_as_written():
     )
     for name, text in {"shop.py": code, "shop.jsonl": rows, "shop.yaml": recipe}.items():
         Path(name).write_text(text)
-    stage = Stage(file="shop.jsonl", **load_config("shop.yaml").tools.model_dump())
+    tokenizer = chat_tokenizer("{# Like Qwen3's, it asks for <tool_call>. #}" + NAMED_TEMPLATES["chatml"])
+    stage = Stage(file="shop.jsonl", tokenizer=tokenizer, **load_config("shop.yaml").tools.model_dump())
     (episode,) = stage.play([hermes("price", shelf=4), hermes("price", shelf=2), hermes("buy", shelf=2)])
     assert outputs(episode) == ["The shelves are 1 to 3.", "2", "Bought."]
     assert episode.turn_rewards == (0, 0, 1)

@@ -59,6 +59,7 @@ class Renderer:
         self._bos = tokenizer.bos_token or ""
         head, _, self._tail = self._probe("user").partition(_MARKER.format(0))
         self._writes_bos = bool(self._bos) and head.startswith(self._bos)
+        self._user_opener = head[max((tag.start() for tag in _TAG.finditer(head)), default=0) :].strip()
         heads = [head, self._probe("system", "user").partition(_MARKER.format(0))[0]]
         starts = [text.removeprefix(self._bos).strip() for text in heads]
         self._openers = tuple(tag[0] if (tag := _TAG.match(text)) else text[:40] for text in starts if text)
@@ -84,7 +85,8 @@ class Renderer:
         ending = self._tail.partition("<think>")[0].strip()
         closer = tag[0] if (tag := _TAG.match(ending)) else None
         if text.removeprefix(self._bos).lstrip().startswith(self._openers):
-            if closer and closer != ending and text.rstrip().endswith(closer):  # it lacks the cue to answer
+            lacks_only_the_cue = closer != ending and self._user_opener in text
+            if closer and lacks_only_the_cue and text.rstrip().endswith(closer):
                 text = text.rstrip() + self._tail.partition(closer)[2]
             is_whole = bool(ending) and ending in text
         else:

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from grpo_core.config import RunConfig
 from grpo_core.data.files import open_bytes
 from grpo_core.data.mixer import Source, parse_amount
+from grpo_core.data.names import fold_name
 from grpo_core.data.notes import note_clauses
 from grpo_core.errors import InputError
 from grpo_core.run.inputs import Inputs
@@ -84,6 +85,11 @@ def _gsm8k_truths(config: RunConfig, inputs: Inputs) -> Iterator[str]:
 def _is_asked_alike(config: RunConfig, stored: RunConfig) -> bool:
     """Files may have moved, but their amounts and all else that shapes a row must be the same."""
 
+    # A row with both a `prompt` and a `question` now needs the choice that format 1 made itself.
+    chosen_now = ["prompt_key"] * (
+        not stored.data.prompt_key and fold_name(config.data.prompt_key or "") == "prompt"
+    )
+
     def shaping(one: RunConfig) -> list[Any]:
         data = one.data
         named = [
@@ -91,7 +97,12 @@ def _is_asked_alike(config: RunConfig, stored: RunConfig) -> bool:
             bool(data.system_prompt_override_file),
         ]
         amounts = [parse_amount(amount) for amount in data.dataset_mixer_list[1::2]]
-        return [data.model_dump(exclude={*_MIXERS, *_FILES}), named, amounts, one.supervised.max_seq_length]
+        return [
+            data.model_dump(exclude={*_MIXERS, *_FILES, *chosen_now}),
+            named,
+            amounts,
+            one.supervised.max_seq_length,
+        ]
 
     return shaping(config) == shaping(stored)
 
