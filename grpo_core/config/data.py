@@ -10,7 +10,7 @@ from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
 from grpo_core.config.section import Section
 from grpo_core.data.mixer import Source, parse_amount, parse_split
-from grpo_core.data.named_templates import REWORDED_TEMPLATES
+from grpo_core.data.named_templates import NAMED_TEMPLATES, REWORDED_TEMPLATES
 
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
 # Parameters of `apply_chat_template`, which would act on the call and never reach the template.
@@ -115,6 +115,12 @@ class DataConfig(Section):
         """`chat_template_name`, if it is a path and not a name."""
         name = self.chat_template_name
         return name if name and ("/" in name or name.lower().endswith(_TEMPLATE_SUFFIXES)) else None
+
+    @property
+    def names_no_template(self) -> bool:
+        """Whether `chat_template_name` is given, but is neither a file nor a known name."""
+        name = self.chat_template_name
+        return bool(name) and name not in NAMED_TEMPLATES and not self.template_file
 
     def warnings(self) -> list[str]:
         """Settings that are valid but may not be what was meant. Nothing is read to find them."""

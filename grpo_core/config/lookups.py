@@ -23,9 +23,9 @@ def own_reward_verifiers(rewards: RewardConfig) -> frozenset[str] | None:
 
 
 def _template_problems(data: DataConfig) -> list[str]:
-    name = data.chat_template_name
-    if not name or name in NAMED_TEMPLATES or data.template_file:
+    if not data.names_no_template:
         return []
+    name = str(data.chat_template_name)
     close = difflib.get_close_matches(name[:100].lower(), NAMED_TEMPLATES, n=1)
     hint = f"; did you mean {close[0]}?" if close else "."
     return [

@@ -1,7 +1,7 @@
 """Taking up a run that began in format 1, with its other defaults, names and rules for rows."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -19,8 +19,8 @@ from grpo_core.store.storage import Storage
 
 _MIXERS = ("dataset_mixer_list", "dataset_mixer_eval_list", "dataset_mixer_eval_list_splits")
 _FILES = ("chat_template_name", "system_prompt_override_file")
-# Format 1 rewrote such a number for the verifier gsm8k, which now reads it itself.
-_REWRITTEN_NUMBER = re.compile(r"[-+]?0\d.*|.*([^-.0-9]|\.0+$).*")
+# A number with a leading zero, a last `.0`, or any mark but a minus and a point.
+_REWRITTEN = re.compile(r"(?=[^a-df-zA-DF-Z]{1,80}$)(-?0\d.*|.*([^-.0-9]|\.0+$).*)")
 
 
 def check_no_earlier_name(config: RunConfig, name_for: Callable[[Mapping[str, Any]], str]) -> None:
@@ -60,8 +60,8 @@ def changes_of_rules(config: RunConfig, inputs: Inputs, folder: RunFolder) -> li
     found = [f"of the rows, {clause}" for clause in note_clauses(rows.notes)]
     with_commas = [source.name for source in config.data.sources("train") if _has_semicolons(source)]
     found += [f"numbers in {name} may have decimal commas" for name in with_commas]
-    if any(_REWRITTEN_NUMBER.fullmatch(truth) for truth in _gsm8k_truths(config, inputs)):
-        found.append("ground truths reach gsm8k as the file has them")
+    if _has_rewritten_truths(config, inputs):
+        found.append("ground truths reach the verifier as the file has them")
     if not (found and _is_asked_alike(config, folder.stored_config())):
         return None
     return found if _has_stored_rows(inputs, folder, cells_read_alike=not with_commas) else None
@@ -75,11 +75,13 @@ def _has_semicolons(source: Source) -> bool:
     return head.count(b";") >= head.count(b"\n") / 2
 
 
-def _gsm8k_truths(config: RunConfig, inputs: Inputs) -> Iterator[str]:
-    for prompt in inputs.prompts.as_read():
-        for dataset, truth in zip(prompt.datasets, prompt.ground_truths, strict=True):
-            if config.rewards.verifier_for(dataset) == "gsm8k" and not re.search(r"[a-df-zA-DF-Z]", truth):
-                yield truth
+def _has_rewritten_truths(config: RunConfig, inputs: Inputs) -> bool:
+    """Format 1 cut any solution at `####`, and rewrote numbers for gsm8k. The verifiers now read both."""
+    pairs = (pair for p in inputs.prompts.as_read() for pair in zip(p.datasets, p.ground_truths, strict=True))
+    return any(
+        "####" in truth or (config.rewards.verifier_for(name) == "gsm8k" and _REWRITTEN.fullmatch(truth))
+        for name, truth in pairs
+    )
 
 
 def _is_asked_alike(config: RunConfig, stored: RunConfig) -> bool:

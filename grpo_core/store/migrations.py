@@ -11,7 +11,6 @@ from typing import Any
 from grpo_core.config import RunConfig
 from grpo_core.config.data import DataConfig
 from grpo_core.config.supervised import takes
-from grpo_core.data.named_templates import NAMED_TEMPLATES
 
 Record = dict[str, Any]
 
@@ -71,8 +70,7 @@ def _from_format_1(record: Record) -> Record:
             section.setdefault(name, default)
     for mixer in (data["dataset_mixer_list"], data["dataset_mixer_eval_list"]):
         mixer[1::2] = ["1row" if amount.strip() == "1" else amount for amount in mixer[1::2]]
-    name = data["chat_template_name"]
-    if name not in NAMED_TEMPLATES and not DataConfig(chat_template_name=name).template_file:
+    if DataConfig(chat_template_name=data["chat_template_name"]).names_no_template:
         data["chat_template_name"] = None  # an unknown name meant the tokenizer's own
     return record | {"began_in_format": 1}
 
