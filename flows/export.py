@@ -51,7 +51,9 @@ def command(url: str, flags: Sequence[str]) -> None:
     if options.format == "traces":
         written, count = write_traces(run, options.output)
     else:
-        written, count = write_training_rows(run, options.format, options.output, options.min_reward)
+        written, count = write_training_rows(
+            run, options.format, options.output, options.min_reward, bool(options.overwrite)
+        )
     logger.info(f"{count:,} rows are in:")
     print(written)
 

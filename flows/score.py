@@ -58,7 +58,9 @@ async def _print_scores(scorer: Scorer, groups: Sequence[list[TextSample]], conf
                 "reward": result.reward,
                 "parts": result.parts,
             }
-            if errors := describe_errors(checks):
+            if result.notes:
+                line["notes"] = json.loads(result.notes)
+            if errors := describe_errors(checks) or result.error:
                 line["error"] = errors
             print(json.dumps(line))
             scores.append(line["score"])

@@ -66,6 +66,10 @@ class Score:
     error: str | None = None
     memory: str | None = None
     """JSON for the next scoring of the same prompt, such as its rubrics. The group's first score has it."""
+    full_score: float | None = None
+    """What a wholly right response to this row earns. Where it is unknown, that of one verifier stands in."""
+    notes: str | None = None
+    """JSON: what reward functions returned that is not a number, by the name of its part."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,9 @@ class Group:
     def rewards_G(self) -> NDArray[np.float64]:
         """NaN where scoring failed."""
         return np.array([np.nan if score.reward is None else score.reward for score in self.scores])
+
+    def full_scores_G(self, default: float) -> NDArray[np.float64]:
+        return np.array([default if score.full_score is None else score.full_score for score in self.scores])
 
 
 class Status(StrEnum):

@@ -28,5 +28,14 @@ def evaluate(run: Run, weights: Weights) -> dict[str, float]:
     }
     summary = ", ".join(f"{label} {metrics[name]:.3f}" for label, name in shown.items() if name in metrics)
     when = f", after {weights.version} steps" if run.setup.trains else ""
-    logger.info("Held out%s: %s", when, summary or "nothing could be scored")
+    if not summary:
+        logger.warning("Held out%s: nothing could be scored", when)
+    elif "eval/pass_at_1_low" in metrics:
+        lost, low, high = (metrics[f"eval/{n}"] for n in ("error_rate", "pass_at_1_low", "pass_at_1_high"))
+        logger.warning(
+            f"Held out{when}: {100 * lost:.3g}% of the samples could not be scored, so pass@1 is between "
+            f"{low:.3f} and {high:.3f}. Of the rest: {summary}"
+        )
+    else:
+        logger.info("Held out%s: %s", when, summary)
     return metrics

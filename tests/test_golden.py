@@ -1,4 +1,7 @@
-"""open-instruct's outputs on fixed inputs, through the functions that training uses."""
+"""open-instruct's outputs on fixed inputs, through the functions that training uses.
+
+Where it grades wrongly, a case holds the right value. A score of null marks a ground truth that is refused.
+"""
 
 import asyncio
 import functools
@@ -126,7 +129,10 @@ def test_verifier(case, scorer_for):
 
     (result,) = score(scorer_for(alike, verification_reward=1, **options), row, response)
 
-    assert_close("verifiers", result.reward, case["score"])
+    if case["score"] is None:
+        assert result.reward is None and "ValueError" in result.error
+    else:
+        assert_close("verifiers", result.reward, case["score"])
 
 
 @pytest.mark.slow

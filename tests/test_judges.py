@@ -83,11 +83,11 @@ def judged(*responses, name="general-quality", truth="", **settings):
 def test_every_kind_shows_the_conversation_and_the_answer(judge, name):
     is_graded = name in ("general-quality", "general-quality_ref", "general-creative_writing")
     judge.script(says('{"REASONING": "Final Decision: YES", "SCORE": 1}'))
-    response = "<think>hm</think><answer>{Rayleigh} <|endoftext|></answer><answer>no</answer>"
+    response = "<think>hm</think><answer>{Rayleigh}</answer> Or <answer>paint</answer>"
     assert rewards(judged(response, name=name, truth="Scattering")) == [0.1 if is_graded else 1]
     (body,) = (request.body for request in judge.requests)
     assert shown(body, "conversation") == "system: Be brief.\nuser: Why is the sky blue?"
-    assert shown(body, "response") == "{Rayleigh} <|endoftext|>"
+    assert shown(body, "response") == "{Rayleigh} Or paint" and body["temperature"] == 0
     assert ("Scattering" in json.dumps(body)) == (name != "general-quality")
     judge.script(says('{"SCORE": 0}\n**Final decision:** no'))
     assert rewards(judged("hm</think> Paint.", name=name, truth="Scattering")) == [0]
@@ -191,6 +191,23 @@ def test_a_prompt_that_just_fits_is_not_cut(judge):
     assert shown(cut, "conversation").endswith("sky blue?")
 
 
+@pytest.mark.parametrize("model", [MODEL, "hosted_vllm/unlisted"])
+def test_a_judge_sees_a_long_answer_whole_and_is_not_asked_about_unfinished_thinking(judge, model):
+    judge.script(SEVEN)
+    long = "word " * 20_000 + "end"
+    assert rewards(judged(long, "<think>Blue, or", llm_judge_model=model)) == [0.7, 0]
+    assert [shown(request.body, "response") for request in judge.requests] == [long]
+
+
+def test_the_first_request_is_paid_for_once_with_the_first_sample(judge):
+    judge.script(SEVEN)
+    spec = prepare(["general-quality"], **SETTINGS)
+    assert judge_failures(spec, 30) == []
+    with open_scorer(spec) as scorer:
+        costs = [cost_of(score(scorer, prompt({"general-quality": ""}), "a")) for _ in range(2)]
+    assert costs == pytest.approx([2 * CALL_DOLLARS, CALL_DOLLARS])
+
+
 def test_a_prompt_that_the_judge_finds_too_long_is_cut_further(judge):
     too_long = fails(400, "This model's maximum context length is 512 tokens.", "context_length_exceeded")
     judge.answer = lambda body: SEVEN if len(shown(body, "response")) < 2000 else too_long
@@ -243,7 +260,10 @@ def test_a_judge_that_cannot_be_called_is_refused_at_the_start(monkeypatch):
         ({"llm_judge_model": "nonsense"}, "no such provider"),
         ({"llm_judge_model": MODEL}, "set OPENAI_API_KEY"),
         ({"llm_judge_model": "hosted_vllm/mine"}, "set HOSTED_VLLM_API_BASE"),
-        ({"llm_judge_max_tokens": 8000}, "raise --llm_judge_max_context_length"),
+        (
+            {"llm_judge_max_tokens": 8000, "llm_judge_max_context_length": 8192},
+            "raise --llm_judge_max_context_length",
+        ),
     ]:
         with pytest.raises(InputError, match=words):
             prepare(["general-quality"], **settings)
@@ -289,7 +309,7 @@ def grade(body):
 def test_a_rubric_score_is_the_weighted_share_of_the_grades(judge, monkeypatch):
     monkeypatch.setenv("RUBRIC_JUDGE_MODEL", "gpt-4.1-mini")
     judge.answer = grade
-    responses = ["<answer>paint</answer><answer>light light short</answer>", "paint paint"]
+    responses = ["paint <answer>light</answer><answer>light short</answer>", "paint paint"]
     scores = judged(*responses, name="rubric", truth=RUBRICS)
     assert rewards(scores) == [3.5 / 6, -2 / 6] and scores[0].memory is None
     assert {(one.body["model"], shown(one.body, "question")) for one in judge.requests} == {

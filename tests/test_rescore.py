@@ -1,6 +1,7 @@
 """`grpo rescore`, with real verifiers in real worker processes."""
 
 import uuid
+from pathlib import Path
 
 import pytest
 from stored import Writer, episode, group, small_run
@@ -24,7 +25,10 @@ def files(folder):
 @pytest.mark.parametrize("place", ["disk", "s3", "ray"])
 def test_unchanged_settings_give_the_stored_scores(place, tmp_path, request):
     parent = f"{request.getfixturevalue('s3')}/{uuid.uuid4().hex}" if place == "s3" else tmp_path
-    run = small_run(f"{parent}/run")
+    run = Writer(f"{parent}/run").step(
+        group("a", ("7", 10.0), ("1", 0.0)), group("b", ("2", 0.0), ("1", 0.0))
+    )
+    run.step(group("a", (episode("add(3, 4)", "seven", "It is 7", versions=(0, 1)), 10.0), ("5", 0.0)))
 
     log = run.folder.rescored(
         rescore(run.url, ONE_WORKER | {"ray_address": "local" if place == "ray" else None})
@@ -34,7 +38,7 @@ def test_unchanged_settings_give_the_stored_scores(place, tmp_path, request):
     for step in log.steps():
         again, original = log.read(step)[0], run.folder.rollouts.read(step)[0]
         assert again.schema.equals(SCHEMA)
-        recomputed = ["reward_parts", "scoring_seconds"]
+        recomputed = ["reward_parts", "scoring_seconds", "full_score"]
         assert again.drop_columns(recomputed).equals(original.drop_columns(recomputed))
 
 
@@ -59,7 +63,7 @@ def test_other_rewards_are_written_beside_the_run_and_the_changes_are_shown(tmp_
         and footer.settings["optimizer"]["learning_rate"] == 1e-3
     )
     assert footer.metrics["unfiltered_scores"] == pytest.approx(30 / 9)
-    with pytest.raises(InputError, match="other settings"):
+    with pytest.raises(InputError, match="already stored"):
         rescore(run.url, {"verification_reward": 1}, "strict")
 
 
@@ -71,22 +75,24 @@ def test_a_stopped_rescore_goes_on_and_a_step_may_lose_every_sample(tmp_path):
         "        raise OSError('down')\n    return 1.0\n"
     )
     run = Writer(tmp_path / "run").step(group("early", ("7", 10.0), ("1", 0.0)))
+    run.step(group("late", ("7", 10.0), ("1", 0.0)))
     settings = ONE_WORKER | {
         "reward_functions": f"{tmp_path}/flat.py:flat",
         "remap_verifier": "gsm8k=passthrough",
     }
-    log = run.folder.rescored(name := rescore(run.url, settings))
-    first = files(tmp_path / "run" / "rescored")
-    run.step(group("late", ("7", 10.0), ("1", 0.0)))
-
     outage.touch()
     with pytest.raises(RunError, match="down"):
         rescore(run.url, settings)
+    (name,) = run.folder.storage.names("rescored")
+    log = run.folder.rescored(name)
+    first = Path(log.url(0)).read_bytes()
     assert log.steps() == [0]
+    with pytest.raises(InputError, match="other settings"):
+        rescore(run.url, ONE_WORKER, name)
     outage.unlink()
 
     assert rescore(run.url, settings) == name
-    assert first.items() < files(tmp_path / "run" / "rescored").items()
+    assert Path(log.url(0)).read_bytes() == first
     table, footer = log.read(1)
     assert table.select(SCORES).to_pylist() == [{"reward": 10.0, "advantage": 0.0, "status": "zero_std"}] * 2
     assert list(footer.reward_hashes) == ["flat"] and footer.metrics["real_batch_size_ratio"] == 0
@@ -147,3 +153,18 @@ def test_a_judges_budget_stops_a_rescore_and_still_counts_when_it_goes_on(judge,
     log = run.folder.rescored(rescore(run.url, settings, "judged"))
     assert log.read(5)[0]["reward"].to_pylist() == [7, 7]
     assert [one.metrics["cost/total"] for one in log.footers()] == pytest.approx([2 * CALL_DOLLARS] * 6)
+
+
+@pytest.mark.slow
+def test_a_finished_rescore_is_neither_reused_nor_replaced(tmp_path):
+    (tmp_path / "late.py").write_text("def reward(sample):\n    import helper\n    return helper.value()\n")
+    helper = "def value():\n    return float(open(__file__ + '.txt').read())"
+    run = Writer(tmp_path / "run").step(group("a", ("1", 0.0), ("2", 0.0)))
+    settings, names = ONE_WORKER | {"reward_functions": f"{tmp_path}/late.py"}, []
+    for code, value in [(helper, "1"), (helper, "2"), (f"{helper} + 1", "2")]:
+        (tmp_path / "helper.py").write_text(code)
+        (tmp_path / "helper.py.txt").write_text(value)
+        names.append(rescore(run.url, settings))
+
+    assert [run.folder.rescored(name).read(0)[0]["reward"][0].as_py() for name in names] == [10, 20, 30]
+    assert names[1] == f"{names[0]}-2" and not names[2].startswith(names[0])

@@ -3,23 +3,28 @@
 import asyncio
 import json
 import pickle
+import signal
 import subprocess
 import sys
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from pydantic import ValidationError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from grpo_core.algorithm.metrics import evaluation_metrics
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.errors import InputError
+from grpo_core.rewards import pool
 from grpo_core.rewards.composition import compose
 from grpo_core.rewards.metrics import reward_metrics
 from grpo_core.rewards.sample import Check, TextSample, Verdict
 from grpo_core.rewards.scorer import Scorer, check_ground_truth, prepare_scoring
-from grpo_core.rollouts import Completion, Prompt, Score
+from grpo_core.rollouts import Completion, Group, Prompt, Score, Slot
 
 pytestmark = pytest.mark.slow
 
@@ -200,3 +205,78 @@ def test_only_good_tool_outputs_can_be_rewarded():
     spec = prepare(["gsm8k"], only_reward_good_outputs=True, apply_r1_style_format_reward=True)
     with open_scorer(spec) as scorer:
         assert rewards(asyncio.run(scorer.score(prompt({"gsm8k": "4"}), episodes))) == [10, 1, 1, 1, 1]
+
+
+def test_tags_that_the_tokenizer_calls_special_still_mark_the_answer():
+    tokenizer = Tokenizer.from_str(TOKENIZER.to_str())
+    tokenizer.add_special_tokens(["<think>", "</think>", "<answer>", "</answer>"])
+    config = RewardConfig(num_reward_workers=1, apply_r1_style_format_reward=True)
+    with open_scorer(prepare_scoring(config, ["gsm8k"], tokenizer.to_str())) as scorer:
+        for line in (Path(__file__).parent / "cases" / "special-think-tokens.jsonl").read_text().splitlines():
+            case = json.loads(line)
+            tokens = np.array(tokenizer.encode(case["response"] + "<|end_7|>").ids, np.int32)
+            sampled = Completion(tokens, np.zeros(len(tokens), np.float32), np.zeros_like(tokens), "stop")
+            scores = asyncio.run(scorer.score(prompt({"gsm8k": case["ground_truth"]}), [sampled]))
+            assert rewards(scores) == [case["expected"]]
+
+
+def test_a_verifier_reads_only_what_the_policy_wrote_after_its_thinking():
+    def episode(*turns):
+        own = [np.full(len(turn), index % 2 == 0) for index, turn in enumerate(turns)]
+        return replace(completion("".join(turns)), loss_mask_T=np.concatenate(own))
+
+    plain = prompt({"gsm8k": "7"})
+    thinking = replace(plain, tokens_P=completion("Assistant: <think>\n").tokens_T)
+    episodes = [
+        episode("Add.", r"\boxed{7}"),
+        episode("Add.", "8", "So 7"),
+        episode("Add.", "8<think>", "So 7"),
+    ]
+    with open_scorer(prepare(["gsm8k"])) as scorer:
+        assert rewards(score(scorer, thinking, "Maybe 7", "Hm.</think>7")) == [0, 10]
+        assert rewards(asyncio.run(scorer.score(plain, episodes))) == [0, 10, 0]
+
+
+def test_a_frozen_worker_is_replaced_and_costs_no_right_answer_its_reward(monkeypatch):
+    monkeypatch.setattr(pool, "_FROZEN_SECONDS", 0.2)
+    before = set(psutil.Process().children())
+    with open_scorer(prepare(["gsm8k"], verifier_timeout=0.5)) as scorer:
+        assert rewards(score(scorer, prompt({"gsm8k": "7"}), "7")) == [10]
+        (worker,) = (
+            one for one in set(psutil.Process().children()) - before if "spawn_main" in str(one.cmdline())
+        )
+        worker.send_signal(signal.SIGSTOP)
+        assert rewards(score(scorer, prompt({"gsm8k": "7"}), "7", "8")) == [10, 0]
+
+
+@pytest.mark.parametrize(
+    ("checks", "turn_rewards", "settings", "passes"),
+    [
+        ([Check("ifeval", Verdict(0.5)), Check("string_f1", Verdict(0.5))], (), {}, False),
+        ([Check("gsm8k", Verdict(1)), Check("ifeval", Verdict(0))], (), {}, False),
+        ([Check("gsm8k", Verdict(1)), Check("ifeval", Verdict(1))], (), {}, True),
+        ([Check("mine", Verdict(1), 0.5, False), Check("shown", Verdict(0), 0, False)], (), {}, True),
+        ([Check("gsm8k", Verdict(1)), Check("mine", Verdict(applies=False), 1, False)], (), {}, True),
+        ([Check("gsm8k", Verdict(1)), Check("fault", Verdict(0), -1, False)], (), {}, True),
+        ([Check("gsm8k", Verdict(1))], (0, 0), {}, True),
+        ([Check("gsm8k", Verdict(1))], (0.5,), {}, False),
+        ([Check("passthrough", Verdict(0))], (0, 1), {}, True),
+        ([], (-0.1, -0.1, 1), {"reward_aggregator": "sum"}, True),
+        ([], (1, 0.9), {}, False),
+        ([], (), {}, False),
+    ],
+)
+def test_a_sample_passes_at_its_own_rows_full_score(checks, turn_rewards, settings, passes):
+    pays = any(reward > 0 for reward in turn_rewards)
+    result = compose(RewardConfig(**settings), TextSample(""), checks, turn_rewards, environment_pays=pays)
+    metrics = evaluation_metrics([Group(Slot(0, 0), prompt(), (completion("a"),), (result,))], 10)
+    assert metrics["eval/pass_at_1"] == passes
+
+
+def test_an_evaluation_that_lost_samples_uses_the_rest_and_gives_bounds():
+    scores = [(Score(10.0), Score(None)), (Score(0.0), Score(10.0)), (Score(None), Score(None))]
+    metrics = evaluation_metrics(
+        [Group(Slot(0, 0), prompt(), (completion("a"),) * 2, two) for two in scores], 10
+    )
+    assert (metrics["eval/pass_at_1"], metrics["eval/pass_at_2"]) == (0.75, 1)
+    assert (metrics["eval/pass_at_1_low"], metrics["eval/pass_at_1_high"]) == pytest.approx((2 / 6, 5 / 6))

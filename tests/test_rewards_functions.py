@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 import shutil
 import signal
 import subprocess
@@ -167,7 +168,29 @@ def test_failures_are_retried_and_then_spoil_only_their_own_sample(write, kind):
         scores = score(scorer, prompt(), "fine", "flaky", "down", "nan", "none", "text")
     assert rewards(scores) == [10, 10, None, None, None, None]
     assert scores[2].error == "mine: TimeoutError: no reply (mine.py, line 7)"
-    assert all("not a finite number" in one.error for one in scores[3:])
+    assert "not a finite number" in scores[3].error and "not a finite number" in scores[5].error
+    assert scores[4].error == "mine: returned None, and the sample has no other reward"
+
+
+def test_a_dicts_score_is_its_reward_and_what_is_not_a_number_is_only_recorded(write):
+    file = write("""
+        import numpy as np
+
+        def reward(sample):
+            return {
+                "score": {"score": 0.5, "acc": True, "pred": "7", "ratio": float("nan"), "none": None},
+                "both": {"reward": 1, "score": 80},
+                "sum": {"a": 0.25, "b": np.float32(0.5), "why": np.str_("3")},
+                "skipped": {"score": None, "why": "not mine"},
+                "words": {"why": "no number"},
+            }[sample.response]
+    """)
+    with open_scorer(prepare(["gsm8k"], reward_functions=[file])) as scorer:
+        scores = score(scorer, prompt({"gsm8k": "1"}), "score", "both", "sum", "skipped", "words")
+    assert rewards(scores) == [5, 10, 7.5, 0, None]
+    assert [one.full_score for one in scores[:4]] == [20, 20, 20, 10]
+    assert json.loads(scores[0].notes) == {"function/mine/pred": "7", "function/mine/ratio": "nan"}
+    assert scores[0].parts["function/mine/acc"] == 1 and "function/mine" not in scores[3].parts
 
 
 def test_a_group_reward_must_give_one_value_each_but_at_weight_0_it_fails_harmlessly(write):
@@ -192,7 +215,7 @@ def test_async_calls_overlap_and_each_has_its_own_time_limit(write):
             return 1
     """)
     with open_scorer(prepare(reward_functions=[file], reward_function_timeout=0.5)) as scorer:
-        assert rewards(score(scorer, prompt(), "0", "3600", "0")) == [10, 0, 10]
+        assert rewards(score(scorer, prompt(), "0", "3600", "0")) == [10, None, 10]
 
 
 def test_calls_run_side_by_side_in_as_many_workers_as_asked_for(write, tmp_path):
@@ -228,7 +251,7 @@ def worker_of(scorer):
     return psutil.Process(int(result.parts["function/mine/pid"]))
 
 
-def test_a_call_that_hangs_is_killed_and_scores_0_while_the_event_loop_runs(write, tmp_path):
+def test_a_call_that_hangs_is_killed_and_is_an_error_while_the_event_loop_runs(write, tmp_path):
     async def hang(scorer):
         task = asyncio.create_task(scorer.score(prompt(), [completion("hang"), completion("fine")]))
         while not (tmp_path / "hanging").exists():
@@ -239,8 +262,8 @@ def test_a_call_that_hangs_is_killed_and_scores_0_while_the_event_loop_runs(writ
         worker = worker_of(scorer)
         scores = asyncio.run(hang(scorer))
         assert has_ended(worker)
-    assert rewards(scores) == [0, 10]
-    assert scores[0].parts["timeout/mine"] == 1
+    assert rewards(scores) == [None, 10]
+    assert scores[0].error == "mine: ran past --reward_function_timeout (0.5 s)"
 
 
 @pytest.mark.slow
@@ -314,7 +337,7 @@ def test_the_first_timeout_and_the_first_error_of_each_reward_are_given_once(wri
         timeout, error = scorer.take_warnings()
         score(scorer, row, "hang", "0")
         assert scorer.take_warnings() == []
-    assert "moody ran past --reward_function_timeout (0.5 s)" in timeout
+    assert "ran past --reward_function_timeout (0.5 s)" in timeout
     assert "moody failed, and at weight 0 that changes no reward: ZeroDivisionError" in error
 
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from importlib import resources
+from pathlib import Path
 
 import pytest
 from test_rewards import TOKENIZER
@@ -15,6 +16,8 @@ from grpo_core.errors import InputError, RunError
 from grpo_flows import score
 
 pytestmark = pytest.mark.slow
+
+CASES = Path(__file__).with_name("cases")
 
 
 @pytest.fixture
@@ -39,9 +42,37 @@ def test_each_row_gets_its_unscaled_score_and_its_reward_in_order(run):
         *({"dataset": "gsm8k", "response": "7", "ground_truth": n} for n in range(100)),
     ]
     lines = run(rows, non_stop_penalty=True, max_length_verifier_max_length=200)
-    assert [line["score"] for line in lines] == [1, 0.5, 2, 1, 0.75, *(n == 7 for n in range(100))]
+    assert [line["score"] for line in lines] == [1, 0.5, 2, 0, 0.75, *(n == 7 for n in range(100))]
     assert [line["reward"] for line in lines[:5]] == [10, 5, 20, 0, 7.5]
     assert [line["dataset"] for line in lines[:3]] == ["gsm8k", "string_f1", ["gsm8k", "puzzle"]]
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        ("grading", {}),
+        ("nested-truth", {"verifier": "math"}),
+        ("solution-as-truth", {"verifier": "math"}),
+        (
+            "reward-returns-none",
+            {"reward_functions": [f"{CASES}/reward-returns-none.py:{f}" for f in ("sums", "shouts")]},
+        ),
+        ("score-dict", {"reward_functions": [f"{CASES}/score-dict.py"]}),
+    ],
+)
+def test_each_case_gets_its_right_score(run, file, settings):
+    text = (CASES / f"{file}.jsonl").read_text()
+    lines = run(text, allow_unsandboxed_code=True, **settings)
+    assert [line["score"] for line in lines] == [json.loads(row)["expected"] for row in text.splitlines()]
+
+
+def test_thinking_that_the_prompt_opened_must_be_closed(run):
+    responses = [r"Perhaps \boxed{7}", r"Hm.</think>\boxed{7}"]
+    rows = [{"dataset": "math", "ground_truth": 7, "prompt": "Sum?", "response": text} for text in responses]
+    prefill = [{"role": "user", "content": "Sum?"}, {"role": "assistant", "content": "<think>First,"}]
+    assert [line["score"] for line in run(rows)] == [1, 1]
+    assert [line["score"] for line in run(rows, chat_template_name="tulu_thinker")] == [0, 1]
+    assert [line["score"] for line in run([row | {"prompt": prefill} for row in rows])] == [0, 1]
 
 
 def test_a_spreadsheet_with_plain_columns_is_mapped_as_in_training(run):

@@ -255,7 +255,10 @@ def test_sft_takes_each_prompts_best_finished_sample_and_dpo_its_widest_contrast
     url = small_run(tmp_path / "run").url
 
     def export(kind, *columns):
-        assert main(["export", url, "--format", kind, "--output", str(tmp_path / "rows.jsonl")]) == 0
+        assert (
+            main(["export", url, "--format", kind, "--output", str(tmp_path / "rows.jsonl"), "--overwrite"])
+            == 0
+        )
         found = rows(tmp_path / "rows.jsonl")
         return [
             [row["step"], *([turn["content"] for turn in row[name]] for name in columns)] for row in found

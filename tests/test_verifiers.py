@@ -57,26 +57,6 @@ def test_the_golden_file_has_a_pass_and_a_fail_for_every_constraint():
 
 
 @pytest.mark.parametrize(
-    ("response", "truth", "expected"),
-    [
-        (r"\boxed{2,5}", "2", 0),
-        (r"\boxed{2 +}", "2", 0),
-        (r"\boxed{\left(x+1\right)^2\,}", "x^2+2x+1", 1),
-        (r"\boxed{0.75}", r"\frac{3}{4}", 1),
-        (r"\boxed{1,000}", "1000", 1),
-        (r"\boxed{zyxw}", "wxyz", 1),
-        (r"\boxed{x<2}", "2", 0),
-        (r"\boxed{\frac1{2}}", r"\frac{1}{2}", 1),
-        ("maybe 7 or 0", "0", 0),
-        ("Answer: 5", "5", 0),
-        ("Final Answer: The final answer is $5$. ", "5", 1),
-    ],
-)
-def test_math(response, truth, expected):
-    assert verify("math", response, truth) == expected
-
-
-@pytest.mark.parametrize(
     ("response", "truth"),
     [
         (
@@ -110,6 +90,19 @@ def test_ifeval_takes_arguments_as_files_hold_them(response, truth):
         ("ifeval_old", "[1]", "expected"),
         ("up_to_max_length", "nan", "number of tokens"),
         ("re_search", "[]", "empty"),
+        ("ifeval", "[]", "no constraint"),
+        *[
+            ("gsm8k", truth, "one number")
+            for truth in ("NaN", "null", "true", "seven", "0,125", "6:30", "1, 2")
+        ],
+        ("gsm8k", "She has 3 bags of 4, so 12 apples.", "one number"),
+        ("gsm8k", '{"ground_truth": "7", "index": 2}', "one number"),
+        *[(name, "#N/A", "spreadsheet error") for name in ("gsm8k", "math", "flan", "string_f1")],
+        *[(name, " ", "blank") for name in ("gsm8k", "math", "puzzle", "re_search")],
+        ("math", "NaN", "no answer"),
+        ("math", r"It is \boxed{", "no answer"),
+        ("math", '{"style": "rule", "ground_truth": "72"}', "an object"),
+        ("math", "Four thirteens make 52, as the table shows.", "prose"),
         ("code", '["assert f(1"]', "none of its tests is valid Python"),
     ],
 )

@@ -6,6 +6,7 @@ import numpy as np
 
 from grpo_core.algorithm.advantages import GroupRewards, all_equal, custom_advantages, group_advantages
 from grpo_core.algorithm.custom import custom_function
+from grpo_core.algorithm.pass_at_k import share_of_full
 from grpo_core.config.algorithm import FilterConfig
 from grpo_core.errors import RunError
 from grpo_core.rollouts import Completion, FilteredGroup, Group, Score, Status
@@ -45,7 +46,8 @@ def is_mastered(group: Group, full_score: float, config: FilterConfig) -> bool:
     if config.no_resampling_pass_rate is None:
         return False
     # A failed score makes the mean NaN, which retires nothing.
-    return bool(np.mean(group.rewards_G) / full_score >= config.no_resampling_pass_rate - 1e-9)
+    shares_G = share_of_full(group.rewards_G, group.full_scores_G(full_score))
+    return bool(np.mean(shares_G) >= config.no_resampling_pass_rate - 1e-9)
 
 
 def check_error_share(groups: Sequence[Group], where: str, config: FilterConfig) -> None:

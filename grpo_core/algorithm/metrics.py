@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from grpo_core.algorithm.pass_at_k import is_correct, pass_at_k_metrics
+from grpo_core.algorithm.pass_at_k import is_correct, pass_at_k_metrics, share_of_full
 from grpo_core.config import RunConfig
 from grpo_core.envs.record import episode_metrics
 from grpo_core.rewards.costs import cost_metrics
@@ -17,9 +17,9 @@ def batch_metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfi
     full_score = config.rewards.full_score
     drawn = [one.group for one in filtered]
     kept = [one.group for one in filtered if one.survives]
-    rejected = [one.group.rewards_G for one in filtered if not one.survives]
-    zero = sum(bool((rewards_G == 0).all()) for rewards_G in rejected)
-    solved = sum(bool(is_correct(rewards_G, full_score).all()) for rewards_G in rejected)
+    rejected = [one.group for one in filtered if not one.survives]
+    zero = sum(bool((group.rewards_G == 0).all()) for group in rejected)
+    solved = sum(bool(_solved([group], full_score).all()) for group in rejected)
     statuses = [status for one in filtered for status in one.statuses]
     advantages = np.concatenate([one.advantages_G for one in filtered if one.survives])
     oldest = np.array([min(one.policy_versions_T[0] for one in group.completions) for group in kept])
@@ -43,7 +43,9 @@ def batch_metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfi
         "batch/filtered_prompts_solved": solved,
         "batch/filtered_prompts_nonzero": len(rejected) - zero - solved,
         "batch/filtered_prompts_pct": 100 * len(rejected) / len(drawn),
-        "batch/percent_solved_mean": np.nanmean(_rewards(kept)) / full_score,
+        "batch/percent_solved_mean": np.nanmean(
+            share_of_full(_rewards(kept), _full_scores(kept, full_score))
+        ),
         "batch/error_rate": statuses.count(Status.ERROR) / len(statuses),
         "time/group_generation_mean": np.mean([group.generation_seconds for group in drawn]),
         "time/group_generation_max": max(group.generation_seconds for group in drawn),
@@ -53,20 +55,22 @@ def batch_metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfi
 
 
 def evaluation_metrics(groups: Sequence[Group], full_score: float) -> dict[str, float]:
-    """pass@k leaves out a prompt that has a sample which could not be scored."""
+    """With samples that could not be scored, pass@1 has bounds: as if all were wrong, and all right."""
     rewards_PN = np.stack([group.rewards_G for group in groups])
-    scored_PN = rewards_PN[~np.isnan(rewards_PN).any(axis=1)]
-    metrics = _sample_metrics(groups, full_score, prefix="") | {"error_rate": np.isnan(rewards_PN).mean()}
+    failed_PN, correct_PN = np.isnan(rewards_PN), _solved(groups, full_score).reshape(rewards_PN.shape)
+    metrics = _sample_metrics(groups, full_score, prefix="") | {"error_rate": failed_PN.mean()}
+    if failed_PN.any():
+        metrics |= {"pass_at_1_low": correct_PN.mean(), "pass_at_1_high": (correct_PN | failed_PN).mean()}
     if not np.isnan(rewards_PN).all():
         metrics["scores"] = np.nanmean(rewards_PN)
     metrics |= _episode_metrics(groups)
     metrics |= cost_metrics(score for group in groups for score in group.scores)
-    passes = pass_at_k_metrics(is_correct(scored_PN, full_score)) if len(scored_PN) else {}
+    passes = pass_at_k_metrics(correct_PN, ~failed_PN)
     return {f"eval/{name}": float(value) for name, value in metrics.items()} | passes
 
 
 def _sample_metrics(groups: Sequence[Group], full_score: float, prefix: str) -> dict[str, float]:
-    lengths, solved = _lengths(groups), is_correct(_rewards(groups), full_score)
+    lengths, solved = _lengths(groups), _solved(groups, full_score)
     metrics = {
         "sequence_lengths": lengths.mean(),
         "sequence_lengths_min": lengths.min(),
@@ -86,6 +90,14 @@ def _episode_metrics(groups: Sequence[Group]) -> dict[str, float]:
 
 def _rewards(groups: Sequence[Group]) -> np.ndarray:
     return np.concatenate([group.rewards_G for group in groups])
+
+
+def _full_scores(groups: Sequence[Group], default: float) -> np.ndarray:
+    return np.concatenate([group.full_scores_G(default) for group in groups])
+
+
+def _solved(groups: Sequence[Group], full_score: float) -> np.ndarray:
+    return is_correct(_rewards(groups), _full_scores(groups, full_score))
 
 
 def _lengths(groups: Sequence[Group]) -> np.ndarray:

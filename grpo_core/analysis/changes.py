@@ -13,6 +13,7 @@ _PAIRS = """
     WITH pairs AS (
         SELECT step, group_id, sample_idx, array_to_string(a.dataset, '+') AS dataset,
             a.reward AS before, b.reward AS after, a.status AS status_before, b.status AS status_after,
+            a.full_score AS full_before, b.full_score AS full_after,
             coalesce(abs(a.reward - b.reward) > 1e-9, (a.reward IS NULL) != (b.reward IS NULL)) AS changed
         FROM rollouts a JOIN rescored b USING (step, group_id, sample_idx)
     )
@@ -32,7 +33,7 @@ class Example:
 @dataclass(frozen=True)
 class Changes:
     by_dataset: pa.Table
-    """A sample is solved if it has the full score of the settings that scored it."""
+    """A sample is solved if it has its row's full score under the settings that scored it."""
     examples: list[Example]
     """For each data set, the largest rises and falls."""
 
@@ -42,14 +43,18 @@ def changes_of(url: str, name: str) -> Changes:
     by_dataset = reader.query(
         f"""{_PAIRS}
         SELECT dataset, count(*) AS samples, count(*) FILTER (changed) AS changed,
-            count(*) FILTER (coalesce(before < $1, true) AND after >= $2) AS now_solved,
-            count(*) FILTER (before >= $1 AND after < $2) AS now_unsolved,
+            count(*) FILTER (is_solved AND was_solved IS NOT true) AS now_solved,
+            count(*) FILTER (was_solved AND NOT is_solved) AS now_unsolved,
             avg(before) AS mean_before, avg(after) AS mean_after,
             count(*) FILTER (status_before = 'trained') AS trained_before,
             count(*) FILTER (status_after = 'trained') AS trained_after,
             count(*) FILTER (after IS NULL) AS errors
-        FROM pairs GROUP BY dataset ORDER BY dataset""",
-        [run.config.rewards.full_score - 1e-8 for run in (original, rescored)],
+        FROM (
+            SELECT *, before >= coalesce(full_before, $1) - 1e-8 AS was_solved,
+                after >= coalesce(full_after, $2) - 1e-8 AS is_solved
+            FROM pairs
+        ) GROUP BY dataset ORDER BY dataset""",
+        [run.config.rewards.full_score for run in (original, rescored)],
     )
     chosen = reader.query(
         f"""{_PAIRS}

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -30,18 +31,21 @@ from grpo_core.config.run_config import NOT_LEARNING
 from grpo_core.errors import InputError, RunError
 from grpo_core.rewards.costs import check_budget
 from grpo_core.rewards.scorer import ScorerSpec, check_ground_truth, prepare_scoring
+from grpo_core.run.stored_code import check_stored_settings
 
 logger = logging.getLogger("grpo")
 
 # These decide which prompts are drawn, which is over.
 _DRAWING = ("active_sampling", "no_resampling_pass_rate", "max_resample_factor")
 _PROGRESS_SECONDS = 10
+_UNFINISHED = "rescored/{}/unfinished"
 
 
 def rescore(url: str, settings: Sequence[str] | dict[str, Any] = (), name: str | None = None) -> str:
     """`settings`, as flags or by name, are laid over the run's own. Returns the name of the result.
 
-    Steps that an earlier call wrote are kept, so it can be interrupted, and can follow a live run.
+    Only a rescore that was interrupted is continued. A reward may read files or services that have changed
+    since, so after a finished one all is scored again, under a new name.
     """
     run = open_run(url)
     run.folder.require_sampled("score")
@@ -53,7 +57,13 @@ def rescore(url: str, settings: Sequence[str] | dict[str, Any] = (), name: str |
     scoring = _scoring(run, config)
     identity = _identity(config, scoring.hashes)
     # Another release may have repaired a built-in verifier.
-    name = name or hashlib.sha256(json.dumps([identity, version("grpo-flow")]).encode()).hexdigest()[:8]
+    digest = hashlib.sha256(json.dumps([identity, version("grpo-flow")]).encode()).hexdigest()[:8]
+    numbered = itertools.chain([digest], (f"{digest}-{number}" for number in itertools.count(2)))
+    name = name or next(one for one in numbered if not _is_finished(run, one))
+    if _is_finished(run, name):
+        raise InputError(
+            f"The rescore {name} is already stored. Choose another --name, or delete rescored/{name}."
+        )
 
     log = run.folder.rescored(name)
     if done := log.steps():
@@ -65,26 +75,35 @@ def rescore(url: str, settings: Sequence[str] | dict[str, Any] = (), name: str |
         spent = sum(log.footer(step).metrics.get("cost/total", 0.0) for step in done)
         on_done = _progress(len(steps), spent, config)
         job = RescoreJob(run.folder, name, config, scoring, _memory_steps(run))
+        run.folder.storage.write(_UNFINISHED.format(name), b"")
         if config.cluster.ray_address:
             from grpo_core.cluster.rescoring import rescore_on_cluster
 
             rescore_on_cluster(job, steps, on_done)
         else:
             asyncio.run(_rescore_here(job, iter(steps), on_done))
+    run.folder.storage.remove(_UNFINISHED.format(name))
     return name
+
+
+def _is_finished(run: StoredRun, name: str) -> bool:
+    return bool(run.folder.rescored(name).steps()) and not run.folder.storage.exists(_UNFINISHED.format(name))
 
 
 def _config(run: StoredRun, settings: Sequence[str] | dict[str, Any]) -> RunConfig:
     # The machines that trained the run are not the ones at hand.
-    base = run.config.with_leaves({"ray_address": None, "num_reward_workers": None})
+    base = run.config.with_leaves(
+        {"ray_address": None, "num_reward_workers": None} | run.folder.permissions()
+    )
     flags, overrides = ((), settings) if isinstance(settings, dict) else (settings, None)
     config = load_config(None, flags, overrides=overrides, base=base)
     before = base.leaves()
     for name, value in config.leaves().items():
         matters = all_leaves()[name].section in (*SCORING_SECTIONS, "cluster") and name not in _DRAWING
-        if value != before[name] and not matters:
+        if value != before[name] and not matters and name != "trust_remote_code":
             hint = " To change a verifier, pass --remap_verifier OLD=NEW." if name == "verifier" else ""
             raise InputError(f"--{name} changes nothing about stored rollouts' rewards.{hint}")
+    check_stored_settings(config, base, run.folder)
     return config.model_copy(update={"rewards": config.rewards.with_absolute_paths()})
 
 

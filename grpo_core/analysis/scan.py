@@ -26,7 +26,7 @@ _GROUPS = pa.schema(
 )
 _COLUMNS = [
     *("prompt_id", "group_id", "dataset", "prompt_tokens", "response_tokens", "logprobs", "loss_mask"),
-    *("policy_versions", "finish_reason", "reward", "reward_parts", "status"),
+    *("policy_versions", "finish_reason", "reward", "reward_parts", "status", "full_score"),
 ]
 
 
@@ -53,7 +53,9 @@ def _scan_step(log: StepLog, step: int) -> tuple[dict[str, float], pa.Table, obj
     table, footer = log.read(step, _COLUMNS)
     config = RewardConfig.model_validate(footer.settings["rewards"])
     rewards_S, status_S = table["reward"].to_numpy(), table["status"].to_numpy()
-    scored_S, solved_S = ~np.isnan(rewards_S), is_correct(rewards_S, config.full_score)
+    stored_S = table["full_score"].to_numpy() if "full_score" in table.column_names else np.nan
+    full_S = np.where(np.isnan(stored_S), config.full_score, stored_S)
+    scored_S, solved_S = ~np.isnan(rewards_S), is_correct(rewards_S, full_S)
     lengths_S = pc.list_value_length(table["response_tokens"]).to_numpy().astype(np.int64)
     truncated_S = table["finish_reason"].to_numpy() != "stop"
     starts_G = np.flatnonzero(np.diff(table["group_id"].to_numpy(), prepend=-1))

@@ -127,12 +127,13 @@ def _with_scores(table: pa.Table, filtered: Sequence[FilteredGroup]) -> pa.Table
     columns = {
         "reward": [score.reward for score in scores],
         "reward_parts": [list(score.parts.items()) for score in scores],
+        "full_score": [score.full_score for score in scores],
+        "reward_notes": [score.notes for score in scores],
         "error": [score.error for score in scores],
         "advantage": np.concatenate([one.advantages_G for one in filtered]),
         "status": [status.value for one in filtered for status in one.statuses],
         "scoring_seconds": [one.group.scoring_seconds for one in filtered for _ in one.statuses],
     }
-    for name, values in columns.items():
-        field = SCHEMA.field(name)
-        table = table.set_column(table.schema.get_field_index(name), field, pa.array(values, field.type))
-    return table
+    return pa.table(
+        {name: columns[name] if name in columns else table[name] for name in SCHEMA.names}, SCHEMA
+    )

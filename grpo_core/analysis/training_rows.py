@@ -19,29 +19,38 @@ from grpo_core.store.schema import to_groups
 
 logger = logging.getLogger("grpo")
 
+# The reward asked for, or else the row's full score, which older files leave to the settings.
+_IS_GOOD = "reward >= coalesce($1::DOUBLE, full_score, $2::DOUBLE) - 1e-8"
 # A response that was cut off is never chosen. Of equal ones, the later policy's is.
 _PICKS = """
     SELECT step, group_id, chosen, rejected FROM (
         SELECT prompt_id, step, group_id,
-            max(reward) FILTER (finish_reason = 'stop') AS best, min(reward) AS worst,
-            arg_max(sample_idx, (reward, -sample_idx)) FILTER (finish_reason = 'stop') AS chosen,
+            max(reward) FILTER (is_fit) AS best, min(reward) AS worst,
+            arg_max(sample_idx, (reward, -sample_idx)) FILTER (is_fit) AS chosen,
             arg_min(sample_idx, (reward, sample_idx)) AS rejected
-        FROM {table} WHERE reward IS NOT NULL GROUP BY ALL
-    ) WHERE best >= $1 - 1e-8 AND (best > worst OR NOT $2)
+        FROM (SELECT *, finish_reason = 'stop' AND {is_good} AS is_fit FROM {table})
+        WHERE reward IS NOT NULL GROUP BY ALL
+    ) WHERE best IS NOT NULL AND (best > worst OR NOT $3)
     QUALIFY row_number() OVER (
-        PARTITION BY prompt_id ORDER BY best - if($2, worst, 0) DESC, step DESC, group_id
+        PARTITION BY prompt_id ORDER BY best - if($3, worst, 0) DESC, step DESC, group_id
     ) = 1
 """
 
 
 def write_training_rows(
-    run: StoredRun, kind: Literal["sft", "dpo"], url: str | None, min_reward: float | None
+    run: StoredRun,
+    kind: Literal["sft", "dpo"],
+    url: str | None,
+    min_reward: float | None,
+    overwrite: bool = False,
 ) -> tuple[str, int]:
     """Returns the file's URL and its number of rows."""
-    if min_reward is None:
-        min_reward = run.config.rewards.full_score if kind == "sft" else -math.inf
+    if min_reward is None and kind == "dpo":
+        min_reward = -math.inf
     default = f"{kind}_{run.rescore_name}.jsonl" if run.rescore_name else f"{kind}.jsonl"
     storage, name = storage_of(url, ".jsonl") if url else (run.folder.storage, default)
+    if not overwrite and storage.exists(name):
+        raise InputError(f"{storage.url_of(name)} already exists. --overwrite replaces it.")
     count, left_out = 0, Counter[str]()
     with TemporaryDirectory(prefix="grpo-export-") as scratch:
         with (path := Path(scratch, "rows")).open("w") as file:
@@ -64,26 +73,35 @@ def write_training_rows(
         if not count and left_out:
             raise InputError("No rows are left to write.")
         if not count:
-            needs = [f" with at least --min_reward {min_reward:g}"] * (min_reward > -math.inf)
+            if min_reward is None:
+                needs = [" with its row's full score, or with at least the --min_reward that you give"]
+            else:
+                needs = [f" with at least --min_reward {min_reward:g}"] * (min_reward > -math.inf)
             needs += [" that beats another of its group"] * (kind == "dpo")
             raise InputError(f"There are no rows to write. Each needs a finished response{''.join(needs)}.")
         storage.upload(path, name)
     return storage.url_of(name), count
 
 
-def _solved_only_when_cut_off(run: StoredRun, min_reward: float) -> int:
-    sql = f"""SELECT prompt_id FROM {"rescored" if run.rescore_name else "rollouts"} WHERE reward >= $1 - 1e-8
+def _solved_only_when_cut_off(run: StoredRun, min_reward: float | None) -> int:
+    sql = f"""SELECT prompt_id FROM {"rescored" if run.rescore_name else "rollouts"} WHERE {_IS_GOOD}
         GROUP BY ALL HAVING bool_and(finish_reason != 'stop')"""
-    return len(RunReader(run.folder.url, rescored=run.rescore_name).query(sql, [min_reward]))
+    return len(
+        RunReader(run.folder.url, rescored=run.rescore_name).query(
+            sql, [min_reward, run.config.rewards.full_score]
+        )
+    )
 
 
-def _picks(run: StoredRun, kind: str, min_reward: float) -> Iterator[tuple[int, Group, dict[str, int]]]:
+def _picks(
+    run: StoredRun, kind: str, min_reward: float | None
+) -> Iterator[tuple[int, Group, dict[str, int]]]:
     """Each chosen group, with the sample to put in each of the row's conversations."""
     run.require_tokenizer()
-    sql = _PICKS.format(table="rescored" if run.rescore_name else "rollouts")
+    sql = _PICKS.format(is_good=_IS_GOOD, table="rescored" if run.rescore_name else "rollouts")
     by_step: defaultdict[int, dict[int, dict[str, int]]] = defaultdict(dict)
     for batch in RunReader(run.folder.url, rescored=run.rescore_name).batches(
-        sql, [min_reward, kind == "dpo"]
+        sql, [min_reward, run.config.rewards.full_score, kind == "dpo"]
     ):
         for pick in batch.to_pylist():
             step, group_id = pick.pop("step"), pick.pop("group_id")

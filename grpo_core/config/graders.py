@@ -43,9 +43,9 @@ class JudgeConfig(Section):
     """The model of the `general-*` verifiers, by its LiteLLM name. Its key comes from the environment."""
     llm_judge_max_tokens: int = Field(2048, ge=1)
     """The most tokens in a judge's reply."""
-    llm_judge_max_context_length: int = Field(8192, ge=1)
-    """The most tokens in a judge's prompt and reply together. Longer texts are cut to fit."""
-    llm_judge_temperature: float = Field(1.0, ge=0, le=2)
+    llm_judge_max_context_length: int | None = Field(None, ge=1)
+    """The most tokens in a judge's prompt and reply together. Unset: all that the model takes."""
+    llm_judge_temperature: float = Field(0.0, ge=0, le=2)
     """The temperature of every judge."""
     llm_judge_timeout: float = Field(60.0, gt=0, le=86400)
     """Seconds to wait for one reply, before trying again."""

@@ -38,15 +38,15 @@ class RewardConfig(JudgeConfig, CodeConfig):
     only_reward_good_outputs: bool = False
     """Give only the format reward to a sample with no tool output, or with a tool's error or timeout."""
     verifier_timeout: float = Field(5.0, gt=0, le=86400)
-    """Seconds that a built-in verifier may spend on one response, which then scores 0."""
+    """Seconds of CPU time that a built-in verifier may spend on one response, which then scores 0."""
     reward_function_timeout: float = Field(60.0, gt=0, le=86400)
-    """Seconds that one call of a reward function may take, which then scores 0."""
+    """Seconds that one call of a reward function may take. A longer one counts as a failure."""
     num_reward_workers: int | None = Field(None, ge=1)
     """Processes that run rewards. Unset: half the cores, at least 2, and at most 8 but for sandboxes."""
 
     @property
     def full_score(self) -> float:
-        """The reward of a correct answer."""
+        """The reward of a correct answer to a row with one verifier. Each `Score` has its row's own."""
         additive = self.apply_r1_style_format_reward and self.additive_format_reward
         return self.verification_reward + (self.r1_style_format_reward if additive else 0.0)
 

@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from grpo_core.envs.browse import JINA_PAGE_STATUSES, Characters, page_text, public_url
+from grpo_core.envs.browse import JINA_PAGE_STATUSES, Characters, page_text, resolved_public_url
 from grpo_core.envs.interface import Schema, ServiceError, ToolCall, ToolError
 from grpo_core.envs.mcp_client import Connection, http_transport
 from grpo_core.envs.search import NOTHING_FOUND, Count, Query, SerperReply, SnippetReply
 from grpo_core.envs.service import Endpoint, Reply, Seconds
 from grpo_core.envs.signatures import Signature
+from grpo_core.redaction import redact
 
 Function = Literal["google_search", "snippet_search", "browse_webpage"]
 
@@ -94,11 +95,11 @@ class DrAgentTools:
 
     async def browse_webpage(self, url: str) -> str:
         """Read a web page."""
-        page = await self._ask(self._browser, _Page, **{self._address: public_url(url)})
+        page = await self._ask(self._browser, _Page, **{self._address: await resolved_public_url(url)})
         if not page.success:
             if _BROWSER_IS_DOWN.search(page.error or ""):
-                raise ServiceError(f"{self._browser} failed: {page.error!s:.300}")
-            raise ToolError(f"The page could not be read: {(page.error or '')[:300]}")
+                raise ServiceError(f"{self._browser} failed: {redact(page.error or ''):.300}")
+            raise ToolError(f"The page could not be read: {redact(page.error or ''):.300}")
         text = page_text(page.title, page.markdown or page.content or page.text, self._max_chars)
         return _citable("webpage", [text])
 
@@ -106,12 +107,12 @@ class DrAgentTools:
         text, is_error = await self._connection.call(tool, arguments)
         status = re.search(r"failed with status (\d+)", text) if is_error else None
         if status and int(status[1]) in JINA_PAGE_STATUSES and tool == _BROWSERS["jina"][0]:
-            raise ToolError(f"The page could not be read: {text[:300]}")
+            raise ToolError(f"The page could not be read: {redact(text):.300}")
         try:
             # The arguments were checked, so an error is from the service behind the server.
             return shape.model_validate_json(text)
         except ValidationError:
-            raise ServiceError(f"{tool} gave no result: {text[:300]}") from None
+            raise ServiceError(f"{tool} gave no result: {redact(text):.300}") from None
 
 
 def _citable(tag: str, passages: list[str]) -> str:

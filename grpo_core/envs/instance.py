@@ -22,6 +22,7 @@ from grpo_core.envs.interface import ServiceError, StepResult, ToolCall, ToolErr
 from grpo_core.envs.pace import Pace
 from grpo_core.envs.thread import ToolThread
 from grpo_core.outages import is_outage, wait_asked_by
+from grpo_core.redaction import redact, without_secrets
 from grpo_core.rewards.functions import describe
 
 logger = logging.getLogger("grpo")
@@ -50,9 +51,10 @@ class Instance:
     async def reset(self, arguments: Mapping[str, Any]) -> Any:
         if not (signature := self._code.reset):
             return None
-        return await self._must(
+        shown = await self._must(
             "failed in reset", lambda: self._object.reset(**signature.read(deepcopy(arguments)))
         )
+        return without_secrets(shown) if isinstance(shown, str) else shown
 
     async def respond(self, text: str) -> StepResult:
         """Any text is a valid turn, so an exception here is the environment's fault."""
@@ -62,7 +64,10 @@ class Instance:
         """Raises ToolError or TimeoutError, whose message is for the model, or else EpisodeError."""
         try:
             value = await self._with_retries(self._bind(call))
-        except (ToolError, TimeoutError, EpisodeError):
+        except (ToolError, TimeoutError) as error:
+            # The model is shown the message, and what it is shown is stored as tokens.
+            raise (ToolError if isinstance(error, ToolError) else TimeoutError)(redact(str(error))) from error
+        except EpisodeError:
             raise
         except Exception as error:
             if not self._thread:  # A built-in tool raises ToolError for all that a model can get wrong.
@@ -70,7 +75,7 @@ class Instance:
             if type(error) not in self._code.errors_seen:
                 self._code.errors_seen.add(type(error))
                 logger.warning("%s raised %s. The model is shown the error.", call.name, describe(error))
-            raise ToolError(f"{type(error).__name__}: {error}") from error
+            raise ToolError(redact(f"{type(error).__name__}: {error}")) from error
         return self._result(value)
 
     async def close(self) -> None:
@@ -152,7 +157,9 @@ class Instance:
             text = "" if step.result is None else step.result
             return replace(
                 step,
-                result=text if isinstance(text, str) else json.dumps(_plain(text), ensure_ascii=False),
+                result=without_secrets(
+                    text if isinstance(text, str) else json.dumps(_plain(text), ensure_ascii=False)
+                ),
                 reward=float(step.reward),
                 done=bool(step.done),
                 metadata=_plain(dict(step.metadata or {})),

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import os
+import re
 import sys
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, Literal
@@ -11,6 +13,7 @@ from typing import Any, Literal
 from grpo_core.envs.interface import Schema, ServiceError, ToolCall, ToolError
 from grpo_core.envs.service import MAX_REPLY_BYTES, Endpoint, Seconds, bearer, read_key
 from grpo_core.outages import retry_after
+from grpo_core.redaction import redact
 
 try:
     import httpx2  # The SDK's own HTTP library.
@@ -25,6 +28,20 @@ except ImportError as error:
 
 _MAX_PAGES = 100
 _RATE_LIMITED = "HTTP 429: too many requests"
+# MCP has one kind of error for a tool, so only its words tell a back end that is down from a bad call.
+_IS_DOWN = re.compile(
+    r"connect(?:ion)? ?(?:was |attempts )?(?:refused|reset|aborted|closed|error|failed|timeout)"
+    r"|\bECONN[A-Z]+|ETIMEDOUT|fetch failed|try again later"
+    r"|(?:cannot|can't|could not|couldn't|unable to|failed to) (?:connect|reach)|max retries exceeded"
+    r"|(?:service|server|back[- ]?end|upstream|database|API|network|host)\b[^.\n]{0,30}\b"
+    r"(?:unavailable|down|unreachable|overloaded|offline|not responding|timed out|timeout)\b"
+    r"|temporar(?:il)?y (?:unavailable|failure)|(?:request|read|connection|connect) timed? ?out|bad gateway"
+    r"|gateway time-?out|internal server error|too many requests|rate[- _]?limit|quota exceeded"
+    r"|(?:HTTP|status|code|error|returned|responded)\W{1,3}(?:with )?(?:429|50[0234])\b",
+    re.IGNORECASE,
+)
+# All that the SDK's server says of an exception that the tool did not expect.
+_CRASH = re.compile(r"Error (?:executing|calling) tool '?[\w.-]+'?")
 
 
 class _Session:
@@ -152,6 +169,13 @@ async def http_transport(url: str, headers: dict[str, str]) -> AsyncIterator[Any
         yield streams
 
 
+def _says_it_is_down(error: str, arguments: str) -> bool:
+    """Not if the words, or the address that failed, are the model's own."""
+    hosts = re.findall(r"://([\w.-]+)", arguments)
+    is_echo = _IS_DOWN.search(arguments) or any(host in error for host in hosts)
+    return bool(_IS_DOWN.search(error)) and not is_echo
+
+
 class McpTools:
     def __init__(
         self,
@@ -180,6 +204,8 @@ class McpTools:
             return stdio_client(server, sys.__stderr__ or sys.stderr)  # A stand-in may have no descriptor.
 
         self._connection, self._wanted = Connection(connect, timeout, bool(command)), tool_names
+        self._worked_at: dict[str, float] = {}
+        self._first_tried_at: dict[str, float] = {}
 
     async def reset(self) -> list[Schema]:
         offered = {tool.name: tool for tool in await self._connection.tools()}
@@ -192,10 +218,20 @@ class McpTools:
         ]
 
     async def step(self, call: ToolCall) -> str:
+        started, arguments = time.monotonic(), json.dumps(call.args)
         text, is_error = await self._connection.call(call.name, call.args)
-        if is_error:
-            raise ToolError(text)
-        return text
+        if not is_error:
+            self._worked_at[call.name] = time.monotonic()
+            return text
+        if _CRASH.fullmatch(text.strip()):
+            # The arguments are to blame only if the tool has served another call since they were first tried.
+            since = self._first_tried_at.setdefault(call.name + arguments, started)
+            if since == started or self._worked_at.get(call.name, -1.0) < since:
+                raise ServiceError(f"{call.name} crashed, and its server gave no reason")
+            self._first_tried_at.pop(call.name + arguments)
+        elif _says_it_is_down(text, arguments):
+            raise ServiceError(f"{call.name} says that its back end is down: {redact(text):.300}")
+        raise ToolError(text)
 
     async def close(self) -> None:
         await self._connection.close()

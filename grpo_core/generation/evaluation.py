@@ -48,3 +48,8 @@ async def evaluate(
     footer = Footer(config.model_dump(mode="json"), metrics)
     await asyncio.to_thread(lambda: log.commit(version, to_table(version, unfiltered, len(prompts)), footer))
     return metrics
+
+
+def cost_of_evaluations(log: StepLog) -> float:
+    """What the judges were paid for the stored rounds, in dollars."""
+    return sum(log.footer(version).metrics.get("eval/cost/total", 0.0) for version in log.steps())

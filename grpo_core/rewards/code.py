@@ -6,7 +6,6 @@ import math
 import os
 import re
 import ssl
-import textwrap
 from dataclasses import asdict
 from urllib.parse import urlsplit
 
@@ -16,7 +15,9 @@ from grpo_core.config.graders import is_http_url
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.errors import InputError
 from grpo_core.rewards.outages import ServiceError, with_back_off
+from grpo_core.rewards.program import extract_program
 from grpo_core.rewards.sample import TextSample, Verdict
+from grpo_core.rewards.verifiers.stated import Reply
 from grpo_core.sandbox.cases import StdioTest, Tests, read_tests
 from grpo_core.sandbox.run import SandboxError, check_sandbox
 from grpo_core.sandbox.testing import run_tests
@@ -26,11 +27,10 @@ SPARE_SECONDS = 120.0
 """What a server gets on top of the tests' own time, to queue and to start."""
 
 
-def extract_program(response: str) -> str:
-    """The last fenced block, or else the whole text."""
-    if not (blocks := response.split("```")[1:-1:2]):
-        return response
-    return textwrap.dedent(re.sub(r"^(python3?|py)\b", "", blocks[-1], flags=re.IGNORECASE)).strip()
+def _answer_with_code(sample: TextSample) -> str:
+    """An answer span may hold only a remark, with the program before it."""
+    span = Reply(sample.answer).narrowed().text
+    return span if "```" in span or "```" not in sample.answer else sample.answer
 
 
 def with_code_ready(config: RewardConfig) -> RewardConfig:
@@ -54,9 +54,12 @@ class CodeRewards:
         self._slots = asyncio.Semaphore(REQUESTS_IN_FLIGHT if config.code_api_url else sandboxes)
 
     async def verdict(self, name: str, sample: TextSample, ground_truth: str) -> Verdict:
-        config, program = self._config, extract_program(sample.response)
+        config, answer = self._config, _answer_with_code(sample)
         async with self._slots:
             tests = await asyncio.to_thread(read_tests, name, ground_truth)
+            program = await asyncio.to_thread(extract_program, answer, tests)
+            if not program.strip():
+                return Verdict(0.0)
             run = self._ask_server if config.code_api_url else self._run_here
             try:
                 runtimes = await with_back_off(lambda: run(program, tests))

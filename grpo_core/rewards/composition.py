@@ -7,7 +7,7 @@ The keys of `Score.parts` are stored with every rollout:
     function/NAME         what a reward function returned, before its weight and the scale
     function/NAME/PART    a named part that it returned
     format                F, the format reward
-    timeout/NAME          1, where NAME ran out of time and so scored 0
+    timeout/NAME          1, where NAME ran out of time: a verifier then scores 0
     error/NAME            1, where a reward function of weight 0 failed
     cost/NAME             dollars spent on the judge NAME, even if the sample has no reward
 """
@@ -30,8 +30,12 @@ def compose(
     checks: Sequence[Check],
     turn_rewards: Sequence[float] = (),
     tool_info: str | None = None,
+    environment_pays: bool = False,
 ) -> Score:
-    """The reward of one sample. `turn_rewards` are the environment's, one per turn: all or the last count."""
+    """The reward of one sample. `turn_rewards` are the environment's, one per turn: all or the last count.
+
+    With `environment_pays`, a wholly right response earns the environment's 1 beside the row's other rewards.
+    """
     costs: dict[str, float] = defaultdict(float)
     for check in checks:
         if check.verdict.cost is not None:
@@ -39,27 +43,44 @@ def compose(
     # A reward that is only recorded must not change training, even by failing.
     if errors := describe_errors([check for check in checks if check.weight]):
         return Score(None, dict(costs), errors)
+    graded = [check for check in checks if check.weight and check.name != "passthrough"]
+    if (
+        graded
+        and not any(check.verdict.applies for check in graded)
+        and not (turn_rewards or environment_pays)
+    ):
+        return Score(
+            None, dict(costs), f"{graded[0].name}: returned None, and the sample has no other reward"
+        )
 
     reward, parts = 0.0, {}
     earns = is_rewarded(config, tool_info)
+    full = config.verification_reward * sum(max(one.weight, 0) for one in graded if one.verdict.applies)
     if earns:
         parts = _parts(checks, config.verification_reward)
         counted_turns = turn_rewards if config.reward_aggregator == "sum" else turn_rewards[-1:]
         reward = parts["verifiable"] + sum(counted_turns)
+        if environment_pays or not graded:
+            # What the turns on the way cost does not make an episode less solved.
+            full += 1.0 + min(sum(counted_turns[:-1]), 0.0)
     elif config.apply_verifiable_reward:
-        parts = {"verifiable": 0.0}
+        parts, full = {"verifiable": 0.0}, config.verification_reward
 
     if config.apply_r1_style_format_reward:
-        well_formed = _has_r1_format(sample.response)
+        well_formed = _has_r1_format(sample.response if sample.own_text is None else sample.own_text)
         parts["format"] = config.r1_style_format_reward if well_formed else 0.0
         if config.additive_format_reward or not earns:
             reward += parts["format"]
+            full += config.r1_style_format_reward
         elif not well_formed:
             reward = 0.0
 
     if config.non_stop_penalty and sample.finish_reason != "stop":
         reward = config.non_stop_penalty_value
-    return Score(reward, {**parts, **costs})
+    notes = {
+        f"function/{one.name}/{name}": text for one in checks for name, text in one.verdict.notes.items()
+    }
+    return Score(reward, {**parts, **costs}, full_score=full, notes=json.dumps(notes) if notes else None)
 
 
 def is_rewarded(config: RewardConfig, tool_info: str | None) -> bool:
@@ -91,7 +112,8 @@ def _parts(checks: Sequence[Check], scale: float) -> dict[str, float]:
         elif check.built_in:
             parts[f"verifier/{name}"] += scale * verdict.score  # A row may name a verifier twice.
         else:
-            parts[f"function/{name}"] = verdict.score
+            if verdict.applies:
+                parts[f"function/{name}"] = verdict.score
             parts.update({f"function/{name}/{part}": value for part, value in verdict.parts.items()})
     return dict(parts)
 

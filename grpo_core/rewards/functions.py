@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from grpo_core.errors import InputError
+from grpo_core.redaction import redact
 from grpo_core.rewards.reference import RewardReference
 from grpo_core.rewards.sources import Sources
 
@@ -60,6 +61,7 @@ def find_function(reference: str, weight: float) -> RewardFunction:
         ) from None
     parameter = _only_argument(function, f"{where}: {attribute}")
 
+    sources.read_later_imports()
     contents = [content for _, content in sorted(sources.files.items())]
     if not contents and module.__file__:  # An installed module, which every machine must have.
         contents = [Path(module.__file__).read_bytes()]
@@ -98,7 +100,7 @@ def describe(error: BaseException) -> str:
         if not frame.filename.startswith(libraries) and "site-packages" not in frame.filename
     ]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{place}"
+    return redact(f"{type(error).__name__}: {error}{place}")
 
 
 def _only_argument(function: Callable, what: str) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import signal
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any
 
@@ -13,13 +14,19 @@ from grpo_core.rewards.pool import WorkerPool
 from grpo_core.rewards.sample import Check, TextSample, Verdict
 
 RETRY_PAUSES_SECONDS = (0.1, 1.0)
+_PATIENCE = 6
+"""A verifier's limit by the clock, as a multiple of its CPU time."""
 
 
 class WorkerRewards:
     def __init__(
-        self, config: RewardConfig, verifiers: Collection[str], functions: Sequence[RewardFunction]
+        self,
+        config: RewardConfig,
+        verifiers: Collection[str],
+        functions: Sequence[RewardFunction],
+        retries: bool = True,
     ) -> None:
-        self._config = config
+        self._config, self._pauses = config, RETRY_PAUSES_SECONDS if retries else ()
         size = config.num_reward_workers or min(max((os.cpu_count() or 1) // 2, 2), 8)
         self._pool = WorkerPool(size, functools.partial(worker.warm_up, verifiers, functions))
 
@@ -27,9 +34,20 @@ class WorkerRewards:
         self._pool.close()
 
     async def verdict(self, name: str, sample: TextSample, truth: str) -> Verdict:
-        scale = self._config.max_length_verifier_max_length
-        job = (worker.run_verifier, name, sample.response, truth, sample.num_response_tokens, scale)
-        return (await _with_retries(functools.partial(self._run, 1, self._config.verifier_timeout, *job)))[0]
+        """An answer that uses up its CPU time scores 0. A worker that gets no CPU is an outage."""
+        seconds, scale = self._config.verifier_timeout, self._config.max_length_verifier_max_length
+        arguments = (
+            name,
+            sample.answer,
+            truth,
+            sample.num_response_tokens,
+            scale,
+            sample.finish_reason != "stop",
+        )
+        patience = _PATIENCE * max(seconds, 1.0)
+        frozen = Verdict(error=f"its worker was frozen, or starved of CPU, for {patience:g} s")
+        attempt = functools.partial(self._run, [frozen], patience, worker.run_verifier, seconds, *arguments)
+        return (await self._with_retries(attempt))[0]
 
     async def apply(self, function: RewardFunction, samples: list[TextSample]) -> list[Check]:
         seconds = self._config.reward_function_timeout
@@ -37,13 +55,14 @@ class WorkerRewards:
         hard_limit = seconds + 1 if function.is_async else seconds
 
         def attempt(batch: list[TextSample]) -> Awaitable[list[Verdict]]:
-            return self._run(len(batch), hard_limit, worker.run_function, function, batch, seconds)
+            late = [worker.overrun(seconds)] * len(batch)
+            return self._run(late, hard_limit, worker.run_function, function, batch, seconds)
 
         async def retry(sample: TextSample, first: Verdict) -> Verdict:
-            return (await _with_retries(lambda: attempt([sample]), [first]))[0]
+            return (await self._with_retries(lambda: attempt([sample]), [first]))[0]
 
         if function.per_group:
-            verdicts = await _with_retries(lambda: attempt(samples))
+            verdicts = await self._with_retries(lambda: attempt(samples))
         else:
             # The async calls of a group share a worker. Each sync call has its own turn, and time limit.
             batches = [samples] if function.is_async else [[sample] for sample in samples]
@@ -51,23 +70,23 @@ class WorkerRewards:
             verdicts = await asyncio.gather(*map(retry, samples, firsts))
         return [Check(function.name, verdict, function.weight, built_in=False) for verdict in verdicts]
 
-    async def _run(self, count: int, seconds: float, job: Callable, *args: Any) -> list[Verdict]:
+    async def _run(self, late: list[Verdict], seconds: float, job: Callable, *args: Any) -> list[Verdict]:
         try:
             return await self._pool.call(seconds, job, *args)
         except TimeoutError:
-            return [Verdict(timed_out=True)] * count
+            return late
         except (OSError, RuntimeError) as error:
-            return [Verdict(error=f"its process died: {error}")] * count
+            if job is worker.run_verifier and getattr(error, "exitcode", None) == -signal.SIGPROF:
+                return [Verdict(timed_out=True)]
+            return [Verdict(error=f"its process died: {error}")] * len(late)
 
-
-async def _with_retries(
-    attempt: Callable[[], Awaitable[list[Verdict]]], first: list[Verdict] | None = None
-) -> list[Verdict]:
-    """Repeats an attempt that failed. One that timed out has its answer: 0."""
-    verdicts = first or await attempt()
-    for pause in RETRY_PAUSES_SECONDS:
-        if not any(verdict.error for verdict in verdicts):
-            break
-        await asyncio.sleep(pause)
-        verdicts = await attempt()
-    return verdicts
+    async def _with_retries(
+        self, attempt: Callable[[], Awaitable[list[Verdict]]], first: list[Verdict] | None = None
+    ) -> list[Verdict]:
+        verdicts = first or await attempt()
+        for pause in self._pauses:
+            if not any(verdict.error for verdict in verdicts):
+                break
+            await asyncio.sleep(pause)
+            verdicts = await attempt()
+        return verdicts

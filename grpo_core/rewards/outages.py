@@ -1,13 +1,12 @@
 """Calls to an outside service: when to try again, and what to say if it stays down."""
 
 import asyncio
-import os
 import random
-import re
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
 from grpo_core.outages import retry_after
+from grpo_core.redaction import redact
 
 T = TypeVar("T")
 
@@ -16,8 +15,6 @@ RATE_LIMITED_ATTEMPTS = 10
 FIRST_PAUSE_SECONDS = 1.0
 MAX_PAUSE_SECONDS = 60.0
 
-_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD")
-
 
 class ServiceError(Exception):
     """A service gave no usable answer. The message is stored with the rollouts, so secrets are taken out."""
@@ -25,7 +22,7 @@ class ServiceError(Exception):
     def __init__(
         self, message: str, status: int | None = None, headers: Mapping[str, str] | None = None
     ) -> None:
-        super().__init__(_without_secrets(message)[:300].encode(errors="replace").decode())
+        super().__init__(redact(message[:10_000])[:300].encode(errors="replace").decode())
         self.status = status
         self.retry_after = retry_after(headers)
         self.is_refusal = status in (400, 401, 402, 403, 404, 405, 413, 422)
@@ -45,11 +42,3 @@ async def with_back_off(attempt: Callable[[], Awaitable[T]]) -> T:
                 raise
             pause = FIRST_PAUSE_SECONDS * 2 ** (failures + rate_limits - 1) * random.uniform(1, 1.5)
             await asyncio.sleep(min(MAX_PAUSE_SECONDS, max(pause, error.retry_after)))
-
-
-def _without_secrets(text: str) -> str:
-    for name, value in os.environ.items():
-        if _SECRET_NAME.search(name) and len(value.strip()) >= 8:
-            text = text.replace(value.strip(), f"${name}")
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text[:10_000])
-    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", text)

@@ -10,13 +10,16 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from multiprocessing import spawn
 from multiprocessing.context import SpawnContext, SpawnProcess
 from typing import Any, TypeVar
 from unittest import mock
 
+import psutil
 from pebble import ProcessPool
 
 from grpo_core.rewards.tracker import start_resource_tracker
@@ -25,6 +28,7 @@ T = TypeVar("T")
 
 _START_SECONDS = 600.0
 _ORPHAN_GRACE_SECONDS = 5.0
+_FROZEN_SECONDS = 5.0
 
 _spawning = threading.Lock()
 _usual_inheritance = spawn.get_preparation_data
@@ -83,7 +87,10 @@ class WorkerPool:
             future = self._pool.schedule(_run, [seconds, function, args], timeout=seconds)
             self._running.add(future)
         try:
-            return future.result(_START_SECONDS + seconds)
+            deadline = time.monotonic() + _START_SECONDS + seconds
+            while not wait([future], _FROZEN_SECONDS).done and time.monotonic() < deadline:
+                _kill_frozen_workers()
+            return future.result(0)
         except TimeoutError:
             if future.cancel():
                 raise RuntimeError(f"no reward worker started within {_START_SECONDS:.0f} s") from None
@@ -101,8 +108,17 @@ class WorkerPool:
                 future.set_exception(RuntimeError("the reward workers stopped"))
 
 
+def _kill_frozen_workers() -> None:
+    """One that is stopped while idle may hold the queue, where no call's time limit would reach it."""
+    for child in multiprocessing.active_children():
+        with suppress(psutil.Error):
+            if isinstance(child, _Process) and psutil.Process(child.pid).status() == psutil.STATUS_STOPPED:
+                child.kill()
+
+
 def _start_worker(warm_up: Callable[[], None]) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # pebble's own handler would wait for C code to return.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     os.dup2(2, 1)  # What a reward prints must not land in the output of `grpo score`.
     sys.stdout = sys.stderr
     threading.Thread(target=_exit_with_parent, daemon=True).start()

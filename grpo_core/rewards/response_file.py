@@ -1,5 +1,6 @@
 """Reads the input of `grpo score`: rows as in training data, each with a `response`."""
 
+import copy
 import functools
 import itertools
 import json
@@ -9,14 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from grpo_core.config import RunConfig
+from grpo_core.config.data import DataConfig
+from grpo_core.config.lookups import own_reward_verifiers
 from grpo_core.config.run_config import ModelConfig
 from grpo_core.data.columns import map_row_with_optional_prompt
 from grpo_core.data.names import fold_name
 from grpo_core.data.readers import Row, read_rows
-from grpo_core.data.templates import read_system_prompt
+from grpo_core.data.rendering import Renderer, with_row_kwargs
+from grpo_core.data.templates import apply_template_settings, read_system_prompt
 from grpo_core.errors import InputError
 from grpo_core.rewards.sample import TextSample
 from grpo_core.rewards.scorer import check_ground_truth
+from grpo_core.rewards.tags import keeping_tags, left_open
 from grpo_core.rewards.verifiers.catalogue import VERIFIERS
 
 _RESPONSE_COLUMNS = frozenset(map(fold_name, ("response", "num_response_tokens", "finish_reason")))
@@ -45,15 +50,48 @@ def _sample(row: Row, config: RunConfig, system_prompt: str | None) -> TextSampl
 
     values = {name: value for name, value in row.values.items() if fold_name(name) not in _RESPONSE_COLUMNS}
     example = map_row_with_optional_prompt(
-        replace(row, values=values), config.data, system_prompt, config.rewards.remap
+        replace(row, values=values),
+        config.data,
+        system_prompt,
+        config.rewards.remap,
+        own_reward_verifiers(config.rewards),
     )
-    if example.lacks_answer:
-        raise ValueError("its ground truth is blank")
     for dataset, truth in zip(example.datasets, example.ground_truths, strict=True):
         check_ground_truth(config.rewards, dataset, truth)
     text = "" if response is None else str(response)
     columns = json.loads(example.columns)
-    return TextSample(text, example.datasets, example.ground_truths, columns, finish_reason=finish_reason)
+    sample = TextSample(text, example.datasets, example.ground_truths, columns, finish_reason=finish_reason)
+    if config.model.model_name_or_path and (special := _special_tokens(config.model)):
+        sample = replace(sample, response=special.sub("", text))
+    return replace(
+        sample, own_text=left_open(_prompt_text(sample, row, config), sample.prefill) + sample.response
+    )
+
+
+def _prompt_text(sample: TextSample, row: Row, config: RunConfig) -> str:
+    """As far as the flags tell. Its end may open the thinking that the response has to close."""
+    if renderer := _renderer(config.model, config.data.model_dump_json()):
+        messages = sample.messages or [{"role": "user", "content": "?"}]
+        return renderer.prompt(messages, with_row_kwargs(config.data, row), ()).text
+    return sample.prefill or sample.prompt
+
+
+@functools.cache
+def _renderer(model: ModelConfig, data_json: str) -> Renderer | None:
+    """The data's settings come as JSON, since they cannot be hashed."""
+    data = DataConfig.model_validate_json(data_json)
+    if not data.chat_template_name and not (model.model_name_or_path and _tokenizer(model).chat_template):
+        return None
+    apply_template_settings(tokenizer := copy.deepcopy(_tokenizer(model)), data)
+    return Renderer(tokenizer, data)
+
+
+@functools.cache
+def _special_tokens(model: ModelConfig) -> re.Pattern[str] | None:
+    """Those that training drops before it scores."""
+    added = keeping_tags(_tokenizer(model).backend_tokenizer).get_added_tokens_decoder().values()
+    texts = [re.escape(token.content) for token in added if token.special]
+    return re.compile("|".join(texts)) if texts else None
 
 
 def _with_length(sample: TextSample, row: Row, config: RunConfig) -> TextSample:
@@ -65,7 +103,7 @@ def _with_length(sample: TextSample, row: Row, config: RunConfig) -> TextSample:
     verifiers = [VERIFIERS.get(config.rewards.verifier_for(name)) for name in sample.datasets]
     needed = any(verifier and verifier.counts_tokens for verifier in verifiers)
     if config.model.model_name_or_path and (needed or config.rewards.reward_functions):
-        tokens = _tokenizer(config.model).encode(sample.response, add_special_tokens=False)
+        tokens = _tokenizer(config.model).encode(str(row.get("response") or ""), add_special_tokens=False)
         return replace(sample, num_response_tokens=len(tokens))
     if needed:
         raise ValueError("a length verifier needs a num_response_tokens column, or --model_name_or_path")
@@ -74,7 +112,15 @@ def _with_length(sample: TextSample, row: Row, config: RunConfig) -> TextSample:
 
 @functools.cache
 def _tokenizer(model: ModelConfig) -> Any:
-    from grpo_core.models.source import ModelSource  # Slow to import, and rarely needed.
+    """With no model, an empty one, which can still render a template."""
+    from tokenizers import Tokenizer, models  # These are slow to import, and rarely needed.
+    from transformers import PreTrainedTokenizerFast
 
+    from grpo_core.models.source import ModelSource
+
+    if not model.model_name_or_path:
+        return PreTrainedTokenizerFast(
+            tokenizer_object=Tokenizer(models.BPE()), bos_token="<s>", eos_token="</s>"
+        )
     name = str(Path(model.model_name_or_path).expanduser())
     return ModelSource(name, model.model_revision, model.trust_remote_code).tokenizer()

@@ -3,16 +3,14 @@
 import asyncio
 import functools
 import itertools
-import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-
-from tokenizers import Tokenizer
 
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.errors import InputError
 from grpo_core.rewards.code import CodeRewards, with_code_ready
 from grpo_core.rewards.composition import compose, is_rewarded
+from grpo_core.rewards.decoding import Decoder
 from grpo_core.rewards.functions import RewardFunction, find_function
 from grpo_core.rewards.in_workers import WorkerRewards
 from grpo_core.rewards.judges.library import JudgeModel
@@ -31,6 +29,8 @@ class ScorerSpec:
     functions: tuple[RewardFunction, ...]
     tokenizer_json: str = field(repr=False)
     judges: Mapping[str, JudgeModel] = field(default_factory=dict)
+    trial_costs: list[float] = field(default_factory=list)
+    """Dollars for trying each judge at the start. They are stored with the first sample that is scored."""
 
     @property
     def hashes(self) -> dict[str, str]:
@@ -80,7 +80,7 @@ def prepare_scoring(
 
 
 def check_ground_truth(config: RewardConfig, dataset: str, ground_truth: str) -> None:
-    """Raises ValueError if no response could ever be scored against this ground truth."""
+    """Raises ValueError if its verifier could never match this ground truth."""
     if config.apply_verifiable_reward and (verifier := VERIFIERS.get(config.verifier_for(dataset))):
         verifier.read_truth(ground_truth)
 
@@ -111,7 +111,7 @@ class Scorer:
 
         Without `evolve`, no model is paid to write rubrics for a memory that will be dropped.
         """
-        samples = await asyncio.to_thread(self._decode, prompt, completions)
+        samples = await asyncio.to_thread(lambda: self._decoder.samples(prompt, completions))
         wanted = {
             index: samples[index]
             for index, one in enumerate(completions)
@@ -122,10 +122,11 @@ class Scorer:
             self._panel.evolve([*wanted.values()] if evolve else [], memory),
         )
         checks = dict(zip(wanted, found, strict=True))
+        pays = any(reward > 0 for one in completions for reward in one.turn_rewards)
         scores = [
             Score(None, error=one.error)
             if one.error
-            else compose(self._config, sample, checks.get(index, []), one.turn_rewards, one.tool_info)
+            else compose(self._config, sample, checks.get(index, []), one.turn_rewards, one.tool_info, pays)
             for index, (sample, one) in enumerate(zip(samples, completions, strict=True))
         ]
         if evolved:
@@ -134,6 +135,9 @@ class Scorer:
                 self._warn_once("rubric_generation", "error", text)
             cost = {} if evolved.cost is None else {"cost/rubric_generation": evolved.cost}
             scores[0] = replace(scores[0], parts={**scores[0].parts, **cost}, memory=evolved.value)
+        if trial_cost := sum(self._spec.trial_costs):
+            self._spec.trial_costs.clear()
+            scores[0] = replace(scores[0], parts={**scores[0].parts, "cost/first_request": trial_cost})
         return scores
 
     async def check(self, samples: Sequence[TextSample], memory: str | None = None) -> list[list[Check]]:
@@ -158,13 +162,13 @@ class Scorer:
         self._workers.close()
 
     def _note_trouble(self, check: Check) -> None:
-        if check.verdict.timed_out:
-            setting = "verifier_timeout" if check.built_in else "reward_function_timeout"
-            limit = f"--{setting} ({getattr(self._config, setting):g} s)"
-            kind, text = "timeout", f"ran past {limit}, so a sample scored 0"
-        elif check.verdict.error:
+        if check.verdict.error:
             effect = "a sample has no reward" if check.weight else "at weight 0 that changes no reward"
-            kind, text = "error", f"failed, and {effect}: {check.verdict.error}"
+            kind = "timeout" if check.verdict.timed_out else "error"
+            text = f"failed, and {effect}: {check.verdict.error}"
+        elif check.verdict.timed_out:
+            limit = f"--verifier_timeout ({self._config.verifier_timeout:g} s)"
+            kind, text = "timeout", f"ran past {limit}, so a sample scored 0"
         else:
             return
         self._warn_once(check.name, kind, f"The reward {check.name} {text}")
@@ -175,22 +179,8 @@ class Scorer:
             self._warnings.append(f"{text}. Only its first {kind} is shown.")
 
     @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer.from_str(self._spec.tokenizer_json)
-
-    def _decode(self, prompt: Prompt, completions: Sequence[Completion]) -> list[TextSample]:
-        row = json.loads(prompt.columns)
-        return [
-            TextSample(
-                response=self._tokenizer.decode(completion.tokens_T.tolist(), skip_special_tokens=True),
-                datasets=prompt.datasets,
-                ground_truths=prompt.ground_truths,
-                row=row,
-                num_response_tokens=len(completion.tokens_T),
-                finish_reason=completion.finish_reason,
-            )
-            for completion in completions
-        ]
+    def _decoder(self) -> Decoder:
+        return Decoder(self._spec.tokenizer_json)
 
     async def _verify(self, sample: TextSample, memory: str | None) -> list[Check]:
         if not self._config.apply_verifiable_reward or not sample.datasets:

@@ -1,9 +1,10 @@
 """Imports a user's code from text held in memory, so that it runs on machines that lack the files."""
 
+import ast
 import importlib
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
@@ -34,6 +35,16 @@ class Sources:
             module = sys.modules[spec.name] = module_from_spec(spec)
             spec.loader.exec_module(module)
             return module
+
+    def read_later_imports(self) -> None:
+        """Keeps the files that are imported only inside functions too, without running them."""
+        seen: set[str] = set()
+        while unseen := self.files.keys() - seen:
+            seen.add(file := unseen.pop())
+            for parts in _imports(self.files[file], package=file.split("/")[:-1]):
+                for depth in range(1, len(parts) + 1):
+                    stem = "/".join(parts[:depth])
+                    self._spec(stem, f"{stem}/__init__.py") or self._spec(stem, f"{stem}.py")
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         stem = name.replace(".", "/")
@@ -67,6 +78,18 @@ class Sources:
                 spec = getattr(sys.modules[name], "__spec__", None)
                 if spec and (isinstance(spec.loader, _Loader) or spec.loader_state is self):
                     del sys.modules[name]
+
+
+def _imports(source: bytes, package: list[str]) -> Iterator[list[str]]:
+    """Each dotted name that an import may mean, as its parts."""
+    with suppress(SyntaxError, ValueError):  # The import itself will report it.
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.split(".") for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                parent = package[: len(package) - node.level + 1] if node.level else []
+                module = node.module.split(".") if node.module else []
+                yield from ([*parent, *module, alias.name] for alias in node.names)
 
 
 class _Loader(SourceFileLoader):

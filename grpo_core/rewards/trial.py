@@ -28,7 +28,7 @@ def function_failures(spec: ScorerSpec, prompt: Prompt, group_size: int, max_sec
 
     async def attempt() -> list[str]:
         failures = []
-        with closing(WorkerRewards(config, (), spec.functions)) as workers:
+        with closing(WorkerRewards(config, (), spec.functions, retries=False)) as workers:
             for function in spec.functions:
                 first, *_ = await workers.apply(
                     function, [sample] * (group_size if function.per_group else 1)
@@ -36,7 +36,7 @@ def function_failures(spec: ScorerSpec, prompt: Prompt, group_size: int, max_sec
                 if first.verdict.timed_out:
                     failures.append(
                         f"The reward {function.name} took over {limit:g} s on the first row. A call that "
-                        "takes longer than --reward_function_timeout scores 0."
+                        "takes longer than --reward_function_timeout leaves its sample with no reward."
                     )
                 elif error := first.verdict.error:
                     failures.append(
@@ -58,7 +58,7 @@ def judge_failures(spec: ScorerSpec, max_seconds: float) -> list[str]:
         failures = []
         for setting, model in {model.name: (name, model) for name, model in spec.judges.items()}.values():
             try:
-                await asyncio.wait_for(JudgeClient(spec.config).greet(model), limit)
+                spec.trial_costs.append(await asyncio.wait_for(JudgeClient(spec.config).greet(model), limit))
             except TimeoutError:
                 failures.append(f"--{setting}: a first request got no reply within {limit:g} s.")
             except ServiceError as error:

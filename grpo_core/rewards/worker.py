@@ -5,15 +5,20 @@ import contextlib
 import functools
 import inspect
 import math
+import signal
 import sys
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from grpo_core.redaction import redact
 from grpo_core.rewards.functions import RewardFunction, describe
 from grpo_core.rewards.sample import TextSample, Verdict
 from grpo_core.rewards.verifiers.catalogue import VERIFIERS, verify
 
 _GROUP_HINT = ". To score a whole group, name the argument `samples` and return one result for each"
+
+_TOTALS = ("reward", "score")
+_MAX_NOTE_CHARS = 2000
 
 _loaded: dict[str, Callable] = {}
 
@@ -29,11 +34,21 @@ def warm_up(verifiers: Collection[str], functions: Sequence[RewardFunction]) -> 
             _load(function)
 
 
-def run_verifier(name: str, response: str, truth: str, num_tokens: int, length_scale: int) -> list[Verdict]:
+def run_verifier(seconds: float, *arguments: Any) -> list[Verdict]:
+    """`arguments` are those of `verify`. After `seconds` of CPU time, SIGPROF ends the process."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
-        return [Verdict(verify(name, response, truth, num_tokens, length_scale))]
+        return [Verdict(verify(*arguments))]
+    except RecursionError:  # An answer nested too deeply to check.
+        return [Verdict(0.0)]
     except Exception as error:
         return [Verdict(error=describe(error))]
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def overrun(seconds: float) -> Verdict:
+    return Verdict(timed_out=True, error=f"ran past --reward_function_timeout ({seconds:g} s)")
 
 
 def run_function(function: RewardFunction, samples: list[TextSample], seconds: float) -> list[Verdict]:
@@ -58,8 +73,7 @@ async def _await_all(calls: list[Awaitable], seconds: float) -> list[Any]:
             async with limit:
                 return await call
         except Exception as error:
-            # A TimeoutError of the function's own, as from a service that is down, is a failure.
-            return Verdict(timed_out=True) if limit.expired() else _failure(error)
+            return overrun(seconds) if limit.expired() else _failure(error)
 
     return await asyncio.gather(*map(finish, calls))
 
@@ -84,10 +98,10 @@ def _failure(error: BaseException) -> Verdict:
 
 
 def _group_verdicts(results: Any, count: int) -> list[Verdict]:
-    if isinstance(results, Verdict):
-        return [results] * count
+    if results is None or isinstance(results, Verdict):
+        return [_verdict(results)] * count
     if isinstance(results, Mapping | str) or not isinstance(results, Iterable):
-        raise TypeError(f"a function of `samples` must return a list, not {results!r:.60}")
+        raise TypeError(f"a function of `samples` must return a list, not {redact(repr(results)):.60}")
     verdicts = [_verdict(result) for result in results]
     if len(verdicts) != count:
         raise ValueError(f"returned {len(verdicts)} rewards for {count} samples")
@@ -97,8 +111,24 @@ def _group_verdicts(results: Any, count: int) -> list[Verdict]:
 def _verdict(result: Any) -> Verdict:
     if isinstance(result, Verdict):
         return result
-    named = result if isinstance(result, Mapping) else {"reward": result}
-    if not all(hasattr(value, "__float__") and math.isfinite(value) for value in named.values()):
-        return Verdict(error=f"returned {result!r:.80}, not a finite number or a dict of them")
-    parts = {str(name): float(value) for name, value in named.items()}
-    return Verdict(parts.pop("reward") if "reward" in parts else sum(parts.values(), 0.0), parts)
+    named = {str(k): v for k, v in result.items()} if isinstance(result, Mapping) else {"reward": result}
+    total = next((name for name in _TOTALS if name in named), None)
+    given = {name: value for name, value in named.items() if value is not None}
+    parts = {name: number for name, value in given.items() if (number := _as_number(value)) is not None}
+    # Beside a total, a NaN is only a record. Among parts that are added up, it spoils the sum.
+    counted = [total] * (total in given) if total else [*parts] or [*given]
+    if not all(math.isfinite(parts.get(str(name), math.nan)) for name in counted):
+        shown = redact(repr(result))
+        return Verdict(error=f"returned {shown:.80}, not a finite number, None, or a dict with numbers")
+    score = sum((parts[str(name)] for name in counted), 0.0)
+    parts = {name: value for name, value in parts.items() if name != total and math.isfinite(value)}
+    texts = {name: value for name, value in given.items() if name != total and name not in parts}
+    notes = {name: redact(str(value))[:_MAX_NOTE_CHARS] for name, value in texts.items()}
+    return Verdict(score, parts, applies=bool(counted) or not named, notes=notes)
+
+
+def _as_number(value: Any) -> float | None:
+    """NumPy's text and arrays have `__float__` too."""
+    with contextlib.suppress(TypeError, ValueError):
+        return float(value) if hasattr(value, "__float__") and not isinstance(value, str) else None
+    return None

@@ -37,6 +37,9 @@ SCHEMA = pa.schema(
         "columns": pa.string(),
         "generation_seconds": pa.float32(),
         "scoring_seconds": pa.float32(),
+        # Older files lack these two.
+        "full_score": pa.float64(),
+        "reward_notes": pa.string(),
     }
 )
 
@@ -83,6 +86,8 @@ def to_table(step: int, groups: Sequence[FilteredGroup], epoch_size: int) -> pa.
                     "columns": prompt.columns,
                     "generation_seconds": group.generation_seconds,
                     "scoring_seconds": group.scoring_seconds,
+                    "full_score": score.full_score,
+                    "reward_notes": score.notes,
                 }
             )
     return pa.Table.from_pylist(rows, SCHEMA)
@@ -105,12 +110,17 @@ def _group(rows: list[dict[str, Any]]) -> FilteredGroup:
         Slot(first["epoch"], first["position"]),
         Prompt(first["prompt_id"], first["prompt_tokens"], *truths, first["columns"]),
         tuple(map(_completion, rows)),
-        tuple(Score(row["reward"], dict(row["reward_parts"]), row["error"]) for row in rows),
+        tuple(map(_score, rows)),
         first["generation_seconds"],
         first["scoring_seconds"],
     )
     advantages_G = np.array([row["advantage"] for row in rows])
     return FilteredGroup(group, advantages_G, tuple(Status(row["status"]) for row in rows))
+
+
+def _score(row: dict[str, Any]) -> Score:
+    full_score, notes = row.get("full_score"), row.get("reward_notes")
+    return Score(row["reward"], dict(row["reward_parts"]), row["error"], full_score=full_score, notes=notes)
 
 
 def _completion(row: dict[str, Any]) -> Completion:

@@ -22,6 +22,10 @@ class Answer(Generic[T]):
     error: str | None = None
 
 
+class _NoReply(ServiceError):
+    """A request timed out."""
+
+
 class JudgeClient:
     def __init__(self, config: RewardConfig) -> None:
         self._config = config
@@ -35,7 +39,14 @@ class JudgeClient:
         async def attempt() -> T:
             nonlocal room, cost
             while (messages := await asyncio.to_thread(question.fitted, room, count)) is not None:
-                if (reply := await self._send(model, messages)) is not None:
+                try:
+                    reply = await self._send(model, messages)
+                except _NoReply:
+                    if model.prices:  # The provider may finish it and bill it, so the most is counted.
+                        cost += model.prices[0] * await asyncio.to_thread(count, messages)
+                        cost += model.prices[1] * self._config.llm_judge_max_tokens
+                    raise
+                if reply is not None:
                     cost += _price(model, reply)
                     return _read(model, reply, read)
                 room = await asyncio.to_thread(count, messages) * 3 // 4  # Its own tokenizer counted more.
@@ -49,10 +60,11 @@ class JudgeClient:
                 value, error = None, str(failure)
         return Answer(value, cost if model.prices else None, error)
 
-    async def greet(self, model: JudgeModel) -> None:
-        """One request, whose reply is not read. Raises ServiceError."""
-        if await self._send(model, [{"role": "user", "content": "Say OK."}]) is None:
+    async def greet(self, model: JudgeModel) -> float:
+        """The cost of one request, whose reply is not read. Raises ServiceError."""
+        if (reply := await self._send(model, [{"role": "user", "content": "Say OK."}])) is None:
             raise ServiceError(f"--llm_judge_max_tokens leaves {model.name} no room for a prompt", 400)
+        return _price(model, reply)
 
     async def _send(self, model: JudgeModel, messages: Messages) -> Any:
         """None if the model finds the prompt too long."""
@@ -72,7 +84,7 @@ class JudgeClient:
             return None
         except TimeoutError:
             limit = f"--llm_judge_timeout ({config.llm_judge_timeout:g} s)"
-            raise ServiceError(f"{model.name} did not answer within {limit}") from None
+            raise _NoReply(f"{model.name} did not answer within {limit}") from None
         except Exception as error:  # LiteLLM's errors share no base class.
             headers = getattr(error, "litellm_response_headers", None)
             raise ServiceError(f"{model.name}: {error}", _status(error), headers) from None

@@ -7,6 +7,7 @@ from functools import partial
 from grpo_core.rewards.judges.question import Question
 from grpo_core.rewards.judges.replies import read_decision, read_score
 from grpo_core.rewards.sample import TextSample
+from grpo_core.rewards.tags import without_answer_tags
 
 _ROLE = "You assess the response that an AI assistant gave to the last turn of a conversation."
 _QUALITY = (
@@ -34,7 +35,7 @@ class Kind:
         texts = {"conversation": conversation(sample)}
         if self.truth_tag and ground_truth.strip():
             texts[self.truth_tag] = ground_truth
-        texts["response"] = _first_answer(sample.response)
+        texts["response"] = without_answer_tags(sample.answer)
         return Question(f"{_ROLE} {self.task}\n\n{self.form}", texts)
 
 
@@ -88,8 +89,3 @@ KINDS = {
 
 def conversation(sample: TextSample) -> str:
     return "\n".join(f"{turn['role']}: {turn.get('content') or ''}" for turn in sample.messages)
-
-
-def _first_answer(response: str) -> str:
-    answer, closed, _ = response.partition("<answer>")[2].partition("</answer>")
-    return (answer if closed else response.rpartition("</think>")[2]).strip()

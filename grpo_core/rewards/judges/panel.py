@@ -14,9 +14,12 @@ from grpo_core.rewards.judges.kinds import KINDS, conversation
 from grpo_core.rewards.judges.library import JudgeModel, find_model
 from grpo_core.rewards.judges.replies import read_score
 from grpo_core.rewards.sample import TextSample, Verdict
+from grpo_core.rewards.tags import without_answer_tags
 
 _GENERAL, _GRADER, _WRITER = "llm_judge_model", "rubric_judge_model", "rubric_generation_model"
 _LEAST_PROMPT_TOKENS = 512
+_UNKNOWN_CONTEXT = 2**20
+"""A model that LiteLLM does not list is sent the whole text, which is cut only if it refuses that."""
 
 
 def find_judges(config: RewardConfig, verifiers: Collection[str]) -> dict[str, JudgeModel]:
@@ -31,8 +34,8 @@ def find_judges(config: RewardConfig, verifiers: Collection[str]) -> dict[str, J
 
 def _find(config: RewardConfig, setting: str) -> JudgeModel:
     name = getattr(config, setting) or os.environ.get(setting.upper()) or "gpt-4.1"
-    model = find_model(setting, name, config.llm_judge_max_context_length)
-    if setting == _GENERAL:
+    model = find_model(setting, name, config.llm_judge_max_context_length or _UNKNOWN_CONTEXT)
+    if setting == _GENERAL and config.llm_judge_max_context_length:
         model = replace(model, context_length=config.llm_judge_max_context_length)
     if config.llm_judge_prices and name == config.llm_judge_model:
         model = replace(model, prices=(config.llm_judge_prices[0] / 1e6, config.llm_judge_prices[1] / 1e6))
@@ -56,6 +59,8 @@ class Panel:
         self._client = JudgeClient(config)
 
     async def verdict(self, name: str, sample: TextSample, ground_truth: str, memory: str | None) -> Verdict:
+        if not without_answer_tags(sample.answer):  # A judge of safety or refusal might well pay for silence.
+            return Verdict(0.0)
         if kind := KINDS.get(name):
             question = kind.question(sample, ground_truth)
             answer = await self._client.ask(self._models[_GENERAL], question, kind.read)
@@ -64,7 +69,7 @@ class Panel:
         row = rubrics.read_rubrics(ground_truth)
         query = row.query or conversation(sample)
         in_force = [rubric for rubric in (*row.rubrics, *self._active(memory)) if rubric.weight]
-        questions = [rubrics.grading_question(query, sample.response, rubric) for rubric in in_force]
+        questions = [rubrics.grading_question(query, sample.answer, rubric) for rubric in in_force]
         model, read = self._models[_GRADER], partial(read_score, top=2)
         answers = await asyncio.gather(*(self._client.ask(model, question, read) for question in questions))
         return Verdict(
@@ -82,7 +87,7 @@ class Panel:
         if "rubric" not in truths:
             return None
         row, active = rubrics.read_rubrics(truths["rubric"]), self._active(memory)
-        query, responses = row.query or conversation(first), [sample.response for sample in samples]
+        query, responses = row.query or conversation(first), [sample.answer for sample in samples]
         question = rubrics.writing_question(query, responses, [*row.rubrics, *active], most)
         answer = await self._client.ask(self._models[_WRITER], question, rubrics.read_new_rubrics)
         kept = rubrics.evolved(row.rubrics, active, answer.value or [], most)

@@ -9,6 +9,7 @@ from typing import Any
 
 from grpo_core.rewards.judges.question import Question
 from grpo_core.rewards.judges.replies import last_object
+from grpo_core.rewards.tags import spans
 
 _GRADE = """\
 You compare a response with one criterion. Say how far the response does what the criterion describes, \
@@ -58,7 +59,7 @@ def read_rubrics(ground_truth: str) -> RubricSet:
 
 
 def grading_question(query: str, response: str, rubric: Rubric) -> Question:
-    texts = {"question": query, "response": _last_answer(response), "criterion": rubric.description}
+    texts = {"question": query, "response": _report(response), "criterion": rubric.description}
     return Question(_GRADE, texts)
 
 
@@ -70,7 +71,7 @@ def weighted_score(rubrics: Sequence[Rubric], shares: Sequence[float]) -> float:
 
 def writing_question(query: str, responses: Sequence[str], current: Sequence[Rubric], count: int) -> Question:
     listed = "\n".join(f"{'fault' if one.weight < 0 else 'merit'}: {one.description}" for one in current)
-    shown = {f"response{number}": _last_answer(text) for number, text in enumerate(responses, 1)}
+    shown = {f"response{number}": _report(text) for number, text in enumerate(responses, 1)}
     return Question(_WRITE.format(count=count), {"question": query, "criteria": listed, **shown})
 
 
@@ -111,6 +112,6 @@ def _rubric(item: Any, weight: Any) -> Rubric:
     return Rubric(rubric.description, rubric.weight, str(item.get("title") or ""))
 
 
-def _last_answer(response: str) -> str:
-    _, opened, answer = response.rpartition("</answer>")[0].rpartition("<answer>")
-    return (answer if opened else response).strip()
+def _report(answer: str) -> str:
+    """The answer spans, which leave out an agent's calls to tools. With none, the whole text."""
+    return "\n\n".join(spans(answer, "answer")) or answer.strip()

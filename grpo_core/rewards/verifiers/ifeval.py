@@ -10,23 +10,19 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from grpo_core.rewards.tags import without_answer_tags
 from grpo_core.rewards.verifiers import ifeval_extended, ifeval_google, ifeval_old
-from grpo_core.rewards.verifiers.text import answer_part
+from grpo_core.rewards.verifiers.stated import Reply
 
 Constraint = Callable[[str], bool]
 
 CONSTRAINTS = ifeval_google.CONSTRAINTS | ifeval_extended.CONSTRAINTS
 
 
-def share_met(response: str, constraints: list[Constraint]) -> float:
-    answer = answer_part(response)
-    if not answer or not constraints:
+def share_met(reply: Reply, constraints: list[Constraint]) -> float:
+    if not (answer := without_answer_tags(reply.text)):
         return 0.0
     return sum(meets(answer) for meets in constraints) / len(constraints)
-
-
-def old_is_met(response: str, constraint: Constraint | None) -> float:
-    return float(constraint is not None and constraint(answer_part(response)))
 
 
 def read_constraints(ground_truth: str) -> list[Constraint]:
@@ -37,8 +33,8 @@ def read_constraints(ground_truth: str) -> list[Constraint]:
         case [described, *_] | described:
             pass
     match described:
-        case []:
-            return []
+        case [] | {"instruction_id": []}:
+            raise ValueError("it lists no constraint, so no response could score")
         case {"instruction_id": [*names], "kwargs": [*arguments]}:
             if len(names) != len(arguments):
                 raise ValueError(f"instruction_id has {len(names)} entries but kwargs has {len(arguments)}")
@@ -46,13 +42,12 @@ def read_constraints(ground_truth: str) -> list[Constraint]:
     raise ValueError(f'expected [{{"instruction_id": [...], "kwargs": [...]}}], not {ground_truth[:60]!r}')
 
 
-def read_old_constraint(ground_truth: str) -> Constraint | None:
+def read_old_constraint(ground_truth: str) -> list[Constraint]:
     """From `{"func_name": ..., ...arguments}`."""
     described = _literal(ground_truth)
     if not isinstance(described, dict):
         raise ValueError(f'expected {{"func_name": ..., ...}}, not {ground_truth[:60]!r}')
-    name = described.get("func_name")
-    return None if name is None else _bind(ifeval_old.CONSTRAINTS, name, described)
+    return [_bind(ifeval_old.CONSTRAINTS, described.get("func_name"), described)]
 
 
 def _literal(text: str) -> Any:

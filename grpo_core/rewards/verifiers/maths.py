@@ -1,72 +1,71 @@
 """The `math` and `strict_math` verifiers."""
 
-import functools
 import re
-from typing import Any
 
-from grpo_core.rewards.verifiers.latex import last_boxed, math_form, minerva_form
+from grpo_core.rewards.verifiers.equality import is_same
+from grpo_core.rewards.verifiers.stated import Reply, last_maths, stated_answer, unwrapped
+from grpo_core.rewards.verifiers.truths import accepted_forms, final_answer
 
-_MINERVA_ENDING = "I hope it is correct."
-_MINERVA_ANSWER = re.compile(rf"Final Answer: The final answer is(.*?). {_MINERVA_ENDING}")
-_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{4}")
-# SymPy skips these, and at either end would then complain of text that it did not read.
-_LAYOUT = re.compile(r"\\(?:(?:left|right|q?quad|displaystyle)(?![A-Za-z])|[,:;!])")
-
-
-def math(response: str, truth: str) -> float:
-    """Looks for the answer in a box or Minerva's sentence, then between dollars, then in the whole text."""
-    candidates = [found for found in (last_boxed(response), _minerva_answer(response)) if found is not None]
-    if not candidates and response.count("$") >= 2:
-        candidates = [minerva_form(response.split("$")[-2])]
-    return _any_equal(candidates or [minerva_form(response), response], truth)
+_FINAL_SENTENCE = re.compile(r"Final Answer: The final answer is")
+_CONCLUSION = re.compile(
+    r"(?:\b(?:is|are|be|equals?|gets?|gives?|obtain|has|have|of)\b:?|=) ?(?=[-*\d\\(\u2212])"
+)
+_WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{2,}\b")
+_MISSING = re.compile(r"nan|null|n/a|<na>", re.IGNORECASE)
 
 
-def strict_math(response: str, truth: str) -> float:
-    answer = _minerva_answer(response)
-    return _any_equal([minerva_form(response) if answer is None else answer], truth)
+def math(reply: Reply, truths: list[str]) -> float:
+    stated = stated_answer(reply)
+    if not (text := stated.text.strip()):
+        return 0.0
+    # Both readings are of one answer: all of the text, or the value that its words lead up to.
+    value = last_maths(text) or _concluding_value(text) or (stated.is_marked and _lone_number(text))
+    readings = [text, value] if value else [text]
+    return float(any(is_same(reading, truth) for reading in readings for truth in truths))
 
 
-def warm_up() -> None:
-    """The parser builds its tables as it meets each construct."""
-    _same_value(r"\frac{\sqrt{12}}{2} + (x+1)^2", r"\sqrt{3} + x^2 + 2x + 1")
+def strict_math(reply: Reply, truths: list[str]) -> float:
+    """The answer is in Minerva's closing sentence, or is all that the response says."""
+    text = reply.narrowed().text
+    if sentences := list(_FINAL_SENTENCE.finditer(text)):
+        return math(Reply(text[sentences[-1].start() :], reply.narrowed().is_cut_off), truths)
+    if re.fullmatch(r"\\boxed\{.*\}", unwrapped(text), re.DOTALL):
+        return math(reply, truths)
+    return float(not reply.narrowed().is_cut_off and any(is_same(text, truth) for truth in truths))
 
 
-def _minerva_answer(response: str) -> str | None:
-    # A response may stop just short of the ending.
-    match = _MINERVA_ANSWER.search(response + _MINERVA_ENDING)
-    return minerva_form(match[1].strip()) if match else None
+def read_answers(ground_truth: str) -> list[str]:
+    answers = [final_answer(form) for form in accepted_forms(ground_truth, lists_numbers=False)]
+    if usable := [answer for answer in answers if not _flaw(answer)]:
+        return usable
+    raise ValueError(f"its ground truth {_flaw(answers[0])}: {ground_truth!r:.60}")
 
 
-def _any_equal(candidates: list[str], truth: str) -> float:
-    # Every cheap test runs before SymPy, which may never return.
-    return float(
-        math_form(truth) in map(math_form, candidates)
-        or any(_same_value(candidate, truth) for candidate in candidates)
-    )
+def _flaw(answer: str) -> str | None:
+    if not answer or _MISSING.fullmatch(answer):
+        return "holds no answer"
+    if re.match(r"""\[?\s*\{\s*["']\w+["']\s*:""", answer):
+        return "is an object, not an answer"
+    prose = re.sub(r"\\(?:text\w*|mbox|begin|end) ?\{[^{}]*\}", "", answer)
+    words = [word for word in _WORD.findall(prose) if word not in ("and", "or")]
+    is_sentence = len(words) >= 3 and re.match(r"[A-Z][a-z]* [a-z$\d]", prose) and re.search(r"\d", prose)
+    if is_sentence or len(words) >= 12:
+        return r"is prose with no \boxed{} answer"
+    return None
 
 
-def _same_value(answer: str, truth: str) -> bool:
-    import sympy
-
-    # SymPy would read prose, slowly, as a product of letters: any sentence that ends in 0 would equal 0.
-    if _WORD.search(answer) and not _WORD.search(truth):
-        return False
-    if (wanted := _parse(truth)) is None or (given := _parse(answer)) is None:
-        return False
-    try:
-        return bool(sympy.simplify(given - wanted) == 0)
-    except Exception:  # Such as an inequality less a number. SymPy raises all kinds on what a model writes.
-        return False
-
-
-@functools.lru_cache(maxsize=1024)
-def _parse(latex: str) -> Any:
-    """None unless the whole text parses. Otherwise `2,5` would be read as `2`."""
-    from sympy.parsing.latex import parse_latex
-
-    try:
-        return parse_latex(_LAYOUT.sub(" ", latex), strict=True)
-    except ImportError:  # A broken installation is not a wrong answer.
-        raise
-    except Exception:
+def _concluding_value(text: str) -> str | None:
+    """The 84 of `So the total is 84.`, where that ends the text."""
+    sentence = re.split(r"\n|(?<=[.!?]) (?=[A-Z])", text)[-1]
+    conclusions = list(_CONCLUSION.finditer(sentence))
+    if not conclusions or not _WORD.search(lead := text[: len(text) - len(sentence) + conclusions[-1].end()]):
         return None
+    is_guess = re.search(r"\d.*\b(?:or|and)\b(?: \S+){0,2} ?=? ?$|\\text", lead[-60:])
+    return None if is_guess else sentence[conclusions[-1].end() :].replace("**", "")
+
+
+def _lone_number(text: str) -> str | None:
+    """The `3 hours` of `Jane started 3 hours ago`."""
+    sentence = re.fullmatch(r"((?:[A-Za-z']+ ){2,})(\$?-?\d[\d,./]*%?(?: [a-z]+)*)\.?", text)
+    is_hedged = sentence and re.search(r"\b(?:not|than|least|most|over|under|or)\b|n't", sentence[1])
+    return sentence[2] if sentence and not is_hedged else None

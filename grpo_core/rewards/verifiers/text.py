@@ -1,84 +1,92 @@
-"""Verifiers that compare text: exact, normalised, or by word overlap."""
+"""Verifiers that compare text: whole, or by the words that overlap."""
 
-import json
 import re
-import string
+import unicodedata
 from collections import Counter
 
-_NUMBER = re.compile(r"[-+]?(?:\d*\.\d+|\d+)")
-_FINISH_SPAN = re.compile(r"<finish>(.*?)</finish>", re.IGNORECASE | re.DOTALL)
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+from grpo_core.rewards.tags import spans
+from grpo_core.rewards.verifiers.stated import Reply
+from grpo_core.rewards.verifiers.truths import accepted_forms
+
+_LABEL = re.compile(r"the (?:final |correct )?answer is\b[*: ]*", re.IGNORECASE)
+_WRAPPER = re.compile(r"\\(?:boxed|text(?:bf|rm|it)?|math(?:bf|rm))\s*\{|\\[()\[\]]")
+_TOKEN = re.compile(
+    r"""(?P<number>(?:(?<![\w)])-[$€£]?)?(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)*)
+    | (?P<word>(?:[^\W\d_]|[\u0300-\u036f\u0900-\u0963\u0980-\u0eff])+
+        (?:['.-][^\W\d_]+)*(?:\+\+|[+\#](?!\w))?)
+    | [<>=+^≤≥≠] | (?<=\d)[/*](?=\d) | (?<=\d\ )[-/*](?=\ \d)""",
+    re.VERBOSE,
+)
+# Before a lone letter, a comma or `or`, an `A` is one of the options.
+_ARTICLE = re.compile(r"(?<![\w'-])(?:(?:an|the) +(?=\W?\w)|a +(?!(?:or|and)\b)(?=\w\w))")
 
 
-def gsm8k(response: str, truth: str) -> float:
-    """Compares text, as open-instruct does: `18.0` is not `18`."""
-    text = re.sub(r"(?<=\d),(?=\d)", "", response)
-    numbers = _NUMBER.findall(text)
-    return float((numbers[-1] if numbers else text).lower() == truth.lower())
+def flan(reply: Reply, truths: list[str]) -> float:
+    reply = reply.narrowed()
+    *earlier, answer = _LABEL.split(reply.text)
+    line, newline, _ = answer.strip().partition("\n")
+    readings = [line] * bool(earlier and newline) + [answer] * (not reply.is_cut_off)
+    return max((_same(reading, truths) for reading in readings), default=0.0)
 
 
-def flan(response: str, truth: str) -> float:
-    return _same(response.rpartition("The answer is: ")[2], truth)
+def string_matcher(reply: Reply, truths: list[str]) -> float:
+    found = spans(reply.text, "answer")
+    return _same(found[-1], truths) if found else 0.0
 
 
-def string_matcher(response: str, truth: str) -> float:
-    if "<answer>" not in response or "</answer>" not in response:
+def string_f1(reply: Reply, truths: list[str]) -> float:
+    return _best_f1(_whole_answer(reply), truths)
+
+
+def puzzle(reply: Reply, truths: list[str]) -> float:
+    return _same(_whole_answer(reply), truths)
+
+
+def re_search(reply: Reply, truths: list[str]) -> float:
+    """A search finishes once, so a response that finishes again may not change its answer."""
+    return min((_same(span, truths) for span in spans(reply.text, "finish")), default=0.0)
+
+
+def re_search_f1(reply: Reply, truths: list[str]) -> float:
+    """A wrong answer earns 0.1 for its tags. Unless the response was cut off, one of the two is enough."""
+    last, closed, _ = reply.text.rpartition("<finish>")[2].partition("</finish>")
+    if not last.strip() or not (closed or ("<finish>" in reply.text and not reply.is_cut_off)):
         return 0.0
-    return _same(response.rpartition("<answer>")[2].partition("</answer>")[0], truth)
+    return _best_f1(last, truths) or 0.1
 
 
-def string_f1(response: str, truths: list[str]) -> float:
-    return max(_f1(answer_part(response), truth) for truth in truths)
+def read_texts(ground_truth: str) -> list[str]:
+    """`[3, 1, 2]` is one answer, as a puzzle's may be."""
+    return accepted_forms(ground_truth, lists_numbers=False)
 
 
-def puzzle(response: str, truth: str) -> float:
-    return _same(answer_part(response), truth)
-
-
-def re_search(response: str, truths: list[str]) -> float:
-    first = _FINISH_SPAN.search(response)
-    if not first or not first[1].strip():
-        return 0.0
-    return max(_same(first[1], truth) for truth in truths)
-
-
-def re_search_f1(response: str, truths: list[str]) -> float:
-    """A wrong answer earns 0.1 for its tags. One of the two tags is enough."""
-    if "<finish>" not in response and "</finish>" not in response:
-        return 0.0
-    last = response.rpartition("<finish>")[2].partition("</finish>")[0]
-    if not last.strip():
-        return 0.0
-    return max(_f1(last, truth) for truth in truths) or 0.1
-
-
-def answer_part(response: str) -> str:
-    """What is left without the reasoning and the answer tags."""
-    text = response.replace("<|assistant|>", "").rpartition("</think>")[2]
-    return text.replace("<answer>", "").replace("</answer>", "").strip()
-
-
-def read_alternatives(ground_truth: str) -> list[str]:
-    """A JSON list holds several right answers. Any other text is the only one."""
-    try:
-        answers = json.loads(ground_truth, parse_int=str, parse_float=str)
-    except ValueError:
-        return [ground_truth]
-    if answers == []:
-        raise ValueError("the list of right answers is empty")
-    return [str(answer) for answer in answers] if isinstance(answers, list) else [ground_truth]
+def _whole_answer(reply: Reply) -> str:
+    return "" if (narrowed := reply.narrowed()).is_cut_off else narrowed.text
 
 
 def _normal_words(text: str) -> list[str]:
-    """SQuAD's normalisation."""
-    return re.sub(r"\b(?:a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+    """In lower case, without articles or punctuation, but for what a number or a formula needs."""
+    text = unicodedata.normalize("NFKC", _WRAPPER.sub(" ", text)).casefold()
+    text = text.replace("\N{MINUS SIGN}", "-").replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    words = [_spelling(token) for token in _TOKEN.finditer(_ARTICLE.sub("", text))]
+    # An answer may be all punctuation, as when brackets are to be closed.
+    return words if any(map(str.isalnum, "".join(words))) else list("".join(text.split()))
 
 
-def _same(answer: str, truth: str) -> float:
-    return float(_normal_words(answer) == _normal_words(truth))
+def _spelling(token: re.Match[str]) -> str:
+    if token["word"]:
+        return re.sub(r"['.-]", "", token[0])
+    number = re.sub(r"[,$€£]", "", token[0])
+    return (
+        re.sub(r"^(-?)\.", r"\g<1>0.", number).rstrip("0").rstrip(".") if number.count(".") == 1 else number
+    )
 
 
-def _f1(answer: str, truth: str) -> float:
-    given, wanted = Counter(_normal_words(answer)), Counter(_normal_words(truth))
-    shared = (given & wanted).total()
-    return 2 * shared / (given.total() + wanted.total()) if shared else 0.0
+def _same(answer: str, truths: list[str]) -> float:
+    return float(bool(words := _normal_words(answer)) and words in map(_normal_words, truths))
+
+
+def _best_f1(answer: str, truths: list[str]) -> float:
+    given = Counter(_normal_words(answer))
+    wanted = [Counter(_normal_words(truth)) for truth in truths]
+    return max(2 * (given & one).total() / max(given.total() + one.total(), 1) for one in wanted)

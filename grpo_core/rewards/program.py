@@ -1,0 +1,105 @@
+"""Finds the solution among a response's code blocks, which may also show its use, tests or output."""
+
+import ast
+import builtins
+import re
+import textwrap
+import warnings
+
+from grpo_core.sandbox.cases import StdioTest, Tests
+
+# A fence within a line of code, as in a string, closes nothing. The last block may be left open.
+_BLOCK = re.compile(
+    r"(?P<fence>`{3,}|^~{3,})[ \t]*(?:(?P<language>[\w+#-]*)[^\n`]*\n(?<!:\n)(?P<code>.*?)"
+    r"(?:^[ \t]*(?P=fence)|(?P=fence)[ \t\r]*$|\Z)|(?:python3?\b)?(?P<inline>.*?)(?P=fence))",
+    re.DOTALL | re.MULTILINE,
+)
+_PYTHON = re.compile(r"(?:i?python|py)[\d.]*|", re.IGNORECASE)
+_READS_INPUT = re.compile(r"\binput\(|\bstdin\b|\bopen\(0|\bfileinput\b|\bos\.read\(0")
+_FAKES_INPUT = re.compile(r"\bstdin ?= ?(?:io\.)?StringIO|\bsubprocess\b|\bpatch\(")
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_MAX_BLOCKS = 50
+
+
+def extract_program(text: str, tests: Tests) -> str:
+    """The last Python block that does what the tests need, or with no block the whole text.
+
+    What it or the tests use and another block defines, such as an import or a helper, is put before it.
+    """
+    found = list(_BLOCK.finditer(text))[-_MAX_BLOCKS:]
+    if not found:
+        return text
+    python = [block for block in found if _PYTHON.fullmatch(block["language"] or "")]
+    blocks = [
+        textwrap.dedent(block["code"] or "").strip() or (block["inline"] or "").strip()
+        for block in python or found
+    ]
+    if len(blocks) == 1:
+        return blocks[0]
+    needed = set[str]().union(*(_unbound(test) for test in tests[:20] if isinstance(test, str)))
+    if isinstance(tests[0], StdioTest):
+        fitting = [block for block in blocks if _READS_INPUT.search(block) and not _FAKES_INPUT.search(block)]
+        fitting = fitting or [block for block in blocks if re.search(r"\b(?:print|write)\(", block)]
+    else:
+        # By its text, so that a last solution with a syntax error is not passed over for a draft.
+        fitting = [block for block in blocks if needed & _top_level_names(block)]
+    return _with_helpers((fitting or blocks)[-1], blocks, needed)
+
+
+def _top_level_names(block: str) -> set[str]:
+    return {
+        "".join(names)
+        for names in re.findall(r"(?m)^(?:(?:async )?(?:def|class) +(\w+)|(\w+) ?=(?!=))", block)
+    }
+
+
+def _with_helpers(program: str, blocks: list[str], needed: set[str]) -> str:
+    statements = [node for block in blocks if block != program for node in _parse(block).body]
+    if "__future__" in program or not _parse(program).body:
+        return program
+    chosen: list[ast.stmt] = []
+    missing = (needed | _unbound(program)) - (known := _bound(_parse(program)))
+    while missing := missing - known - set(dir(builtins)):
+        known.add(name := missing.pop())
+        if node := next((node for node in reversed(statements) if name in _offered(node)), None):
+            chosen.append(node)
+            missing |= _unbound(ast.unparse(node))
+    return "\n".join([*(ast.unparse(node) for node in statements if node in chosen), program])
+
+
+def _offered(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, _DEFINITIONS):
+        return {statement.name}
+    return _bound(statement) if isinstance(statement, ast.Import | ast.ImportFrom | ast.Assign) else set()
+
+
+def _unbound(code: str) -> set[str]:
+    """The names that it uses and leaves to the program, which `from solution import f` does too."""
+    tree = _parse(textwrap.dedent(code))
+    imports = [
+        node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module == "solution"
+    ]
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    return (used - _bound(tree)) | {alias.name for node in imports for alias in node.names}
+
+
+def _bound(tree: ast.AST) -> set[str]:
+    names = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
+                names.add(name)
+            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
+                names.add(name)
+            case ast.alias(name=name, asname=other):
+                names.add(other or name.partition(".")[0])
+    return names
+
+
+def _parse(code: str) -> ast.Module:
+    """Empty if it is not Python."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(code)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return ast.Module([], [])

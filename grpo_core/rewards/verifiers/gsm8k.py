@@ -1,0 +1,99 @@
+"""The `gsm8k` verifier: the answer is one number."""
+
+import re
+
+from grpo_core.rewards.verifiers.numbers import Number, find_numbers, plain_spelling, read_number
+from grpo_core.rewards.verifiers.stated import Reply, stated_answer
+from grpo_core.rewards.verifiers.truths import accepted_forms, final_answer
+
+_TEXT_COMMAND = re.compile(r"\\(?:text|math)[a-z]* ?\{([^{}]*)\}")
+# The 2 of `m^2`, `x_2` or `CO2`.
+_IS_A_SUFFIX = re.compile(r"(?:[A-Za-z}]\^\{?|_\{?|(?<![\\A-Za-z])(?!Rs|USD)[A-Za-z]+)$")
+_OPERAND_BEFORE = re.compile(
+    r"(?:\d\$? ?(?:[-+*/^÷x]|\\times|\\cdot|\\div) ?[{($]?|\d[:,.]|\\sqrt ?[{(]?|√|\\frac\{|\}\{|\\pm ?|± ?)$"
+)
+_OPERAND_AFTER = re.compile(r" ?(?:\^\{?-?\d|\\pi|π|\\sqrt|√)")
+_GUESS_BEFORE = re.compile(
+    r"(?:\d\S*(?: [a-z]+)?,? \(?or(?: maybe| perhaps| possibly)?|between \S+ and"
+    r"|\b(?:is|are|be|'s) not|n't) [\\($]*$",
+    re.IGNORECASE,
+)
+_OPEN_ENDED = re.compile(
+    r"\bor (?:more|less|fewer|so)\b|^(?:not|[<>≤≥≠]|\\(?:[lgn]eq?|[lg]t))\b|[<>≤≥≠]", re.I
+)
+
+
+def gsm8k(reply: Reply, truths: list[Number]) -> float:
+    stated = stated_answer(reply)
+    text = _plain(stated.text)
+    given = _marked_number(text) if stated.is_marked else _last_number(text)
+    return float(given is not None and any(map(given.matches, truths)))
+
+
+def read_numbers(ground_truth: str) -> list[Number]:
+    numbers = []
+    for form in accepted_forms(ground_truth):
+        text = _plain(final_answer(form))
+        found = _values(text)
+        if len(found) == 1 and len(text.split()) <= 6 and (number := _alone(text, found[0])):
+            numbers.append(number)
+    if not numbers:
+        raise ValueError(
+            f"gsm8k needs one number, or a solution that ends in `#### 18`, not {ground_truth!r:.60}"
+        )
+    return numbers
+
+
+def _plain(text: str) -> str:
+    return plain_spelling(_TEXT_COMMAND.sub(r" \1", text)).replace("\\$ ", "$").replace("Rs.", "Rs")
+
+
+def _values(text: str) -> list[re.Match[str]]:
+    return [
+        one for one in find_numbers(text) if one[0][0] in "$\\" or not _IS_A_SUFFIX.search(_before(text, one))
+    ]
+
+
+def _before(text: str, number: re.Match[str]) -> str:
+    return text[max(number.start() - 60, 0) : number.start()]
+
+
+def _marked_number(text: str) -> Number | None:
+    """Of `18`, `9 * 2 = 18` or `18 dollars in 3 days`. Of `8, 9` there is none."""
+    text = re.sub(r"^([-+]) ", r"\1", text.rpartition("=")[2].strip())
+    text = re.sub(r"(?<=\w) \((?!or\b|maybe|perhaps)[^()]*\)\W*$", "", text)  # A remark in brackets.
+    found = _values(text)
+    if re.fullmatch(r"[-+\d.]+(?:!|[abcinxyz])", text):
+        return None
+    if not found or _OPEN_ENDED.search(text):
+        return None
+    if re.search(r"(?<![\\A-Za-z])[A-Za-z]{2}", text[: found[0].start()]) and len(found) > 1:
+        return _last_number(text)  # It is a sentence.
+    between = text[found[0].end() : found[1].start()] if len(found) > 1 else " in "
+    is_explained = re.search(r"\b(?:in|for|per|after|on|of|over|each|every|at|from)\b", between)
+    is_guess = re.search(r"\b(?:or|maybe|perhaps)\b", between)
+    return _alone(text, found[0]) if is_explained and not is_guess else None
+
+
+def _last_number(text: str) -> Number | None:
+    """In the last sentence that has numbers, one in bold comes before the last."""
+    if not (found := _values(text)):
+        return None
+    chosen = found[-1]
+    start = max(text.rfind(mark, 0, chosen.start()) for mark in ("\n", ". ")) + 1
+    bold = [one.span() for one in re.compile(r"\*\*[^*\n]*[^*:\n]\*\*(?!:)").finditer(text, start)]
+    stressed = [one for one in found[-8:] if any(left < one.start() < right for left, right in bold)]
+    is_revised = stressed and re.search(r"=|\b(?:or|so|but)\b", text[stressed[0].end() : chosen.start()])
+    return _alone(text, stressed[0] if len(stressed) == 1 and not is_revised else chosen)
+
+
+def _alone(text: str, number: re.Match[str]) -> Number | None:
+    """None if it is only a part of an expression, a time or a choice of guesses."""
+    before = _before(text, number).replace("**", "")
+    if (
+        _OPERAND_BEFORE.search(before)
+        or _GUESS_BEFORE.search(before)
+        or _OPERAND_AFTER.match(text, number.end())
+    ):
+        return None
+    return read_number(number)

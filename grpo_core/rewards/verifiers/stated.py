@@ -1,0 +1,172 @@
+"""Finds what a response gave as its answer."""
+
+import re
+from dataclasses import dataclass
+
+from grpo_core.rewards.tags import spans, without_answer_tags
+
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![A-Za-z]) *(?:(\{)|(-?[\d.]*\d|[^\s$]+(?= ?(?:\$|\\[\])]))))")
+_BRACE = re.compile(r"\\.|[{}]")
+# `$5 and $6` is money, not maths.
+_MATHS = re.compile(
+    r"\$\$(.{1,2000}?)\$\$|\\\[(.{1,2000}?)\\\]|\\\((.{1,2000}?)\\\)|(?<!\\)\$((?:\\[^\n]|[^$\n\\])+)\$(?!\d)",
+    re.DOTALL,
+)
+_LABEL = re.compile(
+    r"""(?P<hashes>(?<!\#)\#\#\#\#(?!\#))
+    | (?<!if\ the\ )(?<!whether\ the\ )\banswer(?:\ to\ (?:the|this|your)\ \w+)?[*_\ ]*
+      (?: \b(?:is|should\ be|must\ be|would\ be)\b[*_\ ]*:? | [:=\uff1a] | \}\ ?: | $ )""",
+    re.IGNORECASE | re.MULTILINE | re.VERBOSE,
+)
+_STARTS_A_VALUE = re.compile(r"[-+\u2212\d$\\(\[{€£¥₹½-¾]|\.\d|[A-Za-z]\W*$|[A-Za-z] ?[=<>^+]")
+_HEDGES = "or|maybe|perhaps|possibly|either|alternatively"
+_JOINER = re.compile(
+    rf"(?:[\s$,;.*&()/]|\\[\[\](),;\\ ]|\\(?:q?quad|text)\b|[{{}}]|\b\w(?:_\w)? ?="
+    rf"|\b(?:{_HEDGES}|and|also|else|it|is|could|might|be)\b)*+",
+    re.IGNORECASE,
+)
+_SECOND_GUESS = re.compile(
+    rf"(?:[\s$,.*(]|\\[\])]|\\text\{{)*+(?:(?:{_HEDGES})\b[ ,]*)+(?:[ $}}]|\\\()*"
+    r"(-?\d[\d./]*(?<!\.)(?:\\?%)?|\\frac\S+\})",
+    re.IGNORECASE,
+)
+_EXPLANATION = re.compile(
+    rf"(?<![ap]\.m)(?<!\bsq)\.\s+(?!(?i:{_HEDGES})\b)|,? (?:because|since|which|as|so)\b"
+    rf"|(?:, | \()(?!(?:{_HEDGES}|and|but|sqrt|pi|inf\w*)\b)[a-z]{{2,}} "
+)
+_RETRACTION = re.compile(
+    r"\b(?:no, wait|wait, no|(?:that|this)(?:'s| is| was) (?:wrong|incorrect|not right|not correct)"
+    r"|I made (?:a mistake|an error)|scratch that)\b",
+    re.IGNORECASE,
+)
+_DOUBT = re.compile(r"\b(?:wait|hmm+|actually|but|however|re-?check|double-check|not sure)\b|^\W*\?", re.I)
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    """What follows the thinking."""
+    is_cut_off: bool = False
+
+    def narrowed(self) -> "Reply":
+        """Its last `<answer>` span, which is whole even if the response is not. With none, all of it."""
+        if found := spans(self.text, "answer"):
+            return Reply(found[-1])
+        return Reply(without_answer_tags(self.text.rpartition("<answer>")[2]), self.is_cut_off)
+
+
+@dataclass(frozen=True)
+class Stated:
+    text: str
+    is_marked: bool = False
+    """It was boxed or labelled as the answer. Otherwise it is prose, which may end in one."""
+
+
+@dataclass(frozen=True)
+class _Found:
+    start: int
+    end: int
+    text: str
+
+
+def stated_answer(reply: Reply) -> Stated:
+    """The last thing that is marked as the answer, unless it is taken back. Empty if there is none."""
+    reply = reply.narrowed()
+    text = reply.text
+    box = _last_run(text, _boxes(text))
+    marked = _last_labelled(reply, box) or box
+    if marked is None:
+        return Stated("" if reply.is_cut_off else text)
+    after = text[marked.end :]
+    if reply.is_cut_off and _DOUBT.search(after):
+        return Stated("")
+    if retraction := _RETRACTION.search(after):
+        return Stated("" if reply.is_cut_off else after[retraction.end() :])
+    return Stated(marked.text, is_marked=True)
+
+
+def last_maths(text: str) -> str | None:
+    """The last `$...$` or the like, with those that are listed beside it, if no digit comes later."""
+    found = [_Found(m.start(), m.end(), m[m.lastindex or 0]) for m in _MATHS.finditer(text)]
+    last = _last_run(text, found)
+    if (
+        last is None
+        or re.search(r"\d|\n\s*\w", text[last.end :])
+        or re.search(r"\bnot ?$", text[: last.start])
+    ):
+        return None
+    return last.text + "%" * bool(re.match(r" ?(?:\\?%|percent|pct)", text[last.end :]))
+
+
+def unwrapped(text: str) -> str:
+    """Without the dollars, bold, quotes and full stop around it."""
+    while True:
+        bare = text.strip().removesuffix(".").strip("`")
+        if (maths := _MATHS.fullmatch(bare)) and not _MATHS.search(inside := maths[maths.lastindex or 0]):
+            bare = inside if r"\)" not in inside else bare
+        bare = re.sub(r'^(?:\*\*|__)|(?:\*\*|__)$|^[*"](.*)[*"]$', r"\1", bare)
+        if bare == text:
+            return text
+        text = bare
+
+
+def closing_brace(text: str, start: int) -> int | None:
+    """Where the group whose content begins at `start` is closed."""
+    depth = 1
+    for brace in _BRACE.finditer(text, start):
+        depth += (brace[0] == "{") - (brace[0] == "}")
+        if not depth:
+            return brace.start()
+    return None
+
+
+def _boxes(text: str) -> list[_Found]:
+    """A box that never closes is empty, so that an earlier one does not stand in for it."""
+    boxes, position = [], 0
+    while box := _BOX.search(text, position):
+        if not box[1]:
+            position, content = box.end(), box[2]
+        elif (end := closing_brace(text, box.end())) is None:
+            position, content = len(text), ""
+        else:
+            position, content = end + 1, text[box.end() : end]
+            content = inner[-1].text if (inner := _BOX.match(content) and _boxes(content[:2000])) else content
+        boxes.append(_Found(box.start(), position, content.strip()))
+    return boxes
+
+
+def _last_run(text: str, found: list[_Found]) -> _Found | None:
+    """Values side by side are one list: the roots of an equation, or guesses."""
+    if not found:
+        return None
+    start, end, listed = found[-1].start, found[-1].end, [found[-1].text]
+    for earlier in reversed(found[:-1]):
+        if not _JOINER.fullmatch(gap := text[earlier.end : start]):
+            break
+        start = earlier.start
+        if earlier.text != listed[0]:
+            listed[:0] = [earlier.text, " or " if re.search(r"\bor\b", gap) else ", "]
+    if guess := _SECOND_GUESS.match(text, end):
+        end, listed = guess.end(), [*listed, " or ", guess[1]]
+    return _Found(start, end, "".join(listed))
+
+
+def _last_labelled(reply: Reply, box: _Found | None) -> _Found | None:
+    """What follows the last `Answer:`, `the answer is` or `####` that comes after the box."""
+    text = reply.text
+    for label in reversed(list(_LABEL.finditer(text, box.end if box else 0))[-20:]):
+        start = len(text) - len(text[label.end() :].lstrip("*_:} \t\r\n"))
+        display = _MATHS.match(text, start)
+        end = text.find("\n", display.end() if display else start)
+        line = text[start : end if end >= 0 else None]
+        if cut := _EXPLANATION.search(line, display.end() - start if display else 0):
+            line = line[: cut.start()]
+        elif reply.is_cut_off and end < 0:
+            return _Found(start, len(text), "")
+        is_value = bool(_STARTS_A_VALUE.match(line))
+        # A heading such as `#### 2. Add them`, or a label above the working, is not the answer.
+        is_working = not is_value or "=" in line or (cut and re.fullmatch(r"\d\d?", line) and end >= 0)
+        goes_on = is_working and re.search(r"\d", text[end:] if end >= 0 else "")
+        if line.strip() and not goes_on and (is_value or not (box or label["hashes"])):
+            return _Found(start, start + len(line), line.replace("**", "").strip())
+    return None
