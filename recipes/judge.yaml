@@ -11,7 +11,6 @@ dataset_mixer_eval_list_splits: ["train[-4:]"]
 
 verifier: general-quality_ref
 llm_judge_model: openai/gpt-4.1-mini
-llm_judge_temperature: 0
 llm_judge_max_tokens: 512
 llm_judge_budget: 1 # dollars
 

@@ -10,7 +10,6 @@ chat_template_name: chatml
 max_prompt_token_length: 32
 per_turn_max_tokens: 16
 response_length: 112
-verification_reward: 1  # what a solved episode earns, which is what pass@k counts
 
 num_unique_prompts_rollout: 16
 num_samples_per_prompt_rollout: 16

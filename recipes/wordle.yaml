@@ -8,7 +8,6 @@ template_kwargs: {enable_thinking: false}
 max_prompt_token_length: 128
 per_turn_max_tokens: 512
 response_length: 3584
-verification_reward: 1.1  # pass@k counts a reward this high: a loss earns at most 1, and a win at least 1.2
 
 num_unique_prompts_rollout: 32
 num_samples_per_prompt_rollout: 16

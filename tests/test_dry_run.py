@@ -1,12 +1,14 @@
 """`--dry_run` makes the checks of a start, shows what the model will read, and starts nothing."""
 
 import json
+from pathlib import Path
 
 import pytest
 from running import write_recipe
 from test_setup import store_steps
 
 from grpo_core.config.loading import load_config
+from grpo_core.run.setup import check_run
 from grpo_flows.cli import main
 
 pytestmark = pytest.mark.slow
@@ -111,3 +113,37 @@ def test_given_conversations_show_which_tokens_are_trained_on(model_folder, tmp_
         lines[objective] = {(line[:14].strip(), line[14:17]) for line in output.splitlines()}
     assert {("Trained on", "one"), ("Trained on", "two")} <= lines["sft"]
     assert {("Chosen", "one"), ("Rejected", "two")} <= lines["dpo"]
+
+
+@pytest.mark.parametrize("name", ["nested-truth.jsonl", "solution-as-truth.jsonl"])
+def test_verl_rows_and_worked_solutions_train_as_they_are(name, recipe):
+    file = Path(__file__).with_name("cases") / name
+    flags = [
+        "--dataset_mixer_list",
+        str(file),
+        "1",
+        "--verifier",
+        "math",
+        "--max_prompt_token_length",
+        "none",
+    ]
+    inputs = check_run(load_config(recipe, flags)).inputs
+    rows = list(map(json.loads, file.read_text().splitlines()))
+
+    truths = [row.get("solution") or row["reward_model"]["ground_truth"] for row in rows]
+    assert [prompt.ground_truths for prompt in inputs.prompts] == [(truth,) for truth in truths]
+
+
+def test_a_file_of_answers_that_are_not_numbers_is_refused_with_its_rows(recipe, tmp_path, capsys):
+    answers = ["#N/A", "#DIV/0!", "NaN", "null", "true", "seven"]
+    (tmp_path / "a.csv").write_text("question,answer\n" + "".join(f"q,{answer}\n" for answer in answers))
+    assert main(["train", recipe, "--dataset_mixer_list", f"{tmp_path}/a.csv", "1", "--dry_run"]) == 2
+    said = capsys.readouterr().err
+    assert "more than 5%" in said and all(f"line {line}: " in said for line in range(2, 7))
+
+
+def test_a_label_in_dataset_is_no_error_beside_the_users_own_reward(recipe, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("question,dataset\nq,orders\n")
+    (tmp_path / "mine.py").write_text("def reward(samples): return [1] * len(samples)")
+    flags = ["--dataset_mixer_list", tmp_path / "a.csv", 1, "--reward_functions", tmp_path / "mine.py"]
+    assert "First prompt  <s>q" in shown(capsys, "train", recipe, *flags, "--verifier", "none")

@@ -125,6 +125,7 @@ def test_its_own_command_keeps_the_defaults_that_it_began_with_at_every_resume(o
 GIVEN = "--model_name_or_path m --dataset_mixer_list d.csv 1.0 "
 NAMES_IN_FORMAT_1 = [
     ("quickstart", "", "quickstart__42__70d20344"),
+    ("wordle", "", "wordle__42__6dd1c8d8"),
     (None, GIVEN, "grpo__42__1e17e0cf"),
     (None, GIVEN + "--learning_rate 1e-6", "grpo__42__3a0c33f6"),
     (None, GIVEN + "--total_episodes 640", "grpo__42__a73f2651"),

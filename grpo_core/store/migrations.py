@@ -44,6 +44,7 @@ _IN_SOME_RECIPES = {
     "llm_judge_temperature": 0.0,
     "tool_parser_type": "vllm_hermes",
 }
+_IN_GAME_RECIPES = ({"verification_reward": 1.0}, {"verification_reward": 1.1})
 
 FOOTER_FIELDS: tuple[str, ...] = ("settings", "metrics", "cursor", "retired", "reward_hashes", "memories")
 FOOTER_FIELDS += ("mixture", "mixture_size")
@@ -96,4 +97,10 @@ def format_1_identities(config: RunConfig) -> Iterator[dict[str, Any]]:
     others = {name: value for name, value in config.learning_settings().items() if name not in then}
     for variant in variants:
         changed = {name: value for name, value in variant.items() if value != FORMAT_1_DEFAULTS[name]}
-        yield others | changed | {"total_episodes": variant["total_episodes"]}
+        identity = others | changed | {"total_episodes": variant["total_episodes"]}
+        yield identity
+        if any(
+            source.name in ("builtin:running_total", "builtin:wordle")
+            for source in config.data.sources("train")
+        ):
+            yield from (extra | identity for extra in _IN_GAME_RECIPES)
