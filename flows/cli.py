@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from difflib import get_close_matches
 from importlib.metadata import version
@@ -10,6 +11,7 @@ from importlib.metadata import version
 from grpo_core.config.loading import shipped_recipes
 from grpo_core.config.reference import flags_help
 from grpo_core.errors import GrpoError, InputError
+from grpo_core.redaction import redact
 from grpo_flows.commands import COMMANDS
 from grpo_flows.escapes import printable
 from grpo_flows.options import take_subject, with_dry_run_last
@@ -32,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
+        return 1
+    except Exception:
+        print(redact(traceback.format_exc()), end="", file=sys.stderr)
         return 1
     finally:
         logger.removeHandler(handler)

@@ -134,6 +134,7 @@ COMMANDS = {
             ("--format model|adapter|traces|sft|dpo", "Unset: model. Traces are open-instruct's JSONL."),
             ("--step N", "model, adapter: the checkpoint. Unset: the newest."),
             ("--model_dtype float32|bfloat16", "model: the default is float32."),
+            ("--overwrite", "model, adapter, sft, dpo: replace an export that is already there."),
             ("--output PATH", "traces: a folder. sft, dpo: a JSONL file. Unset: in RUN."),
             ("--rescored NAME", "traces, sft, dpo: take the rewards from this result of `grpo rescore`."),
             (

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from prefect import flow
-
 from grpo_core.config import RunConfig
 from grpo_core.config.loading import load_for
-from grpo_flows.logs import logs_to_prefect
+from grpo_flows.base import run_flow
 from grpo_tasks.alerts import Alerts
 from grpo_tasks.flow_run import watched_flow_run
 from grpo_tasks.prepare import prepare
@@ -14,7 +12,7 @@ from grpo_tasks.run import start_run
 from grpo_tasks.teach import teach
 
 
-@flow(name="grpo-distill", persist_result=False)
+@run_flow("grpo-distill")
 def distill(
     recipe: str | None = None, overrides: dict[str, Any] | None = None, config: RunConfig | None = None
 ) -> str:
@@ -25,13 +23,12 @@ def distill(
         overrides: Settings by flag name, laid over the recipe.
         config: Settings in full, for use without a recipe. The recipe and overrides are laid over it.
     """
-    with logs_to_prefect():
-        config = load_for("distill", recipe, overrides=overrides, base=config)
-        alerts = Alerts(config)
-        with watched_flow_run(alerts.block_id), alerts.of_the_outcome():
-            setup = prepare(config)
-            if not setup.is_finished:
-                with start_run(setup) as run:
-                    for step in range(run.setup.stored_steps, run.setup.total_steps):
-                        teach(run, step)
-        return setup.folder.url
+    config = load_for("distill", recipe, overrides=overrides, base=config)
+    alerts = Alerts(config)
+    with watched_flow_run(alerts.block_id), alerts.of_the_outcome():
+        setup = prepare(config)
+        if not setup.is_finished:
+            with start_run(setup) as run:
+                for step in range(run.setup.stored_steps, run.setup.total_steps):
+                    teach(run, step)
+    return setup.folder.url

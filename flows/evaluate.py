@@ -2,19 +2,17 @@
 
 from typing import Any
 
-from prefect import flow
-
 from grpo_core.config import RunConfig
 from grpo_core.config.loading import load_config
 from grpo_core.run.evaluation import for_evaluation
-from grpo_flows.logs import logs_to_prefect
+from grpo_flows.base import run_flow
 from grpo_tasks.evaluate import evaluate
 from grpo_tasks.flow_run import watched_flow_run
 from grpo_tasks.prepare import prepare
 from grpo_tasks.run import Weights, start_run
 
 
-@flow(name="grpo-eval", persist_result=False)
+@run_flow("grpo-eval")
 def evaluate_model(
     recipe: str | None = None, overrides: dict[str, Any] | None = None, config: RunConfig | None = None
 ) -> dict[str, float]:
@@ -25,7 +23,7 @@ def evaluate_model(
         overrides: Settings by flag name, laid over the recipe.
         config: Settings in full, for use without a recipe. The recipe and overrides are laid over it.
     """
-    with logs_to_prefect(), watched_flow_run(None):
+    with watched_flow_run(None):
         config = load_config(recipe, overrides=overrides, base=config, required=("model_name_or_path",))
         with start_run(prepare(for_evaluation(config))) as run:
             return evaluate(run, Weights(0))

@@ -1,21 +1,19 @@
-"""Showing a run's messages on its page in Prefect."""
+"""Redacting log records before any handler sees them: the terminal's, a file's or Prefect's."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from prefect.context import FlowRunContext
-from prefect.logging.handlers import APILogHandler
+from grpo_core.redaction import redact
+
+_LOGGERS = ("grpo", "prefect.flow_runs", "prefect.task_runs", "prefect.engine")
 
 
-@contextmanager
-def logs_to_prefect() -> Iterator[None]:
-    """The core cannot import Prefect, so it writes to the plain `grpo` logger."""
-    logger, handler = logging.getLogger("grpo"), APILogHandler()
-    handler.addFilter(lambda record: FlowRunContext.get() is not None)  # a tracker's thread has no run
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
+def redact_logs() -> None:
+    for name in _LOGGERS:
+        logging.getLogger(name).addFilter(_redact_record)
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact(record.getMessage()), ()
+    if record.exc_info:
+        record.exc_text, record.exc_info = redact(logging.Formatter().formatException(record.exc_info)), None
+    return True

@@ -5,14 +5,12 @@ fetch -> train -> checkpoint
 
 from typing import Any
 
-from prefect import flow
-
 from grpo_core.run.deriving import changes_to, plan_replay
-from grpo_flows.logs import logs_to_prefect
+from grpo_flows.base import run_flow
 from grpo_flows.train import run_to_the_end
 
 
-@flow(name="grpo-replay", persist_result=False)
+@run_flow("grpo-replay")
 def replay(
     run: str,
     overrides: dict[str, Any] | None = None,
@@ -31,6 +29,5 @@ def replay(
         checkpoint: Start from the run's weights after so many steps. Unset: those before `first_step`.
         rescored: Train on this result of `grpo rescore`, in place of the run's own rewards.
     """
-    with logs_to_prefect():
-        changes = changes_to(run, overrides=overrides)
-        return run_to_the_end(*plan_replay(run, changes, first_step, last_step, checkpoint, rescored))
+    changes = changes_to(run, overrides=overrides)
+    return run_to_the_end(*plan_replay(run, changes, first_step, last_step, checkpoint, rescored))

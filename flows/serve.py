@@ -9,25 +9,26 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
-from importlib.resources import as_file, files
 
-import httpx
 import psutil
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.settings import get_current_settings
 
 from grpo_core.errors import InputError, RunError
 from grpo_core.run.janitor import Janitor
+from grpo_flows.deployments import POOL, WORKER, deploy, settle_runs
 from grpo_flows.options import Options
-from grpo_flows.server import SERVER_SETTINGS, START_SECONDS
+from grpo_flows.output_filter import redacting_into
+from grpo_flows.password import stored_password
+from grpo_flows.server import PASSWORD, bypass_proxy, server_settings, start_server, wait_until_up
 
 logger = logging.getLogger("grpo")
 
-POOL = "grpo"
-CREDENTIALS = "PREFECT_SERVER_API_AUTH_STRING"
 STOP_SECONDS = 35  # a run gets Prefect's 30 to save a checkpoint
 CHECK_SECONDS = 2
-_PREFECT = [sys.executable, "-m", "grpo_flows.quiet_prefect", "--no-prompt"]
+_WORKER_SETTINGS = {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": "30", "PREFECT_WORKER_QUERY_SECONDS": "2"}
 
 Process = subprocess.Popen[bytes]
 
@@ -40,79 +41,91 @@ def command(subject: str | None, flags: Sequence[str]) -> None:
     options = parser.parse_args([*filter(None, [subject]), *flags])
     if options.limit < 1:
         raise InputError("--limit must be 1 or more.")
-    url, environment = _address(options.host, options.port), _environment()
-    environment["PREFECT_API_URL"] = f"{url}/api"
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
+        listener = stack.enter_context(_listen(options.host, options.port))
+        host = listener.getsockname()[0].replace("0.0.0.0", "127.0.0.1")
+        url = f"http://{host}:{options.port}"
+        password, where = _password(url)
+        bypass_proxy(host)
+        environment = server_settings(url, password) | _WORKER_SETTINGS | os.environ
+        environment |= {
+            "PREFECT_API_URL": f"{url}/api",
+            "PREFECT_API_AUTH_STRING": password,
+            PASSWORD: password,
+        }
+        for stop in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+                signal.signal(stop, signal.default_int_handler)
 
-    with closing(Janitor("grpo-serve-")) as janitor, suppress(KeyboardInterrupt):
+        output_fd = stack.enter_context(redacting_into(sys.stderr.fileno()))
+        janitor = stack.enter_context(closing(Janitor("grpo-serve-")))
+        new_server = partial(start_server, listener, environment, janitor, output_fd)
+        server = new_server()
+        wait_until_up(url, lambda: server.poll() is not None)
+        client = stack.enter_context(SyncPrefectClient(f"{url}/api", auth_string=password))
+        deploy(client)
+        settle_runs(client)  # of a `grpo serve` that was killed
 
-        def start(*words: object) -> Process:
-            line = [*_PREFECT, *map(str, words)]
-            process = subprocess.Popen(line, env=environment, cwd=janitor.folder, start_new_session=True)
-            janitor.adopt(process.pid)
-            return process
+        def end_runs() -> None:
+            if server.poll() is None:
+                settle_runs(client)
 
-        start_server = partial(start, "server", "start", "--host", options.host, "--port", options.port)
-        start_worker = partial(
-            start, "worker", "start", "--pool", POOL, "--limit", options.limit, "--install-policy", "never"
-        )
-        _wait_until_up(server := start_server(), url)
-        _deploy(environment, janitor.folder)
-        worker, runs = start_worker(), set[psutil.Process]()
-        logger.info("Start a run at %s/deployments", url)
+        stack.callback(end_runs)
+        workers = stack.enter_context(closing(Janitor("grpo-worker-")))
+        new_worker = partial(_start_worker, options.limit, environment, workers, output_fd)
+        worker, runs = new_worker(), set[psutil.Process]()
+        logger.info("Start a run at %s/deployments (%s).", url, where)
         try:
             while True:
                 time.sleep(CHECK_SECONDS)
                 runs = _runs(worker, runs)
-                server = _kept_running("server", server, start_server)
-                worker = _kept_running("worker", worker, start_worker)
+                server = _kept_running("server", server, new_server)
+                worker = _kept_running("worker", worker, new_worker)
         finally:  # while the server is still up to hear how they end
             _stop(_runs(worker, runs))
 
 
-def _address(host: str, port: int) -> str:
-    """Where this machine reaches the server. Whoever else reaches it can run code here."""
+def _listen(host: str, port: int) -> socket.socket:
+    """Whoever can sign in can run code here, so opening it to other machines takes a choice of password."""
     try:
-        bound = ipaddress.ip_address(socket.gethostbyname(host))
-        user, _, password = os.environ.get(CREDENTIALS, "").partition(":")
-        if not bound.is_loopback and not (user and password):
-            raise InputError(f"--host {host} is open to other machines: set {CREDENTIALS} to USER:PASSWORD.")
+        user, _, password = os.environ.get(PASSWORD, "").partition(":")
+        if not ipaddress.ip_address(socket.gethostbyname(host)).is_loopback and not (user and password):
+            raise InputError(f"--host {host} is open to other machines: set {PASSWORD} to USER:PASSWORD.")
         if not 0 < port < 2**16:
             raise InputError("--port must be from 1 to 65535.")
-        socket.create_server((host, port)).close()
+        return socket.create_server((host, port))
     except OSError as error:
         raise InputError(f"Cannot listen on --host {host}, --port {port}: {error}") from error
-    return f"http://{'127.0.0.1' if bound.is_unspecified else bound}:{port}"
 
 
-def _environment() -> dict[str, str]:
-    environment = SERVER_SETTINGS | {"DO_NOT_TRACK": "1", "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": "30"}
-    environment |= {"PREFECT_WORKER_QUERY_SECONDS": "2"} | os.environ
-    if credentials := environment.get(CREDENTIALS):
-        environment["PREFECT_API_AUTH_STRING"] = credentials
-    environment["no_proxy"] = ",".join(filter(None, ["127.0.0.1", environment.get("no_proxy")]))
-    return environment
+def _password(url: str) -> tuple[str, str]:
+    """And where its owner finds it. The database holds all that it guards, so that is made private too."""
+    settings = get_current_settings()
+    try:
+        settings.home.mkdir(0o700, parents=True, exist_ok=True)
+        (settings.home / "prefect.db").touch()
+        for file in settings.home.glob("prefect.db*"):
+            file.chmod(0o600)
+        if (chosen := settings.server.api.auth_string) and chosen.get_secret_value():
+            return chosen.get_secret_value(), f"the password is {PASSWORD}"
+        password, command = stored_password(f"{url}/api")
+    except OSError as error:
+        raise RunError(f"Cannot keep the server's history and password in PREFECT_HOME: {error}") from error
+    return password, f"`{command}` has the password"
 
 
-def _wait_until_up(server: Process, url: str) -> None:
-    deadline = time.monotonic() + START_SECONDS
-    while server.poll() is None and time.monotonic() < deadline:
-        with suppress(httpx.HTTPError):
-            httpx.get(f"{url}/api/health", trust_env=False).raise_for_status()
-            return
-        time.sleep(0.2)
-    raise RunError("Prefect's server did not start.")
-
-
-def _deploy(environment: dict[str, str], scratch: str) -> None:
-    with as_file(files("grpo_recipes") / "deployments/prefect.yaml") as deployments:
-        pool = ["work-pool", "create", POOL, "--type", "process", "--overwrite"]
-        for words in (pool, ["deploy", "--all", "--prefect-file", str(deployments)]):
-            done = subprocess.run(
-                [*_PREFECT, *words], env=environment, cwd=scratch, capture_output=True, text=True, timeout=600
-            )
-            if done.returncode:
-                raise RunError(f"`prefect {words[0]}` failed:\n{done.stdout}{done.stderr}")
+def _start_worker(limit: int, environment: dict[str, str], janitor: Janitor, output_fd: int) -> Process:
+    words = ["--pool", POOL, "--name", WORKER, "--limit", str(limit), "--install-policy", "never"]
+    process = subprocess.Popen(
+        [sys.executable, "-m", "prefect", "--no-prompt", "worker", "start", *words],
+        env=environment,
+        cwd=janitor.folder,
+        stdout=output_fd,
+        stderr=output_fd,
+        start_new_session=True,
+    )
+    janitor.adopt(process.pid)
+    return process
 
 
 def _kept_running(name: str, process: Process, start: Callable[[], Process]) -> Process:

@@ -1,25 +1,27 @@
-"""A private Prefect server for one command, on loopback. Run as a module, this is that server."""
+"""Starting a Prefect server, and the private one that a command has on loopback."""
 
 import logging
 import os
 import socket
 import subprocess
 import sys
-import threading
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 
 from grpo_core.errors import RunError
 from grpo_core.run.janitor import Janitor
+from grpo_flows.keeper import Keeper
 
 logger = logging.getLogger("grpo")
 
 START_SECONDS = 300
 MAX_FIRST_STARTS = 3
 
-SERVER_SETTINGS = {
+PASSWORD = "PREFECT_SERVER_API_AUTH_STRING"
+
+_SETTINGS = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
     "PREFECT_SERVER_UI_API_URL": "/api",
@@ -32,20 +34,60 @@ SERVER_SETTINGS = {
 }
 
 
+def server_settings(url: str, password: str) -> dict[str, str]:
+    return _SETTINGS | {PASSWORD: password, "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": url}
+
+
+def start_server(
+    listener: socket.socket, environment: Mapping[str, str], janitor: Janitor, output_fd: int | None = None
+) -> subprocess.Popen[bytes]:
+    """Requests queue on the socket until it is up, and again whenever it has to be replaced."""
+    process = subprocess.Popen(
+        [sys.executable, "-m", "grpo_flows.server_app", str(listener.fileno())],
+        env=environment,
+        cwd=janitor.folder,
+        stdin=subprocess.DEVNULL,
+        stdout=output_fd,
+        stderr=output_fd,
+        pass_fds=[listener.fileno()],
+        start_new_session=True,  # Ctrl-C is for its parent, which has a last state to report
+    )
+    janitor.adopt(process.pid)
+    return process
+
+
+def wait_until_up(url: str, has_failed: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while not has_failed() and time.monotonic() < deadline:
+        try:
+            return urllib.request.urlopen(f"{url}/api/health", timeout=2).close()
+        except OSError:
+            time.sleep(0.2)
+    raise RunError("Prefect's server did not start.")
+
+
+def bypass_proxy(host: str) -> None:
+    os.environ["no_proxy"] = ",".join(filter(None, [host, urllib.request.getproxies().get("no")]))
+
+
 @contextmanager
 def prefect_server() -> Iterator[Callable[[], None]]:
     """The user's server if one is configured, else our own. Yields a function that waits until it is up."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
-    from prefect.settings import PREFECT_API_URL, temporary_settings
+    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
     if PREFECT_API_URL.value():
         yield _check_configured_server
         return
     with ExitStack() as stack:
-        server = stack.enter_context(closing(_Server()))
-        os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", urllib.request.getproxies().get("no")]))
-        stack.enter_context(temporary_settings({PREFECT_API_URL: f"{server.url}/api"}))
+        server = stack.enter_context(closing(_PrivateServer()))
+        bypass_proxy("127.0.0.1")
+        stack.enter_context(
+            temporary_settings(
+                {PREFECT_API_URL: f"{server.url}/api", PREFECT_API_AUTH_STRING: server.password}
+            )
+        )
         # Left to the exit of the process, these would find the server gone and keep retrying.
         stack.callback(EventsWorker.drain_all, timeout=2)
         stack.callback(APILogWorker.drain_all, timeout=2)
@@ -54,77 +96,51 @@ def prefect_server() -> Iterator[Callable[[], None]]:
 
 def _check_configured_server() -> None:
     from prefect.client.orchestration import get_client
+    from prefect.exceptions import PrefectHTTPStatusError
 
     with get_client(sync_client=True) as client:
+        server = f"The Prefect server at {client.api_url} (PREFECT_API_URL)"
         if error := client.api_healthcheck():
+            raise RunError(f"{server} does not answer: {error}")
+        try:
+            client.read_flows(limit=1)
+        except PrefectHTTPStatusError as refusal:
             raise RunError(
-                f"The Prefect server at {client.api_url} (PREFECT_API_URL) does not answer: {error}"
-            )
+                f"{server} answers {refusal.response.status_code}. Check PREFECT_API_AUTH_STRING in the "
+                "environment and your Prefect profile: it must be this server's, or unset for Prefect Cloud."
+            ) from refusal
 
 
-class _Server:
-    """It gets its own database and a socket that is already bound, so runs side by side share nothing.
-
-    If it dies or freezes it is started again on that socket, where requests queue in the meantime.
-    """
+class _PrivateServer:
+    """It gets its own database and port, so runs side by side share nothing but the user's password."""
 
     def __init__(self) -> None:
+        from grpo_flows.password import new_password, stored_password
+
         self._janitor = Janitor("grpo-prefect-")
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
-        self._lock, self._closed, self._starts = threading.Lock(), False, 0
-        threading.Thread(target=self._keep_running, name="prefect server", daemon=True).start()
+        try:
+            self.password, command = stored_password(f"{self.url}/api")
+            self._greeting = f"Watch the run at {self.url} (`{command}` has the password)."
+        except OSError as error:  # a read-only home is no reason not to train
+            self.password = new_password()
+            self._greeting = f"Prefect's UI is closed, since its password cannot be saved: {error}"
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+        environment |= server_settings(self.url, self.password)
+        environment |= {
+            "PREFECT_HOME": self._janitor.folder,
+            "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+        }
+        self._keeper = Keeper(
+            "prefect server", lambda: start_server(self._listener, environment, self._janitor)
+        )
 
     def wait_until_up(self) -> None:
-        deadline = time.monotonic() + START_SECONDS
-        while self._starts <= MAX_FIRST_STARTS and time.monotonic() < deadline:
-            try:
-                urllib.request.urlopen(f"{self.url}/api/health", timeout=2).close()
-            except OSError:
-                time.sleep(0.2)
-            else:
-                logger.info("Watch the run at %s", self.url)
-                return
-        raise RunError("The private Prefect server did not start.")
+        wait_until_up(self.url, lambda: self._keeper.starts > MAX_FIRST_STARTS)
+        logger.info(self._greeting)
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
+        self._keeper.release()
         self._janitor.close()
         self._listener.close()
-
-    def _keep_running(self) -> None:
-        home, socket_fd = self._janitor.folder, self._listener.fileno()
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
-        environment["PREFECT_SERVER_REGISTER_BLOCKS_ON_START"] = "false"
-        while True:
-            with self._lock:
-                if self._closed:
-                    return
-                self._starts += 1
-                process = subprocess.Popen(
-                    [sys.executable, "-m", __name__, str(socket_fd)],
-                    env=environment | SERVER_SETTINGS | {"PREFECT_HOME": home},
-                    cwd=home,
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[socket_fd],
-                    start_new_session=True,  # Ctrl-C is for the driver, which has a last state to report
-                )
-                self._janitor.adopt(process.pid)
-            with suppress(ChildProcessError):
-                os.waitid(os.P_PID, process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
-            process.kill()
-            process.wait()
-            time.sleep(1)
-
-
-def _serve(listener_fd: int) -> None:
-    import uvicorn
-    from prefect.server.api.server import create_app
-
-    config = uvicorn.Config(create_app(final=True), log_level="warning")
-    uvicorn.Server(config).run([socket.socket(fileno=listener_fd)])
-
-
-if __name__ == "__main__":
-    _serve(int(sys.argv[1]))

@@ -5,15 +5,13 @@
 
 from typing import Any
 
-from prefect import flow
-
 from grpo_core.config import RunConfig
 from grpo_core.config.loading import load_for
-from grpo_flows.logs import logs_to_prefect
+from grpo_flows.base import run_flow
 from grpo_flows.train import run_to_the_end
 
 
-@flow(name="grpo-sft", persist_result=False)
+@run_flow("grpo-sft")
 def sft(
     recipe: str | None = None, overrides: dict[str, Any] | None = None, config: RunConfig | None = None
 ) -> str:
@@ -24,11 +22,10 @@ def sft(
         overrides: Settings by flag name, laid over the recipe.
         config: Settings in full, for use without a recipe. The recipe and overrides are laid over it.
     """
-    with logs_to_prefect():
-        return run_to_the_end(load_for("sft", recipe, overrides=overrides, base=config), None)
+    return run_to_the_end(load_for("sft", recipe, overrides=overrides, base=config), None)
 
 
-@flow(name="grpo-dpo", persist_result=False)
+@run_flow("grpo-dpo")
 def dpo(
     recipe: str | None = None, overrides: dict[str, Any] | None = None, config: RunConfig | None = None
 ) -> str:
@@ -39,5 +36,4 @@ def dpo(
         overrides: Settings by flag name, laid over the recipe.
         config: Settings in full, for use without a recipe. The recipe and overrides are laid over it.
     """
-    with logs_to_prefect():
-        return run_to_the_end(load_for("dpo", recipe, overrides=overrides, base=config), None)
+    return run_to_the_end(load_for("dpo", recipe, overrides=overrides, base=config), None)

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from grpo_flows.escapes import printable
+from grpo_flows.output_filter import redacting_into
 
 
 class _Display(logging.Handler):
@@ -58,9 +59,13 @@ def quiet_terminal(log_path: Path) -> Iterator[None]:
     """Redirects by file descriptor, which also catches compiled libraries and child processes."""
     logger = logging.getLogger("grpo")
     originals = {fd: os.dup(fd) for fd in (1, 2)}
-    with open(originals[2], "w", closefd=False, errors="replace") as screen, log_path.open("ab") as log:
+    with (
+        open(originals[2], "w", closefd=False, errors="replace") as screen,
+        log_path.open("ab") as log,
+        redacting_into(log.fileno()) as to_log,
+    ):
         display = _Display(Console(file=screen, markup=False, emoji=False, highlight=False, soft_wrap=True))
-        _point(dict.fromkeys(originals, log.fileno()))
+        _point(dict.fromkeys(originals, to_log))
         logger.addHandler(display)
         try:
             yield

@@ -9,12 +9,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from prefect import flow
-
 from grpo_core.config import RunConfig
 from grpo_core.run.deriving import plan_training
 from grpo_core.run.origin import Origin
-from grpo_flows.logs import logs_to_prefect
+from grpo_flows.base import run_flow
 from grpo_tasks.alerts import Alerts
 from grpo_tasks.checkpoint import checkpoint
 from grpo_tasks.evaluate import evaluate
@@ -36,7 +34,7 @@ from grpo_tasks.traces import save_traces
 from grpo_tasks.train import train_on
 
 
-@flow(name="grpo-train", persist_result=False)
+@run_flow("grpo-train")
 def train(
     recipe: str | None = None,
     overrides: dict[str, Any] | None = None,
@@ -53,8 +51,7 @@ def train(
         from_run: The path or URL of a run to branch from. Its settings take the place of `config`.
         step: How many of that run's steps to keep. Unset: all.
     """
-    with logs_to_prefect():
-        return run_to_the_end(*plan_training(recipe, overrides, config, from_run, step))
+    return run_to_the_end(*plan_training(recipe, overrides, config, from_run, step))
 
 
 def run_to_the_end(config: RunConfig, origin: Origin | None) -> str:

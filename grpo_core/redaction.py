@@ -86,7 +86,7 @@ def _public_query(match: re.Match[str]) -> str:
 @lru_cache(maxsize=1)
 def _secrets(environment: tuple[tuple[str, str], ...]) -> list[tuple[str, str]]:
     """Each way that one is written, with its variable. The longest come first, as one may hold another."""
-    found = {}
+    found: dict[str, str] = {}
     for name, value in environment:
         values = [unquote(match["password"] or "") for match in _USER.finditer(value)]
         if _SECRET_VARIABLE.search(name) and not (os.path.isabs(value) and os.path.exists(value)):

@@ -1,12 +1,14 @@
 """What all tasks share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 
-from grpo_core.errors import ProcessLost
+from grpo_core.errors import ProcessLost, RunError
+from grpo_core.redaction import redact
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -29,9 +31,20 @@ def run_task(name: str, label: str) -> Callable[[Callable[P, R]], Task[P, R]]:
             persist_result=False,
             retries=RETRIES,
             retry_condition_fn=_lost_a_process,
-        )(function)
+        )(redacted_errors()(function))
 
     return decorate
+
+
+@contextmanager
+def redacted_errors() -> Iterator[None]:
+    """Prefect copies an error's message into the failed state. Our own errors redact themselves."""
+    try:
+        yield
+    except Exception as error:
+        if redact(str(error)) == str(error):
+            raise
+        raise RunError(f"{type(error).__name__}: {error}") from error
 
 
 def _lost_a_process(task: Any, task_run: Any, state: Any) -> bool:

@@ -13,7 +13,12 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", GLOO_SOCKET_IFNAME="lo", NCC
 os.environ.update(DO_NOT_TRACK="1", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 # Tests go two at a time, and torch's idle threads would spin on the other test's core.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
-for inherited in ("PREFECT_API_URL", "RAY_ADDRESS"):
+for inherited in (
+    "PREFECT_API_URL",
+    "PREFECT_API_AUTH_STRING",
+    "PREFECT_SERVER_API_AUTH_STRING",
+    "RAY_ADDRESS",
+):
     os.environ.pop(inherited, None)
 
 gc.set_threshold(50_000)  # at the default, collecting takes a sixth of the time to import torch
@@ -116,16 +121,12 @@ def s3():
 
 @pytest.fixture(scope="session")
 def prefect_server(tmp_path_factory):
-    """`grpo serve`. Its `env` points a command at the server, which spares that starting its own."""
-    from running import answers, free_port, grpo
+    """`grpo serve`, which spares each command starting a server of its own."""
+    from running import Serve
 
-    port = free_port()
-    env = {"PREFECT_HOME": str(tmp_path_factory.mktemp("server")), "PREFECT_WORKER_QUERY_SECONDS": "5"}
-    command = grpo("serve", "--port", port, env=env, quiet=True)
-    command.url = f"http://127.0.0.1:{port}/api"
-    command.env = {"PREFECT_API_URL": command.url}
+    command = Serve(tmp_path_factory.mktemp("server"))
     try:
-        command.wait_until(lambda: answers(f"{command.url}/deployments/name/grpo-rescore/rescore"))
+        command.start()
         yield command
     finally:
         command.kill_all()

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+import tomllib
 import urllib.request
 import uuid
 from contextlib import contextmanager, suppress
@@ -39,6 +40,7 @@ def write_recipe(folder, model, prompts=PROMPTS, **settings):
         "verifier": "gsm8k",
         "max_prompt_token_length": 32,
         "response_length": 4,
+        "stop_strings": ["7"],  # a response that is cut off earns nothing
         "num_unique_prompts_rollout": 4,
         "num_samples_per_prompt_rollout": 8,
         "learning_rate": 1e-3,
@@ -112,6 +114,32 @@ class Command:
 
 def grpo(*words, **options):
     return Command("grpo_flows.cli", *words, **options)
+
+
+class Serve(Command):
+    """`grpo serve`. `url` is its API, with the password, and `env` points a command at it."""
+
+    def __init__(self, home):
+        self.home, self._port = home, free_port()
+        self.site = f"http://127.0.0.1:{self._port}"
+        self.env = {"PREFECT_API_URL": f"{self.site}/api", "PREFECT_HOME": str(home)}
+
+    def start(self):
+        super().__init__(
+            "grpo_flows.cli", "serve", "--port", self._port, env={"PREFECT_HOME": str(self.home)}, quiet=True
+        )
+        self.wait_until(lambda: time.sleep(0.5) or self.find("worker start"))
+        profiles = tomllib.loads((self.home / "profiles.toml").read_text())
+        self.password = profiles["profiles"][profiles["active"]]["PREFECT_API_AUTH_STRING"]
+        self.url = f"http://{self.password}@127.0.0.1:{self._port}/api"
+
+    def connected(self):
+        """For this process's own Prefect clients."""
+        from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
+
+        return temporary_settings(
+            {PREFECT_API_URL: f"{self.site}/api", PREFECT_API_AUTH_STRING: self.password}
+        )
 
 
 def wait_until(condition, seconds=400):

@@ -16,12 +16,11 @@ import pytest
 import yaml
 from prefect.blocks.notifications import CustomWebhookNotificationBlock
 from prefect.client.orchestration import get_client
-from prefect.settings import PREFECT_API_URL, temporary_settings
 from running import HOLDING_REWARD, answers, free_port, read_from_prefect, wait_until, write_recipe
 
 from grpo_core.store.folder import RunFolder
 from grpo_flows.cli import main
-from grpo_flows.quiet_prefect import is_worth_logging
+from grpo_flows.server_app import is_worth_logging
 from grpo_tasks.flow_run import _arm_crash_alarms
 
 pytestmark = pytest.mark.slow
@@ -43,17 +42,18 @@ def alerts(prefect_server):
         block = CustomWebhookNotificationBlock(
             name="test", url=f"http://127.0.0.1:{server.server_port}", json_data={"subject": "{{subject}}"}
         )
-        with temporary_settings({PREFECT_API_URL: prefect_server.url}):
+        with prefect_server.connected():
             block.save("test", overwrite=True, _sync=True)  # Playwright keeps an event loop running
         yield subjects
         server.shutdown()
 
 
 @pytest.mark.long
-def test_a_run_is_started_killed_retried_cancelled_and_finished(
+@pytest.mark.timeout(1200)
+def test_a_run_is_started_killed_retried_cancelled_and_finished_by_a_new_server(
     prefect_server, browser, alerts, tmp_path, model_folder
 ):
-    api, site = prefect_server.url, prefect_server.url.removesuffix("/api")
+    api, site = prefect_server.url, prefect_server.site
     (tmp_path / "held.py").write_text(HOLDING_REWARD.format(folder=str(tmp_path), after=2))
     settings = {"total_episodes": 5 * 32, "async_steps": 0, "reward_functions": ["held.py"]}
     settings |= {"reward_function_timeout": 500, "alert_block": "custom-webhook/test", "run_name": "watched"}
@@ -62,7 +62,7 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished(
     )
     deployment = httpx.get(f"{api}/deployments/name/grpo-train/train").json()["id"]
     chosen = {"parameters": {"recipe": recipe, "overrides": {}}}
-    wait_until(lambda: httpx.patch(f"{api}/deployments/{deployment}", json=chosen, timeout=60).is_success, 60)
+    httpx.patch(f"{api}/deployments/{deployment}", json=chosen, timeout=60).raise_for_status()
     folder, waiting = RunFolder(str(tmp_path / "watched")), tmp_path / "waiting"
     page = browser.new_page(viewport={"width": 1400, "height": 1000})
     page.set_default_timeout(120_000)
@@ -79,6 +79,8 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished(
         page.get_by_role("dialog").get_by_role("button", name=re.compile(f"{button}|Confirm")).last.click()
 
     page.goto(f"{site}/deployments/deployment/{deployment}")
+    page.locator("input[type=password]").fill(prefect_server.password)
+    page.get_by_role("button", name="Login").click()
     page.get_by_role("button", name="Run", exact=True).click()
     page.get_by_text("Quick run").click()
     wait_until(flow_runs, 60)
@@ -114,9 +116,11 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished(
     wait_until(waiting.exists)
 
     (driver,) = prefect_server.find("prefect.engine")
-    (server,) = prefect_server.find("server start")
+    (server,) = prefect_server.find("server_app")
     server.kill()
-    wait_until(lambda: prefect_server.find("server start") not in ([], [server]) and answers(f"{api}/health"))
+    wait_until(
+        lambda: prefect_server.find("server_app") not in ([], [server]) and answers(f"{site}/api/health")
+    )
     reaches("RUNNING")
     assert prefect_server.find("prefect.engine") == [driver]
 
@@ -125,13 +129,23 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished(
     wait_until(lambda: not prefect_server.find("ray"), 30)
     assert folder.checkpoints.versions() == [3]
 
+    waiting.unlink()
+    press("Retry")
+    reaches("RUNNING")
+    page.goto("about:blank")
+    wait_until(waiting.exists)
+    assert alerts.count("watched has crashed") == 1
+    prefect_server.process.terminate()
+    assert prefect_server.finish().processes() == []
+    prefect_server.start()
+    assert [run["state_type"] for run in flow_runs()] == ["CRASHED"]
+
     (tmp_path / "go").touch()
     press("Retry")
     reaches("RUNNING")
     page.goto("about:blank")
     reaches("COMPLETED")
-    assert (flow_runs()[0]["run_count"], folder.rollouts.steps()) == (3, list(range(5)))
-    assert alerts.count("watched has crashed") == 1
+    assert (flow_runs()[0]["run_count"], folder.rollouts.steps()) == (4, list(range(5)))
     assert alerts[-1] == "watched has finished"
     page.goto(url)
     page.get_by_text("Step 0 (1/5)").first.wait_for()
@@ -142,7 +156,7 @@ def test_a_crash_that_the_server_handles_twice_is_one_alert(prefect_server, aler
     api = prefect_server.url
     flow = httpx.post(f"{api}/flows/", json={"name": "twice"}, timeout=60).json()["id"]
     run = httpx.post(f"{api}/flow_runs/", json={"flow_id": flow, "name": "twice"}, timeout=60).json()["id"]
-    with temporary_settings({PREFECT_API_URL: api}), get_client(sync_client=True) as client:
+    with prefect_server.connected(), get_client(sync_client=True) as client:
         block = client.read_block_document_by_name("test", "custom-webhook")
         _arm_crash_alarms(client, run, block.id)
     crash = {"event": "prefect.flow-run.Crashed", "occurred": datetime.now(UTC).isoformat()}
@@ -156,6 +170,24 @@ def test_a_crash_that_the_server_handles_twice_is_one_alert(prefect_server, aler
     wait_until(crash_is_heard, 60)
     crash_is_heard()
     assert crash_is_heard() == ["twice has crashed"]
+
+
+@pytest.mark.parametrize("path", ["/deployments", "/v2/deployments"])
+def test_each_ui_takes_the_password_and_may_call_no_other_host(prefect_server, browser, path):
+    page, outside = browser.new_page(), []
+    page.set_default_timeout(120_000)
+    # A request that the page's policy allowed would be noted here, and still go nowhere.
+    page.route(
+        lambda url: not url.startswith(prefect_server.site),
+        lambda r: outside.append(r.request.url) or r.abort(),
+    )
+    page.goto(prefect_server.site + path)
+    page.locator("input[type=password]").fill(prefect_server.password)
+    page.get_by_role("button", name="Login").click()
+    page.get_by_text("quickstart").first.wait_for()
+    page.evaluate("port => fetch(`http://127.0.0.1:${port}/`).catch(() => {})", free_port())
+    page.close()
+    assert outside == []
 
 
 @pytest.mark.parametrize(("error", "is_logged"), [("database is locked", False), ("disk I/O error", True)])

@@ -167,7 +167,9 @@ def test_a_dumped_config_loads_unchanged():
 def test_only_what_affects_learning_renames_a_run():
     name = load("").name
     assert load("--num_reward_workers 3 --vllm_num_engines 2 --with_tracking --beta 0").name == name
-    assert len({name, load("--beta 0.05").name, load("--seed 1").name, load("--total_episodes 256").name}) == 4
+    assert (
+        len({name, load("--beta 0.05").name, load("--seed 1").name, load("--total_episodes 256").name}) == 4
+    )
 
 
 def test_flags_with_no_effect_get_one_notice(caplog):

@@ -1,13 +1,17 @@
 """What counts as a secret, and what does not."""
 
 import json
+import os
 from urllib.parse import urlencode
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from running import wait_until
 
 from grpo_core.redaction import in_strings, redact, without_credentials, without_secrets
+from grpo_flows.output_filter import redacting_into
 
 S3 = "X-Amz-Algorithm=AWS4&X-Amz-Credential=AK%2F1&X-Amz-Date=20300101&X-Amz-Expires=60&X-Amz-Signature=abc"
 
@@ -74,3 +78,17 @@ def test_only_secret_variables_count(monkeypatch, tmp_path):
 
 def test_settings_are_cleaned_at_any_depth():
     assert in_strings({"a": [{"b": "https://me:pw@host"}, 1.0]}) == {"a": [{"b": "https://host"}, 1.0]}
+
+
+def test_output_is_redacted_to_its_last_byte_though_the_filter_is_killed(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADER_API_KEY", "0123456789")
+    log, others = tmp_path / "log", set(psutil.Process().children())
+    with log.open("ab") as file, redacting_into(file.fileno()) as output:
+        os.write(output, b"one 01234")
+        os.write(output, b"56789 \xff\n")
+        wait_until(log.read_bytes, 30)
+        (first,) = set(psutil.Process().children()) - others
+        first.kill()
+        wait_until(lambda: not first.is_running(), 30)
+        os.write(output, b"two 0123456789")
+    assert log.read_bytes() == b"one $GRADER_API_KEY \xff\ntwo $GRADER_API_KEY"

@@ -147,7 +147,7 @@ def test_a_metric_that_first_appears_late_is_a_column_of_the_whole_folder(tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(b'{"format_version": 2}', "Upgrade"), (b"[", "not the record")]
+    ("content", "message"), [(b'{"format_version": 99}', "Upgrade"), (b"[", "not the record")]
 )
 def test_a_record_that_this_release_cannot_read_is_refused(folder, content, message):
     folder.storage.write("run.json", content)

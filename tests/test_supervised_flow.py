@@ -15,7 +15,7 @@ from grpo_core.store.examples import example_samples
 from grpo_core.store.folder import RunFolder
 from grpo_flows.cli import main
 
-pytestmark = [pytest.mark.slow, pytest.mark.long]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +24,8 @@ def home(tmp_path_factory):
     rows = [{"prompt": f"say {i}", "completion": f"it is {i % 7}"} for i in range(120)]
     rows = [row | {"chosen": row["completion"], "rejected": "no idea"} for row in rows]
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    held_out = [row | {"prompt": row["prompt"].replace("say", "say 0")} for row in rows[:9]]
+    (folder / "held_out.jsonl").write_text("\n".join(map(json.dumps, held_out)))
     return folder
 
 
@@ -31,7 +33,8 @@ def home(tmp_path_factory):
 def words(home, model_folder):
     """The command of each objective, less its run's name. Each builds on the run before."""
     rows = home / "rows.jsonl"
-    training = ["--checkpoint_state_freq", 3, "--dataset_mixer_eval_list", rows, 9, "--eval_on_step_0"]
+    training = ["--checkpoint_state_freq", 3, "--eval_on_step_0"]
+    training += ["--dataset_mixer_eval_list", home / "held_out.jsonl", 9]
     own = {
         "distill": (model_folder("qwen3", spare_words=4), rows, ["--distill_top_k", 6]),
         "sft": (
@@ -76,6 +79,7 @@ def stored(folder):
     return ds.dataset(folder.storage.url_of("rollouts")).to_table()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("objective", ["distill", "sft", "dpo"])
 def test_a_kill_changes_no_bit(runs, words, home, prefect_server, objective):
     calm, killed = runs[objective], RunFolder(str(home / f"killed-{objective}"))

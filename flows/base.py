@@ -1,0 +1,62 @@
+"""What all flows share: their messages go to their page in Prefect, and no secret does."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Flow
+from prefect.context import FlowRunContext
+from prefect.logging.handlers import APILogHandler
+
+from grpo_core.config.data import amounts_as_text
+from grpo_core.redaction import in_strings, redact
+from grpo_tasks.base import redacted_errors
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+logger = logging.getLogger("grpo")
+
+
+class _Flow(Flow[P, R]):
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """What the server is told of a call. The flow itself gets them whole."""
+        if overrides := parameters.get("overrides"):
+            parameters = parameters | {"overrides": amounts_as_text(overrides)}
+        return in_strings(super().serialize_parameters(parameters), redact)
+
+
+def run_flow(name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
+    return lambda function: _Flow(_on_its_page()(function), name=name, persist_result=False)
+
+
+@contextmanager
+def _on_its_page() -> Iterator[None]:
+    """The core cannot import Prefect, so it writes to the plain `grpo` logger."""
+    handler = APILogHandler()
+    handler.addFilter(lambda record: FlowRunContext.get() is not None)  # a tracker's thread has no run
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        with redacted_errors(), _forgetting_credentials():
+            yield
+    finally:
+        logger.removeHandler(handler)
+
+
+@contextmanager
+def _forgetting_credentials() -> Iterator[None]:
+    """Parameters typed into a deployment are on the server before we see them, and Retry needs them whole."""
+    context = FlowRunContext.get()
+    assert context and context.flow_run
+    public = in_strings(context.flow_run.parameters, redact)
+    if holds_secret := public != context.flow_run.parameters:
+        logger.warning(
+            "This run's parameters hold a password or a key, which Prefect shows until the run finishes. "
+            "Put such a link in a recipe file instead."
+        )
+    yield
+    if holds_secret:
+        with suppress(Exception):  # a server that is down must not fail a finished run
+            context.client.update_flow_run(context.flow_run.id, parameters=public)

@@ -1,0 +1,55 @@
+"""Redacting what any process prints, on its way to a log or a terminal. Run as a script, this is the filter.
+
+It is a process and not a thread, so that a crashing driver's last words still reach the log.
+"""
+
+import ctypes
+import os
+import runpy
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+DRAIN_SECONDS = 5.0
+MAX_LINE_BYTES = 2**20
+_END = b"\0end of output\0\n"  # a process that lingers may hold the pipe open
+_PR_SET_PDEATHSIG = 1
+
+
+@contextmanager
+def redacting_into(target_fd: int) -> Iterator[int]:
+    """Yields the descriptor to print to."""
+    from grpo_core import redaction  # The script has only the standard library, so that it starts at once.
+    from grpo_flows.keeper import Keeper
+
+    reading, writing = os.pipe()
+
+    def start() -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-I", "-S", __file__, redaction.__file__]
+        return subprocess.Popen(command, stdin=reading, stdout=target_fd, stderr=target_fd, process_group=0)
+
+    keeper = Keeper("output filter", start, may_finish=True)
+    try:
+        yield writing
+    finally:
+        os.write(writing, _END)
+        keeper.release(DRAIN_SECONDS)
+        os.close(reading)
+        os.close(writing)
+
+
+def _filter(redact: Callable[[str], str]) -> None:
+    while line := sys.stdin.buffer.readline(MAX_LINE_BYTES):
+        with suppress(OSError):  # the log's disk may be full
+            os.write(1, os.fsencode(redact(os.fsdecode(line.removesuffix(_END)))))
+        if line.endswith(_END):
+            return
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it writes to a terminal from a group of its own
+    if sys.platform == "linux":  # The driver's death wakes this process, if it has been frozen.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)
+    _filter(runpy.run_path(sys.argv[1])["redact"])

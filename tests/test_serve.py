@@ -1,0 +1,96 @@
+"""`grpo serve` through its API: who may use it, and what it keeps."""
+
+import stat
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+from running import Command, wait_until
+
+from grpo_flows.deployments import WORKER
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def api(prefect_server):
+    with httpx.Client(base_url=prefect_server.url, timeout=120) as client:
+        yield client
+
+
+def test_only_its_owner_and_its_own_pages_may_use_it(prefect_server, api):
+    assert httpx.post(f"{prefect_server.site}/api/logs/filter", timeout=60).status_code == 401
+    for name in ("profiles.toml", "prefect.db"):
+        assert stat.S_IMODE((prefect_server.home / name).stat().st_mode) == 0o600
+    assert (
+        "access-control-allow-origin"
+        not in api.get("/health", headers={"Origin": "http://a.invalid"}).headers
+    )
+    assert "grpo" in Command("prefect", "work-pool", "ls", env=prefect_server.env).finish().stdout
+
+
+def test_a_profile_of_another_server_is_left_alone(tmp_path):
+    theirs = 'active = "work"\n[profiles.work]\nPREFECT_API_URL = "http://127.0.0.1:1/api"\n'
+    (tmp_path / "profiles.toml").write_text(theirs)
+    script = "from grpo_flows.password import stored_password as s; assert s('a') == s('b'); print(s('a')[1])"
+    (tmp_path / "ask.py").write_text(script)
+
+    said = Command("ask", cwd=tmp_path, env={"PREFECT_HOME": str(tmp_path)}).finish().stdout
+
+    stored = tomllib.loads((tmp_path / "profiles.toml").read_text())
+    assert (stored["active"], list(stored["profiles"]["work"])) == ("work", ["PREFECT_API_URL"])
+    assert "PREFECT_API_AUTH_STRING" in stored["profiles"]["grpo"] and "--profile grpo" in said
+
+
+def test_submissions_that_race_each_other_and_the_worker_are_all_taken(api):
+    deployment = api.get("/deployments/name/grpo-eval/eval").json()["id"]
+    later = {"state": {"type": "SCHEDULED", "state_details": {"scheduled_time": "2100-01-01T00:00:00Z"}}}
+    with ThreadPoolExecutor(8) as pool:
+        replies = pool.map(
+            lambda _: api.post(f"/deployments/{deployment}/create_flow_run", json=later), range(40)
+        )
+        assert {reply.status_code for reply in replies} == {201}
+
+
+def test_a_restart_after_a_kill_ends_its_own_runs_and_keeps_what_was_saved(prefect_server, api):
+    deployment = api.get("/deployments/name/grpo-sft/sft").json()
+    saved = {"parameters": {"overrides": {"system_prompt": "{{ kept }}"}}, "tags": ["mine"]}
+    api.patch(f"/deployments/{deployment['id']}", json=saved).raise_for_status()
+    api.patch("/work_pools/grpo", json={"concurrency_limit": 7}).raise_for_status()
+    runs = [
+        {
+            "flow_id": deployment["flow_id"],
+            "state": {"type": state},
+            "labels": {"prefect.worker.name": worker},
+        }
+        for state, worker in (("RUNNING", WORKER), ("CANCELLING", WORKER), ("RUNNING", "another"))
+    ]
+    ids, password = [api.post("/flow_runs/", json=run).json()["id"] for run in runs], prefect_server.password
+
+    prefect_server.process.kill()
+    wait_until(lambda: not prefect_server.processes(), 30)
+    prefect_server.start()
+
+    assert [api.get(f"/flow_runs/{one}").json()["state_type"] for one in ids] == [
+        "CRASHED",
+        "CANCELLED",
+        "RUNNING",
+    ]
+    after = api.get(f"/deployments/{deployment['id']}").json()
+    assert {name: after[name] for name in saved} == saved
+    assert (api.get("/work_pools/grpo").json()["concurrency_limit"], prefect_server.password) == (7, password)
+
+
+@pytest.mark.long
+def test_prefect_deploy_makes_the_same_deployments(prefect_server, api, tmp_path):
+    def forms():
+        return {
+            one["name"]: one["parameter_openapi_schema"] for one in api.post("/deployments/filter").json()
+        }
+
+    before, file = forms(), Path(__file__).parents[1] / "prefect.yaml"
+    words = ["--no-prompt", "deploy", "--all", "--prefect-file", file]
+    Command("prefect", *words, env=prefect_server.env, cwd=tmp_path).finish()
+    assert forms() == before
