@@ -39,35 +39,42 @@ def as_asked(text, answer, verifier):
 
 
 @pytest.fixture(scope="module")
-def scorer_for():
-    with ExitStack() as stack:
-        yield functools.cache(
-            lambda **flags: stack.enter_context(
-                open_scorer(prepare(ANSWERS, allow_unsandboxed_code=True, **flags))
-            )
-        )
+def score():
+    """A scorer stays on one event loop."""
+    with ExitStack() as stack, asyncio.Runner() as runner:
+
+        @functools.cache
+        def scorer(needs_format):
+            spec = prepare(ANSWERS, allow_unsandboxed_code=True, apply_r1_style_format_reward=needs_format)
+            return stack.enter_context(open_scorer(spec))
+
+        yield lambda row, group, needs_format: runner.run(scorer(needs_format).score(row, group))
 
 
-def check(scorer, template, verifier):
+def check(score, template, verifier, needs_format=False):
     messages = [{"role": "user", "content": "Solve it."}]
     text = Template(template).render(messages=messages, add_generation_prompt=True, eos_token="")
     row = prompt({verifier: TRUTHS.get(verifier, ANSWERS[verifier][0])})
     row = replace(row, tokens_P=completion(text).tokens_T)
     group = [completion(as_asked(text, answer, verifier)) for answer in ANSWERS[verifier]]
-    assert rewards(asyncio.run(scorer.score(row, group))) == [10, 0], verifier
+    assert rewards(score(row, group, needs_format)) == [10, 0], verifier
 
 
 @pytest.mark.parametrize("name", NAMED_TEMPLATES)
-def test_every_named_template(name, scorer_for):
+def test_every_named_template(name, score):
     for verifier in ("gsm8k", "math"):
-        check(scorer_for(), NAMED_TEMPLATES[name], verifier)
+        check(score, NAMED_TEMPLATES[name], verifier)
 
 
 @pytest.mark.parametrize(
     "name", [name for name, one in RECIPES.items() if one.data.verifier in (None, *ANSWERS)]
 )
-def test_every_recipe_that_a_rule_grades(name, scorer_for):
+def test_every_recipe_that_a_rule_grades(name, score):
     config = RECIPES[name]
-    scorer = scorer_for(apply_r1_style_format_reward=config.rewards.apply_r1_style_format_reward)
     for verifier in [config.data.verifier] if config.data.verifier else ANSWERS:
-        check(scorer, NAMED_TEMPLATES[config.data.chat_template_name or "chatml"], verifier)
+        check(
+            score,
+            NAMED_TEMPLATES[config.data.chat_template_name or "chatml"],
+            verifier,
+            config.rewards.apply_r1_style_format_reward,
+        )

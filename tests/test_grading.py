@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo_core.rewards.program import extract_program
-from grpo_core.rewards.tags import after_thinking
 from grpo_core.rewards.verifiers import catalogue
 from grpo_core.sandbox.cases import StdioTest
 
@@ -26,7 +25,7 @@ def cases(table):
 
 
 def verify(name, response, truth, is_cut_off=False):
-    return catalogue.verify(name, after_thinking(response), truth, 0, 1, is_cut_off)
+    return catalogue.verify(name, response, truth, 0, 1, is_cut_off)
 
 
 @pytest.mark.parametrize(

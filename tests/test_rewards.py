@@ -280,3 +280,10 @@ def test_an_evaluation_that_lost_samples_uses_the_rest_and_gives_bounds():
     )
     assert (metrics["eval/pass_at_1"], metrics["eval/pass_at_2"]) == (0.75, 1)
     assert (metrics["eval/pass_at_1_low"], metrics["eval/pass_at_1_high"]) == pytest.approx((2 / 6, 5 / 6))
+
+
+@pytest.mark.parametrize(("paid", "solved"), [(1.0, False), (0.4, False), (0.5, True), (1.5, True)])
+def test_an_environment_that_reports_solved_decides(paid, solved):
+    info = json.dumps({"rollout_state": {"info": {"game": {"solved": solved}}}})
+    result = compose(RewardConfig(), TextSample(""), [], [paid], info)
+    assert (result.reward >= result.full_score) == solved

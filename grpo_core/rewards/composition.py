@@ -61,8 +61,7 @@ def compose(
         counted_turns = turn_rewards if config.reward_aggregator == "sum" else turn_rewards[-1:]
         reward = parts["verifiable"] + sum(counted_turns)
         if environment_pays or not graded:
-            # What the turns on the way cost does not make an episode less solved.
-            full += 1.0 + min(sum(counted_turns[:-1]), 0.0)
+            full += _full_environment_reward(counted_turns, tool_info)
     elif config.apply_verifiable_reward:
         parts, full = {"verifiable": 0.0}, config.verification_reward
 
@@ -99,6 +98,16 @@ def total_score(checks: Sequence[Check]) -> float:
 
 def describe_errors(checks: Sequence[Check]) -> str:
     return "; ".join(f"{check.name}: {check.verdict.error}" for check in checks if check.verdict.error)
+
+
+def _full_environment_reward(counted_turns: Sequence[float], tool_info: str | None) -> float:
+    """1, less what the turns on the way cost. An environment that reports `solved` has the last word."""
+    paid, full = sum(counted_turns), 1.0 + min(sum(counted_turns[:-1]), 0.0)
+    reports = (json.loads(tool_info or "{}").get("rollout_state") or {}).get("info") or {}
+    said = [one["solved"] for one in reports.values() if isinstance(one, dict) and "solved" in one]
+    if said and all(said):
+        return min(full, paid)
+    return paid + 1.0 if said and paid > full - 1e-6 else full
 
 
 def _parts(checks: Sequence[Check], scale: float) -> dict[str, float]:

@@ -10,7 +10,7 @@ from grpo_core.sandbox.cases import StdioTest, Tests
 
 # A fence within a line of code, as in a string, closes nothing. The last block may be left open.
 _BLOCK = re.compile(
-    r"(?P<fence>`{3,}|^~{3,})[ \t]*(?:(?P<language>[\w+#-]*)[^\n`]*\n(?<!:\n)(?P<code>.*?)"
+    r"(?P<fence>`{3,8}+|^~{3,8}+)[ \t]*+(?:(?P<language>[\w+#-]*+)[^\n`]*+\n(?<!:\n)(?P<code>.*?)"
     r"(?:^[ \t]*(?P=fence)|(?P=fence)[ \t\r]*$|\Z)|(?:python3?\b)?(?P<inline>.*?)(?P=fence))",
     re.DOTALL | re.MULTILINE,
 )

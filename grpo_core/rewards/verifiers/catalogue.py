@@ -8,6 +8,7 @@ from typing import Any
 
 from grpo_core.rewards.judges.kinds import KINDS
 from grpo_core.rewards.judges.rubrics import read_rubrics
+from grpo_core.rewards.tags import after_thinking
 from grpo_core.rewards.verifiers import gsm8k, ifeval, length, maths, prose, symbolic, text
 from grpo_core.rewards.verifiers.stated import Reply
 from grpo_core.rewards.verifiers.truths import accepted_forms
@@ -49,15 +50,15 @@ VERIFIERS = {
 
 
 def verify(
-    name: str, answer: str, ground_truth: str, num_tokens: int, length_scale: int, is_cut_off: bool = False
+    name: str, response: str, ground_truth: str, num_tokens: int, length_scale: int, is_cut_off: bool = False
 ) -> float:
-    """One verifier's score of a `TextSample.answer`, before scaling. `Scorer` adds the time limit."""
+    """One verifier's score, before scaling. `Scorer` adds the time limit."""
     verifier = VERIFIERS[name]
     assert verifier.score, f"{name} does not run in a worker"
     truth = verifier.read_truth(ground_truth)
     if verifier.counts_tokens:
         return verifier.score(num_tokens, truth, length_scale)
-    return verifier.score(Reply(answer, is_cut_off), truth)
+    return verifier.score(Reply(after_thinking(response), is_cut_off), truth)
 
 
 def why_unknown(name: str) -> str:

@@ -13,7 +13,9 @@ from grpo_core.rewards.verifiers.stated import unwrapped
 from grpo_core.rewards.verifiers.units import split_unit
 
 _MAX_CHARS, _MAX_ITEMS = 2000, 64
-_TEXT = re.compile(r"\\(?:text(?:rm|normal|bf|it|sf|tt)?|mbox|math(?:rm|bf|it)|boldsymbol) ?\{([^{}]*)\}")
+_TEXT = re.compile(
+    r"\\(?:text(?:rm|normal|bf|it|sf|tt)?|mbox|math(?:rm|bf|it)|boldsymbol|underline) ?\{([^{}]*)\}"
+)
 _LAYOUT = re.compile(
     r"\\(?:left|right|[bB]igg?[lr]?|displaystyle)(?![A-Za-z])\.?|(?<!\\)\\[()\[\]]|(?<!\\)\$"
 )
@@ -50,6 +52,7 @@ def _tidy(text: str) -> str:
     text = re.sub(r"√ ?(?:\(([^()]*)\)|(\d+|\w))", r"\\sqrt{\1\2}", text)
     text = re.sub(r"\\[dtc]frac", r"\\frac", _LAYOUT.sub("", text))
     text = re.sub(rf"{CURRENCY} ?|\^\{{?\\text\{{(?:st|nd|rd|th)\}}\}}?", "", text)
+    text = re.sub(r"^\\\{ ?[a-z] ?(?:\\in ?\\mathbb\{R\} ?)?(?:\\mid|[|:])(.*)\\\}$", r"\1", text)
     text = re.sub(r"\\varnothing|\\\{ ?\\\}", r"\\emptyset", text).replace(r"\text{infinity}", r"\infty")
     # A text command around a whole answer, or around a part of a number, is only its font.
     text = _TEXT.sub(
@@ -82,7 +85,7 @@ def _same(answer: str, truth: str) -> bool:
     numbers = _number(value), _number(wanted)
     if numbers[0] and numbers[1]:
         return numbers[0].matches(numbers[1]) and unit.allows(wanted_unit)
-    for compare in (_same_words, _same_collection, _same_assignment):
+    for compare in (_same_words, _same_measures, _same_collection, _same_assignment):
         if (verdict := compare(answer, truth)) is not None:
             return verdict
     if (value, wanted) != (answer, truth):
@@ -92,6 +95,10 @@ def _same(answer: str, truth: str) -> bool:
         return unit.allows(wanted_unit) and _same(value, wanted)
     if ":" in answer or ":" in truth:
         return _same_ratio(answer, truth)
+    if all(
+        re.search(r"[<>]|\\[lg](?:eq?|t)(?![a-z]{2})", text) for text in (answer, truth)
+    ) and symbolic.is_same_region(_region(answer), _region(truth)):
+        return True
     return symbolic.is_same(answer, truth, *numbers)
 
 
@@ -120,6 +127,15 @@ def _same_words(answer: str, truth: str) -> bool | None:
     if is_product:
         return sorted(answer) == sorted(truth)
     return len(texts[1]) > 1 and texts[0].replace(" ", "").casefold() == texts[1].replace(" ", "").casefold()
+
+
+def _same_measures(answer: str, truth: str) -> bool | None:
+    """`5 feet 2 inches`, which the parser would multiply out."""
+    parts = [re.split(r"(?<=[a-z.]) ?(?=\d)", _words(text)) for text in (answer, truth)]
+    for one in parts:
+        if len(one) > 1 and all(_number(value) and unit.words for value, unit in map(split_unit, one)):
+            return _in_order(*parts)
+    return None
 
 
 def _same_collection(answer: str, truth: str) -> bool | None:

@@ -12,10 +12,10 @@ _IS_A_SUFFIX = re.compile(r"(?:[A-Za-z}]\^\{?|_\{?|(?<![\\A-Za-z])(?!Rs|USD)[A-Z
 _OPERAND_BEFORE = re.compile(
     r"(?:\d\$? ?(?:[-+*/^÷x]|\\times|\\cdot|\\div) ?[{($]?|\d[:,.]|\\sqrt ?[{(]?|√|\\frac\{|\}\{|\\pm ?|± ?)$"
 )
-_OPERAND_AFTER = re.compile(r" ?(?:\^\{?-?\d|\\pi|π|\\sqrt|√)")
+_OPERAND_AFTER = re.compile(r"k\b| ?(?:\^\{?-?\d|\\pi|π|\\sqrt|√)")
 _GUESS_BEFORE = re.compile(
     r"(?:\d\S*(?: [a-z]+)?,? \(?or(?: maybe| perhaps| possibly)?|between \S+ and"
-    r"|\b(?:is|are|be|'s) not|n't) [\\($]*$",
+    r"|\b(?:is|are|be|'s) not|, not|n't) [\\($]*$",
     re.IGNORECASE,
 )
 _OPEN_ENDED = re.compile(
@@ -90,6 +90,8 @@ def _last_number(text: str) -> Number | None:
 def _alone(text: str, number: re.Match[str]) -> Number | None:
     """None if it is only a part of an expression, a time or a choice of guesses."""
     before = _before(text, number).replace("**", "")
+    if len(number[0]) > 2:  # Too long for the minutes of a time.
+        before = before.removesuffix(":") + " " * before.endswith(":")
     if (
         _OPERAND_BEFORE.search(before)
         or _GUESS_BEFORE.search(before)

@@ -60,7 +60,7 @@ def _concluding_value(text: str) -> str | None:
     conclusions = list(_CONCLUSION.finditer(sentence))
     if not conclusions or not _WORD.search(lead := text[: len(text) - len(sentence) + conclusions[-1].end()]):
         return None
-    is_guess = re.search(r"\d.*\b(?:or|and)\b(?: \S+){0,2} ?=? ?$|\\text", lead[-60:])
+    is_guess = re.search(r"\d.*\b(?:or|and)\b(?: \S+){0,3} ?=? ?$|\\text", lead[-60:])
     return None if is_guess else sentence[conclusions[-1].end() :].replace("**", "")
 
 

@@ -12,7 +12,7 @@ _DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+(?!/))(?!\d)|\d+)(?:\.\
 # Longer runs of digits are left unread: Python refuses to convert them.
 _NUMBER = re.compile(
     rf"""(?<![\d.])(?![\d,. ]{{2000}})
-    (?P<sign>(?<![\w)}}])(?:[-+]|negative\ )|) {CURRENCY}? (?P<inner_sign>(?<=[$€£¥₹])-)?
+    (?P<sign>(?<![\w)}}])(?:[-+]|negative\ |(?<=is\ )minus\ )|) {CURRENCY}? (?P<inner_sign>(?<=[$€£¥₹])-)?
     (?: (?P<whole>\d+)?\ ?\\frac\{{(?P<top>-?\d+)\}}\{{(?P<bottom>\d+)\}}
       | (?:(?P<whole_>\d+)\ (?:and\ )?)? (?P<top_>\d+)\ ?/\ ?(?P<bottom_>\d+)(?![.,]?\d)
       | (?P<decimal>{_DECIMAL.replace(" ", "[ ]")})

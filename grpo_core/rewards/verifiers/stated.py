@@ -18,11 +18,11 @@ _LABEL = re.compile(
       (?: \b(?:is|should\ be|must\ be|would\ be)\b[*_\ ]*:? | [:=\uff1a] | \}\ ?: | $ )""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
-_STARTS_A_VALUE = re.compile(r"[-+\u2212\d$\\(\[{€£¥₹½-¾]|\.\d|[A-Za-z]\W*$|[A-Za-z] ?[=<>^+]")
+_STARTS_A_VALUE = re.compile(r"(?!\([a-z]{2})[-+\u2212\d$\\(\[{€£¥₹½-¾]|\.\d|[A-Za-z]\W*$|[A-Za-z] ?[=<>^+]")
 _HEDGES = "or|maybe|perhaps|possibly|either|alternatively"
 _JOINER = re.compile(
     rf"(?:[\s$,;.*&()/]|\\[\[\](),;\\ ]|\\(?:q?quad|text)\b|[{{}}]|\b\w(?:_\w)? ?="
-    rf"|\b(?:{_HEDGES}|and|also|else|it|is|could|might|be)\b)*+",
+    rf"|\b(?:{_HEDGES}|and|also|else|even|it|is|could|might|be)\b)*+",
     re.IGNORECASE,
 )
 _SECOND_GUESS = re.compile(
@@ -32,10 +32,12 @@ _SECOND_GUESS = re.compile(
 )
 _EXPLANATION = re.compile(
     rf"(?<![ap]\.m)(?<!\bsq)\.\s+(?!(?i:{_HEDGES})\b)|,? (?:because|since|which|as|so)\b"
+    r"|(?<=\d) \(\d+ (?:times|plus|minus|x) "
     rf"|(?:, | \()(?!(?:{_HEDGES}|and|but|sqrt|pi|inf\w*)\b)[a-z]{{2,}} "
 )
 _RETRACTION = re.compile(
-    r"\b(?:no, wait|wait, no|(?:that|this)(?:'s| is| was) (?:wrong|incorrect|not right|not correct)"
+    r"^[\s$]*(?:is|was) (?:wrong|incorrect)"
+    r"|\b(?:no, wait|wait, no|(?:that|this)(?:'s| is| was) (?:wrong|incorrect|not right|not correct)"
     r"|I made (?:a mistake|an error)|scratch that)\b",
     re.IGNORECASE,
 )
@@ -80,6 +82,8 @@ def stated_answer(reply: Reply) -> Stated:
     after = text[marked.end :]
     if reply.is_cut_off and _DOUBT.search(after):
         return Stated("")
+    if marked is box and re.search(r"\bnot [\s$\\(]*$", text[max(marked.start - 20, 0) : marked.start]):
+        return Stated("" if reply.is_cut_off else after)
     if retraction := _RETRACTION.search(after):
         return Stated("" if reply.is_cut_off else after[retraction.end() :])
     return Stated(marked.text, is_marked=True)
@@ -100,14 +104,15 @@ def last_maths(text: str) -> str | None:
 
 def unwrapped(text: str) -> str:
     """Without the dollars, bold, quotes and full stop around it."""
-    while True:
+    for _ in range(8):
         bare = text.strip().removesuffix(".").strip("`")
         if (maths := _MATHS.fullmatch(bare)) and not _MATHS.search(inside := maths[maths.lastindex or 0]):
             bare = inside if r"\)" not in inside else bare
         bare = re.sub(r'^(?:\*\*|__)|(?:\*\*|__)$|^[*"](.*)[*"]$', r"\1", bare)
         if bare == text:
-            return text
+            break
         text = bare
+    return text
 
 
 def closing_brace(text: str, start: int) -> int | None:

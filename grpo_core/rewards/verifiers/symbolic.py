@@ -29,7 +29,7 @@ def is_same(
     # The parser drops a number's base and what dots stand for, and reads prose as a product of letters.
     bases = [_BASE.findall(text) for text in (answer, truth)]
     if any(bases):
-        return (bases[0] == bases[1] or not all(bases)) and _BASE.sub("", answer) == _BASE.sub("", truth)
+        return bases[0] in (bases[1], []) and _BASE.sub("", answer) == _BASE.sub("", truth)
     if any(bool(re.search(mark, answer)) != bool(re.search(mark, truth)) for mark in (r"dots", "'", _WORD)):
         return False
     given, wanted = _parse(_exact(answer, number)), _parse(_exact(truth, wanted_number))

@@ -11,12 +11,14 @@ from grpo_core.rewards.verifiers.truths import accepted_forms
 _LABEL = re.compile(r"the (?:final |correct )?answer is\b[*: ]*", re.IGNORECASE)
 _WRAPPER = re.compile(r"\\(?:boxed|text(?:bf|rm|it)?|math(?:bf|rm))\s*\{|\\[()\[\]]")
 _TOKEN = re.compile(
-    r"""(?P<number>(?:(?<![\w)])-[$€£]?)?(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)*)
+    r"""(?P<number>(?:(?<![\w)])-[$€£]?|^\+)?(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)*)
     | (?P<word>(?:[^\W\d_]|[\u0300-\u036f\u0900-\u0963\u0980-\u0eff])+
         (?:['.-][^\W\d_]+)*(?:\+\+|[+\#](?!\w))?)
     | [<>=+^≤≥≠] | (?<=\d)[/*](?=\d) | (?<=\d\ )[-/*](?=\ \d)""",
     re.VERBOSE,
 )
+_OPTION = re.compile(r"(?i:option|choice) \(?(?P<named>[A-J])\)?\.?|\(?(?P<letter>[A-J])[).:] (?P<text>.+)")
+_ANOTHER_OPTION = re.compile(r"\b(?:[A-J]|or|maybe)\b")
 # Before a lone letter, a comma or `or`, an `A` is one of the options.
 _ARTICLE = re.compile(r"(?<![\w'-])(?:(?:an|the) +(?=\W?\w)|a +(?!(?:or|and)\b)(?=\w\w))")
 
@@ -76,13 +78,20 @@ def _normal_words(text: str) -> list[str]:
 def _spelling(token: re.Match[str]) -> str:
     if token["word"]:
         return re.sub(r"['.-]", "", token[0])
-    number = re.sub(r"[,$€£]", "", token[0])
+    number = re.sub(r"[,+$€£]", "", token[0])
     return (
         re.sub(r"^(-?)\.", r"\g<1>0.", number).rstrip("0").rstrip(".") if number.count(".") == 1 else number
     )
 
 
 def _same(answer: str, truths: list[str]) -> float:
+    """An option may come with its text, as in `(B) Paris`, if no other is named."""
+    if (option := _OPTION.fullmatch(answer.strip("* \n"))) and not _ANOTHER_OPTION.search(
+        option["text"] or ""
+    ):
+        letter = (option["named"] or option["letter"]).casefold()
+        if [letter] in map(_normal_words, truths):
+            return 1.0
     return float(bool(words := _normal_words(answer)) and words in map(_normal_words, truths))
 
 
