@@ -14,6 +14,7 @@ from grpo_core.rewards.pool import WorkerPool
 from grpo_core.rewards.sample import Check, TextSample, Verdict
 
 RETRY_PAUSES_SECONDS = (0.1, 1.0)
+_BATCH_SIZE = 16
 _PATIENCE = 6
 """A verifier's limit by the clock, as a multiple of its CPU time."""
 
@@ -29,25 +30,39 @@ class WorkerRewards:
         self._config, self._pauses = config, RETRY_PAUSES_SECONDS if retries else ()
         size = config.num_reward_workers or min(max((os.cpu_count() or 1) // 2, 2), 8)
         self._pool = WorkerPool(size, functools.partial(worker.warm_up, verifiers, functions))
+        self._batch: tuple[list[tuple], asyncio.Task[list[Verdict]]] | None = None
+        """The arguments of `verify` that are not yet sent, and the task that will send them."""
 
     def close(self) -> None:
         self._pool.close()
 
     async def verdict(self, name: str, sample: TextSample, truth: str) -> Verdict:
+        """Answers that arrive together share a trip to a worker, which takes far longer than checking one."""
+        scale, is_cut_off = self._config.max_length_verifier_max_length, sample.finish_reason != "stop"
+        if self._batch is None or len(self._batch[0]) == _BATCH_SIZE:
+            jobs: list[tuple] = []
+            self._batch = jobs, asyncio.create_task(self._verify(jobs))
+        jobs, verdicts = self._batch
+        index = len(jobs)
+        jobs.append((name, sample.answer, truth, sample.num_response_tokens, scale, is_cut_off))
+        return (await asyncio.shield(verdicts))[index]
+
+    async def _verify(self, jobs: list[tuple]) -> list[Verdict]:
         """An answer that uses up its CPU time scores 0. A worker that gets no CPU is an outage."""
-        seconds, scale = self._config.verifier_timeout, self._config.max_length_verifier_max_length
-        arguments = (
-            name,
-            sample.answer,
-            truth,
-            sample.num_response_tokens,
-            scale,
-            sample.finish_reason != "stop",
-        )
+        self._batch = None
+        seconds = self._config.verifier_timeout
         patience = _PATIENCE * max(seconds, 1.0)
         frozen = Verdict(error=f"its worker was frozen, or starved of CPU, for {patience:g} s")
-        attempt = functools.partial(self._run, [frozen], patience, worker.run_verifier, seconds, *arguments)
-        return (await self._with_retries(attempt))[0]
+
+        def attempt(batch: list[tuple]) -> Awaitable[list[Verdict]]:
+            return self._run([frozen] * len(batch), patience, worker.run_verifiers, seconds, batch)
+
+        async def settle(job: tuple, verdict: Verdict) -> Verdict:
+            # If a batch fails, any one of its answers may be the cause.
+            is_unsettled = len(jobs) > 1 and (verdict.timed_out or verdict.error)
+            return (await self._with_retries(lambda: attempt([job]), None if is_unsettled else [verdict]))[0]
+
+        return await asyncio.gather(*map(settle, jobs, await attempt(jobs)))
 
     async def apply(self, function: RewardFunction, samples: list[TextSample]) -> list[Check]:
         seconds = self._config.reward_function_timeout
@@ -76,8 +91,8 @@ class WorkerRewards:
         except TimeoutError:
             return late
         except (OSError, RuntimeError) as error:
-            if job is worker.run_verifier and getattr(error, "exitcode", None) == -signal.SIGPROF:
-                return [Verdict(timed_out=True)]
+            if job is worker.run_verifiers and getattr(error, "exitcode", None) == -signal.SIGPROF:
+                return [Verdict(timed_out=True)] * len(late)
             return [Verdict(error=f"its process died: {error}")] * len(late)
 
     async def _with_retries(

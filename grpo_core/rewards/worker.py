@@ -34,17 +34,22 @@ def warm_up(verifiers: Collection[str], functions: Sequence[RewardFunction]) -> 
             _load(function)
 
 
-def run_verifier(seconds: float, *arguments: Any) -> list[Verdict]:
-    """`arguments` are those of `verify`. After `seconds` of CPU time, SIGPROF ends the process."""
+def run_verifiers(seconds: float, jobs: list[tuple]) -> list[Verdict]:
+    """Each job is the arguments of `verify`. After `seconds` of CPU time, SIGPROF ends the process."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
-        return [Verdict(verify(*arguments))]
-    except RecursionError:  # An answer nested too deeply to check.
-        return [Verdict(0.0)]
-    except Exception as error:
-        return [Verdict(error=describe(error))]
+        return list(map(_verified, jobs))
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _verified(job: tuple) -> Verdict:
+    try:
+        return Verdict(verify(*job))
+    except RecursionError:  # An answer nested too deeply to check.
+        return Verdict(0.0)
+    except Exception as error:
+        return Verdict(error=describe(error))
 
 
 def overrun(seconds: float) -> Verdict:
