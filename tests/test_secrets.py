@@ -83,13 +83,14 @@ def leaky(tmp_path_factory, model_folder):
             for n in range(8)
         ]
         (folder / "games.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        (folder / "held.jsonl").write_text((folder / "games.jsonl").read_text().replace("say", "now"))
         (folder / "reward.py").write_text(ASKING.format(site=site) + REWARD)
         (folder / "game.py").write_text(ASKING.format(site=site) + GAME)
         (folder / "system.txt").write_text("be brief")
         (folder / "chat.jinja").write_text(tiny.TEMPLATE)
         settings = {
             "dataset_mixer_list": [f"{site}/games.jsonl?X-Amz-Expires=60&X-Amz-Signature={CANARY}2", 1.0],
-            "dataset_mixer_eval_list": [f"{signed_in}/games.jsonl", 1.0],
+            "dataset_mixer_eval_list": [f"{signed_in}/held.jsonl", 1.0],
             "system_prompt_override_file": f"{site}/system.txt?sv=1&sig={CANARY}3",
             "chat_template_name": f"{signed_in}/chat.jinja",
             "reward_functions": [f"{signed_in}/reward.py"],
@@ -200,6 +201,6 @@ def test_a_link_typed_into_a_form_is_used_whole_and_forgotten_at_the_end(prefect
 
     parameters = {"url": "https://site.invalid/a?token=typed"}
     with prefect_server.connected(), get_client(sync_client=True) as client:
-        flow_run = client.create_flow_run(typed, parameters)
+        flow_run = client.create_flow_run(typed, parameters=parameters)
         assert run_flow_sync(typed, flow_run, parameters) == parameters["url"]
         assert client.read_flow_run(flow_run.id).parameters == {"url": "https://site.invalid/a"}
