@@ -14,6 +14,7 @@ from grpo_core import InputError
 from grpo_core.config.loading import load_config
 from grpo_core.models.served_template import with_training_defaults
 from grpo_core.run.evaluation import for_evaluation
+from grpo_core.run.inputs import check_inputs
 from grpo_core.store.exports import set_model_aside
 from grpo_core.store.folder import RunFolder
 from grpo_flows.cli import main
@@ -47,6 +48,18 @@ def test_the_defaults_are_saved_and_a_caller_can_replace_them(tmp_path):
     assert render(served, USER) == "system=ours;user=hi;1"
     assert render(served, [{"role": "system", "content": "own"}, *USER], mood=2) == "system=own;user=hi;2"
     assert tokenizer.chat_template == TEMPLATE
+
+
+def test_a_run_stores_the_template_with_its_system_prompt(model_folder, tmp_path):
+    (tmp_path / "system.txt").write_text("be brief")
+    settings = {
+        "model_name_or_path": model_folder("llama"),
+        "system_prompt_override_file": f"{tmp_path}/system.txt",
+    }
+    inputs = check_inputs(load_config(overrides=settings | {"dataset_mixer_list": ["builtin:addition", "4"]}))
+    for name, content in inputs.tokenizer_files.items():
+        (tmp_path / name).write_bytes(content)
+    assert render(AutoTokenizer.from_pretrained(tmp_path), USER) == "<s>be brief\nhi\n:"
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ def trained(tmp_path_factory, model_folder):
     """Two ranks and two engines, running ahead, with a reference policy."""
     folder = tmp_path_factory.mktemp("flow")
     settings = {"total_episodes": STEPS * 32, "async_steps": ASYNC_STEPS, "active_sampling": True}
-    settings |= {"num_learners_per_node": [2], "vllm_num_engines": 2, "weight_transport": "cpu"}
+    settings |= {"num_learners_per_node": [2], "vllm_num_engines": 2, "weight_transport": "cpu", "beta": 0.05}
     settings |= {
         "dataset_mixer_eval_list": ["prompts.jsonl", 6],
         "eval_on_step_0": True,
