@@ -133,6 +133,7 @@ def test_the_final_model_is_served_by_vllm_in_grpo_eval(trained, vllm_environmen
     run = trained[0]
     flags = ["--dataset_mixer_eval_list", run.parent / "prompts.jsonl", "1.0", "--verifier", "gsm8k"]
     flags += ["--engine", "vllm", "--vllm_enforce_eager", "--response_length", 4, "--eval_pass_at_k", 2]
+    flags += ["--stop_strings", "7"]  # a response that is cut off does not score
 
     command = grpo("eval", run / "model", *flags, "--output_dir", tmp_path, env=vllm_environment).finish()
 

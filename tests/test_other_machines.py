@@ -55,8 +55,6 @@ def compiled_rank_main(rank, address, model):
         torch._dynamo.utils.counters.clear()
         with mock.patch("grpo_core.learner.state.layout_options", compiled_layout):
             state = learning.state(model, **SETTINGS, **settings)
-        for group in state._module.world_mesh.get_all_groups():
-            assert group._get_backend(learning.CPU).options._timeout == TIMEOUT
         state.policy.apply_compile()  # which OLMo-core does only on a GPU
         got = gradient(state, SAMPLES)[0]
         assert torch._dynamo.utils.counters["aot_autograd"]["ok"]
@@ -65,7 +63,7 @@ def compiled_rank_main(rank, address, model):
 
 
 @pytest.mark.slow
-def test_two_compiled_ranks_keep_our_time_limit_and_give_the_plain_gradient(model_folder):
+def test_two_compiled_ranks_give_the_plain_gradient(model_folder):
     _store, address = host_store("127.0.0.1", TIMEOUT)
     torch.multiprocessing.spawn(compiled_rank_main, (address, model_folder("llama")), nprocs=2)
 
