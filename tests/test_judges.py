@@ -146,6 +146,9 @@ def test_a_judge_that_hangs_is_an_error(judge):
     judge.script(HANG)
     (one,) = judged("a", llm_judge_timeout=0.1)
     assert one.reward is None and "--llm_judge_timeout" in one.error
+    assert cost_of([one]) > 3 * RewardConfig().llm_judge_max_tokens * 8 / 1e6, (
+        "each may yet be billed in full"
+    )
 
 
 def test_a_rate_limit_is_waited_out_for_as_long_as_the_server_asks(judge):

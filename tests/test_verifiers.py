@@ -90,6 +90,7 @@ def test_ifeval_takes_arguments_as_files_hold_them(response, truth):
         ("ifeval_old", "[1]", "expected"),
         ("up_to_max_length", "nan", "number of tokens"),
         ("re_search", "[]", "empty"),
+        *[("gsm8k", truth, "may be a negative") for truth in ("(4)", "1,200.50-")],
         ("ifeval", "[]", "no constraint"),
         *[
             ("gsm8k", truth, "one number")

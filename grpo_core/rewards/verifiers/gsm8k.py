@@ -34,6 +34,8 @@ def read_numbers(ground_truth: str) -> list[Number]:
     numbers = []
     for form in accepted_forms(ground_truth):
         text = _plain(final_answer(form))
+        if re.fullmatch(r"\(\W?[\d.,]+\)|\W?[\d.,]+-", text):
+            raise ValueError(f"its ground truth {text:.40} may be a negative number: put a minus sign first")
         found = _values(text)
         if len(found) == 1 and len(text.split()) <= 6 and (number := _alone(text, found[0])):
             numbers.append(number)
