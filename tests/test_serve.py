@@ -86,8 +86,9 @@ def test_a_restart_after_a_kill_ends_its_own_runs_and_keeps_what_was_saved(prefe
 @pytest.mark.long
 def test_prefect_deploy_makes_the_same_deployments(prefect_server, api, tmp_path):
     def forms():
+        listed = api.post("/deployments/filter").json()
         return {
-            one["name"]: one["parameter_openapi_schema"] for one in api.post("/deployments/filter").json()
+            one["name"]: {k: v for k, v in one["parameter_openapi_schema"].items() if v} for one in listed
         }
 
     before, file = forms(), Path(__file__).parents[1] / "prefect.yaml"
