@@ -1,5 +1,6 @@
 """The OLMo-core policy against transformers, and the parts of its fast path."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -117,20 +118,22 @@ def test_the_tiled_mask_skips_exactly_the_tiles_that_torch_would(groups, window)
     row = pack(tiny.samples(*groups), 768, share_prompts=True)[0]
     visibility = Visibility.of(collate(row, 768), window)
 
-    ours = visibility.tiled()
+    ours = visibility.tiled().block_mask(768)
     torchs = create_block_mask(ours.mask_mod, None, None, 768, 768, device="cpu")
 
-    for field in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices", "q_indices"):
+    for kind, part in itertools.product(("kv", "full_kv", "q", "full_q"), ("num_blocks", "indices")):
+        field = f"{kind}_{part}"
         assert torch.equal(getattr(ours, field), getattr(torchs, field)), field
 
 
-def test_the_chunked_head_equals_a_plain_softmax(monkeypatch):
+@pytest.mark.parametrize("keep", [False, True])
+def test_the_chunked_head_equals_a_plain_softmax(monkeypatch, keep):
     monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", 1)
     torch.manual_seed(0)
     hidden, weight = torch.randn(300, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
     targets, upstream = torch.randint(50, (300,)), torch.randn(300)
 
-    logprobs, entropy = head.token_logprobs(hidden, weight, targets, 0.6, with_entropy=True)
+    logprobs, entropy = head.token_logprobs(hidden, weight, targets, 0.6, with_entropy=True, keep=keep)
 
     plain = torch.distributions.Categorical(logits=hidden @ weight.T / 0.6)
     torch.testing.assert_close(

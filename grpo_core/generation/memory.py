@@ -9,6 +9,8 @@ from grpo_core.models.shape import ModelShape
 
 GIB = 2**30
 MAX_SAMPLES = 512  # decoded at once by one engine
+LONGEST_ROW = 16_384  # tokens; longer ones gain under 2%
+HEADROOM = GIB  # kept free on a shared GPU, if it can be spared, in case the estimates fall short
 CONTEXT_BYTES = GIB  # what a process costs before it allocates anything
 
 
@@ -21,17 +23,51 @@ class EngineMemory:
     max_samples: int = MAX_SAMPLES
 
 
-def learner_bytes(shape: ModelShape, config: RunConfig) -> int:
-    """An estimate of one learner's peak on a GPU."""
+@dataclass(frozen=True)
+class Rows:
+    """The size of a learner's forward pass."""
+
+    tokens: int
+    keeps_logits: bool = False
+    """For the backward pass, which otherwise computes them again."""
+
+
+def plan_rows(shape: ModelShape, config: RunConfig, gpu_bytes: int | None, shared: bool) -> Rows:
+    """Unless `pack_length` is set, as long as the memory allows. `gpu_bytes` is None on a CPU.
+
+    Each row's gradient is added to the last's, which takes as long as training on about 400 tokens.
+    """
+    least, learners = Rows(config.micro_batch_tokens(on_gpu=gpu_bytes is not None)), config.learners
+    # In these cases a row is padded to its full length, or its memory is harder to foresee.
+    is_plain = learners.compile_model and learners.ranks_per_row == 1 and not shape.is_recurrent
+    is_plain = is_plain and learners.attention_backend != "sdpa" and _value_bytes(config, on_gpu=True) == 2
+    if gpu_bytes is None or learners.pack_length or not is_plain:
+        return least
+    needed = learner_bytes(shape, config, least)
+    if not shared:
+        room = 0.85 * gpu_bytes
+    elif asked := config.engines.vllm_gpu_memory_utilization:
+        room = (0.95 - asked) * gpu_bytes
+    else:  # a larger cache gains more than a longer row, until it holds a full batch
+        spare = gpu_bytes - needed - least_engine_bytes(shape, config)
+        room = needed + max(spare - _usual_cache_bytes(shape, config), spare / 8)
+    longer = (Rows(tokens, keeps_logits=True) for tokens in range(LONGEST_ROW, least.tokens - 1, -512))
+    return next((rows for rows in longer if learner_bytes(shape, config, rows) <= room), least)
+
+
+def learner_bytes(shape: ModelShape, config: RunConfig, rows: Rows | None = None) -> int:
+    """An estimate of one learner's peak on a GPU, by default with the shortest rows that it would take."""
     learners, value = config.learners, _value_bytes(config, on_gpu=True)
-    tokens = config.micro_batch_tokens(on_gpu=True)
+    tokens = rows.tokens if rows else config.micro_batch_tokens(on_gpu=True)
+    chunk = min(tokens * shape.vocabulary, 2**28)
     # FSDP's buffers for its largest unit: two in float32, or for a frozen one two as it is kept.
     gathered = 2 * value if config.optimizer.use_peft else 8
     parts = (
         _model_bytes(shape, config) / learners.shard_degree,
         shape.activations_per_token * tokens * value * _share_kept(shape, learners) / learners.ranks_per_row,
         gathered * shape.embedding_parameters / learners.tensor_parallel_size,
-        2 * min(tokens * shape.vocabulary, 2**28) * value,  # a chunk of logits, and its gradient
+        (tokens * shape.vocabulary if rows and rows.keeps_logits else chunk) * value,
+        chunk * value,  # the gradient of a chunk of logits
         min(shape.parameters * value, GIB),  # the bucket that carries weights
     )
     return int(1.03 * sum(parts)) + CONTEXT_BYTES  # the allocator wastes a little
@@ -65,8 +101,9 @@ def engine_memory(shape: ModelShape, config: RunConfig, gpu_bytes: int | None, s
             )
         return EngineMemory(share, None, samples_in(share * gpu_bytes - fixed))
 
-    learner = learner_bytes(shape, config)
-    cache = int(asked * gpu_bytes) - fixed if asked else min(gpu_bytes - learner - fixed, most)
+    learner = learner_bytes(shape, config, plan_rows(shape, config, gpu_bytes, shared))
+    left = gpu_bytes - learner - fixed
+    cache = int(asked * gpu_bytes) - fixed if asked else min(max(left - HEADROOM, min(left, least)), most)
     if cache >= least:
         return EngineMemory((fixed + cache) / gpu_bytes, cache, samples_in(cache))
     if asked:
@@ -94,6 +131,13 @@ def _engine_parts(shape: ModelShape, config: RunConfig, value: int) -> tuple[int
     context = CONTEXT_BYTES * 3 // 2  # CUDA graphs and activations too
     cache = 2 * ((config.max_request_length + 256) * shape.cache_per_token * value + shape.state_per_sample)
     return shape.parameters * value // width + sampling + context, cache // width
+
+
+def _usual_cache_bytes(shape: ModelShape, config: RunConfig) -> float:
+    """Of a full batch, if a running response has a third of its limit on average."""
+    tokens = config.prompt_length / config.sampling.num_samples_per_prompt_rollout
+    tokens += max(config.response_length / 3, min(config.response_length, 256))
+    return min(config.samples_in_flight, MAX_SAMPLES) * tokens * shape.cache_per_token * 2
 
 
 def _model_bytes(shape: ModelShape, config: RunConfig) -> int:

@@ -11,17 +11,25 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._dynamo import maybe_mark_dynamic
 from torch.distributed import DeviceMesh
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from grpo_core.errors import InputError
 from grpo_core.learner.packing import PackedRow
 from grpo_core.learner.sequence import split_heads, split_tokens
+from grpo_core.models.shape import key_head_copies
 
 TILE = 128  # tokens; FlexAttention skips whole tiles of the score matrix
 
 # Uncompiled, FlexAttention builds the whole score matrix.
-_flex_attention = torch.compile(flex_attention, dynamic=False)
+_flex_attention = torch.compile(flex_attention)
+# Bytes of shared memory for a block on an A100. An L4, 4090, L40S or 5090 has 101,376.
+ROOMY_SHARED_MEMORY = 166_912
+SMALL_TILES = {f"BLOCK_{side}": 32 for side in ("M", "N", "M1", "N1", "M2", "N2")} | {
+    "num_stages": 1,
+    "num_warps": 4,
+}
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,7 @@ class Visibility:
         index_S = torch.arange(len(self.own_start_S), device=self.own_start_S.device)
         return self.sees(index_S[:, None], index_S[None, :])
 
-    def tiled(self) -> BlockMask:
+    def tiled(self) -> "Tiles":
         """Counts each tile's visible pairs from the spans, so nothing of size S x S is built."""
         length, device = len(self.own_start_S), self.own_start_S.device
         edges_N = torch.arange(0, length, TILE, device=device)
@@ -68,15 +76,42 @@ class Visibility:
         full_NN = seen_NN == TILE * TILE
 
         def listed(tiles_NN: Tensor) -> tuple[Tensor, Tensor]:
-            tiles = tiles_NN.int()[None, None]
+            tiles = tiles_NN.int().contiguous()[None, None]
             return tiles.sum(dim=-1).int(), tiles.argsort(dim=-1, descending=True, stable=True).int()
 
-        return BlockMask.from_kv_blocks(
-            *listed((seen_NN > 0) & ~full_NN),
-            *listed(full_NN),
-            BLOCK_SIZE=TILE,
-            mask_mod=lambda batch, head, q, k: self.sees(q, k),
+        partial_NN = (seen_NN > 0) & ~full_NN
+        lists = tuple(
+            x for tiles_NN in (partial_NN, full_NN, partial_NN.T, full_NN.T) for x in listed(tiles_NN)
         )
+        for tensor in (*lists, self.own_start_S, self.prompt_start_S, self.prompt_end_S):
+            maybe_mark_dynamic(tensor, [dim for dim, size in enumerate(tensor.shape) if size > 1])
+        return Tiles(self, lists, _is_cramped(device))
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """The makings of a `BlockMask`, which holds its length as a number that would be compiled in."""
+
+    visibility: Visibility
+    lists: tuple[Tensor, ...]
+    """For each tile of queries, the count and the indices of the key tiles that it sees in part, and of those
+    that it sees in full. Then the same for each tile of keys."""
+    is_cramped: bool
+
+    def block_mask(self, length: int) -> BlockMask:
+        sees = self.visibility.sees
+        return BlockMask((length, length), *self.lists, (TILE, TILE), lambda batch, head, q, k: sees(q, k))
+
+
+def kernel_options(head_bytes: int, is_cramped: bool) -> dict[str, Any]:
+    """FlexAttention's own tiles for the widest heads do not fit in the smaller GPUs' shared memory."""
+    return {"IS_DIVISIBLE": True, **(SMALL_TILES if is_cramped and head_bytes > 256 else {})}
+
+
+def _is_cramped(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin < ROOMY_SHARED_MEMORY
 
 
 def uses_flex(backend: str, device: torch.device) -> bool:
@@ -88,7 +123,7 @@ def uses_flex(backend: str, device: torch.device) -> bool:
     return backend == "flex"
 
 
-def attention_mask(row: PackedRow, window: int | None, flex: bool) -> BlockMask | Tensor:
+def attention_mask(row: PackedRow, window: int | None, flex: bool) -> Tiles | Tensor:
     visibility = Visibility.of(row, window)
     return visibility.tiled() if flex else visibility.dense()
 
@@ -101,7 +136,7 @@ class PackedAttention(nn.Module):
 
     cp_enabled = False
     group: dist.ProcessGroup
-    mask: BlockMask | Tensor
+    mask: Tiles | Tensor
 
     def apply_cp(self, cp_mesh: DeviceMesh, **_: Any) -> None:
         self.cp_enabled, self.group = True, cp_mesh.get_group()
@@ -115,8 +150,16 @@ class PackedAttention(nn.Module):
 
     def _attend(self, *qkv: Tensor) -> Tensor:
         q_1HSK, k_1HSK, v_1HSK = (x_1SHK.transpose(1, 2) for x_1SHK in qkv)
-        if isinstance(self.mask, BlockMask):
-            out_1HSK: Any = _flex_attention(q_1HSK, k_1HSK, v_1HSK, block_mask=self.mask, enable_gqa=True)
+        if isinstance(self.mask, Tiles):
+            _, heads, length, width = q_1HSK.shape
+            if (copies := key_head_copies(heads, k_1HSK.shape[1])) > 1:
+                k_1HSK, v_1HSK = (x.repeat_interleave(copies, 1) for x in (k_1HSK, v_1HSK))
+            out_1HSK: Any = _flex_attention(
+                *(q_1HSK, k_1HSK, v_1HSK),
+                block_mask=self.mask.block_mask(length),
+                enable_gqa=True,
+                kernel_options=kernel_options(width * q_1HSK.element_size(), self.mask.is_cramped),
+            )
         elif q_1HSK.is_cuda:
             # The one GPU kernel that takes a mask, and never builds the scores, wants a key head per query.
             keys, values = (x.repeat_interleave(q_1HSK.shape[1] // x.shape[1], 1) for x in (k_1HSK, v_1HSK))

@@ -1,8 +1,9 @@
-"""Logprobs of chosen tokens, a chunk of logits at a time, so memory never grows as tokens x vocabulary.
+"""Logprobs of chosen tokens, a chunk of logits at a time, so memory need not grow as tokens x vocabulary.
 
 T counts tokens, C the tokens in a chunk, D the model's width, V the vocabulary and R ranks.
 """
 
+from collections import deque
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -17,15 +18,29 @@ LOGITS_PER_CHUNK = {"cuda": 2**28, "cpu": 2**24}
 
 
 def token_logprobs(
-    hidden_TD: Tensor, weight_VD: Tensor, targets_T: Tensor, temperature: float, with_entropy: bool = False
+    hidden_TD: Tensor,
+    weight_VD: Tensor,
+    targets_T: Tensor,
+    temperature: float,
+    with_entropy: bool = False,
+    keep: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Float32 logprobs of the targets, and each token's entropy (no gradient; zeros unless asked for).
 
+    With `keep`, the backward pass reuses the logits, which takes memory and saves a quarter of the work.
     Under tensor parallelism each rank has some of the vocabulary, and gives `hidden_TD` only the gradient
     that comes through those words.
     """
     weight_VD, first, group = own_words(weight_VD)
-    return _ChunkedHead.apply(hidden_TD, weight_VD, targets_T - first, temperature, with_entropy, group)
+    return _ChunkedHead.apply(
+        hidden_TD,
+        weight_VD,
+        targets_T - first,
+        temperature,
+        with_entropy,
+        group,
+        keep and torch.is_grad_enabled(),
+    )
 
 
 def own_words(weight_VD: Tensor) -> tuple[Tensor, int, dist.ProcessGroup | None]:
@@ -92,7 +107,7 @@ def _chunks(hidden_TD: Tensor, weight_VD: Tensor) -> list[slice]:
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """Keeps one number per token, and computes each chunk's logits again in the backward pass."""
+    """Keeps one number per token, and computes again in the backward pass the logits that it did not keep."""
 
     @staticmethod
     def forward(
@@ -103,14 +118,17 @@ class _ChunkedHead(torch.autograd.Function):
         temperature: float,
         entropy: bool,
         group: dist.ProcessGroup | None,
+        keep: bool,
     ) -> tuple[Tensor, Tensor]:
         logprobs_T, log_sum_T, entropy_T = (
             torch.empty_like(targets_T, dtype=torch.float32) for _ in range(3)
         )
         words_T = targets_T if group is None else targets_T.clamp(0, len(weight_VD) - 1)
+        ctx.logits = deque()
         for chunk in _chunks(hidden_TD, weight_VD):
+            ctx.logits.append(hidden_TD[chunk] @ weight_VD.T)
             logprobs_T[chunk], log_sum_T[chunk], entropy_T[chunk] = _fused(
-                _normalise, hidden_TD[chunk] @ weight_VD.T, words_T[chunk], temperature, entropy
+                _normalise, ctx.logits[-1] if keep else ctx.logits.pop(), words_T[chunk], temperature, entropy
             )
         if group is not None:
             logprobs_T, log_sum_T, joined_T = _over_all_words(
@@ -131,7 +149,7 @@ class _ChunkedHead(torch.autograd.Function):
         for chunk in _chunks(hidden_TD, weight_VD):
             grad_logits_CV = _fused(
                 _logit_gradient,
-                hidden_TD[chunk] @ weight_VD.T,
+                ctx.logits.popleft() if ctx.logits else hidden_TD[chunk] @ weight_VD.T,
                 targets_T[chunk],
                 log_sum_T[chunk],
                 grad_T[chunk],
@@ -140,4 +158,4 @@ class _ChunkedHead(torch.autograd.Function):
             grad_hidden_TD[chunk] = grad_logits_CV @ weight_VD
             if grad_weight_VD is not None:
                 grad_weight_VD.addmm_(grad_logits_CV.T, hidden_TD[chunk])
-        return grad_hidden_TD, grad_weight_VD, None, None, None, None
+        return grad_hidden_TD, grad_weight_VD, None, None, None, None, None

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from grpo_core.learner.conversion import gather_weights
 from grpo_core.learner.export import export_model
 from grpo_core.learner.state import TrainState
 from grpo_core.learner.supervised import sample_logprobs, supervised_step
-from grpo_core.learner.trainer import train_step
+from grpo_core.learner.trainer import train_step, warm_up
 from grpo_core.models.source import ModelSource
 from grpo_core.models.stored_weights import StoredWeights
 from grpo_core.rollouts import Sample
@@ -39,6 +40,9 @@ def join_ranks(
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    # The groups of OLMo-core's mesh are made with no timeout, and would get torch's 10 or 30 minutes.
+    c10d: Any = dist.distributed_c10d
+    c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
     store = join_store(address, timeout)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
 
@@ -53,13 +57,16 @@ class Learner:
         folder: RunFolder,
         device: torch.device,
         version: int = 0,
+        shares_gpu: bool = False,
     ) -> None:
         """Starts from the newest sound checkpoint up to `version`, or failing that from `source`."""
         self._folder, self._checkpointer = folder, Checkpointer(folder, config)
-        self.state = TrainState(config, source, device)
+        self.state = TrainState(config, source, device, shares_gpu)
         version, self.damaged_checkpoints = self._checkpointer.choose(version)
         if version:
             self.state.load(folder.checkpoints.url(version))
+        if config.is_grpo and config.learners.compile_model and device.type == "cuda":
+            warm_up(self.state)  # while the engines are starting
         self.version: int | None = version  # None while an update is half done
         self._saved_version = version
         self._last_metrics: dict[str, float] = {}

@@ -1,6 +1,8 @@
 """An OLMo-core transformer, shaped by a Hugging Face config, that turns packed rows into logprobs."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from olmo_core.nn.attention import Attention
 from olmo_core.nn.feed_forward import FeedForwardConfig
 from olmo_core.nn.transformer import Transformer, TransformerBlockType, TransformerConfig
 from torch import Tensor, nn
+from torch._dynamo import maybe_mark_dynamic
 from torch.distributed import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Partial
@@ -44,6 +47,8 @@ class Policy(Transformer):
         self._attention_backend = attention
         self._sequence_group: dist.ProcessGroup | None = None
         self.family = family = FAMILIES[hf.model_type]
+        self.takes_any_length = not family.delta_net  # otherwise a GPU's rows are all padded to one
+        self.keeps_logits = False
         self.is_part_of_more = hf.get_text_config() is not hf
         is_tied, hf = hf.tie_word_embeddings, hf.get_text_config()
         self.layer_types = getattr(hf, "layer_types", None) or ["full_attention"] * hf.num_hidden_layers
@@ -145,7 +150,9 @@ class Policy(Transformer):
         else:
             hidden_TD = self.lm_head.norm(hidden_1SD[0].index_select(0, row.predictors_T))
         weight_VD = self.lm_head.w_out.weight
-        logprobs_T, entropy_T = token_logprobs(hidden_TD, weight_VD, row.targets_T, temperature, with_entropy)
+        logprobs_T, entropy_T = token_logprobs(
+            hidden_TD, weight_VD, row.targets_T, temperature, with_entropy, self.keeps_logits
+        )
         return logprobs_T, extra(hidden_TD, weight_VD, row, logprobs_T) if extra else entropy_T
 
     def trained(self) -> dict[str, nn.Parameter]:
@@ -166,17 +173,29 @@ class Policy(Transformer):
 
     def apply_tp(self, tp_mesh: DeviceMesh, float8_enabled: bool | None = None) -> None:
         """Torch replaces the norms' parameters with trainable ones, even if they were frozen."""
-        trained = self.trained().keys()
+        trained, self.takes_any_length = self.trained().keys(), False
         super().apply_tp(tp_mesh, float8_enabled)
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(name in trained)
 
     def apply_cp(self, cp_mesh: DeviceMesh, **style: Any) -> None:
         super().apply_cp(cp_mesh, **style)
-        self._sequence_group = cp_mesh.get_group()
+        self._sequence_group, self.takes_any_length = cp_mesh.get_group(), False
 
     def apply_compile(self) -> None:
-        """Rows are padded to one length on a GPU, so one static graph serves every block and step."""
-        for block in self.blocks.values():
+        """One graph serves every block and step."""
+        for wrapped in self.blocks.values():
             # FSDP hooks the block inside a checkpoint's wrapper, and hooks cannot be traced through.
-            getattr(block, CHECKPOINTED, block).compile(dynamic=False)
+            block = getattr(wrapped, CHECKPOINTED, wrapped)
+            if self.takes_any_length:
+                block.forward = partial(_at_any_length, torch.compile(block.forward))
+            else:
+                block.compile(dynamic=False)
+
+
+def _at_any_length(forward: Callable[..., Tensor], hidden_1SD: Tensor, **angles_SK: Tensor) -> Tensor:
+    """`dynamic=True` would also leave the model's widths open, which FlexAttention cannot compile."""
+    maybe_mark_dynamic(hidden_1SD, 1)
+    for angle_SK in angles_SK.values():
+        maybe_mark_dynamic(angle_SK, 0)
+    return forward(hidden_1SD, **angles_SK)

@@ -21,6 +21,7 @@ from torch.distributed.checkpoint.state_dict import (
 from grpo_core.config import RunConfig
 from grpo_core.config.algorithm import OptimizerConfig
 from grpo_core.cpu_kernels import choose_cpu_kernels
+from grpo_core.generation.memory import plan_rows
 from grpo_core.learner.conversion import load_pretrained
 from grpo_core.learner.layout import layout_options
 from grpo_core.learner.lone_rank import LoneRank
@@ -29,13 +30,16 @@ from grpo_core.learner.muon import MuonConfig
 from grpo_core.learner.packing import PackedRow
 from grpo_core.learner.policy import Policy
 from grpo_core.learner.shards import load_shards, save_shards
+from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
 
 
 class TrainState:
     """Needs the default process group. Every method is a collective."""
 
-    def __init__(self, config: RunConfig, source: ModelSource, device: torch.device) -> None:
+    def __init__(
+        self, config: RunConfig, source: ModelSource, device: torch.device, shares_gpu: bool = False
+    ) -> None:
         choose_cpu_kernels()
         self.config, self.device = config, device
         on_gpu = device.type == "cuda"
@@ -46,15 +50,18 @@ class TrainState:
         adam: dict[str, Any] = {"betas": (0.9, 0.999), "eps": 1e-8}
         is_muon = config.optimizer.optimizer_type == "muon"
         frozen = config.optimizer.use_peft  # weights that never move need no float32 master
-        tokens = config.micro_batch_tokens(on_gpu)
+        gpu_bytes = _least_gpu_bytes(device) if on_gpu else None
+        rows = plan_rows(ModelShape.of(hf.get_text_config()), config, gpu_bytes, shares_gpu)
+        self.row_tokens = rows.tokens
         self._module = TransformerTrainModule(
             Policy(hf, compute if frozen else DType.float32, attention, config.optimizer),
             optim=MuonConfig(**adam, dtype=compute.value) if is_muon else AdamWConfig(**adam, fused=True),
-            rank_microbatch_size=tokens,
-            max_sequence_length=tokens,
+            rank_microbatch_size=rows.tokens,
+            max_sequence_length=rows.tokens,
             **layout,
         )
         self.policy: Policy = self._module.model
+        self.policy.keeps_logits = rows.keeps_logits
         self.optimizer: torch.optim.Optimizer = self._module.optim
         load_pretrained(self.policy, source, config.run.seed)
         # Frozen weights need no cast, and would only be held twice.
@@ -151,3 +158,10 @@ class TrainState:
         if self.reference is None or not self.config.loss.ref_policy_update_freq:
             return {}
         return {"reference": get_model_state_dict(self.reference)}
+
+
+def _least_gpu_bytes(device: torch.device) -> int:
+    """Over all ranks, since they must cut a step into the same rows."""
+    size = torch.tensor(torch.cuda.get_device_properties(device).total_memory)
+    dist.all_reduce(size, dist.ReduceOp.MIN)
+    return int(size)

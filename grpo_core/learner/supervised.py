@@ -69,7 +69,7 @@ def sample_logprobs(state: TrainState, samples: Sequence[Sample], of_reference: 
 
 def _pack(state: TrainState, samples: Sequence[Sample]) -> tuple[list[Row], list[tuple[Row, PackedRow]]]:
     groups = whole_groups(samples, state.shares_prompts)
-    capacity = row_capacity(state, max(map(row_length, groups)))
+    capacity = row_capacity(state, max(map(row_length, groups)), sum(map(row_length, groups)))
     rows = pack_groups(groups, capacity)
     return rows, own_rows(state, rows, capacity)
 

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from grpo_core.algorithm.custom import custom_function
 from grpo_core.algorithm.loss import LossInputs, grpo_loss, loss_denominator
 from grpo_core.algorithm.schedule import learning_rate
 from grpo_core.config import RunConfig
-from grpo_core.learner.packing import PackedRow, pack, row_length
+from grpo_core.learner.packing import PackedRow, pack, row_length, whole_groups
 from grpo_core.learner.state import TrainState
 from grpo_core.learner.statistics import TokenMeans
 from grpo_core.learner.updates import (
@@ -81,8 +82,24 @@ def train_step(
     return metrics | speed_metrics(state, started, row_tokens, loss_tokens, options.num_epochs)
 
 
+def warm_up(state: TrainState) -> None:
+    """Compiles the forward and backward passes, for the longest and the shortest row. No weight changes."""
+    temperature, with_entropy = state.config.sampling.temperature, state.config.loss.record_entropy
+    for length in (state.row_tokens, 3):
+        tokens_T = np.zeros(length - 1, np.int32)
+        sample = Sample(0, tokens_T[:1], tokens_T, tokens_T.astype(np.float32), tokens_T == 0, 0.0)
+        _, row = own_rows(state, [[[sample]]] * dist.get_world_size(), state.row_tokens)[0]
+        if state.config.keeps_reference:
+            with torch.no_grad():
+                state.reference_logprobs(row, temperature)
+        accumulate_gradient(state, [row], lambda row: state.policy(row, temperature, with_entropy)[0].sum())
+    state.optimizer.zero_grad()
+    torch.cuda.empty_cache()
+
+
 def _pack(state: TrainState, samples: Sequence[Sample]) -> _MiniBatch:
-    capacity = row_capacity(state, max(len(sample.prompt_P) + len(sample.response_T) for sample in samples))
+    longest = max(len(sample.prompt_P) + len(sample.response_T) for sample in samples)
+    capacity = row_capacity(state, longest, sum(map(row_length, whole_groups(samples, state.shares_prompts))))
     rows = pack(samples, capacity, state.shares_prompts)
     micro_batches = [_MicroBatch(packed) for _, packed in own_rows(state, rows, capacity)]
     counts = [int(sample.loss_mask_T.sum()) for sample in samples]

@@ -17,19 +17,28 @@ from grpo_core.learner.statistics import gpu_metrics
 
 T = TypeVar("T")
 
+SHORTEST_ROW = 4096  # tokens, on a GPU. The compiler would make several more graphs for shorter rows.
 
-def row_capacity(state: TrainState, longest: int) -> int:
-    """A step stored before a length limit was lowered still has to fit."""
-    return max(state.config.micro_batch_tokens(state.device.type == "cuda"), longest)
+
+def row_capacity(state: TrainState, longest: int, total: int) -> int:
+    """For `total` tokens, whose `longest` sample must fit even if the length limit has since been lowered."""
+    # A small step is cut short enough to give every rank a row.
+    ranks = dist.get_world_size() // state.config.learners.ranks_per_row
+    least = state.config.micro_batch_tokens(state.device.type == "cuda")
+    return max(min(state.row_tokens, total // ranks + longest), least, longest)
 
 
 def own_rows(state: TrainState, rows: Sequence[Row], capacity: int) -> list[tuple[Row, PackedRow]]:
     """This rank's share, each also laid out on its device."""
-    on_gpu = state.device.type == "cuda"
     together = state.config.learners.ranks_per_row  # neighbouring ranks, which split a row evenly
     own = []
     for row in rows_of_rank(rows, dist.get_rank() // together, dist.get_world_size() // together):
-        length, unit = (capacity, math.lcm(TILE, together)) if on_gpu else (row_length(row) or 1, together)
+        if state.device.type != "cuda":
+            length, unit = row_length(row) or 1, together
+        elif state.policy.takes_any_length:
+            length, unit = max(row_length(row), min(SHORTEST_ROW, capacity)), TILE
+        else:
+            length, unit = capacity, math.lcm(TILE, together)
         own.append((row, collate(row, length + -length % unit).to(state.device)))
     return own
 

@@ -6,6 +6,11 @@ from typing import Any, Self
 from grpo_core.config.algorithm import OptimizerConfig
 
 
+def key_head_copies(heads: int, key_heads: int) -> int:
+    """FlexAttention's backward pass shares its work out by key head, so a few leave half the GPU idle."""
+    return heads // key_heads if key_heads < 8 else 1
+
+
 @dataclass(frozen=True)
 class ModelShape:
     vocabulary: int
@@ -43,7 +48,8 @@ class ModelShape:
         mlp = getattr(hf, "intermediate_size", 4 * width)
         block = width * (2 * queries + 2 * keys + 3 * mlp)
         embeddings = width * hf.vocab_size * (1 if getattr(hf, "tie_word_embeddings", False) else 2)
-        activations = 4 * width + 3 * queries + 3 * keys + 3 * mlp
+        copies = key_head_copies(heads, keys // head)
+        activations = 4 * width + 3 * queries + (1 + 2 * copies) * keys + 3 * mlp
         sides = {"q": queries, "k": keys, "v": keys, "o": queries, "gate": mlp, "up": mlp, "down": mlp}
         adapters = {f"{name}_proj": layers * (width + side) for name, side in sides.items()}
         parameters, state = layers * block + embeddings, 0
