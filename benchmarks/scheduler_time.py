@@ -1,4 +1,4 @@
-"""CPU time for one decoding step of the reasoning workload, in vLLM's scheduler and in ours. Needs no GPU.
+"""CPU time for each token of the reasoning workload, in vLLM's scheduler and in ours. Needs no GPU.
 
 python benchmarks/scheduler_time.py
 """
@@ -16,7 +16,7 @@ from vllm import envs
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from workloads import WORKLOADS
 
-from grpo_core.generation.vllm_scheduler import LeanAsyncScheduler
+from grpo_core.generation.vllm_scheduler import DECODE_STEPS, LeanAsyncScheduler
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from scheduling import Driver, vllm_config
@@ -32,24 +32,24 @@ def main() -> None:
         config = vllm_config(folder, WORKLOAD.prompt_tokens + WORKLOAD.max_response_tokens)
     drivers = {
         "vllm": Driver(AsyncScheduler, config, BLOCKS),
-        "ours": Driver(LeanAsyncScheduler, config, BLOCKS),
+        "ours": Driver(LeanAsyncScheduler, config, BLOCKS, steps=DECODE_STEPS),
     }
     envs.enable_envs_cache()  # as vLLM's engine process does
     gc.freeze()
     ids = itertools.count()
     settings = {"max_tokens": WORKLOAD.max_response_tokens, "stop_token_ids": [*range(WORKLOAD.stop_tokens)]}
+    tokens = dict.fromkeys(drivers, 0)
     for step in range(WARM_UP + STEPS):
-        while len(drivers["vllm"].scheduler.requests) < SAMPLES:
-            prompt = random.choices(range(10_000), k=WORKLOAD.prompt_tokens)
-            for request_id in itertools.islice(ids, WORKLOAD.samples):
-                for driver in drivers.values():
+        for name, driver in drivers.items():  # in turns, so that both meet the same noise
+            while len(driver.scheduler.requests) < SAMPLES:
+                prompt = random.choices(range(10_000), k=WORKLOAD.prompt_tokens)
+                for request_id in itertools.islice(ids, WORKLOAD.samples):
                     driver.add(str(request_id), prompt, **settings)
-        for driver in drivers.values():  # in turns, so that both meet the same noise
             if step == WARM_UP:
-                driver.seconds = 0
-            driver.step()
-    milliseconds = {name: 1000 * driver.seconds / STEPS for name, driver in drivers.items()}
-    print(json.dumps({"milliseconds": milliseconds, "ratio": milliseconds["ours"] / milliseconds["vllm"]}))
+                driver.seconds = tokens[name] = 0
+            tokens[name] += sum(len(output.new_token_ids) for output in driver.step()[1])
+    each = {name: 1e6 * driver.seconds / tokens[name] for name, driver in drivers.items()}
+    print(json.dumps({"microseconds_a_token": each, "ratio": each["ours"] / each["vllm"]}))
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def token_at(request_id, position):
 class Driver:
     """A token's logprob is minus its id. `seconds` counts the scheduler's and the encoder's CPU time."""
 
-    def __init__(self, kind, config, blocks, window=None, step_tokens=8192):
+    def __init__(self, kind, config, blocks, window=None, step_tokens=8192, steps=None):
         shape = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
         specs = [FullAttentionSpec(**shape)]
         if window:
@@ -51,6 +51,7 @@ class Driver:
         config.scheduler_config.max_num_scheduled_tokens = step_tokens
         config.scheduler_config.async_scheduling = self._ahead = issubclass(kind, AsyncScheduler)
         self.scheduler = kind(
+            *([steps] if steps else []),
             vllm_config=config,
             kv_cache_config=KVCacheConfig(blocks, [], [KVCacheGroupSpec([""], spec) for spec in specs]),
             structured_output_manager=StructuredOutputManager(config),
@@ -70,7 +71,14 @@ class Driver:
         started = time.thread_time()
         scheduled = self.scheduler.schedule()
         self.seconds += time.thread_time() - started
-        self._on_the_gpu.append((scheduled, self._sample(list(scheduled.num_scheduled_tokens))))
+        self._on_the_gpu.append(
+            (
+                scheduled,
+                self._sample(
+                    list(scheduled.num_scheduled_tokens), 1 + getattr(scheduled, "further_steps", 0)
+                ),
+            )
+        )
         if len(self._on_the_gpu) <= self._ahead:
             return scheduled, []
         started = time.thread_time()
@@ -80,17 +88,20 @@ class Driver:
         self.seconds += time.thread_time() - started
         return scheduled, [output for reply in replies for output in reply.outputs]
 
-    def _sample(self, ids):
+    def _sample(self, ids, steps):
         self._rng.shuffle(ids)  # a model runner orders its rows as it likes
         requests = [self.scheduler.requests[request_id] for request_id in ids]
-        tokens = np.array([token_at(r.request_id, r.num_computed_tokens) for r in requests], np.int64)
+        tokens = [
+            token_at(r.request_id, r.num_computed_tokens + n) for r in requests for n in range(1 - steps, 1)
+        ]
+        tokens = np.array(tokens, np.int64).reshape(len(ids), steps)
         return ModelRunnerOutput(
             req_ids=ids,
             req_id_to_index={request_id: row for row, request_id in enumerate(ids)},
             sampled_token_ids=[
-                [] if request.is_prefill_chunk else [token]
-                for request, token in zip(requests, tokens.tolist(), strict=True)
+                [] if request.is_prefill_chunk else own
+                for request, own in zip(requests, tokens.tolist(), strict=True)
             ],
-            logprobs=LogprobsLists(tokens[:, None], -tokens[:, None].astype(np.float32), tokens),
+            logprobs=LogprobsLists(tokens, -tokens.astype(np.float32), tokens[:, 0]),
             prompt_logprobs_dict={},
         )

@@ -44,6 +44,7 @@ def test_one_cuda_graph_attends_correctly_in_any_batch(key_heads, window, import
     attention = GroupedAttention(HEADS, WIDTH, WIDTH**-0.5, key_heads, None, window, "auto")
     if attention.vllm_flash_attn_version != 3:
         pytest.skip("this GPU has no FlashAttention 3")
+    attention.agrees = True  # the check at start-up needs a real layer
     torch.manual_seed(0)
     cache = torch.randn(1000, key_heads, BLOCK, 2 * WIDTH, device="cuda", dtype=torch.bfloat16)
     query = 2 * torch.randn(ROWS, HEADS, WIDTH, device="cuda", dtype=torch.bfloat16)

@@ -27,13 +27,13 @@ def play(driver, seed):
     for group in range(12):
         prompt = rng.choices(range(100), k=rng.choice([1, 15, 16, 17, 40]))
         for index in range(4):
-            stop = ["never"] if group % 4 == 3 else []
+            stop = ["never"] if group == 3 else []
             stop_ids = list(range(1000))
             driver.add(
                 f"{group}-{index}", prompt, max_tokens=rng.randint(1, 120), stop=stop, stop_token_ids=stop_ids
             )
     tokens, logprobs, messages, ended = defaultdict(list), defaultdict(list), defaultdict(int), set()
-    preemptions = split_prompts = steps = idle_steps = 0
+    preemptions = split_prompts = steps = idle_steps = most_steps = 0
     while idle_steps < 3:  # to hear of the last that finished
         idle_steps = 0 if scheduler.has_requests() else idle_steps + 1
         steps += 1
@@ -41,7 +41,8 @@ def play(driver, seed):
         if steps == 20:
             scheduler.finish_requests(["0-0", "3-1", "11-2"], RequestStatus.FINISHED_ABORTED)
         scheduler.set_pause_state(PauseState.PAUSED_ALL if steps % 37 in (5, 6, 7) else PauseState.UNPAUSED)
-        _, outputs = driver.step()
+        scheduled, outputs = driver.step()
+        most_steps = max(most_steps, 1 + getattr(scheduled, "further_steps", 0))
         scheduler.set_pause_state(PauseState.UNPAUSED)  # or it would say that it has no requests
         split_prompts += any(request.is_prefill_chunk for request in scheduler.running)
         preemptions += any(request.num_preemptions for request in scheduler.running)
@@ -58,27 +59,40 @@ def play(driver, seed):
     assert preemptions
     assert split_prompts or scheduler.max_num_scheduled_tokens > 100
     assert scheduler.kv_cache_manager.usage == 0
-    return {name: (tokens[name], logprobs[name]) for name in ended - {"0-0", "3-1", "11-2"}}, messages
+    return (
+        {name: (tokens[name], logprobs[name]) for name in ended - {"0-0", "3-1", "11-2"}},
+        messages,
+        most_steps,
+    )
 
 
-@pytest.mark.parametrize(("seed", "step_tokens"), [(0, 8192), (1, 8192), (2, 23), (3, 15)])
+@pytest.mark.parametrize(
+    ("seed", "step_tokens", "steps"), [(0, 8192, 1), (1, 8192, 8), (2, 23, 8), (3, 15, 3)]
+)
 @pytest.mark.parametrize("window", [None, 20])
 @pytest.mark.parametrize("ahead", [False, True])
-def test_samples_are_the_same_as_under_vllms_scheduler(config, ahead, window, seed, step_tokens):
+def test_samples_are_the_same_as_under_vllms_scheduler(config, ahead, window, seed, step_tokens, steps):
     from scheduling import Driver
 
     from grpo_core.generation import vllm_scheduler as ours
 
     plain = Driver(ours.AsyncScheduler if ahead else ours.Scheduler, config, 40, window, step_tokens)
-    expected, _ = play(plain, seed)
-    lean = Driver(ours.LeanAsyncScheduler if ahead else ours.LeanScheduler, config, 40, window, step_tokens)
-    samples, messages = play(lean, seed)
+    expected, *_ = play(plain, seed)
+    lean = Driver(
+        ours.LeanAsyncScheduler if ahead else ours.LeanScheduler, config, 40, window, step_tokens, steps
+    )
+    samples, messages, most_steps = play(lean, seed)
 
     assert samples == expected and len(samples) == 45
+    assert most_steps == steps
     for name, (tokens, logprobs) in samples.items():
         assert logprobs == [-token for token in tokens]
-        has_stop_strings = int(name.split("-")[0]) % 4 == 3
-        assert messages[name] == math.ceil(len(tokens) / (1 if has_stop_strings else ours.HELD_TOKENS))
+        has_stop_strings = name.startswith("3-")
+        assert (
+            messages[name] == len(tokens)
+            if has_stop_strings
+            else messages[name] <= math.ceil(len(tokens) / ours.HELD_TOKENS)
+        )
     assert not lean.scheduler._held and not lean.scheduler._streamed
 
 
@@ -89,7 +103,7 @@ def test_a_reply_is_one_frame_however_long_the_sample(config):
 
     from grpo_core.generation import vllm_scheduler as ours
 
-    driver = Driver(ours.LeanAsyncScheduler, config, 100)
+    driver = Driver(ours.LeanAsyncScheduler, config, 100, steps=ours.DECODE_STEPS)
     driver.add("long", [0], max_tokens=200)
     outputs = [output for _ in range(205) for output in driver.step()[1]]
 
@@ -103,7 +117,9 @@ def test_a_later_turn_reuses_the_blocks_of_an_earlier_response(config, ahead):
 
     from grpo_core.generation import vllm_scheduler as ours
 
-    driver = Driver(ours.LeanAsyncScheduler if ahead else ours.LeanScheduler, config, 100)
+    driver = Driver(
+        ours.LeanAsyncScheduler if ahead else ours.LeanScheduler, config, 100, steps=8 if ahead else 1
+    )
     driver.add("first", prompt := list(range(10)), max_tokens=40)
     response = [token for _ in range(45) for output in driver.step()[1] for token in output.new_token_ids]
     driver.add("second", [*prompt, *response, 7], max_tokens=1)

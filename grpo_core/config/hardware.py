@@ -21,7 +21,7 @@ class LearnerConfig(Section):
     sequence_parallel_size: int = Field(1, ge=1)
     """Learner ranks that split each row between them (Ulysses), for rows too long for one GPU."""
     pack_length: int | None = Field(None, ge=2)
-    """Tokens in a packed row. Unset: the longest sample, but at least 4,096 on a GPU and 512 on a CPU."""
+    """Tokens in a packed row. Unset: as many as the memory suits, and at least the longest sample."""
     per_device_train_batch_size: int = Field(1, ge=1)
     """Rows in one forward pass."""
     share_prompts: bool = True
@@ -82,8 +82,8 @@ class EngineConfig(Section):
     """Skip vLLM's compiling and CUDA graphs: it starts sooner and generates more slowly."""
     vllm_enable_prefix_caching: bool = True
     """Let vLLM prefill a prompt once for its whole group."""
-    vllm_grouped_decode: bool = False
-    """Read a group's prompt once per decode step, which is faster for long prompts. Needs a Hopper GPU."""
+    vllm_grouped_decode: bool | None = None
+    """Read a group's prompt once per decode step. Unset: on a Hopper GPU, if the prompts are long enough."""
     deterministic: bool = False
     """Generate one group at a time, each sample from its own seed. Slower, and repeatable on a CPU."""
     single_gpu_mode: bool = False

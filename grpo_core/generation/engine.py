@@ -50,6 +50,8 @@ class EngineSpec:
     is_recurrent: bool = False
     transfer_seconds: float = 300.0
     """The longest that a bucket of weights may take to arrive."""
+    gains_from_groups: bool = False
+    """Whether decoding would be faster for reading each group's prompt only once."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Progress:
     """That the engine has ever sampled, those of running requests included."""
     pause_seconds: float | None
     """From the start of the update before this one to the next token, if it interrupted any sample."""
+    queued: int
+    """Samples that wait for room."""
 
 
 class Engine(ABC):
@@ -65,6 +69,9 @@ class Engine(ABC):
 
     Nothing is sampled in between, and an update that failed can be begun again.
     """
+
+    keeps_gpu_busy = False
+    """If so, a learner on the same GPU would find no gaps to fill, and each does better with it alone."""
 
     def __init__(self, spec: EngineSpec, cache_tokens: int, shares_prompts: bool) -> None:
         self.version, self._top_k = 0, spec.top_k
@@ -74,6 +81,7 @@ class Engine(ABC):
         self._usual_length: float | None = None
         self._finished_tokens = 0
         self._paused_at = 0.0
+        self._pausing: asyncio.Task[None] | None = None
         self._pause_timer: asyncio.Task[float] | None = None
 
     @property
@@ -137,18 +145,19 @@ class Engine(ABC):
         if drain:
             await self._gate.drained()
         self._paused_at = time.monotonic()
-        await self._pause()
+        self._pausing = self._pausing or asyncio.create_task(self._pause())
+        await asyncio.shield(self._pausing)
 
     async def finish_update(self, version: int) -> Progress:
-        self.version = version
+        self.version, self._pausing = version, None
         self._mark_running()
         timer, self._pause_timer = self._pause_timer, None
-        progress = Progress(self.sampled_tokens, timer.result() if timer and not timer.cancel() else None)
+        tokens, pause_seconds = self.sampled_tokens, timer.result() if timer and not timer.cancel() else None
         if self._running_tokens():
-            self._pause_timer = asyncio.create_task(self._seconds_until_more(progress.tokens))
+            self._pause_timer = asyncio.create_task(self._seconds_until_more(tokens))
         await self._resume()
         self._gate.open()
-        return progress
+        return Progress(tokens, pause_seconds, self._gate.queued)
 
     async def _seconds_until_more(self, tokens: int) -> float:
         started = self._paused_at

@@ -20,6 +20,11 @@ class Gate:
         self._arrivals = itertools.count()
         self._waiting: list[tuple[bool, int, Room, int, asyncio.Future[int]]] = []
 
+    @property
+    def queued(self) -> int:
+        """Samples."""
+        return sum(samples for *_, samples, turn in self._waiting if not turn.cancelled())
+
     async def enter(self, room: Room, samples: int, urgent: bool) -> int:
         """Returns the tokens that were set aside."""
         turn: asyncio.Future[int] = asyncio.get_running_loop().create_future()

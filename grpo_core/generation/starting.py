@@ -6,11 +6,13 @@ from dataclasses import replace
 from grpo_core.config import RunConfig
 from grpo_core.errors import InputError
 from grpo_core.generation.engine import Engine, EngineSpec
-from grpo_core.generation.memory import MAX_SAMPLES, engine_memory
+from grpo_core.generation.memory import GIB, MAX_SAMPLES, engine_memory
+from grpo_core.gpus import HOPPER, with_supported_dtype
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
 
-HOPPER = 9  # the only major compute capability that has FlashAttention 3
+# The least of a decode step's reading that grouping must spare. On an H100, 3 GiB only paid for itself.
+GROUPING_BYTES = 6 * GIB
 
 
 async def start_engine(
@@ -26,6 +28,8 @@ async def start_engine(
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     import torch
 
+    if gpu := torch.cuda.get_device_properties(0) if on_gpu else None:
+        config = with_supported_dtype(config, gpu.name, gpu.major)
     spec = EngineSpec(
         str(source.folder()),
         config.dtype_name(on_gpu),
@@ -48,10 +52,25 @@ async def start_engine(
 
     if not (on_gpu or current_platform.is_cpu()):
         raise InputError("This build of vLLM needs a GPU, and the run has none. Pass --engine builtin.")
-    gpu = torch.cuda.get_device_properties(0) if on_gpu else None
     if config.engines.vllm_grouped_decode and gpu and gpu.major != HOPPER:
         raise InputError(f"vllm_grouped_decode needs a Hopper GPU, such as an H100, and this is {gpu.name}.")
     memory = engine_memory(shape, config, gpu.total_memory if gpu else None, shared)
-    engine = VllmEngine(replace(spec, max_samples=memory.max_samples), config.engines, memory)
+    groups = bool(gpu and gpu.major == HOPPER) and _gains_from_groups(config, shape)
+    spec = replace(spec, max_samples=memory.max_samples, gains_from_groups=groups)
+    engine = VllmEngine(spec, config.engines, memory)
     await engine.warm_up()
     return engine
+
+
+def _gains_from_groups(config: RunConfig, shape: ModelShape) -> bool:
+    engines = config.engines
+    if not (config.is_grpo and engines.vllm_enable_prefix_caching) or shape.is_recurrent:
+        return False
+    if config.model.model_dtype == "float32":  # which FlashAttention does not take
+        return False
+    if engines.vllm_enforce_eager or engines.deterministic:  # the GPU is not the limit then
+        return False
+    samples = min(config.samples_in_flight / engines.vllm_num_engines, MAX_SAMPLES)
+    repeats = samples * (1 - 1 / config.sampling.num_samples_per_prompt_rollout)
+    prompt_bytes = 2 * shape.cache_per_token * config.prompt_length
+    return repeats * prompt_bytes / engines.vllm_tensor_parallel_size > GROUPING_BYTES

@@ -1,16 +1,20 @@
 """vLLM's async engine behind the engine interface."""
 
 import itertools
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import numpy as np
+import vllm
 from numpy.typing import NDArray
 from vllm import SamplingParams
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -18,29 +22,37 @@ from grpo_core.config.hardware import EngineConfig
 from grpo_core.errors import ProcessLost
 from grpo_core.generation.engine import Engine, EngineSpec, Request
 from grpo_core.generation.memory import EngineMemory
+from grpo_core.generation.vllm_scheduler import is_multi_step
 from grpo_core.models.families import FAMILIES
 from grpo_core.models.source import ModelSource
 from grpo_core.rollouts import Completion, TopTokens
 
 PLAIN_NAMES = "plain_names"  # the loader that vllm_worker.py registers
+REASONS_FILE = "GRPO_VLLM_REASONS"  # the variable that tells it where to say why vLLM did not start
 _WORKER = "grpo_core.generation.vllm_worker.WorkerExtension"
 _GROUPED_WORKER = "grpo_core.generation.vllm_grouped.GroupedWorkerExtension"
+# Our scheduler and worker extend classes that vLLM does not keep stable. Other releases get vLLM's own.
+TESTED_RELEASES = ("0.26.", "0.32.")
 
 
 class VllmEngine(Engine):
     """Construct it inside the event loop that will call it."""
 
     def __init__(self, spec: EngineSpec, config: EngineConfig, memory: EngineMemory) -> None:
-        try:
-            self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, config, memory))
-        except RuntimeError as error:
-            # It may pass: a GPU may not have been freed yet, or another engine may have taken its port.
-            raise ProcessLost(f"vLLM did not start; the log has its own account. ({error})") from error
+        with NamedTemporaryFile("r") as reasons:
+            os.environ[REASONS_FILE] = reasons.name
+            try:
+                self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, config, memory))
+            except RuntimeError as error:
+                # It may pass: a GPU may not have been freed yet, or another engine may have taken its port.
+                raise ProcessLost(f"vLLM did not start. {reasons.readline().strip() or error}") from error
         cache = self._llm.vllm_config.cache_config
         super().__init__(spec, cache.kv_cache_size_tokens, shares_prompts=cache.enable_prefix_caching)
         self._is_seeded = spec.deterministic  # a generator for each sample slows the sampling kernel
-        self._is_recurrent = spec.is_recurrent
-        self._is_grouped, self._max_length = config.vllm_grouped_decode, spec.max_length
+        self._is_grouped, self._max_length = _is_grouped(spec, config), spec.max_length
+        self._must_group = config.vllm_grouped_decode
+        self.keeps_gpu_busy = _is_tested() and is_multi_step(self._llm.vllm_config)
+        self.keeps_gpu_busy &= not config.vllm_enforce_eager
         self._transfer_seconds = spec.transfer_seconds
         self._transfer_deadlines: list[float] = []  # a dead sender's transfer may overlap its successor's
         self._ids = itertools.count()
@@ -49,16 +61,21 @@ class VllmEngine(Engine):
         self._version_changes: dict[str, list[tuple[int, int]]] = {}
 
     async def warm_up(self) -> None:
-        """Recurrent layers tune their kernels at the first request, for longer than a heartbeat's limit."""
-        if self._is_recurrent or self._is_grouped:
-            await self._sample(Request(np.zeros(2, np.int32), 1, 2), 0)
+        """Kernels are tuned at the first request, in recurrent layers for longer than a heartbeat's limit."""
+        await self._sample(Request(np.zeros(2, np.int32), 1, 2), 0)
 
     async def warnings(self) -> list[str]:
         """Call `warm_up` first. Its sample fits in any window, but CUDA graphs are made for the longest."""
         if not self._is_grouped:
             return []
         with self._while_alive():
-            if any(await self._llm.collective_rpc("can_group", args=(self._max_length,))):
+            if any(await self._llm.collective_rpc("grouping_disagrees")):
+                return [
+                    f"Grouped decoding is off, as it does not match the attention of vLLM {vllm.__version__}."
+                ]
+            if not self._must_group or any(
+                await self._llm.collective_rpc("can_group", args=(self._max_length,))
+            ):
                 return []
         return [
             "vllm_grouped_decode may change nothing here: it needs a layer that vLLM runs with "
@@ -166,12 +183,32 @@ def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemor
         enable_prefix_caching=config.vllm_enable_prefix_caching and not spec.is_recurrent,
         logprobs_mode="processed_logprobs",
         generation_config="vllm",  # not the model's
-        worker_extension_cls=_GROUPED_WORKER if config.vllm_grouped_decode else _WORKER,
-        scheduler_cls="grpo_core.generation.vllm_scheduler.build",
+        worker_extension_cls=_GROUPED_WORKER if _is_grouped(spec, config) else _WORKER,
         disable_log_stats=True,
+        **_lean_options(),
         **_window_options(spec),
         **_recurrent_options(spec),
     )
+
+
+def _is_grouped(spec: EngineSpec, config: EngineConfig) -> bool:
+    return spec.gains_from_groups if config.vllm_grouped_decode is None else config.vllm_grouped_decode
+
+
+def _is_tested() -> bool:
+    return vllm.__version__.startswith(TESTED_RELEASES) and (
+        current_platform.is_cuda() or current_platform.is_cpu()
+    )
+
+
+def _lean_options() -> dict[str, str]:
+    if not _is_tested():
+        return {}
+    worker = {"worker_cls": "grpo_core.generation.vllm_multi_step.MultiStepWorker"}
+    return {
+        "scheduler_cls": "grpo_core.generation.vllm_scheduler.build",
+        **(worker if current_platform.is_cuda() else {}),
+    }
 
 
 def _window_options(spec: EngineSpec) -> dict[str, Any]:

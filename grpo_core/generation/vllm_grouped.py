@@ -6,8 +6,11 @@ shares one prefix. Steps that prefill, and layers whose sliding window may hide 
 """
 
 import math
+import traceback
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
@@ -15,6 +18,8 @@ from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
 
 from grpo_core.generation.prefix_runs import MAX_RUN, PrefixRuns, find_prefix_runs
 from grpo_core.generation.vllm_worker import WorkerExtension
+
+FULL_GPU = 1024  # samples x key heads. With fewer, it pays to split each sample's keys among processors.
 
 
 class GroupedWorkerExtension(WorkerExtension):
@@ -24,9 +29,13 @@ class GroupedWorkerExtension(WorkerExtension):
         """Whether a layer that has decoded in groups would also do so with samples of `length` tokens."""
         return length <= GroupedAttention.widest_used
 
+    def grouping_disagrees(self) -> bool:
+        return GroupedAttention.agrees is False
+
 
 class GroupedAttention(flash_attn.FlashAttentionImpl):
     widest_used: float = 0  # the largest `_window` of the layers that have decoded in groups
+    agrees: bool | None = None  # with vLLM's own attention, once that has been tried
 
     def forward(
         self,
@@ -40,10 +49,15 @@ class GroupedAttention(flash_attn.FlashAttentionImpl):
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        if attn_metadata is None or not self._can_group(attn_metadata):
+        can_group = attn_metadata is not None and self._can_group(attn_metadata)
+        if can_group and self.agrees is None and not torch.cuda.is_current_stream_capturing():
+            GroupedAttention.agrees = self._agrees(layer, query, key, kv_cache, attn_metadata)
+        if not (can_group and self.agrees):
             return super().forward(layer, query, key, value, kv_cache, attn_metadata, output, *args, **kwargs)
-
         GroupedAttention.widest_used = max(GroupedAttention.widest_used, self._window())
+        return self._in_groups(query, kv_cache, attn_metadata, output)
+
+    def _in_groups(self, query: Tensor, kv_cache: Tensor, attn_metadata: Any, output: Tensor) -> Tensor:
         tokens = attn_metadata.num_actual_tokens
         halves = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
         keys, values = map(flash_attn.canonicalize_singleton_dim_strides, halves)
@@ -68,10 +82,39 @@ class GroupedAttention(flash_attn.FlashAttentionImpl):
             )
 
         prefix = attend(runs.query_starts, MAX_RUN, runs.prefix_lengths_B, runs.prefix_table_BW, 1)
-        own_starts, splits = attn_metadata.query_start_loc, attn_metadata.max_num_splits
-        suffix = attend(own_starts, 1, runs.suffix_lengths_B, runs.suffix_table_BW, splits)
+        splits = 1 if tokens * self.num_kv_heads >= FULL_GPU else attn_metadata.max_num_splits
+        suffix = attend(attn_metadata.query_start_loc, 1, runs.suffix_lengths_B, runs.suffix_table_BW, splits)
         merge_attn_states(output[:tokens], *prefix, *suffix)
         return output
+
+    def _agrees(self, layer: Any, query: Tensor, key: Tensor, kv_cache: Tensor, step: Any) -> bool:
+        """Tries both ways on two groups and a lone sample, in a random cache laid out like the real one.
+
+        vLLM runs each size of batch once before it captures that size's graph, so this comes first.
+        """
+        try:
+            block_size, integers = kv_cache.shape[2], {"dtype": torch.int32, "device": query.device}
+            table = torch.tensor(
+                [[0, 1, 2], [0, 1, 3], [0, 1, 4], [5, 6, 7], [8, 9, 10], [8, 11, 12]], **integers
+            )
+            samples, longest = len(table), 3 * block_size
+            step = replace(
+                step,
+                block_table=table,
+                seq_lens=longest - torch.arange(samples, **integers),
+                query_start_loc=torch.arange(samples + 1, **integers),
+                num_actual_tokens=samples,
+                max_seq_len=longest,
+                scheduler_metadata=None,
+            )
+            cache = torch.empty_like(kv_cache[:13]).normal_()
+            query, key = (x.new_empty(samples, *x.shape[1:]).normal_() for x in (query, key))
+            plain = super().forward(layer, query, key, key, cache, step, torch.empty_like(query)).float()
+            grouped = self._in_groups(query, cache, step, torch.empty_like(query))
+            return bool((grouped - plain).norm() < 0.02 * plain.norm())
+        except Exception:  # another release of vLLM may have changed any of those names
+            traceback.print_exc()
+            return False
 
     def _can_group(self, step: Any) -> bool:
         """While a CUDA graph is captured, `max_seq_len` is the longest that the engine allows."""

@@ -4,16 +4,16 @@ It runs on one core, once for every sample at every step. With hundreds of sampl
 takes longer than the GPU's work, and the GPU waits.
 """
 
-import math
 from typing import Any
 
 import numpy as np
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import LogprobsLists
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1.request import Request
 
+# A sample that ends is decoded for 1.5 times this many steps more, on average, before the worker hears of it.
+DECODE_STEPS = 8
 # An array of 256 bytes travels as a frame of its own, and vLLM 0.26 may overwrite a message of several frames
 # while it is being sent. Unpacking whole samples would also block the other process's event loop for seconds.
 HELD_TOKENS = 32
@@ -22,19 +22,26 @@ HELD_TOKENS = 32
 def build(vllm_config: Any, **options: Any) -> Scheduler:
     """vLLM takes this for a class. Only by now has it decided whether to schedule ahead of the GPU."""
     kind = LeanAsyncScheduler if vllm_config.scheduler_config.async_scheduling else LeanScheduler
-    return kind(vllm_config=vllm_config, **options)
+    return kind(DECODE_STEPS if is_multi_step(vllm_config) else 1, vllm_config=vllm_config, **options)
+
+
+def is_multi_step(vllm_config: Any) -> bool:
+    """Only vLLM's second model runner keeps on the device all that the next step needs."""
+    return vllm_config.use_v2_model_runner and not vllm_config.model_config.is_hybrid
 
 
 class LeanScheduler(Scheduler):
-    """Sends a sample's logprobs many at a time, in place of three arrays for each token."""
+    """Schedules several decode steps at once, and sends a sample's logprobs many at a time.
 
-    def __init__(self, **options: Any) -> None:
+    `vllm_multi_step.py` is the worker's half. Its logprobs have a row for each sample and a column for each
+    step.
+    """
+
+    def __init__(self, most_steps: int, **options: Any) -> None:
         super().__init__(**options)
+        self.num_lookahead_tokens = most_steps - 1  # the cache keeps room for these beyond each sample's end
         self._held: dict[str, tuple[Request, list[float]]] = {}
         self._streamed: set[str] = set()
-        specs = [group.kv_cache_spec for group in self.kv_cache_config.kv_cache_groups]
-        if all(isinstance(spec, AttentionSpec) for spec in specs):
-            _work_only_between_blocks(self.kv_cache_manager, math.gcd(*(spec.block_size for spec in specs)))
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
@@ -46,7 +53,34 @@ class LeanScheduler(Scheduler):
         elif parameters.logprobs is not None:
             self._streamed.add(request.request_id)
 
+    def schedule(self, *args: Any, **options: Any) -> Any:
+        """The first step is vLLM's own, and may read prompts. The `further_steps` only decode."""
+        scheduled = super().schedule(*args, **options)
+        requests = [self.requests[request_id] for request_id in scheduled.num_scheduled_tokens]
+        scheduled.further_steps = further = self._further_steps(requests)
+        if further:
+            scheduled.computed_tokens = [request.num_computed_tokens for request in requests]
+            is_ahead = isinstance(self, AsyncScheduler)
+            for request in requests:
+                request.num_computed_tokens += further
+                request.num_in_flight_tokens += further
+                request.num_output_placeholders += further * is_ahead
+        return scheduled
+
+    def _further_steps(self, requests: list[Request]) -> int:
+        """None unless every sample has read its prompt, and can stop only at a token or at its length."""
+        further = self.num_lookahead_tokens if requests else 0
+        for request in requests:
+            if request.is_prefill_chunk or request.request_id not in self._held:
+                return 0
+            longest = min(request.num_prompt_tokens + request.max_tokens, self.max_model_len)
+            further = min(further, longest - request.num_computed_tokens - 1)
+        return max(further, 0)
+
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> dict[int, Any]:
+        if further := scheduler_output.further_steps:
+            counts = scheduler_output.num_scheduled_tokens
+            scheduler_output.num_scheduled_tokens = {name: count + further for name, count in counts.items()}
         logprobs, model_runner_output.logprobs = model_runner_output.logprobs, None
         replies = super().update_from_output(scheduler_output, model_runner_output)
         if logprobs is not None:
@@ -57,17 +91,25 @@ class LeanScheduler(Scheduler):
             self._streamed.discard(request_id)
         return replies
 
+    def _update_request_with_output(
+        self, request: Request, tokens: list[int], *args: Any, **options: Any
+    ) -> Any:
+        """vLLM would look for a stop after each token. A round never passes a sample's length."""
+        if len(tokens) == 1 or not request.sampling_params.all_stop_token_ids.isdisjoint(tokens):
+            return super()._update_request_with_output(request, tokens, *args, **options)
+        request.append_output_token_ids(tokens[:-1])
+        return tokens, super()._update_request_with_output(request, tokens[-1:], *args, **options)[1]
+
     def _add_logprobs(self, outputs: list[Any], logprobs: LogprobsLists, rows: dict[str, int]) -> None:
-        """Without speculative decoding, a step has one row of logprobs for each sample."""
-        sampled = logprobs.logprobs[:, 0].tolist()
+        sampled = logprobs.logprobs.tolist()
         for output in outputs:
             if not output.new_token_ids:
                 continue
             request_id = output.request_id
             if held := self._held.get(request_id):
                 request, values = held
-                values.append(sampled[rows[request_id]])
-                if len(values) == HELD_TOKENS or output.finish_reason is not None:
+                values += sampled[rows[request_id]][: len(output.new_token_ids)]
+                if len(values) >= HELD_TOKENS or output.finish_reason is not None:
                     tokens_T1 = np.array(request.output_token_ids[-len(values) :], np.int32)[:, None]
                     values_T1 = np.array(values, np.float32)[:, None]
                     ranks_T = np.zeros(len(values), np.int32)  # nothing reads them
@@ -77,22 +119,5 @@ class LeanScheduler(Scheduler):
                 output.new_logprobs = logprobs.slice_request(rows[request_id], 1)
 
 
-class LeanAsyncScheduler(LeanScheduler, AsyncScheduler):
+class LeanAsyncScheduler(AsyncScheduler, LeanScheduler):
     pass
-
-
-def _work_only_between_blocks(cache: Any, block_tokens: int) -> None:
-    """A token inside a block needs no new block, and completes none that another request could reuse."""
-    allocate, publish, nothing = cache.allocate_slots, cache.cache_blocks, cache.empty_kv_cache_blocks
-    running = RequestStatus.RUNNING
-
-    def allocate_slots(request: Request, tokens: int, **options: Any) -> Any:
-        if tokens == 1 and request.num_computed_tokens % block_tokens and request.status == running:
-            return nothing
-        return allocate(request, tokens, **options)
-
-    def cache_blocks(request: Request, computed_tokens: int) -> None:
-        if not computed_tokens % block_tokens:
-            publish(request, computed_tokens)
-
-    cache.allocate_slots, cache.cache_blocks = allocate_slots, cache_blocks

@@ -1,5 +1,7 @@
 """The part of our engine that runs inside vLLM's worker processes."""
 
+import logging
+import os
 import traceback
 from collections.abc import Iterable
 from functools import cached_property, partial
@@ -9,11 +11,24 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
-from grpo_core.generation.vllm_engine import PLAIN_NAMES
+from grpo_core.generation.vllm_engine import PLAIN_NAMES, REASONS_FILE
 from grpo_core.models.source import ModelSource
 from grpo_core.models.stored_weights import StoredWeights
 from grpo_core.models.tensor_names import CONVOLUTION
 from grpo_core.weights.transports import WeightReceiver
+
+
+class _Reasons(logging.Handler):
+    """vLLM logs what stopped a worker's start, and raises only "see above" in the process that waits."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        path = os.environ.get(REASONS_FILE, "")
+        if record.exc_info and os.path.exists(path):
+            with open(path, "a") as reasons:
+                print(*"".join(traceback.format_exception_only(record.exc_info[1])).split(), file=reasons)
+
+
+logging.getLogger("vllm").addHandler(_Reasons(logging.ERROR))
 
 
 @register_model_loader(PLAIN_NAMES)
