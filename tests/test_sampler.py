@@ -96,7 +96,8 @@ def test_across_crashes_each_prompt_has_one_turn_an_epoch_and_none_is_stale(
         rows = world.rows()
 
     groups = [row for row in rows if row["sample_idx"] == 0]
-    assert [group["epoch"] for group in groups] == [index // 10 for index in range(len(groups))]
+    last = world.folder.rollouts.footer(7)
+    assert len(groups) == last.cursor - len(last.skipped)  # so every other turn before the cursor is stored
     assert len({(group["epoch"], group["prompt_id"]) for group in groups}) == len(groups)
     assert all((row["status"] == "zero_std") == (row["position"] in tied) for row in rows)
     assert all(0 <= row["step"] - row["policy_versions"][0] <= lag for row in rows)
@@ -106,15 +107,85 @@ def test_across_crashes_each_prompt_has_one_turn_an_epoch_and_none_is_stale(
 
 
 @pytest.mark.parametrize("lag", [0, 2, 20])
-def test_generation_runs_ahead_by_async_steps_and_no_group_is_thrown_away(tmp_path, lag):
+def test_no_group_is_thrown_away_and_the_engines_share_them(tmp_path, lag):
     async def go():
         world = World(tmp_path, async_steps=lag, engines=3)
         await world.run(1, repeat=2)
-        assert Counter(engine for engine, _ in world.requests) == dict.fromkeys(range(3), min(lag + 1, 8))
+        assert Counter(engine for engine, _ in world.requests) == dict.fromkeys(range(3), min(lag + 1, 2))
         await world.run(8, repeat=2)
         assert len(world.requests) == len(world.rows()) / 2 == 8 * 3
 
     asyncio.run(go())
+
+
+class Straggling(World):
+    """The first group that it is asked for ends only when it is let go."""
+
+    def engine(self, index):
+        generate, self.let_go = super().engine(index), asyncio.Event()
+
+        async def slow_at_first(request):
+            is_first, completions = not self.requests, await generate(request)
+            return completions if not is_first or await self.let_go.wait() else None
+
+        return slow_at_first
+
+
+@pytest.mark.parametrize(("settings", "passed"), [({"async_steps": 3}, 3), ({"deterministic": True}, 0)])
+def test_steps_pass_a_slow_group_until_the_last_that_may_take_it(tmp_path, settings, passed):
+    async def go():
+        world = Straggling(tmp_path, **settings)
+        running = asyncio.create_task(world.run(passed + 1))
+        while len(world.folder.rollouts.steps()) < passed:
+            await asyncio.sleep(0.01)
+        assert (await asyncio.wait([running], timeout=0.2))[1] and len(world.rows()) == 6 * passed
+        world.let_go.set()
+        slow = int(world.requests[0][1].prompt_P[0])
+        return [row["step"] for row in (await running).rows() if (row["epoch"], row["position"]) == (0, slow)]
+
+    assert asyncio.run(go()) == [passed] * 2
+
+
+def test_a_resume_deals_again_the_group_that_steps_had_passed(tmp_path):
+    async def crash():
+        return await Straggling(tmp_path).run(2)
+
+    crashed = asyncio.run(crash())
+    assert 0 in crashed.folder.rollouts.footer(1).skipped
+
+    resumed = run(tmp_path, 8)
+
+    assert resumed.requests[0][1].seed == crashed.requests[0][1].seed
+    assert Counter(row["epoch"] for row in resumed.rows()[::2]) == {0: 10, 1: 10, 2: 4}
+
+
+@pytest.mark.parametrize(
+    ("learner_seconds", "queued", "most"), [(0, 0, range(13, 28)), (0, 6, [6]), (0.05, 0, [6])]
+)
+def test_generation_runs_further_ahead_only_while_the_learner_waits_for_engines_with_room(
+    tmp_path, learner_seconds, queued, most
+):
+    class Slow(World):
+        def engine(self, index):
+            generate, turn = super().engine(index), asyncio.Lock()
+
+            async def one_at_a_time(request):
+                completions = await generate(request)
+                async with turn:
+                    return await asyncio.sleep(0.005 if learner_seconds else 0.05, completions)
+
+            return one_at_a_time
+
+    async def go():
+        world, ahead = Slow(tmp_path), []
+        for step in range(4):
+            await world.sampler.advance(step, queued)
+            await world.sampler.filter(Draw(step, 0))
+            ahead.append(len(world.requests) - 3 * step)
+            await asyncio.sleep(learner_seconds)
+        return max(ahead)
+
+    assert asyncio.run(go()) in most
 
 
 def test_the_seed_sets_the_order_and_each_epoch_has_its_own(tmp_path):

@@ -24,10 +24,11 @@ from grpo_core.data.prompt_set import PromptSet
 from grpo_core.errors import InputError, ProcessLost
 from grpo_core.generation.engine import Engine, Progress, Request
 from grpo_core.generation.episode import EpisodeSpec, Player
-from grpo_core.generation.evaluation import evaluate
+from grpo_core.generation.evaluation import cost_of_evaluations, evaluate
 from grpo_core.generation.producer import GroupProducer
 from grpo_core.generation.sampler import Draw, Sampler
 from grpo_core.generation.starting import start_engine
+from grpo_core.gpus import with_supported_dtype
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
 from grpo_core.rewards.scorer import Scorer, ScorerSpec
@@ -59,6 +60,11 @@ class EngineActor(Supervised):
 
     async def top_tokens(self, samples: Sequence[Sample]) -> list[TopTokens]:
         return await asyncio.gather(*map(self._engine.top_tokens, samples))
+
+    async def give_way(self) -> None:
+        """To a learner on this GPU, until the next update has finished."""
+        if self._engine.keeps_gpu_busy:
+            await self._engine.begin_update(drain=False)
 
     async def begin_update(self, drain: bool) -> None:
         await self._engine.begin_update(drain)
@@ -100,6 +106,7 @@ class SamplerActor(Supervised):
         self._player = Player(episodes)
         share = math.ceil(config.groups_in_flight / config.engines.vllm_num_engines)
         self._producer = GroupProducer(play=self._player.play, groups_per_engine=share)
+        self._producer.dollars += cost_of_evaluations(folder.evaluations)
         self._sampler = Sampler(
             config, prompts, stop_token_ids, self._producer, folder.rollouts, reward_hashes
         )
@@ -113,8 +120,8 @@ class SamplerActor(Supervised):
     async def close(self) -> None:
         await self._player.close()
 
-    async def advance(self, version: int) -> None:
-        await self._sampler.advance(version)
+    async def advance(self, version: int, queued_samples: int) -> None:
+        await self._sampler.advance(version, queued_samples)
 
     async def generate(self, draw: Draw) -> None:
         await self._sampler.generate(draw)
@@ -163,8 +170,12 @@ class LearnerActor(Supervised):
                 f"Learner {rank} cannot see {folder.url}. --output_dir must be shared by all nodes."
             )
         device = torch.device("cuda:0" if self._hardware.on_gpu else "cpu")  # Ray shows each rank one GPU
+        config = self._config
+        if self._hardware.on_gpu:
+            gpu = torch.cuda.get_device_properties(device)
+            config = with_supported_dtype(config, gpu.name, gpu.major)
         join_ranks(address, rank, self._config.learners.world_size, device, self._timeout)
-        self._learner = Learner(self._config, source, folder, device, at_most)
+        self._learner = Learner(config, source, folder, device, at_most, self._hardware.shared)
         return self._learner.version, self._learner.damaged_checkpoints
 
     def connect(self, engines: Sequence[ActorHandle]) -> None:

@@ -63,10 +63,24 @@ class Sampling:
             self._serving = {crew for crew in (*self._serving, *engines) if not crew.lost.done()}
         self._brief()
 
-    def advance(self, version: int) -> None:
-        """Admit the prompts that may be sampled from `version`."""
+    def advance(self, version: int, queued_samples: int) -> None:
+        """Admit prompts to be sampled from `version`."""
         self._version = version
-        self._call(f"the admission of prompts for policy version {version}", "advance", version)
+        self._call(
+            f"the admission of prompts for policy version {version}", "advance", version, queued_samples
+        )
+
+    def give_way(self) -> None:
+        """Leave a shared GPU to the learner until the next sync, which costs less than taking turns with it.
+
+        This does not wait, so the engine's last steps overlap the learner's reading. Tools and stop strings
+        leave gaps in the engine's work for the learner to fill, and a draining engine must go on.
+        """
+        sampling = self._setup.config.sampling
+        has_gaps = self._setup.inputs.episodes.tools or sampling.stop_strings
+        if self._placement.hardware.shared and sampling.inflight_updates and not has_gaps:
+            for engine in self.engines():
+                engine.submit("give_way")
 
     def generate(self, draw: Draw) -> None:
         self._call(f"generation for step {draw.step}", "generate", draw)
@@ -141,7 +155,7 @@ class Sampling:
         args = (inputs.prompts, inputs.stop_token_ids, inputs.episodes, inputs.scoring.hashes)
         crew.call(what, "start", setup.config, setup.folder, *args)
         if self._version is not None:
-            crew.call(what, "advance", self._version)
+            crew.call(what, "advance", self._version, 0)
 
 
 def _hire(shell: type, options: ActorOptions) -> list:

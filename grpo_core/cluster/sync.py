@@ -45,6 +45,12 @@ class WeightSync:
         pause = max((progress.pause_seconds or 0.0 for progress in latest), default=0.0)
         return {"engine_tokens": self._reported_tokens - before, "time/generation_paused": pause}
 
+    @property
+    def queued_samples(self) -> int:
+        """That waited for room at the last sync. It is 0 if any engine could have taken more."""
+        queues = [self._progress[e].queued if e in self._progress else 0 for e in self._sampling.engines()]
+        return min(queues, default=0) * len(queues)
+
     def _sync_when_wanted(self) -> None:
         """The flow may be waiting for a step that only the newcomer can generate."""
         while self._wanted.wait():

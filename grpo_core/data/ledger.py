@@ -1,6 +1,7 @@
 """Which prompt comes next."""
 
 import math
+from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Self
@@ -19,17 +20,17 @@ def epoch_order(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
 
 
 class Ledger:
-    """Deals out the mixture epoch after epoch, each in its own seeded order.
+    """Deals out the mixture epoch after epoch, each in its own seeded order. A turn is a place in that order.
 
-    Steps take groups in the order dealt, so the commits hold an unbroken prefix of that order. One
-    number, `cursor`, therefore says which prompts are stored, and a resumed run deals the rest again.
+    Steps take groups nearly in the order dealt. So a commit says which prompts are stored by one `cursor` and
+    the few turns before it that were `skipped`, and a resumed run deals those again, and then the rest.
     """
 
     def __init__(self, size: int, seed: int) -> None:
-        self.cursor = 0  # slots passed, over all epochs
+        self.cursor = 0  # turns passed, over all epochs
         self._size, self._seed = size, seed
         self._retired: set[int] = set()
-        self._epoch, self._order = -1, np.arange(0)
+        self.skipped: deque[int] = deque()  # by the last commit, and not yet dealt again
 
     @classmethod
     def after(cls, commits: Sequence[Footer], size: int, seed: int, mixture: str) -> Self:
@@ -37,24 +38,23 @@ class Ledger:
         ledger = cls(size, seed)
         for commit in commits:
             if commit.mixture == mixture:
-                ledger.cursor = commit.cursor
+                ledger.cursor, ledger.skipped = commit.cursor, deque(commit.skipped)
                 ledger.retire(commit.retired)
             else:
                 epochs = math.ceil(commit.cursor / commit.mixture_size) if commit.mixture_size else 1
                 used_ids = max(commit.cursor, epochs * commit.mixture_size)
-                ledger.cursor = size * max(epochs, math.ceil(used_ids / size))
+                ledger.cursor, ledger.skipped = size * max(epochs, math.ceil(used_ids / size)), deque()
         return ledger
 
     def retire(self, positions: Iterable[int]) -> None:
         self._retired.update(positions)
 
-    def deal(self) -> Slot | None:
-        """The next slot, or None when every prompt is retired."""
+    def deal(self) -> tuple[int, Slot] | None:
+        """The next turn and its slot, or None when every prompt is retired."""
         while len(self._retired) < self._size:
-            epoch, offset = divmod(self.cursor, self._size)
-            if epoch != self._epoch:
-                self._epoch, self._order = epoch, epoch_order(self._size, self._seed, epoch)
-            self.cursor += 1
-            if (position := int(self._order[offset])) not in self._retired:
-                return Slot(epoch, position)
+            turn = self.skipped.popleft() if self.skipped else self.cursor
+            self.cursor = max(self.cursor, turn + 1)
+            epoch, offset = divmod(turn, self._size)
+            if (position := int(epoch_order(self._size, self._seed, epoch)[offset])) not in self._retired:
+                return turn, Slot(epoch, position)
         return None

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from grpo_core.generation.engine import Request
 from grpo_core.generation.episode import Generate
 from grpo_core.generation.roster import Roster, Seat
+from grpo_core.rewards.costs import cost_of
 from grpo_core.rollouts import Completion, Group, Prompt, Score, Slot
 
 Play = Callable[[Generate, Prompt, Request], Awaitable[list[Completion]]]
@@ -34,6 +35,7 @@ class GroupProducer:
     ) -> None:
         self.engines, self.scorers = Roster(*engines, share=groups_per_engine), Roster(*scorers)
         self._play = play or (lambda generate, prompt, request: generate(request))
+        self.dollars = 0.0  # what the judges have cost the run, in stored work or not
         self._running = 0  # groups
         self._idle_since: float | None = None  # until the first group, the engines are still loading
         self._idle_seconds = 0.0
@@ -76,6 +78,7 @@ class GroupProducer:
         started = time.monotonic()
         with closing(Seat(self.scorers)) as scorer:
             scores = await scorer(prompt, completions, memory, evolve)
+        self.dollars += cost_of(scores)
         return Group(slot, prompt, tuple(completions), tuple(scores), seconds, time.monotonic() - started)
 
     def _count_idle_time(self) -> None:

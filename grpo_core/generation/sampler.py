@@ -1,7 +1,8 @@
 """The sampler keeps the engines ahead of training, and commits each step to the log."""
 
 import asyncio
-from collections import Counter, deque
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from grpo_core.data.ledger import Ledger
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.errors import RunError
 from grpo_core.generation.engine import Request
+from grpo_core.generation.lookahead import Lookahead, can_wait
 from grpo_core.generation.producer import GroupProducer, PendingGroup
 from grpo_core.rewards.costs import check_budget
 from grpo_core.rollouts import FilteredGroup, Prompt, Status
@@ -27,15 +29,16 @@ class Draw:
     round: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Admitted:
     group: PendingGroup
-    cursor: int
-    """Where the ledger stood once this group's prompt was dealt."""
+    turn: int
+    deadline: int
+    """The last step that may take it."""
 
 
 class Sampler:
-    """Steps take groups in the order admitted, so none is thrown away or outlives `async_steps`.
+    """Steps take the oldest finished groups. None is thrown away, and none outlives `async_steps`.
 
     Every call may be repeated: it joins the work that the first began, and takes no new groups. A sampler
     that replaces a dead one starts the step afresh, at whatever round is asked of it.
@@ -56,29 +59,44 @@ class Sampler:
         self._mixture = f"{prompts.fingerprint if isinstance(prompts, PromptSet) else ''}/{config.run.seed}"
         self._ledger = Ledger.after(commits, len(prompts), config.run.seed, self._mixture)
         self._step = len(commits)  # the one being drawn
-        self._admitted_until = self._step  # steps before this have had their prompts admitted
-        self._queue: deque[_Admitted] = deque()
-        self._rounds: dict[int, list[_Admitted]] = {}
-        self._missing = config.sampling.num_unique_prompts_rollout
+        self._cursor = self._ledger.cursor  # as last committed
+        self._per_step = self._missing = config.sampling.num_unique_prompts_rollout
+        self._in_order = config.engines.deterministic
+        self._lookahead = Lookahead(self._per_step, config.sampling.async_steps, is_fixed=self._in_order)
+        self._version: int | None = None  # that the engines serve
+        self._admitted = self._step * self._per_step  # groups in the whole run, but for replacements
+        self._queue: list[_Admitted] = []
+        self._rounds: dict[int, asyncio.Task[list[_Admitted]]] = {}
+        self._was_held = False
+        self._one_finished = asyncio.Event()
         self._memories = {key: text for commit in commits for key, text in commit.memories.items()}
-        self._spent = sum(commit.metrics.get("cost/total", 0.0) for commit in commits)
+        producer.dollars += sum(commit.metrics.get("cost/total", 0.0) for commit in commits)
         if self._step < config.num_training_steps:
-            check_budget(self._spent, config.rewards)  # before a resume admits more
+            check_budget(self._producer.dollars, config.rewards)  # before a resume admits more
         self._idle_seconds = 0.0
         self._committing = asyncio.Lock()
 
-    async def advance(self, version: int) -> None:
-        """The engines now serve `version`: admit the prompts of every step that may be sampled from it."""
-        sampling = self._config.sampling
-        until = min(version + sampling.async_steps + 1, self._config.num_training_steps)
-        self._admit((until - self._admitted_until) * sampling.num_unique_prompts_rollout)
-        self._admitted_until = max(until, self._admitted_until)
+    async def advance(self, version: int, queued_samples: int = 0) -> None:
+        """The engines now serve `version`, and so many samples wait for room on them. Admits more prompts."""
+        if self._version is not None and version > self._version:
+            taken = [one for task in self._rounds.values() if task.done() for one in task.result()]
+            scored = sum(one.group.scored.done() for one in (*taken, *self._queue))
+            self._lookahead.adjust(
+                scored + (self._step - version) * self._per_step,
+                math.ceil(queued_samples / self._config.sampling.num_samples_per_prompt_rollout),
+                self._was_held,
+            )
+        self._version = max(version, self._version or 0)
+        wanted = version * self._per_step + self._lookahead.groups
+        count = max(min(wanted, self._config.num_training_steps * self._per_step) - self._admitted, 0)
+        self._admit(count)
+        self._admitted += count
 
     async def generate(self, draw: Draw) -> None:
-        await _all([admitted.group.generated for admitted in self._take(draw)])
+        await _all([admitted.group.generated for admitted in await self._take(draw)])
 
     async def score(self, draw: Draw) -> None:
-        await _all([admitted.group.scored for admitted in self._take(draw)])
+        await _all([admitted.group.scored for admitted in await self._take(draw)])
 
     async def filter(self, draw: Draw) -> int:
         """Commits the step if enough groups survive. Otherwise returns how many more to draw."""
@@ -86,30 +104,30 @@ class Sampler:
             if draw.step < self._step:
                 return 0
             await self.score(draw)
-            drawn = [one for number, taken in self._rounds.items() if number <= draw.round for one in taken]
+            drawn = [one for n, taken in self._rounds.items() if n <= draw.round for one in taken.result()]
             groups = [
                 filter_group(admitted.group.scored.result(), self._config.filters) for admitted in drawn
             ]
-            missing = groups_missing(
-                groups, self._config.sampling.num_unique_prompts_rollout, self._config.filters
-            )
+            missing = groups_missing(groups, self._per_step, self._config.filters)
             self._check_progress(groups, missing)
             if missing:
                 self._missing = missing
             else:
-                await self._commit(groups, drawn[-1].cursor)
+                await self._commit(groups, max(self._cursor, *(one.turn + 1 for one in drawn)))
             return missing
 
     def _admit(self, count: int) -> None:
         sampling = self._config.sampling
+        assert self._version is not None
         for _ in range(count):
-            if (slot := self._ledger.deal()) is None:
+            if (dealt := self._ledger.deal()) is None:
                 return
+            turn, slot = dealt
             prompt = self._prompts[slot.position]
             request = Request(
                 prompt.tokens_P,
                 samples=sampling.num_samples_per_prompt_rollout,
-                max_tokens=sampling.response_length,
+                max_tokens=self._config.response_length,
                 temperature=sampling.temperature,
                 stop_token_ids=self._stop_token_ids,
                 stop_strings=tuple(sampling.stop_strings),
@@ -117,16 +135,17 @@ class Sampler:
             )
             memory = self._memories.get(prompt.prompt_id)
             group = self._producer.start(slot, prompt, request, memory, evolve=True)
-            self._queue.append(_Admitted(group, self._ledger.cursor))
+            group.generated.add_done_callback(lambda _: self._one_finished.set())
+            self._queue.append(_Admitted(group, turn, self._version + sampling.async_steps))
 
-    def _take(self, draw: Draw) -> list[_Admitted]:
+    async def _take(self, draw: Draw) -> list[_Admitted]:
         if draw.step < self._step:
             return []
-        if draw.step > self._step or draw.step >= self._admitted_until:
+        if draw.step > self._step or draw.step >= self._admitted // self._per_step:
             raise RunError(f"Step {draw.step}, round {draw.round} was drawn out of turn.")
         if draw.round not in self._rounds:
             if not self._rounds:
-                check_budget(self._spent, self._config.rewards)
+                check_budget(self._producer.dollars, self._config.rewards)
                 self._idle_seconds = self._producer.take_idle_seconds()
             else:
                 self._admit(self._missing)  # to make up for what this round takes from later steps
@@ -135,13 +154,27 @@ class Sampler:
                     f"no_resampling_pass_rate has retired every prompt after {self._step} steps."
                     f"{self._how_to_finish()}"
                 )
-            self._rounds[draw.round] = [self._queue.popleft() for _ in range(self._missing)]
-        return self._rounds[draw.round]
+            self._rounds[draw.round] = asyncio.create_task(self._take_finished(self._missing))
+        return await asyncio.shield(self._rounds[draw.round])
+
+    async def _take_finished(self, count: int) -> list[_Admitted]:
+        """Taking the first in the queue always meets the deadlines, so this ends once they have finished."""
+        was_held = False
+        while True:
+            taken = [one for one in self._queue if self._in_order or one.group.generated.done()][:count]
+            rest = [one for one in self._queue if one not in taken]
+            if len(taken) == count:
+                if can_wait([one.deadline for one in rest], self._step + 1, self._per_step):
+                    self._queue, self._was_held = rest, was_held
+                    return taken
+                was_held = True
+            self._one_finished.clear()
+            await self._one_finished.wait()
 
     def _check_progress(self, groups: Sequence[FilteredGroup], missing: int) -> None:
         filters = self._config.filters
         check_error_share([one.group for one in groups], f"step {self._step}", filters)
-        most = filters.max_resample_factor * self._config.sampling.num_unique_prompts_rollout
+        most = filters.max_resample_factor * self._per_step
         if missing and len(groups) >= most:
             raise RunError(
                 f"Step {self._step} is still {missing} short after {_explain_rejections(groups)}"
@@ -163,6 +196,7 @@ class Sampler:
         }
         memories = {g.group.prompt.prompt_id: memory for g in groups if (memory := g.group.scores[0].memory)}
         settings = config.model_dump(mode="json")
+        untaken = [*(one.turn for one in self._queue), *self._ledger.skipped]
         footer = Footer(
             settings,
             metrics,
@@ -172,15 +206,14 @@ class Sampler:
             memories,
             self._mixture,
             len(self._prompts),
+            skipped=[turn for turn in untaken if turn < cursor],
         )
         await asyncio.to_thread(
             lambda: self._log.commit(step, to_table(step, groups, len(self._prompts)), footer)
         )
         self._ledger.retire(retired)
         self._memories |= memories
-        self._spent += metrics.get("cost/total", 0.0)
-        self._step, self._rounds = step + 1, {}
-        self._missing = config.sampling.num_unique_prompts_rollout
+        self._step, self._cursor, self._rounds, self._missing = step + 1, cursor, {}, self._per_step
 
 
 async def _all(tasks: Sequence[asyncio.Task]) -> None:
