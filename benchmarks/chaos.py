@@ -40,7 +40,8 @@ LAYOUTS: list[dict[str, Any]] = [
 ]
 ROLES = {
     "grpo_flows.cli": "driver",
-    "grpo_flows.server": "Prefect server",
+    "grpo_flows.server_app": "Prefect server",
+    "output_filter.py": "output filter",
     "janitor.py": "janitor",
     "LearnerActor": "learner",
     "EngineActor": "engine",

@@ -10,7 +10,7 @@ import json
 from types import SimpleNamespace
 
 import numpy as np
-from workloads import VOCABULARY, WORKLOADS, Workload
+from workloads import WORKLOADS, Workload
 
 from grpo_core.generation.memory import MAX_SAMPLES
 from grpo_core.models.shape import ModelShape
@@ -20,11 +20,13 @@ ADAM_BYTES = 28  # reads weight, gradient and two moments, and writes three of t
 
 
 def floor(workload: Workload) -> dict[str, float]:
-    hf = SimpleNamespace(vocab_size=VOCABULARY, **workload.shape)
+    hf = SimpleNamespace(vocab_size=workload.vocabulary, **workload.shape)
     shape, samples, prompt = ModelShape.of(hf), workload.prompts * workload.samples, workload.prompt_tokens
-    blocks, head = shape.parameters - shape.embedding_parameters, hf.hidden_size * VOCABULARY
+    blocks, head = shape.parameters - shape.embedding_parameters, hf.hidden_size * workload.vocabulary
     positions_L = np.arange(workload.max_response_tokens)
-    reaching_L = samples * (1 - workload.stop_tokens / VOCABULARY) ** positions_L  # samples that get so far
+    reaching_L = (
+        samples * (1 - workload.stop_tokens / workload.vocabulary) ** positions_L
+    )  # samples that get so far
     tokens, own_pairs = reaching_L.sum(), (reaching_L * positions_L).sum()
 
     per_pair = 4 * hf.hidden_size * hf.num_hidden_layers  # FLOPs, for a query and a key

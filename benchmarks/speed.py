@@ -16,10 +16,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+import pyarrow.compute as pc
 from kernel_trace import Trace
 from workloads import WORKLOADS, write_prompts
 
-from grpo_core.generation.memory import GIB, learner_bytes
+from grpo_core.generation.memory import GIB, learner_bytes, plan_rows
 from grpo_core.models.sizes import shape_at_hand
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.metrics import MetricsTable
@@ -31,7 +33,7 @@ MAX_STEPS = 48  # the run is stopped with prompts to spare, so the engines never
 MAX_TRACED_STEPS = 4
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
-    "grouped-decode": {"vllm_grouped_decode": True},
+    "no-grouped-decode": {"vllm_grouped_decode": False},
     "synchronous": {"async_steps": 0},
     "drain": {"inflight_updates": False},
     "no-shared-prompts": {"share_prompts": False},
@@ -70,11 +72,16 @@ def run_ours(
     storage, busy = RunFolder(str(output / "run")).storage, []
     trace = Trace(output / "trace")
     command = [sys.executable, "-m", "grpo_flows.cli", "train", output / "recipe.yaml"]
+    started, first_step = time.monotonic(), None
     with subprocess.Popen(command, env=trace.environment() if traced else None) as process:
         try:
             while not _has_done(warm_up + steps, process, storage):
+                if first_step is None and MetricsTable(storage).row(0):
+                    first_step = time.monotonic() - started
                 if shutil.which("nvidia-smi") and MetricsTable(storage).row(warm_up - 1):
-                    busy.append(_gpu_busy_percent())
+                    busy.append(
+                        _ask_gpu("utilization.gpu")
+                    )  # the share of the last moment in which any kernel ran
                 time.sleep(0.3)
             if traced:
                 with trace.recording():
@@ -86,8 +93,13 @@ def run_ours(
             process.terminate()
     table, config = MetricsTable(storage), RunFolder(storage).stored_config()
     rows = [table.row(step) for step in range(warm_up, warm_up + steps)]
+    shape, on_gpu = shape_at_hand(config.model), bool(shutil.which("nvidia-smi"))
+    planned = plan_rows(shape, config, int(_ask_gpu("memory.total") * 2**20) if on_gpu else None, shared=True)
     figures = summarise(rows) | {
-        "learner_planned_gib": learner_bytes(shape_at_hand(config.model), config) / GIB,
+        "first_step_ends": first_step,
+        "token_age": _mean_token_age(RunFolder(storage), range(warm_up, warm_up + steps)),
+        "row_tokens": planned.tokens,
+        "learner_planned_gib": learner_bytes(shape, config, planned) / GIB,
         "gpu_busy_percent": fmean(busy) if busy else None,
     }
     if not config.sampling.async_steps:  # or the parts overlap
@@ -103,9 +115,15 @@ def _has_done(steps: int, process: subprocess.Popen[bytes], storage: Storage) ->
     return False
 
 
-def _gpu_busy_percent() -> float:
-    """The share of the last moment in which any kernel ran."""
-    query = ["nvidia-smi", "--id=0", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
+def _mean_token_age(folder: RunFolder, steps: range) -> float:
+    """In steps, from the weights that sampled a token to those that train on it."""
+    versions = (folder.rollouts.read(step, ["policy_versions"])[0].column(0) for step in steps)
+    ages = [step - pc.list_flatten(own).to_numpy() for step, own in zip(steps, versions, strict=True)]
+    return float(np.concatenate(ages).mean())
+
+
+def _ask_gpu(figure: str) -> float:
+    query = ["nvidia-smi", "--id=0", f"--query-gpu={figure}", "--format=csv,noheader,nounits"]
     return float(subprocess.run(query, check=True, capture_output=True).stdout)
 
 
@@ -138,8 +156,10 @@ def _unaccounted_seconds(row: dict[str, float]) -> float:
 def run_trl(name: str, scratch: Path, options: dict[str, Any]) -> dict[str, Any]:
     result = scratch / "trl.json"
     command = [sys.executable, HERE / "trl_baseline.py", name, scratch, result, json.dumps(options)]
+    started = time.monotonic()  # this clock is the same in every process
     subprocess.run(command, check=True, stdout=sys.stderr)
-    return json.loads(result.read_text())
+    figures = json.loads(result.read_text())
+    return figures | {"first_step_ends": figures["first_step_ends"] - started}
 
 
 def json_object(text: str) -> dict[str, Any]:

@@ -64,6 +64,7 @@ def main(name: str, scratch: Path, result: Path, options: dict[str, Any]) -> Non
     seconds = [later - earlier for earlier, later in pairwise(ends)]
     figures = {
         "tokens_per_second": sum(tokens[1:]) / sum(seconds),
+        "first_step_ends": ends[0],
         "step_seconds": seconds,
         "training_seconds": [end - start for start, end in zip(scored[1:], ends[1:], strict=True)],
         "step_tokens": tokens[1:],

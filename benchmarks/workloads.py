@@ -2,13 +2,19 @@
 
 import json
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-VOCABULARY = 100_352
 # OLMo 2 1B's shape: 1.48B parameters.
 SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 16}
+QWEN_2_5 = {
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+}
+QWEN_2_5 |= {"num_key_value_heads": 2, "tie_word_embeddings": True}  # the 1.5B model's shape
 OLMO_3_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
 OLMO_3_7B |= {"num_attention_heads": 32, "layer_types": (["sliding_attention"] * 3 + ["full_attention"]) * 8}
 LORA = {"use_peft": True, "learning_rate": 1e-4, "beta": 0.01, "load_ref_policy": True}
@@ -22,13 +28,14 @@ class Workload:
     prompt_tokens: int
     max_response_tokens: int
     stop_tokens: int
-    """How many ids end a response. A random model's lengths are geometric, with mean VOCABULARY / this."""
-    settings: dict[str, Any]
-    """Ours, beyond the defaults."""
+    """How many ids end a response. A random model's lengths are geometric, with mean `vocabulary` / this."""
     trl_micro_batch: int = 2
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Ours, beyond the defaults."""
     trl_tuning: dict[str, Any] = field(default_factory=dict)
     """GRPOConfig fields, for the run `trl-tuned`."""
     shape: dict[str, Any] = field(default_factory=SHAPE.copy)
+    vocabulary: int = 100_352
     timed_steps: int = 6
 
 
@@ -40,17 +47,14 @@ LESS_WORK = {
     "generation_kwargs": {"detokenize": False},
     "vllm_gpu_memory_utilization": 0.24,  # the rest is for activations
 }
+# Its steps end unevenly, so more of them are timed.
+REASONING = Workload(32, 8, 256, 3072, 131, trl_micro_batch=4, trl_tuning=LESS_WORK, timed_steps=10)
 WORKLOADS = {
-    "long-prompt": Workload(16, 16, 1024, 256, 1, {"async_steps": 2, "pack_length": 10240}, 8, LESS_WORK),
-    "reasoning": Workload(
-        *(32, 8, 256, 3072, 131),
-        settings={"async_steps": 8, "pack_length": 6144},
-        trl_micro_batch=4,
-        trl_tuning=LESS_WORK,
-        timed_steps=15,  # they end unevenly, as each waits for its longest answer
-    ),
-    "lora-7b": Workload(4, 4, 256, 256, 1, {"async_steps": 1, **LORA}, shape=OLMO_3_7B),
-    "tiny": Workload(2, 2, 8, 8, 5000, {"async_steps": 1}, shape=TINY_SHAPE),  # to try the scripts on a CPU
+    "long-prompt": Workload(16, 16, 1024, 256, 1, trl_micro_batch=8, trl_tuning=LESS_WORK),
+    "reasoning": REASONING,
+    "reasoning-gqa": replace(REASONING, shape=QWEN_2_5, vocabulary=151_936, stop_tokens=198),
+    "lora-7b": Workload(4, 4, 256, 256, 1, settings={"async_steps": 1, **LORA}, shape=OLMO_3_7B),
+    "tiny": Workload(2, 2, 8, 8, 5000, shape=TINY_SHAPE),  # to try the scripts on a CPU
 }
 
 
@@ -63,11 +67,11 @@ def write_model(folder: Path, name: str) -> None:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoModelForCausalLM, Olmo3Config, PreTrainedTokenizerFast
 
-    shape = WORKLOADS[name].shape
+    shape, vocabulary = WORKLOADS[name].shape, WORKLOADS[name].vocabulary
     config = Olmo3Config(
-        vocab_size=VOCABULARY,
+        vocab_size=vocabulary,
         max_position_embeddings=4096,
-        eos_token_id=VOCABULARY - 1,
+        eos_token_id=vocabulary - 1,
         pad_token_id=None,
         **{"layer_types": ["full_attention"] * shape["num_hidden_layers"], **shape},
     )
@@ -77,9 +81,9 @@ def write_model(folder: Path, name: str) -> None:
     model.generation_config.eos_token_id = stop_token_ids(WORKLOADS[name])
     model.save_pretrained(folder)
 
-    backend = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w100350"))
+    backend = Tokenizer(models.WordLevel({f"w{i}": i for i in range(vocabulary)}, unk_token="w100350"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    eos, template = f"w{VOCABULARY - 1}", "{{ messages[0].content }}"
+    eos, template = f"w{vocabulary - 1}", "{{ messages[0].content }}"
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token=eos, pad_token=eos, chat_template=template
     )
@@ -87,7 +91,7 @@ def write_model(folder: Path, name: str) -> None:
 
 
 def stop_token_ids(workload: Workload) -> list[int]:
-    return list(range(VOCABULARY - workload.stop_tokens, VOCABULARY))
+    return list(range(workload.vocabulary - workload.stop_tokens, workload.vocabulary))
 
 
 def write_prompts(path: Path, workload: Workload, steps: int) -> None:
