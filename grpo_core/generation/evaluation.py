@@ -10,6 +10,7 @@ from grpo_core.config.algorithm import FilterConfig
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.generation.engine import Request
 from grpo_core.generation.producer import GroupProducer
+from grpo_core.rewards.costs import check_budget
 from grpo_core.rollouts import Prompt, Slot
 from grpo_core.store.log import Footer, StepLog
 from grpo_core.store.schema import to_table
@@ -40,8 +41,17 @@ async def evaluate(
             urgent=True,
         )
 
+    check_budget(producer.dollars, config.rewards)
     pending = [producer.start(Slot(0, i), prompt, request(i, prompt)) for i, prompt in enumerate(prompts)]
-    groups = await asyncio.gather(*(group.scored for group in pending))
+    try:
+        for scored in asyncio.as_completed([group.scored for group in pending]):
+            await scored
+            if not all(group.scored.done() for group in pending):
+                check_budget(producer.dollars, config.rewards)
+    finally:
+        for group in pending:  # so that no more is spent on a round that will not be stored
+            group.scored.cancel()
+    groups = [group.scored.result() for group in pending]
     check_error_share(groups, f"the evaluation of policy version {version}", config.filters)
     metrics = evaluation_metrics(groups, config.rewards.full_score)
     unfiltered = [filter_group(group, FilterConfig(filter_zero_std_samples=False)) for group in groups]
