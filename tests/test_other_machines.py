@@ -55,6 +55,8 @@ def compiled_rank_main(rank, address, model):
         torch._dynamo.utils.counters.clear()
         with mock.patch("grpo_core.learner.state.layout_options", compiled_layout):
             state = learning.state(model, **SETTINGS, **settings)
+        for group in state._module.world_mesh.get_all_groups():
+            assert group._get_backend(learning.CPU).options._timeout == TIMEOUT
         state.policy.apply_compile()  # which OLMo-core does only on a GPU
         got = gradient(state, SAMPLES)[0]
         assert torch._dynamo.utils.counters["aot_autograd"]["ok"]

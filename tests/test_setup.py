@@ -8,6 +8,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Thread
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
@@ -18,7 +19,8 @@ from safetensors.torch import load_file, save_file
 from grpo_core import InputError, RunConfig
 from grpo_core.cluster.placement import Hardware
 from grpo_core.config.loading import load_config, shipped_recipes
-from grpo_core.generation.memory import GIB, engine_memory, learner_bytes
+from grpo_core.generation.memory import GIB, engine_memory, learner_bytes, plan_rows
+from grpo_core.gpus import with_supported_dtype
 from grpo_core.models.layouts import check_layout
 from grpo_core.models.shape import ModelShape
 from grpo_core.run.claim import record_run
@@ -398,3 +400,45 @@ def test_a_near_miss_of_a_run_a_model_or_a_recipe_names_the_right_one(tmp_path, 
 def test_max_steps_without_tools_is_not_taken_for_the_length_of_the_run(tmp_path, model, caplog):
     check_run(load_config(write_recipe(tmp_path, str(model), max_steps=3)))
     assert "The length of the run is --max_train_steps" in caplog.text
+
+
+def test_rows_grow_into_the_memory_that_the_cache_does_not_need():
+    qwen = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151_936}
+    shape = ModelShape.of(SimpleNamespace(**qwen, num_attention_heads=12, num_key_value_heads=2))
+    config = RunConfig().with_leaves({"max_prompt_token_length": 256, "response_length": 3072})
+
+    def tokens(gib, shared=True, **settings):
+        return plan_rows(shape, config.with_leaves(settings), gib * GIB, shared).tokens
+
+    assert 4096 == tokens(56) < tokens(80) < tokens(80, shared=False) < tokens(140) == 16_384
+    assert tokens(80, response_length=256) > tokens(80) > tokens(80, vllm_gpu_memory_utilization=0.4)
+    assert tokens(80, pack_length=5000) == 5000 and tokens(80, compile_model=False) == 4096
+    for gib in range(56, 141, 7):
+        learner = learner_bytes(shape, config, plan_rows(shape, config, gib * GIB, shared=True))
+        assert (
+            learner + engine_memory(shape, config, gib * GIB, True).utilization * gib * GIB <= gib * GIB + 1
+        )
+
+
+def test_a_card_without_bfloat16_computes_in_float32():
+    assert with_supported_dtype(RunConfig(), "Tesla T4", 7).dtype_name(on_gpu=True) == "float32"
+    assert with_supported_dtype(RunConfig(), "NVIDIA L4", 8).dtype_name(on_gpu=True) == "bfloat16"
+    with pytest.raises(InputError, match=r"--model_dtype bfloat16 .* Tesla T4"):
+        with_supported_dtype(RunConfig().with_leaves({"model_dtype": "bfloat16"}), "Tesla T4", 7)
+
+
+def test_an_old_vllm_gets_no_recurrent_prompt_of_one_token(config, tmp_path, model_folder, monkeypatch):
+    (rows := tmp_path / "short.jsonl").write_text(
+        '{"prompt": "12", "answer": "1"}\n{"prompt": "7", "answer": "1"}\n'
+    )
+    (template := tmp_path / "bare.jinja").write_text("{{ messages[0].content }}")
+    settings = {"dataset_mixer_list": [str(rows), "1"], "dataset_mixer_eval_list": [], "verifier": "gsm8k"}
+    settings |= {"chat_template_name": str(template), "model_name_or_path": model_folder("qwen3.5")}
+    config = config.with_leaves(settings | {"device": "auto", "engine": "vllm"})
+    check_run(config)
+
+    monkeypatch.setattr("grpo_core.generation.engine.version", lambda _: "0.26.0")
+
+    with pytest.raises(InputError, match=r"short\.jsonl.* 2 is a single token"):
+        check_run(config)
+    check_run(config.with_leaves({"engine": "builtin"}))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from grpo_core.data.joined import Joined
@@ -79,6 +80,9 @@ class CachedSource:
     def keys(self) -> NDArray[np.int64]:
         return self._rows["key"].to_numpy()[self._order]
 
+    def one_token_places(self) -> list[str]:
+        return self._rows["place"].filter(pc.equal(pc.list_value_length(self._rows["tokens"]), 1)).to_pylist()
+
     def takes(self, rows: Collection[int]) -> NDArray[np.bool_]:
         """For each position, whether it has one of these rows of the cache."""
         return np.isin(self._order, list(rows))
@@ -109,5 +113,6 @@ class PromptSet(Joined[Prompt]):
         """The tools and environments in use."""
         self.needs_reward = any(one.needs_reward for one in summaries)
         """Whether some row has neither a verifier nor an environment that could reward it."""
+        self.cached_sources = tuple(sources)
         self.dropped = dict(sum((Counter(one.dropped) for one in summaries), Counter[str]()))
         """As `Summary.dropped`."""

@@ -4,10 +4,12 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import numpy as np
 from numpy.typing import NDArray
+from packaging.version import Version
 
 from grpo_core.errors import InputError
 from grpo_core.generation.gate import Gate
@@ -195,6 +197,11 @@ class Engine(ABC):
 
     @abstractmethod
     async def _resume(self) -> None: ...
+
+
+def vllm_keeps_old_state() -> bool:
+    """Older releases take a prompt of one token for a decode step, and do not clear a recurrent layer for it."""
+    return find_spec("vllm") is not None and Version(version("vllm")) < Version("0.32")
 
 
 def check_vllm_installed() -> None:

@@ -24,7 +24,7 @@ from grpo_core.data.spans import turn_closers
 from grpo_core.data.templates import apply_template_settings, invites_thinking, read_system_prompt
 from grpo_core.envs.toolbox import Toolbox
 from grpo_core.errors import InputError
-from grpo_core.generation.engine import check_vllm_installed
+from grpo_core.generation.engine import check_vllm_installed, vllm_keeps_old_state
 from grpo_core.generation.episode import EpisodeSpec
 from grpo_core.models.families import check_supported
 from grpo_core.models.layouts import check_layout
@@ -108,11 +108,22 @@ def check_inputs(config: RunConfig, has_begun: bool = False, least_prompt: int =
     episodes = prepare_episodes(config, toolbox, prompts.tools | eval_prompts.tools, tokenizer)
 
     shape = _check_weights(config, source, trains, has_engines=True)
+    if shape.is_recurrent and config.engine_kind(on_gpu=config.cluster.device != "cpu") == "vllm":
+        _check_no_lone_tokens(prompts, eval_prompts)
     stop_token_ids, files = source.stop_token_ids(tokenizer), _files_of(tokenizer, source, config.data)
     inputs = Inputs(
         source, shape, stop_token_ids, prompts, eval_prompts, scoring, files, episodes, custom_code
     )
     return replace(inputs, settled=limits | {"tool_parser_type": episodes.config.tool_parser_type})
+
+
+def _check_no_lone_tokens(*splits: PromptSet) -> None:
+    places = [place for split in splits for one in split.cached_sources for place in one.one_token_places()]
+    if places and vllm_keeps_old_state():
+        raise InputError(
+            f"The prompt at {places[0]} is a single token, which this release of vLLM would answer from another "
+            "sample's recurrent state. Lengthen such prompts, or install vLLM 0.32."
+        )
 
 
 def check_replay_inputs(config: RunConfig, sampled_in: RunFolder) -> Inputs:
