@@ -71,7 +71,7 @@ async def check_samples(folder):
     # The third waits for room, so its prompt is read in a round in which the first is decoding.
     requests = [
         Request(prompts[0], 1, 29, temperature=0.8),
-        Request(prompts[1], 3, 12, temperature=3.0, stop_token_ids=stops),
+        Request(prompts[1], 3, 12, temperature=2.0, stop_token_ids=stops),
         Request(prompts[2], 2, 11, top_p=0.999999),
     ]
     config = EngineConfig(vllm_enforce_eager=True)

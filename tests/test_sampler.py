@@ -93,10 +93,9 @@ def test_across_crashes_each_prompt_has_one_turn_an_epoch_and_none_is_stale(
                 reward=lambda n, i: 0 if n in tied else i,
                 **options,
             )
-        rows = world.rows()
+        rows, last = world.rows(), world.folder.rollouts.footer(7)
 
     groups = [row for row in rows if row["sample_idx"] == 0]
-    last = world.folder.rollouts.footer(7)
     assert len(groups) == last.cursor - len(last.skipped)  # so every other turn before the cursor is stored
     assert len({(group["epoch"], group["prompt_id"]) for group in groups}) == len(groups)
     assert all((row["status"] == "zero_std") == (row["position"] in tied) for row in rows)

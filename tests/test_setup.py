@@ -439,6 +439,6 @@ def test_an_old_vllm_gets_no_recurrent_prompt_of_one_token(config, tmp_path, mod
 
     monkeypatch.setattr("grpo_core.generation.engine.version", lambda _: "0.26.0")
 
-    with pytest.raises(InputError, match=r"short\.jsonl.* 2 is a single token"):
+    with pytest.raises(InputError, match=r"short\.jsonl, line 2: .* one token"):
         check_run(config)
     check_run(config.with_leaves({"engine": "builtin"}))

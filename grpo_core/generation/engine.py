@@ -200,7 +200,7 @@ class Engine(ABC):
 
 
 def vllm_keeps_old_state() -> bool:
-    """Older releases take a prompt of one token for a decode step, and do not clear a recurrent layer for it."""
+    """Older releases take a prompt of one token for a decode step, and clear no recurrent state for it."""
     return find_spec("vllm") is not None and Version(version("vllm")) < Version("0.32")
 
 

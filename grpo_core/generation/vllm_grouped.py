@@ -93,7 +93,8 @@ class GroupedAttention(flash_attn.FlashAttentionImpl):
         vLLM runs each size of batch once before it captures that size's graph, so this comes first.
         """
         try:
-            block_size, integers = kv_cache.shape[2], {"dtype": torch.int32, "device": query.device}
+            block_size = kv_cache.shape[2]
+            integers: dict[str, Any] = {"dtype": torch.int32, "device": query.device}
             table = torch.tensor(
                 [[0, 1, 2], [0, 1, 3], [0, 1, 4], [5, 6, 7], [8, 9, 10], [8, 11, 12]], **integers
             )

@@ -100,10 +100,11 @@ class Tiles:
 
     def block_mask(self, length: int) -> BlockMask:
         sees = self.visibility.sees
-        return BlockMask((length, length), *self.lists, (TILE, TILE), lambda batch, head, q, k: sees(q, k))
+        parts: Any = ((length, length), *self.lists, (TILE, TILE), lambda batch, head, q, k: sees(q, k))
+        return BlockMask(*parts)
 
 
-def kernel_options(head_bytes: int, is_cramped: bool) -> dict[str, Any]:
+def kernel_options(head_bytes: int, is_cramped: bool) -> Any:
     """FlexAttention's own tiles for the widest heads do not fit in the smaller GPUs' shared memory."""
     return {"IS_DIVISIBLE": True, **(SMALL_TILES if is_cramped and head_bytes > 256 else {})}
 
@@ -111,7 +112,8 @@ def kernel_options(head_bytes: int, is_cramped: bool) -> dict[str, Any]:
 def _is_cramped(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin < ROOMY_SHARED_MEMORY
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return gpu.shared_memory_per_block_optin < ROOMY_SHARED_MEMORY
 
 
 def uses_flex(backend: str, device: torch.device) -> bool:

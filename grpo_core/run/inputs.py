@@ -1,6 +1,7 @@
 """A run's model, prompts, tools and rewards, loaded and checked."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from tokenizers import Tokenizer
 from grpo_core.algorithm.checks import check_custom_code
 from grpo_core.algorithm.custom import CustomCode
 from grpo_core.config import RunConfig
-from grpo_core.config.data import DataConfig
+from grpo_core.config.data import DataConfig, Source
 from grpo_core.config.lookups import missing_files, own_reward_verifiers, unknown_names
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.data.example_set import ExampleSet
@@ -108,8 +109,10 @@ def check_inputs(config: RunConfig, has_begun: bool = False, least_prompt: int =
     episodes = prepare_episodes(config, toolbox, prompts.tools | eval_prompts.tools, tokenizer)
 
     shape = _check_weights(config, source, trains, has_engines=True)
-    if shape.is_recurrent and config.engine_kind(on_gpu=config.cluster.device != "cpu") == "vllm":
-        _check_no_lone_tokens(prompts, eval_prompts)
+    uses_vllm = config.engine_kind(on_gpu=config.cluster.device != "cpu") == "vllm"
+    if shape.is_recurrent and uses_vllm and vllm_keeps_old_state():
+        _check_no_lone_tokens(config.data.sources("train"), prompts)
+        _check_no_lone_tokens(config.data.sources("eval"), eval_prompts)
     stop_token_ids, files = source.stop_token_ids(tokenizer), _files_of(tokenizer, source, config.data)
     inputs = Inputs(
         source, shape, stop_token_ids, prompts, eval_prompts, scoring, files, episodes, custom_code
@@ -117,13 +120,13 @@ def check_inputs(config: RunConfig, has_begun: bool = False, least_prompt: int =
     return replace(inputs, settled=limits | {"tool_parser_type": episodes.config.tool_parser_type})
 
 
-def _check_no_lone_tokens(*splits: PromptSet) -> None:
-    places = [place for split in splits for one in split.cached_sources for place in one.one_token_places()]
-    if places and vllm_keeps_old_state():
-        raise InputError(
-            f"The prompt at {places[0]} is a single token, which this release of vLLM would answer from another "
-            "sample's recurrent state. Lengthen such prompts, or install vLLM 0.32."
-        )
+def _check_no_lone_tokens(sources: Sequence[Source], prompts: PromptSet) -> None:
+    for source, cached in zip(sources, prompts.cached_sources, strict=False):  # an evaluation trains on none
+        if places := cached.one_token_places():
+            raise InputError(
+                f"{source.name}, {places[0]}: this release of vLLM would answer a prompt of one token from "
+                "another sample's recurrent state. Lengthen such prompts, or install vLLM 0.32."
+            )
 
 
 def check_replay_inputs(config: RunConfig, sampled_in: RunFolder) -> Inputs:
