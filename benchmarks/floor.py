@@ -42,5 +42,5 @@ def floor(workload: Workload) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    for name in ("long-prompt", "reasoning"):
+    for name in ("long-prompt", "reasoning", "reasoning-gqa"):
         print(json.dumps({"workload": name} | {k: round(v, 2) for k, v in floor(WORKLOADS[name]).items()}))
