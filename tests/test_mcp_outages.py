@@ -16,6 +16,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 
 ERRORS = ["connect ECONNREFUSED 10.0.0.1:5432", "HTTP 503", "The search backend is down"]
 ERRORS += ["No row has the id 503", "Could not connect to typo.example"]
+ERRORS += ["[Errno -2] Name or service not known", "Invalid API key"]
 server = MCPServer("test")
 
 @server.tool()
@@ -32,7 +33,8 @@ server.run()
 
 def test_a_back_end_that_is_down_is_an_outage_and_a_bad_call_is_not():
     calls = [
-        *((ServiceError, "fail", {"index": index}) for index in range(3)),
+        *((ServiceError, "fail", {"index": index}) for index in (0, 1, 2, 5, 6)),
+        (ServiceError, "fail", {"index": 1, "note": " in a search for: what is a rate limit?"}),
         (ToolError, "fail", {"index": 3}),
         (ToolError, "fail", {"index": 3, "note": " connection refused"}),
         (ToolError, "fail", {"index": 4, "note": " https://typo.example/a"}),

@@ -188,7 +188,7 @@ def test_a_dicts_score_is_its_reward_and_what_is_not_a_number_is_only_recorded(w
     with open_scorer(prepare(["gsm8k"], reward_functions=[file])) as scorer:
         scores = score(scorer, prompt({"gsm8k": "1"}), "score", "both", "sum", "skipped", "words")
     assert rewards(scores) == [5, 10, 7.5, 0, None]
-    assert [one.full_score for one in scores[:4]] == [20, 20, 20, 10]
+    assert [one.full_score for one in scores[:4]] == [15, 20, 17.5, 10]
     assert json.loads(scores[0].notes) == {"function/mine/pred": "7", "function/mine/ratio": "nan"}
     assert scores[0].parts["function/mine/acc"] == 1 and "function/mine" not in scores[3].parts
 

@@ -32,6 +32,8 @@ _RATE_LIMITED = "HTTP 429: too many requests"
 _IS_DOWN = re.compile(
     r"connect(?:ion)? ?(?:was |attempts )?(?:refused|reset|aborted|closed|error|failed|timeout)"
     r"|\bECONN[A-Z]+|ETIMEDOUT|fetch failed|try again later"
+    r"|ENOTFOUND|EAI_AGAIN|getaddrinfo|name or service not known|no route to host"
+    r"|(?:invalid|incorrect|expired|missing) API[- _]?key"
     r"|(?:cannot|can't|could not|couldn't|unable to|failed to) (?:connect|reach)|max retries exceeded"
     r"|(?:service|server|back[- ]?end|upstream|database|API|network|host)\b[^.\n]{0,30}\b"
     r"(?:unavailable|down|unreachable|overloaded|offline|not responding|timed out|timeout)\b"
@@ -171,9 +173,9 @@ async def http_transport(url: str, headers: dict[str, str]) -> AsyncIterator[Any
 
 def _says_it_is_down(error: str, arguments: str) -> bool:
     """Not if the words, or the address that failed, are the model's own."""
-    hosts = re.findall(r"://([\w.-]+)", arguments)
-    is_echo = _IS_DOWN.search(arguments) or any(host in error for host in hosts)
-    return bool(_IS_DOWN.search(error)) and not is_echo
+    if any(host in error for host in re.findall(r"://([\w.-]+)", arguments)):
+        return False
+    return any(words.lower() not in arguments.lower() for words in _IS_DOWN.findall(error))
 
 
 class McpTools:

@@ -54,8 +54,11 @@ def compose(
         )
 
     reward, parts = 0.0, {}
+    deciding, shaping = _by_role([check for check in graded if check.verdict.applies])
     earns = is_rewarded(config, tool_info)
-    full = config.verification_reward * sum(max(one.weight, 0) for one in graded if one.verdict.applies)
+    full = config.verification_reward * sum(check.weight for check in deciding)
+    # Shaping is in the full score at what it paid, so that it neither solves a sample nor fails one.
+    shaped = config.verification_reward * total_score(shaping)
     if earns:
         parts = _parts(checks, config.verification_reward)
         counted_turns = turn_rewards if config.reward_aggregator == "sum" else turn_rewards[-1:]
@@ -72,14 +75,14 @@ def compose(
             reward += parts["format"]
             full += config.r1_style_format_reward
         elif not well_formed:
-            reward = 0.0
+            reward = shaped = 0.0
 
     if config.non_stop_penalty and sample.finish_reason != "stop":
-        reward = config.non_stop_penalty_value
+        reward, shaped = config.non_stop_penalty_value, 0.0
     notes = {
         f"function/{one.name}/{name}": text for one in checks for name, text in one.verdict.notes.items()
     }
-    return Score(reward, {**parts, **costs}, full_score=full, notes=json.dumps(notes) if notes else None)
+    return Score(reward, parts | costs, full_score=full + shaped, notes=json.dumps(notes) if notes else None)
 
 
 def is_rewarded(config: RewardConfig, tool_info: str | None) -> bool:
@@ -98,6 +101,15 @@ def total_score(checks: Sequence[Check]) -> float:
 
 def describe_errors(checks: Sequence[Check]) -> str:
     return "; ".join(f"{check.name}: {check.verdict.error}" for check in checks if check.verdict.error)
+
+
+def _by_role(checks: Sequence[Check]) -> tuple[list[Check], list[Check]]:
+    """Those that say whether a sample is right, and those that only shape its reward."""
+    has_verifier = any(check.built_in for check in checks)
+    deciding, shaping = list[Check](), list[Check]()
+    for check in checks:
+        (deciding if (check.built_in if has_verifier else check.weight > 0) else shaping).append(check)
+    return deciding, shaping if deciding else []
 
 
 def _full_environment_reward(counted_turns: Sequence[float], tool_info: str | None) -> float:

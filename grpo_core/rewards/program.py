@@ -17,6 +17,7 @@ _BLOCK = re.compile(
 _PYTHON = re.compile(r"(?:i?python|py)[\d.]*|", re.IGNORECASE)
 _READS_INPUT = re.compile(r"\binput\(|\bstdin\b|\bopen\(0|\bfileinput\b|\bos\.read\(0")
 _FAKES_INPUT = re.compile(r"\bstdin ?= ?(?:io\.)?StringIO|\bsubprocess\b|\bpatch\(")
+_PRINTS = re.compile(r"\b(?:print|write|writelines)\(")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _MAX_BLOCKS = 50
 
@@ -34,22 +35,29 @@ def extract_program(text: str, tests: Tests) -> str:
         textwrap.dedent(block["code"] or "").strip() or (block["inline"] or "").strip()
         for block in python or found
     ]
+    blocks = [block for index, block in enumerate(blocks) if not _is_excerpt(block, blocks[:index])]
     if len(blocks) == 1:
         return blocks[0]
     needed = set[str]().union(*(_unbound(test) for test in tests[:20] if isinstance(test, str)))
     if isinstance(tests[0], StdioTest):
-        fitting = [block for block in blocks if _READS_INPUT.search(block) and not _FAKES_INPUT.search(block)]
-        fitting = fitting or [block for block in blocks if re.search(r"\b(?:print|write)\(", block)]
+        reading = [block for block in blocks if _READS_INPUT.search(block) and not _FAKES_INPUT.search(block)]
+        fitting = [*filter(_PRINTS.search, reading)] or reading or [*filter(_PRINTS.search, blocks)]
     else:
         # By its text, so that a last solution with a syntax error is not passed over for a draft.
         fitting = [block for block in blocks if needed & _top_level_names(block)]
     return _with_helpers((fitting or blocks)[-1], blocks, needed)
 
 
+def _is_excerpt(block: str, earlier: list[str]) -> bool:
+    """A walk through the solution quotes its signature, or its first lines, and stops within a body."""
+    quoted = re.sub(r"\s+(?:\.\.\.|pass|# ?\.\.\..*)\Z", "", block)
+    return any(re.match(r"\s*\n[ \t]+\S", one.partition(quoted)[2]) for one in earlier if quoted)
+
+
 def _top_level_names(block: str) -> set[str]:
     return {
         "".join(names)
-        for names in re.findall(r"(?m)^(?:(?:async )?(?:def|class) +(\w+)|(\w+) ?=(?!=))", block)
+        for names in re.findall(r"(?m)^(?:(?:async )?(?:def|class) +(\w+)|(\w+) ?=(?!=| ?\2\())", block)
     }
 
 

@@ -14,7 +14,7 @@ from grpo_core.rewards.verifiers.units import split_unit
 
 _MAX_CHARS, _MAX_ITEMS = 2000, 64
 _TEXT = re.compile(
-    r"\\(?:text(?:rm|normal|bf|it|sf|tt)?|mbox|math(?:rm|bf|it)|boldsymbol|underline) ?\{([^{}]*)\}"
+    r"\\(?:text(?:rm|normal|bf|it|sf|tt)?|mbox|math(?:rm|bf|it|sf|tt)|bm|boldsymbol|underline) ?\{([^{}]*)\}"
 )
 _LAYOUT = re.compile(
     r"\\(?:left|right|[bB]igg?[lr]?|displaystyle)(?![A-Za-z])\.?|(?<!\\)\\[()\[\]]|(?<!\\)\$"
@@ -149,7 +149,8 @@ def _same_collection(answer: str, truth: str) -> bool | None:
         regions = [_region(text) for text in (answer, truth)]
         if (verdict := symbolic.is_same_region(*regions)) is not None:
             return verdict
-    may_be_named = (brackets and len(wanted) == 1 and "=" in truth) or (wanted_brackets and len(given) == 1)
+    names_a_set = (brackets and "=" in truth) or re.match(r"[a-z] ?\\in(?![a-z])", truth)
+    may_be_named = (names_a_set and len(wanted) == 1) or (wanted_brackets and len(given) == 1)
     if may_be_named and (verdict := _same_assignment(answer, truth)) is not None:
         return verdict
     if max(answer.count(r"\begin"), truth.count(r"\begin")) and "" in (brackets, wanted_brackets):

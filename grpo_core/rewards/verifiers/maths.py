@@ -3,14 +3,21 @@
 import re
 
 from grpo_core.rewards.verifiers.equality import is_same
+from grpo_core.rewards.verifiers.gsm8k import concluding_number, plain_text
 from grpo_core.rewards.verifiers.stated import Reply, last_maths, stated_answer, unwrapped
 from grpo_core.rewards.verifiers.truths import accepted_forms, final_answer
+from grpo_core.rewards.verifiers.units import QUALIFIERS
 
 _FINAL_SENTENCE = re.compile(r"Final Answer: The final answer is")
 _CONCLUSION = re.compile(
     r"(?:\b(?:is|are|be|equals?|gets?|gives?|obtain|has|have|of)\b:?|=) ?(?=[-*\d\\(\u2212])"
 )
 _WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{2,}\b")
+_PLAIN_SENTENCE = re.compile(
+    r"(?:[A-Za-z']{2,}[,:]? [A-Za-z']{2,}[,:]?|Answer:|about|approximately)"
+    r"(?: \**(?:[A-Za-z']{2,}|a|\\?\$?-?\d(?:[\d,./]*\d)?%?)\**)+[.!]?"
+)
+_HEDGE = re.compile(r"\b(?:but|if|cannot|under|below|above|except|twice|times|squared?|cubed?)\b|n't|\d \d")
 _MISSING = re.compile(r"nan|null|n/a|<na>", re.IGNORECASE)
 
 
@@ -19,7 +26,7 @@ def math(reply: Reply, truths: list[str]) -> float:
     if not (text := stated.text.strip()):
         return 0.0
     # Both readings are of one answer: all of the text, or the value that its words lead up to.
-    value = last_maths(text) or _concluding_value(text) or (stated.is_marked and _lone_number(text))
+    value = last_maths(text) or _number_in_words(text) or _concluding_value(text)
     readings = [text, value] if value else [text]
     return float(any(is_same(reading, truth) for reading in readings for truth in truths))
 
@@ -56,7 +63,7 @@ def _flaw(answer: str) -> str | None:
 
 def _concluding_value(text: str) -> str | None:
     """The 84 of `So the total is 84.`, where that ends the text."""
-    sentence = re.split(r"\n|(?<=[.!?]) (?=[A-Z])", text)[-1]
+    sentence = _last_sentence(text)
     conclusions = list(_CONCLUSION.finditer(sentence))
     if not conclusions or not _WORD.search(lead := text[: len(text) - len(sentence) + conclusions[-1].end()]):
         return None
@@ -64,8 +71,15 @@ def _concluding_value(text: str) -> str | None:
     return None if is_guess else sentence[conclusions[-1].end() :].replace("**", "")
 
 
-def _lone_number(text: str) -> str | None:
-    """The `3 hours` of `Jane started 3 hours ago`."""
-    sentence = re.fullmatch(r"((?:[A-Za-z']+ ){2,})(\$?-?\d[\d,./]*%?(?: [a-z]+)*)\.?", text)
-    is_hedged = sentence and re.search(r"\b(?:not|than|least|most|over|under|or)\b|n't", sentence[1])
-    return sentence[2] if sentence and not is_hedged else None
+def _number_in_words(text: str) -> str | None:
+    """The `3 hours` of `Jane started 3 hours ago`, where the last sentence is only words and numbers."""
+    sentence = plain_text(_last_sentence(text)).strip()
+    if not _PLAIN_SENTENCE.fullmatch(sentence) or QUALIFIERS.search(sentence) or _HEDGE.search(sentence):
+        return None
+    if not (number := concluding_number(sentence)):
+        return None
+    return number[0] + re.split(r" (?:[a-z]{1,2}|for|per)\b(?= )|[^ A-Za-z/]", sentence[number.end() :])[0]
+
+
+def _last_sentence(text: str) -> str:
+    return re.split(r"\n|(?<=[.!?]) (?=[A-Z])", text)[-1]

@@ -31,6 +31,7 @@ _SYMBOLS = str.maketrans(
         "\N{MASCULINE ORDINAL INDICATOR}": "°",
     }
 )
+_STYLE = re.compile(r"\\!|\\(?:text)?color ?\{\w+\}|\\(?:[lL]arge|LARGE|[hH]uge|bf|rm)(?![A-Za-z])")
 _ROUNDED_DIGITS, _FLOAT_DIGITS = 6, 15
 
 
@@ -52,13 +53,13 @@ class Number:
 
 
 def plain_spelling(text: str) -> str:
-    """Without what only changes how a number looks: Unicode forms, LaTeX's spacing, and braces left out."""
+    """Without what only changes how a number looks: Unicode forms, spacing, colour, and braces left out."""
     if not text.isascii():
         text = re.sub("[⁰¹²³⁴-⁹⁻]+", lambda run: f"^{{{run[0]}}}", text.translate(_SYMBOLS))
         text = re.sub("(?<=\\d)(?=[¼-¾⅐-⅞])", " ", text)
         text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
     text = re.sub(r"(?<=\d)(?: ?\{ ?, ?\}|,\\! ?|\\,)(?=\d{3}(?!\d))", ",", text)
-    text = re.sub(r"(?<!\\)\\(?:[,;: ]|q?quad\b)|~", " ", text.replace(r"\!", ""))
+    text = re.sub(r"(?<!\\)\\(?:[,;: ]|q?quad\b)|~", " ", _STYLE.sub("", text))
     text = re.sub(r"\\[dtc]?frac ?(\d|\{-?\d+\}) ?(\d|\{\d+\})", _braced_fraction, text)
     return re.sub(r"[ \t]+", " ", text)
 

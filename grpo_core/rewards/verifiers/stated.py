@@ -19,6 +19,7 @@ _LABEL = re.compile(
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
 _STARTS_A_VALUE = re.compile(r"(?!\([a-z]{2})[-+\u2212\d$\\(\[{€£¥₹½-¾]|\.\d|[A-Za-z]\W*$|[A-Za-z] ?[=<>^+]")
+_ONLY_BULLET = re.compile(r"[-•] (?!.*\n\s*[-•] )")
 _HEDGES = "or|maybe|perhaps|possibly|either|alternatively"
 _JOINER = re.compile(
     rf"(?:[\s$,;.*&()/]|\\[\[\](),;\\ ]|\\(?:q?quad|text)\b|[{{}}]|\b\w(?:_\w)? ?="
@@ -37,7 +38,7 @@ _EXPLANATION = re.compile(
 )
 _RETRACTION = re.compile(
     r"^[\s$]*(?:is|was) (?:wrong|incorrect)"
-    r"|\b(?:no, wait|wait, no|(?:that|this)(?:'s| is| was) (?:wrong|incorrect|not right|not correct)"
+    r"|(?<!\bif )\b(?:no, wait|wait, no|(?:that|this)(?:'s| is| was) (?:wrong|incorrect|not right|not correct)"
     r"|I made (?:a mistake|an error)|scratch that)\b",
     re.IGNORECASE,
 )
@@ -62,6 +63,7 @@ class Stated:
     text: str
     is_marked: bool = False
     """It was boxed or labelled as the answer. Otherwise it is prose, which may end in one."""
+    is_boxed: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ def stated_answer(reply: Reply) -> Stated:
         return Stated("" if reply.is_cut_off else after)
     if retraction := _RETRACTION.search(after):
         return Stated("" if reply.is_cut_off else after[retraction.end() :])
-    return Stated(marked.text, is_marked=True)
+    return Stated(marked.text, is_marked=True, is_boxed=marked is box)
 
 
 def last_maths(text: str) -> str | None:
@@ -105,7 +107,7 @@ def last_maths(text: str) -> str | None:
 def unwrapped(text: str) -> str:
     """Without the dollars, bold, quotes and full stop around it."""
     for _ in range(8):
-        bare = text.strip().removesuffix(".").strip("`")
+        bare = text.strip().rstrip("✅✓✔\ufe0f").removesuffix(".").strip("`")
         if (maths := _MATHS.fullmatch(bare)) and not _MATHS.search(inside := maths[maths.lastindex or 0]):
             bare = inside if r"\)" not in inside else bare
         bare = re.sub(r'^(?:\*\*|__)|(?:\*\*|__)$|^[*"](.*)[*"]$', r"\1", bare)
@@ -136,6 +138,8 @@ def _boxes(text: str) -> list[_Found]:
         else:
             position, content = end + 1, text[box.end() : end]
             content = inner[-1].text if (inner := _BOX.match(content) and _boxes(content[:2000])) else content
+            if boxes and not content.strip():  # It only names the format, as in "I put it in \boxed{}".
+                continue
         boxes.append(_Found(box.start(), position, content.strip()))
     return boxes
 
@@ -161,6 +165,8 @@ def _last_labelled(reply: Reply, box: _Found | None) -> _Found | None:
     text = reply.text
     for label in reversed(list(_LABEL.finditer(text, box.end if box else 0))[-20:]):
         start = len(text) - len(text[label.end() :].lstrip("*_:} \t\r\n"))
+        if "\n" in text[label.end() : start] and _ONLY_BULLET.match(text, start):
+            start += 2
         display = _MATHS.match(text, start)
         end = text.find("\n", display.end() if display else start)
         line = text[start : end if end >= 0 else None]
@@ -168,10 +174,12 @@ def _last_labelled(reply: Reply, box: _Found | None) -> _Found | None:
             line = line[: cut.start()]
         elif reply.is_cut_off and end < 0:
             return _Found(start, len(text), "")
-        is_value = bool(_STARTS_A_VALUE.match(line))
+        is_value = bool(_STARTS_A_VALUE.match(line)) and not (
+            box and re.search(r"\b(?:than|digits?)\b", line)
+        )
         # A heading such as `#### 2. Add them`, or a label above the working, is not the answer.
         is_working = not is_value or "=" in line or (cut and re.fullmatch(r"\d\d?", line) and end >= 0)
         goes_on = is_working and re.search(r"\d", text[end:] if end >= 0 else "")
         if line.strip() and not goes_on and (is_value or not (box or label["hashes"])):
-            return _Found(start, start + len(line), line.replace("**", "").strip())
+            return _last_run(text, [_Found(start, start + len(line), line.replace("**", "").strip())])
     return None

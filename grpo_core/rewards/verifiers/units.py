@@ -14,9 +14,10 @@ _ALIASES = {"mph": ("mi", "h"), "kph": ("km", "h"), "unit": ()}
 _POWERS = {"square": 2, "sq": 2, "squared": 2, "cubic": 3, "cu": 3, "cubed": 3}
 _OPPOSITES = "north south east west left right up down increase decrease profit loss bc ad clockwise"
 # These change the value, or make the answer a guess.
-_NOT_UNITS = re.compile(
+QUALIFIERS = re.compile(
     r"\b(?:or|and|not|maybe|perhaps|possibly|least|most|than|plus|minus|over|factorial|pi|sqrt|root|log|sin|cos"
-    r"|tan|mod|half|halves|thirds?|dozen|hundred|thousand|[mb]illion|trillion|percent|pct|percentage)s?\b",
+    r"|tan|mod|half|halves|third|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)th|tens|dozen"
+    r"|hundred|thousand|[mb]illion|trillion|percent|pct|percentage|wrong|incorrect)s?\b",
     re.IGNORECASE,
 )
 _TEXT = (
@@ -54,7 +55,7 @@ def split_unit(text: str) -> tuple[str, Unit]:
     value, words, power = text, list[str](), 1
     while (last := _LAST_WORD.search(value, max(len(value) - 80, 1))) and len(words) < 12:
         before, written = value[: last.start()], last["text"] or last["bare"] or ""
-        if _NOT_UNITS.search(written) or written.strip() in ("i", "e"):
+        if QUALIFIERS.search(written) or written.strip() in ("i", "e"):
             break
         if last["bare"] and not _is_a_word(written, is_apart=before.endswith(" ")):
             break
