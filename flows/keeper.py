@@ -33,10 +33,14 @@ class Keeper:
                 if self._released:
                     return
                 self.starts += 1
-                process = self._start()
-            with suppress(ChildProcessError):
-                os.waitid(os.P_PID, process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
-            process.kill()
-            if process.wait() == 0 and self._may_finish:
-                return
+                try:
+                    process = self._start()
+                except OSError:  # the machine may be out of memory or of processes for a moment
+                    process = None
+            if process:
+                with suppress(ChildProcessError):
+                    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+                process.kill()
+                if process.wait() == 0 and self._may_finish:
+                    return
             time.sleep(1)

@@ -108,10 +108,10 @@ def _password(url: str) -> tuple[str, str]:
             file.chmod(0o600)
         if (chosen := settings.server.api.auth_string) and chosen.get_secret_value():
             return chosen.get_secret_value(), f"the password is {PASSWORD}"
-        password, command = stored_password(f"{url}/api")
+        password, path = stored_password(f"{url}/api")
     except OSError as error:
         raise RunError(f"Cannot keep the server's history and password in PREFECT_HOME: {error}") from error
-    return password, f"`{command}` has the password"
+    return password, f"the password is in {path}"
 
 
 def _start_worker(limit: int, environment: dict[str, str], janitor: Janitor, output_fd: int) -> Process:

@@ -106,8 +106,9 @@ def _check_configured_server() -> None:
             client.read_flows(limit=1)
         except PrefectHTTPStatusError as refusal:
             raise RunError(
-                f"{server} answers {refusal.response.status_code}. Check PREFECT_API_AUTH_STRING in the "
-                "environment and your Prefect profile: it must be this server's, or unset for Prefect Cloud."
+                f"{server} answers {refusal.response.status_code}. Set PREFECT_API_AUTH_STRING to its "
+                "password, or PREFECT_API_KEY for Prefect Cloud. `grpo serve` keeps its own in "
+                "PREFECT_HOME/grpo-password."
             ) from refusal
 
 
@@ -121,8 +122,8 @@ class _PrivateServer:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         try:
-            self.password, command = stored_password(f"{self.url}/api")
-            self._greeting = f"Watch the run at {self.url} (`{command}` has the password)."
+            self.password, path = stored_password(f"{self.url}/api")
+            self._greeting = f"Watch the run at {self.url} (the password is in {path})."
         except OSError as error:  # a read-only home is no reason not to train
             self.password = new_password()
             self._greeting = f"Prefect's UI is closed, since its password cannot be saved: {error}"

@@ -15,6 +15,10 @@ _SECRET_VARIABLE = re.compile(
     r"|(^|_)(AUTH|AUTHORIZATION|BEARER|PASS|PAT|DSN))(_|\d|$)",
     re.IGNORECASE,
 )
+# Any text may hold the value of PROMPT_KEY=question, EOS_TOKEN=<|im_end|> or DB_PASSWORD=postgres.
+_ORDINARY = re.compile(r"[A-Za-z][a-z]{0,13}([_. ][a-z]{1,13}){0,2}|[A-Z]{,13}|<.*>|\[\w+\]|\d{,10}")
+_SURELY_SECRET_VARIABLE = re.compile(r"(API_?KEY|SECRET(_KEY)?|PASSWORD|PASSWD|PASSPHRASE)$", re.IGNORECASE)
+_TEXT_SETTINGS = ("stop_strings", "template_kwargs")  # a URL in these is for the model to read
 _SECRET_PARAMETER = re.compile(
     r".*(token|secret|password|passwd|signature|credentials?|(api|access|subscription|rl)[-_]?key(id)?)"
     r"|key|sig|pwd|pass|auth|authorization|jwt|hmac",
@@ -39,14 +43,12 @@ _QUERY = re.compile(
 
 def redact(text: str) -> str:
     """For a message: without the environment's secrets, or the credentials of any URL. Cut it afterwards."""
-    return without_credentials(without_secrets(text))
+    return without_credentials(_named(text, is_data=False))
 
 
 def without_secrets(text: str) -> str:
-    """With `$NAME` for each secret value of the environment. Other text is left exactly as it is."""
-    for value, name in _secrets(tuple(os.environ.items())):
-        text = text.replace(value, f"${name}")
-    return text
+    """For data: with `$NAME` for each secret value of the environment that cannot be there by chance."""
+    return _named(text, is_data=True)
 
 
 def without_credentials(url: str) -> str:
@@ -57,13 +59,25 @@ def without_credentials(url: str) -> str:
     return _QUERY.sub(_public_query, _USER.sub(_public_user, url))
 
 
-def in_strings(value: Any, clean: Callable[[str], str] = without_credentials) -> Any:
-    """A copy of JSON data, such as settings, in which each string has been through `clean`."""
+def in_strings(value: Any, clean: Callable[[str], str] | None = None) -> Any:
+    """A copy of JSON data with each string through `clean`. Unset: settings, whose URLs lose credentials."""
     if isinstance(value, dict):
-        return {in_strings(key, clean): in_strings(item, clean) for key, item in value.items()}
+        kept = () if clean else _TEXT_SETTINGS
+        return {
+            in_strings(key, clean): item if key in kept else in_strings(item, clean)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
         return [in_strings(item, clean) for item in value]
-    return clean(value) if isinstance(value, str) else value
+    if isinstance(value, str) and (clean or "://" in value):
+        return (clean or without_credentials)(value)
+    return value
+
+
+def _named(text: str, is_data: bool) -> str:
+    for value, name in _secrets(tuple(os.environ.items()), is_data):
+        text = text.replace(value, f"${name}")
+    return text
 
 
 def _public_user(match: re.Match[str]) -> str:
@@ -83,16 +97,17 @@ def _public_query(match: re.Match[str]) -> str:
     return kept and f"?{kept}"
 
 
-@lru_cache(maxsize=1)
-def _secrets(environment: tuple[tuple[str, str], ...]) -> list[tuple[str, str]]:
+@lru_cache(maxsize=2)
+def _secrets(environment: tuple[tuple[str, str], ...], is_data: bool) -> list[tuple[str, str]]:
     """Each way that one is written, with its variable. The longest come first, as one may hold another."""
     found: dict[str, str] = {}
     for name, value in environment:
         values = [unquote(match["password"] or "") for match in _USER.finditer(value)]
         if _SECRET_VARIABLE.search(name) and not (os.path.isabs(value) and os.path.exists(value)):
             values.append(value.strip())
+        is_sure = not is_data and _SURELY_SECRET_VARIABLE.search(name)
         for secret in values:
-            if len(secret) >= MIN_SECRET_CHARS:
+            if len(secret) >= MIN_SECRET_CHARS and (is_sure or not _ORDINARY.fullmatch(secret)):
                 raw = os.fsencode(secret)
                 spellings = secret, quote(raw), quote(raw, ""), quote_plus(raw), json.dumps(secret)[1:-1]
                 found |= dict.fromkeys(spellings, name)

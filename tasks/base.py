@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 
-from grpo_core.errors import ProcessLost, RunError
+from grpo_core.errors import GrpoError, ProcessLost, RunError
 from grpo_core.redaction import redact
 
 P = ParamSpec("P")
@@ -42,7 +42,7 @@ def redacted_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if redact(str(error)) == str(error):
+        if isinstance(error, GrpoError) or redact(str(error)) == str(error):
             raise
         raise RunError(f"{type(error).__name__}: {error}") from error
 

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import time
-import tomllib
 import urllib.request
 import uuid
 from contextlib import contextmanager, suppress
@@ -129,8 +128,7 @@ class Serve(Command):
             "grpo_flows.cli", "serve", "--port", self._port, env={"PREFECT_HOME": str(self.home)}, quiet=True
         )
         self.wait_until(lambda: time.sleep(0.5) or self.find("worker start"))
-        profiles = tomllib.loads((self.home / "profiles.toml").read_text())
-        self.password = profiles["profiles"][profiles["active"]]["PREFECT_API_AUTH_STRING"]
+        self.password = (self.home / "grpo-password").read_text().strip()
         self.url = f"http://{self.password}@127.0.0.1:{self._port}/api"
 
     def connected(self):

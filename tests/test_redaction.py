@@ -2,15 +2,20 @@
 
 import json
 import os
+import subprocess
+import threading
 from urllib.parse import urlencode
 
 import psutil
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from running import wait_until
 
 from grpo_core.redaction import in_strings, redact, without_credentials, without_secrets
+from grpo_core.store.folder import RunFolder
+from grpo_core.store.log import Footer
 from grpo_flows.output_filter import redacting_into
 
 S3 = "X-Amz-Algorithm=AWS4&X-Amz-Credential=AK%2F1&X-Amz-Date=20300101&X-Amz-Expires=60&X-Amz-Signature=abc"
@@ -76,6 +81,41 @@ def test_only_secret_variables_count(monkeypatch, tmp_path):
     assert without_secrets(f"{text} long-password") == f"{text} $DB_URL"
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("PROMPT_KEY", "question"),
+        ("TRUTH_KEY", "ground_truth"),
+        ("EOS_TOKEN", "<|im_end|>"),
+        ("TOKEN_BUDGET", "10000000"),
+        ("GIT_CONFIG_KEY_0", "safe.directory"),
+        ("AUTH_METHOD", "password"),
+        ("DATABASE_URL", "pg://postgres:postgres@db"),
+    ],
+)
+def test_an_ordinary_value_is_no_secret(name, value, monkeypatch):
+    monkeypatch.setenv(name, value)
+    text = f"A {value.rpartition(':')[2].removesuffix('@db')} in a tool's output."
+    assert redact(text) == without_secrets(text) == text
+
+
+def test_a_word_for_a_password_is_taken_out_of_messages_but_not_data(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "postgres")
+    assert (redact("postgres"), without_secrets("postgres")) == ("$DB_PASSWORD", "postgres")
+
+
+def test_a_step_keeps_a_tools_output_and_the_models_text_as_they_were(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADER_API_KEY", "k3y-k3y-k3y")
+    text = "Call https://me:pw@host/list?page_token=2&key=YOUR_KEY"
+    settings = {"data": {"template_kwargs": {"system": text}}, "stop_strings": [text], "path": "a?key=1.csv"}
+    table = pa.table({"tool_info": [json.dumps([text]), json.dumps([text, "k3y-k3y-k3y"])]})
+    (log := RunFolder(str(tmp_path)).rollouts).commit(0, table, Footer(settings, {}))
+
+    stored, footer = log.read(0)
+    assert list(map(json.loads, stored["tool_info"].to_pylist())) == [[text], [text, "$GRADER_API_KEY"]]
+    assert footer.settings == settings
+
+
 def test_settings_are_cleaned_at_any_depth():
     assert in_strings({"a": [{"b": "https://me:pw@host"}, 1.0]}) == {"a": [{"b": "https://host"}, 1.0]}
 
@@ -92,3 +132,31 @@ def test_output_is_redacted_to_its_last_byte_though_the_filter_is_killed(tmp_pat
         wait_until(lambda: not first.is_running(), 30)
         os.write(output, b"two 0123456789")
     assert log.read_bytes() == b"one $GRADER_API_KEY \xff\ntwo $GRADER_API_KEY"
+
+
+def test_the_filter_outlives_a_jobs_sigterm_and_keeps_up_with_a_progress_bar(tmp_path):
+    log, others = tmp_path / "log", set(psutil.Process().children())
+    with log.open("ab") as file, redacting_into(file.fileno()) as output:
+        os.write(output, b"\r1%\r2%")
+        wait_until(lambda: log.read_bytes() == b"\r1%\r", 30)
+        (process,) = set(psutil.Process().children()) - others
+        process.terminate()
+        os.write(output, b" last words")
+    assert log.read_bytes() == b"\r1%\r2% last words"
+
+
+def test_nothing_is_lost_to_a_failed_start_or_a_terminal_that_does_not_block(monkeypatch):
+    def fail_once(*_, **__):
+        monkeypatch.undo()
+        raise OSError("Cannot allocate memory")
+
+    monkeypatch.setattr(subprocess.Popen, "_execute_child", fail_once)
+    (reading, writing), line, shown = os.pipe(), b"x" * 300_000 + b"\n", []
+    os.set_blocking(writing, False)
+    with open(reading, "rb") as terminal:
+        (reader := threading.Thread(target=lambda: shown.append(terminal.read()), daemon=True)).start()
+        with redacting_into(writing) as output:
+            os.write(output, line)
+        os.close(writing)
+        reader.join(30)
+    assert shown == [line]

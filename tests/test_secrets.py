@@ -125,7 +125,7 @@ def leaky(tmp_path_factory, model_folder):
         command.finish()
         yield SimpleNamespace(
             run=run,
-            password=re.search(r"grpo:(\w+)", (folder / "home/profiles.toml").read_text())[1],
+            password=re.search(r"grpo:(\w+)", (folder / "home/grpo-password").read_text())[1],
             terminal=command.stdout + command.stderr,
             database=b"".join(file.read() for file in database).decode("latin-1"),
             access=(status, ray_mode),

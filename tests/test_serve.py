@@ -1,5 +1,6 @@
 """`grpo serve` through its API: who may use it, and what it keeps."""
 
+import json
 import stat
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +9,11 @@ from pathlib import Path
 import httpx
 import pytest
 from running import Command, wait_until
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
 
 from grpo_flows.deployments import WORKER
+from grpo_flows.password import HEADER
 
 pytestmark = pytest.mark.slow
 
@@ -22,7 +26,7 @@ def api(prefect_server):
 
 def test_only_its_owner_and_its_own_pages_may_use_it(prefect_server, api):
     assert httpx.post(f"{prefect_server.site}/api/logs/filter", timeout=60).status_code == 401
-    for name in ("profiles.toml", "prefect.db"):
+    for name in ("profiles.toml", "prefect.db", "grpo-password"):
         assert stat.S_IMODE((prefect_server.home / name).stat().st_mode) == 0o600
     assert (
         "access-control-allow-origin"
@@ -31,17 +35,55 @@ def test_only_its_owner_and_its_own_pages_may_use_it(prefect_server, api):
     assert "grpo" in Command("prefect", "work-pool", "ls", env=prefect_server.env).finish().stdout
 
 
-def test_a_profile_of_another_server_is_left_alone(tmp_path):
-    theirs = 'active = "work"\n[profiles.work]\nPREFECT_API_URL = "http://127.0.0.1:1/api"\n'
-    (tmp_path / "profiles.toml").write_text(theirs)
-    script = "from grpo_flows.password import stored_password as s; assert s('a') == s('b'); print(s('a')[1])"
-    (tmp_path / "ask.py").write_text(script)
+def test_our_header_is_checked_as_a_password(prefect_server):
+    def hello(password):
+        url = f"{prefect_server.site}/api/events/in".replace("http", "ws")
+        with connect(
+            url, subprotocols=["prefect"], additional_headers={HEADER: password}, proxy=None
+        ) as socket:
+            socket.send(json.dumps({"type": "auth", "token": None}))
+            return json.loads(socket.recv(60))["type"]
 
-    said = Command("ask", cwd=tmp_path, env={"PREFECT_HOME": str(tmp_path)}).finish().stdout
+    assert hello(prefect_server.password) == "auth_success"
+    with pytest.raises(ConnectionClosed):
+        hello("grpo:wrong")
+    wrong = httpx.post(f"{prefect_server.site}/api/logs/filter", headers={HEADER: "grpo:wrong"}, timeout=60)
+    assert wrong.status_code == 401
 
+
+ASK = """
+from prefect.client.orchestration import get_client
+from prefect.settings import PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
+from grpo_flows.password import stored_password
+
+assert stored_password("a") == stored_password("b")
+with temporary_settings({PREFECT_API_URL: "http://127.0.0.1:1/api", PREFECT_API_KEY: "pnu_1"}):
+    print(get_client(sync_client=True)._client.headers["Authorization"])
+"""
+
+
+@pytest.mark.parametrize(
+    ("theirs", "sent"),
+    [
+        ({"PREFECT_API_URL": "http://127.0.0.1:1/api"}, "Bearer pnu_1"),
+        (
+            {"PREFECT_API_AUTH_STRING": "me:mine", "PREFECT_CLIENT_CUSTOM_HEADERS": '{"a": "b"}'},
+            "Basic bWU6bWluZQ==",
+        ),
+    ],
+)
+def test_a_profile_goes_on_working_for_other_servers(theirs, sent, tmp_path):
+    lines = ['active = "work"', "[profiles.work]", *(f"{name} = {value!r}" for name, value in theirs.items())]
+    (tmp_path / "profiles.toml").write_text("\n".join(lines))
+    (tmp_path / "ask.py").write_text(ASK)
+
+    assert Command("ask", cwd=tmp_path, env={"PREFECT_HOME": str(tmp_path)}).finish().stdout.strip() == sent
+
+    password = (tmp_path / "grpo-password").read_text().strip()
+    if "PREFECT_API_URL" not in theirs:
+        theirs = theirs | {"PREFECT_CLIENT_CUSTOM_HEADERS": json.dumps({"a": "b", HEADER: password})}
     stored = tomllib.loads((tmp_path / "profiles.toml").read_text())
-    assert (stored["active"], list(stored["profiles"]["work"])) == ("work", ["PREFECT_API_URL"])
-    assert "PREFECT_API_AUTH_STRING" in stored["profiles"]["grpo"] and "--profile grpo" in said
+    assert stored == {"active": "work", "profiles": {"work": theirs}} and "mine" not in password
 
 
 def test_submissions_that_race_each_other_and_the_worker_are_all_taken(api):

@@ -1,18 +1,21 @@
 """Taking up someone else's run runs none of their code, unless it is trusted."""
 
 import json
+import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pyarrow as pa
 import pytest
 from running import write_recipe
 
-from grpo_core import InputError
+from grpo_core import InputError, RunConfig
 from grpo_core.config.loading import load_config
 from grpo_core.run.claim import record_run
 from grpo_core.run.deriving import plan_branch, plan_replay
 from grpo_core.run.setup import check_run
+from grpo_core.run.stored_code import check_stored_settings, remember_as_own
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import Footer
 from grpo_flows.cli import main
@@ -82,3 +85,46 @@ def test_a_reward_that_came_with_the_run_is_not_imported(
     assert resume(received) == 2
     assert "reward.py, which is not code that you have given" in capsys.readouterr().err
     assert not marker.exists()
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"tools": ["subprocess:Popen"], "tool_configs": [{"args": "true"}]},
+        {"tools": [f"{subprocess.__file__}:Popen"]},
+        {"tools": ["generic_mcp"], "tool_configs": [{"command": "true", "args": ["a"]}]},
+        {"reward_functions": ["os:system"]},
+        {"reward_functions": [f"{__file__}:os.system"]},
+        {"custom_loss": "/nowhere/code/0123456789abcdef/os:system"},
+    ],
+)
+def test_installed_code_and_commands_count_only_once_given(stored, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    config, folder = RunConfig().with_leaves(stored), RunFolder(str(tmp_path / "run"))
+    with pytest.raises(InputError, match="--trust_remote_code"):
+        check_stored_settings(config, config, folder)
+    remember_as_own(config, ())
+    check_stored_settings(config, config, folder)
+
+
+def test_a_file_counts_if_it_is_the_users_own_and_a_relative_path_only_where_given(tmp_path, monkeypatch):
+    def check(reference):
+        config = RunConfig().with_leaves({"reward_functions": [reference]})
+        check_stored_settings(config, config, RunFolder(str(tmp_path / "run")))
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for name in ("mine", "run"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "reward.py").touch()
+    check(own := f"{tmp_path}/mine/reward.py")
+    other_user = os.getuid() + 1
+    monkeypatch.setattr(os, "getuid", lambda: other_user)
+    with pytest.raises(InputError, match="--trust_remote_code"):
+        check(own)
+
+    monkeypatch.chdir(tmp_path / "mine")
+    remember_as_own(RunConfig().with_leaves({"reward_functions": ["reward.py"]}), ())
+    check(own)
+    monkeypatch.chdir(tmp_path / "run")
+    with pytest.raises(InputError, match="--trust_remote_code"):
+        check("reward.py")

@@ -31,7 +31,7 @@ from grpo_core.config.run_config import NOT_LEARNING
 from grpo_core.errors import InputError, RunError
 from grpo_core.rewards.costs import check_budget
 from grpo_core.rewards.scorer import ScorerSpec, check_ground_truth, prepare_scoring
-from grpo_core.run.stored_code import check_stored_settings
+from grpo_core.run.stored_code import check_stored_settings, remember_as_own
 
 logger = logging.getLogger("grpo")
 
@@ -104,6 +104,7 @@ def _config(run: StoredRun, settings: Sequence[str] | dict[str, Any]) -> RunConf
             hint = " To change a verifier, pass --remap_verifier OLD=NEW." if name == "verifier" else ""
             raise InputError(f"--{name} changes nothing about stored rollouts' rewards.{hint}")
     check_stored_settings(config, base, run.folder)
+    remember_as_own(config, ())  # for a replay of the result
     return config.model_copy(update={"rewards": config.rewards.with_absolute_paths()})
 
 

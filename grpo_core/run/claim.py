@@ -50,7 +50,9 @@ def record_run(setup: RunSetup) -> None:
         "settings": setup.config.model_dump(mode="json"),
         "unset": setup.unset,
         "had_credentials": [
-            name for name, value in setup.config.leaves().items() if in_strings(value) != value
+            name
+            for name, value in setup.config.leaves().items()
+            if in_strings({name: value}) != {name: value}
         ],
         "model": {"name": inputs.source.name, "revision": inputs.source.revision},
         "model_fingerprint": inputs.source.fingerprint(),

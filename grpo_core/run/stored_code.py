@@ -1,20 +1,24 @@
 """Code that comes with a run is run only if this user gave it, or says to trust it."""
 
 import hashlib
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from grpo_core.algorithm.custom import CustomCode, stored_files
 from grpo_core.config import RunConfig
 from grpo_core.envs.catalogue import BUILT_IN
 from grpo_core.errors import InputError
-from grpo_core.redaction import without_credentials
-from grpo_core.rewards.reference import RewardReference
+from grpo_core.redaction import in_strings, without_credentials
+from grpo_core.rewards.reference import RewardReference, absolute_reference
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import Footer
 from grpo_core.store.trust import is_remembered, remember
+
+_INSTALLED = re.compile(r"/(lib\w*/python[\d.]*t?|(site|dist)-packages)/")
 
 
 def check_stored_settings(config: RunConfig, stored: RunConfig, folder: RunFolder) -> None:
@@ -34,15 +38,17 @@ def remember_as_own(config: RunConfig, custom_code: Iterable[CustomCode]) -> Non
     for code in custom_code:
         remember(_digests(code.sources.files))
     for reference in _references(config):
-        remember(without_credentials(reference))
+        remember(_as_noted(reference))
 
 
 def _check(references: Iterable[str], config: RunConfig, folder: RunFolder, run_url: str) -> None:
     for reference in sorted(references) if not config.model.trust_remote_code else ():
-        if (files := stored_files(reference, run_url)) is not None:
-            is_own = not files or is_remembered(_digests(files))  # with none, it will be reported as missing
+        if reference.startswith("{"):
+            is_own = is_remembered(reference)
+        elif files := stored_files(reference, run_url):
+            is_own = is_remembered(_digests(files))
         else:
-            is_own = is_remembered(without_credentials(reference)) or _lies_apart(reference, folder)
+            is_own = is_remembered(_as_noted(reference)) or _is_own_file(reference, folder)
         if not is_own:
             raise InputError(
                 f"{folder.url} would run {reference}, which is not code that you have given on this machine. "
@@ -53,20 +59,29 @@ def _check(references: Iterable[str], config: RunConfig, folder: RunFolder, run_
 def _references(config: RunConfig) -> list[str]:
     tools = [tool for tool in config.tools.tools if tool not in BUILT_IN]
     custom = filter(None, [config.loss.custom_loss, config.filters.custom_advantage])
-    return [*config.rewards.reward_functions, *tools, *custom]
+    # An MCP server's `command` is code too, with its arguments and its environment.
+    servers = [in_strings(options) for options in config.tools.tool_configs if options.get("command")]
+    commands = [json.dumps(options, sort_keys=True) for options in servers]
+    return [*config.rewards.reward_functions, *tools, *custom, *commands]
 
 
-def _lies_apart(reference: str, folder: RunFolder) -> bool:
-    """Whether it is installed, or a file of this machine that cannot have come with the run."""
+def _as_noted(reference: str) -> str:
+    """The same relative path is other code in another directory."""
+    return reference if reference.startswith("{") else without_credentials(absolute_reference(reference))
+
+
+def _is_own_file(reference: str, folder: RunFolder) -> bool:
+    """Whether this user keeps it apart from the run. Installed code will not do: think of `os:system`."""
     parsed = RewardReference.parse(reference)
     if not parsed.is_local:
-        return "://" not in reference
-    is_inside = os.path.realpath(parsed.target).startswith(os.path.realpath(folder.url) + os.sep)
+        return parsed.is_file and parsed.is_missing  # and will be reported as such
     # A relative path, or one through /proc, would lead to wherever the run was unpacked.
-    is_fixed = parsed.target == os.path.abspath(parsed.target) and not re.match(
-        "/+(proc|dev)/", parsed.target
-    )
-    return is_fixed and not is_inside
+    if parsed.target != os.path.abspath(parsed.target) or re.match("/+(proc|dev)/", parsed.target):
+        return False
+    path = Path(parsed.target).resolve()
+    is_apart = not path.is_relative_to(os.path.realpath(folder.url)) and not _INSTALLED.search(str(path))
+    owner = (path if parsed.is_file else path.parent).stat().st_uid
+    return is_apart and owner == os.getuid() and parsed.attribute.isidentifier()
 
 
 def _digests(files: Mapping[str, bytes]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from grpo_core.errors import RunError
-from grpo_core.redaction import in_strings, redact
+from grpo_core.redaction import in_strings, redact, without_secrets
 from grpo_core.store.storage import Storage
 
 _FOOTER_KEY = b"grpo_flow"
@@ -127,8 +127,10 @@ def _redacted(table: pa.Table) -> pa.Table:
 
 
 def _redacted_json(text: str) -> str:
-    """Nearly all hold no secret, and need not be parsed."""
-    return text if redact(text) == text else json.dumps(in_strings(json.loads(text), redact))
+    """It is data, which exports and rescoring read. Nearly all hold no secret, and need not be parsed."""
+    if without_secrets(text) == text:
+        return text
+    return json.dumps(in_strings(json.loads(text), without_secrets), ensure_ascii=False)
 
 
 def _tail_of(file: IO[bytes]) -> bytes:
