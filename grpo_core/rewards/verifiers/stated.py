@@ -38,7 +38,8 @@ _EXPLANATION = re.compile(
 )
 _RETRACTION = re.compile(
     r"^[\s$]*(?:is|was) (?:wrong|incorrect)"
-    r"|(?<!\bif )\b(?:no, wait|wait, no|(?:that|this)(?:'s| is| was) (?:wrong|incorrect|not right|not correct)"
+    r"|(?<!\bif )\b(?:no, wait|wait, no"
+    r"|(?:that|this)(?:'s| is| was) (?:wrong|incorrect|not right|not correct)"
     r"|I made (?:a mistake|an error)|scratch that)\b",
     re.IGNORECASE,
 )
