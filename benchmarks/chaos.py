@@ -23,11 +23,11 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from audit import Audit
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import tiny
-from running import s3_bucket, write_recipe
+from support import tiny
+from support.audit import Audit
+from support.running import s3_bucket, write_recipe
 
 PROMPTS, GROUP_SIZE, HORIZON = 200, 8, 6
 STALL_SECONDS = 600
@@ -40,7 +40,7 @@ LAYOUTS: list[dict[str, Any]] = [
 ]
 ROLES = {
     "grpo_flows.cli": "driver",
-    "grpo_flows.server_app": "Prefect server",
+    "grpo_flows.server.app": "Prefect server",
     "output_filter.py": "output filter",
     "janitor.py": "janitor",
     "LearnerActor": "learner",

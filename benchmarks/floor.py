@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import numpy as np
 from workloads import WORKLOADS, Workload
 
-from grpo_core.generation.memory import MAX_SAMPLES
 from grpo_core.models.shape import ModelShape
+from grpo_core.planning.memory import MAX_SAMPLES
 
 FLOPS, BYTES_PER_SECOND = 989e12, 3.35e12  # dense bfloat16, and HBM3
 ADAM_BYTES = 28  # reads weight, gradient and two moments, and writes three of them, in float32

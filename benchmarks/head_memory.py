@@ -7,9 +7,9 @@ import torch
 from olmo_core.config import DType
 from transformers import Qwen3Config
 
+from grpo_core.common.rollouts import Sample
 from grpo_core.learner.packing import collate
 from grpo_core.learner.policy import Policy
-from grpo_core.rollouts import Sample
 
 PROMPT, RESPONSE, SAMPLES = 16_384, 1024, 8
 

@@ -16,7 +16,7 @@ from grpo_core.store.folder import RunFolder
 from grpo_core.store.metrics import MetricsTable
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from running import grpo, wait_until
+from support.running import grpo, wait_until
 
 STEPS = 5
 

@@ -16,10 +16,10 @@ from vllm import envs
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from workloads import WORKLOADS
 
-from grpo_core.generation.vllm_scheduler import DECODE_STEPS, LeanAsyncScheduler
+from grpo_core.engines.vllm.scheduler import DECODE_STEPS, LeanAsyncScheduler
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from scheduling import Driver, vllm_config
+from support.scheduling import Driver, vllm_config
 
 WORKLOAD = WORKLOADS["reasoning"]
 SAMPLES, BLOCKS = 326, 25_000  # about what an H100's cache holds beside the learner, and room for them

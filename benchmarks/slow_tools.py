@@ -3,7 +3,7 @@
     python benchmarks/slow_tools.py --model_name_or_path Qwen/Qwen3-0.6B --per_turn_max_tokens 256
 
 Other flags are those of `grpo train`. As in a run, (async_steps + 1) x num_unique_prompts_rollout groups are
-in flight. Every turn has its full length. One engine and the player share this process, and nothing trains.
+in flight. Every turn has its full length. One engine and the runner share this process, and nothing trains.
 """
 
 import argparse
@@ -18,16 +18,16 @@ import numpy as np
 import torch
 
 from grpo_core import RunConfig
+from grpo_core.common.rollouts import Prompt
 from grpo_core.config.loading import load_config
+from grpo_core.engines.interface import Engine, Request
+from grpo_core.engines.starting import start_engine
 from grpo_core.envs.rows import Setup
 from grpo_core.envs.toolbox import Toolbox
-from grpo_core.generation.engine import Engine, Request
-from grpo_core.generation.episode import Player
-from grpo_core.generation.starting import start_engine
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import resolve_model
-from grpo_core.rollouts import Prompt
-from grpo_core.run.episodes import prepare_episodes
+from grpo_core.sampling.episode import EpisodeRunner
+from grpo_core.sampling.episode_checks import prepare_episodes
 
 DEFAULTS = {"num_unique_prompts_rollout": 16, "num_samples_per_prompt_rollout": 16, "async_steps": 3}
 DEFAULTS |= {"max_steps": 4, "per_turn_max_tokens": 256, "response_length": 1200}
@@ -42,7 +42,9 @@ class Waiting:
         return "go on"
 
 
-async def speed(config: RunConfig, engine: Engine, player: Player, delay: float, window: float) -> float:
+async def speed(
+    config: RunConfig, engine: Engine, runner: EpisodeRunner, delay: float, window: float
+) -> float:
     """Counted over `window` seconds, after half as long to fill the engine."""
     sampling, seeds = config.sampling, itertools.count()
 
@@ -52,7 +54,7 @@ async def speed(config: RunConfig, engine: Engine, player: Player, delay: float,
             seed = next(seeds)
             tokens_P = np.random.default_rng(seed).integers(3, 40, 32, dtype=np.int32)
             request = Request(tokens_P, sampling.num_samples_per_prompt_rollout, sampling.response_length)
-            await player.play(
+            await runner.play(
                 engine.generate, Prompt("", tokens_P, (), (), setup=setup), replace(request, seed=(seed,))
             )
 
@@ -76,13 +78,13 @@ async def main() -> None:
     config = load_config(None, flags, overrides=overrides, required=["model_name_or_path"])
     source = resolve_model(config.model)
     spec = prepare_episodes(config, Toolbox(config.tools), frozenset(["waiting"]), source.tokenizer())
-    on_gpu, player = torch.cuda.is_available(), Player(spec)
+    on_gpu, runner = torch.cuda.is_available(), EpisodeRunner(spec)
     shape = ModelShape.of(source.hf_config().get_text_config())
     engine = await start_engine(config, source, shape, "vllm" if on_gpu else "builtin", on_gpu)
     try:
-        instant, slow = [await speed(config, engine, player, delay, options.window) for delay in (0, 1)]
+        instant, slow = [await speed(config, engine, runner, delay, options.window) for delay in (0, 1)]
     finally:
-        await player.close()
+        await runner.close()
         engine.close()
     print(
         json.dumps({"instant": round(instant), "one_second": round(slow), "ratio": round(slow / instant, 3)})

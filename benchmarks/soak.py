@@ -17,12 +17,12 @@ from statistics import median
 
 import psutil
 import pyarrow.dataset as ds
-from audit import Audit
 from chaos import role_of
+from support.audit import Audit
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import tiny
-from running import grpo, write_recipe
+from support import tiny
+from support.running import grpo, write_recipe
 
 
 def main() -> None:

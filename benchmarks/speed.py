@@ -21,8 +21,8 @@ import pyarrow.compute as pc
 from kernel_trace import Trace
 from workloads import WORKLOADS, write_prompts
 
-from grpo_core.generation.memory import GIB, learner_bytes, plan_rows
 from grpo_core.models.sizes import shape_at_hand
+from grpo_core.planning.memory import GIB, learner_bytes, plan_rows
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.metrics import MetricsTable
 from grpo_core.store.storage import Storage

@@ -11,11 +11,12 @@ from tokenizers import Tokenizer
 
 from grpo_core.algorithm.filters import filter_group
 from grpo_core.algorithm.metrics import batch_metrics
+from grpo_core.common.rollouts import Completion, Group, Prompt, Score, Slot
 from grpo_core.config import RunConfig
-from grpo_core.rollouts import Completion, Group, Prompt, Score, Slot
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import Footer
 from grpo_core.store.metrics import MetricsTable
+from grpo_core.store.record import RunRecord
 from grpo_core.store.schema import to_table
 
 PROMPTS, SAMPLES, MAX_TOKENS = 125, 8, 1024
@@ -57,7 +58,7 @@ class Inventor:
 
 def write_run(url: str, samples: int, tokenizer: Tokenizer) -> None:
     steps = samples // (PROMPTS * SAMPLES)
-    config = RunConfig().with_leaves(
+    config = RunConfig().with_settings(
         {
             "num_unique_prompts_rollout": PROMPTS,
             "num_samples_per_prompt_rollout": SAMPLES,
@@ -75,4 +76,4 @@ def write_run(url: str, samples: int, tokenizer: Tokenizer) -> None:
         metrics = batch_metrics(groups, step, config)
         folder.rollouts.commit(step, to_table(step, groups, steps * PROMPTS), Footer(settings, metrics))
         table.record(step, metrics)
-    folder.write_record({"settings": settings})
+    folder.write_record(RunRecord.model_validate({"settings": settings}))

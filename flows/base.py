@@ -9,9 +9,9 @@ from prefect import Flow
 from prefect.context import FlowRunContext
 from prefect.logging.handlers import APILogHandler
 
+from grpo_core.common.redaction import in_strings, redact
 from grpo_core.config.data import amounts_as_text
-from grpo_core.redaction import in_strings, redact
-from grpo_tasks.base import redacted_errors
+from grpo_tasks.support.decorator import redacted_errors
 
 P = ParamSpec("P")
 R = TypeVar("R")

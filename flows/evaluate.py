@@ -5,11 +5,9 @@ from typing import Any
 from grpo_core.config import RunConfig
 from grpo_core.config.loading import load_config
 from grpo_core.run.evaluation import for_evaluation
+from grpo_core.store.folder import RunFolder
 from grpo_flows.base import run_flow
-from grpo_tasks.evaluate import evaluate
-from grpo_tasks.flow_run import watched_flow_run
-from grpo_tasks.prepare import prepare
-from grpo_tasks.run import Weights, start_run
+from grpo_flows.train import run_to_the_end
 
 
 @run_flow("grpo-eval")
@@ -23,7 +21,5 @@ def evaluate_model(
         overrides: Settings by flag name, laid over the recipe.
         config: Settings in full, for use without a recipe. The recipe and overrides are laid over it.
     """
-    with watched_flow_run(None):
-        config = load_config(recipe, overrides=overrides, base=config, required=("model_name_or_path",))
-        with start_run(prepare(for_evaluation(config))) as run:
-            return evaluate(run, Weights(0))
+    config = load_config(recipe, overrides=overrides, base=config, required=("model_name_or_path",))
+    return RunFolder(run_to_the_end(for_evaluation(config))).evaluations.footer(0).metrics

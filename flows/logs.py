@@ -2,7 +2,7 @@
 
 import logging
 
-from grpo_core.redaction import redact
+from grpo_core.common.redaction import redact
 
 _LOGGERS = ("grpo", "prefect.flow_runs", "prefect.task_runs", "prefect.engine")
 

@@ -1,11 +1,11 @@
 """The replay flow: the training loop, fed from another run's stored steps, with no engine.
 
-fetch -> train -> checkpoint
+load_batch -> train -> checkpoint
 """
 
 from typing import Any
 
-from grpo_core.run.deriving import changes_to, plan_replay
+from grpo_core.run.branching import changes_to, plan_replay
 from grpo_flows.base import run_flow
 from grpo_flows.train import run_to_the_end
 

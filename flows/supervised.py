@@ -1,6 +1,6 @@
 """The SFT and DPO flows: the training loop, fed from given conversations, with no engine.
 
-(reference) -> read -> train -> checkpoint
+(reference) -> load_batch -> train -> checkpoint
 """
 
 from typing import Any
@@ -22,7 +22,7 @@ def sft(
         overrides: Settings by flag name, laid over the recipe.
         config: Settings in full, for use without a recipe. The recipe and overrides are laid over it.
     """
-    return run_to_the_end(load_for("sft", recipe, overrides=overrides, base=config), None)
+    return run_to_the_end(load_for("sft", recipe, overrides=overrides, base=config))
 
 
 @run_flow("grpo-dpo")
@@ -36,4 +36,4 @@ def dpo(
         overrides: Settings by flag name, laid over the recipe.
         config: Settings in full, for use without a recipe. The recipe and overrides are laid over it.
     """
-    return run_to_the_end(load_for("dpo", recipe, overrides=overrides, base=config), None)
+    return run_to_the_end(load_for("dpo", recipe, overrides=overrides, base=config))

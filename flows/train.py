@@ -10,25 +10,24 @@ from functools import partial
 from typing import Any
 
 from grpo_core.config import RunConfig
-from grpo_core.run.deriving import plan_training
-from grpo_core.run.origin import Origin
+from grpo_core.run.branching import plan_training
+from grpo_core.store.record import Origin
 from grpo_flows.base import run_flow
-from grpo_tasks.alerts import Alerts
 from grpo_tasks.checkpoint import checkpoint
 from grpo_tasks.evaluate import evaluate
 from grpo_tasks.export import export
-from grpo_tasks.fetch import fetch
 from grpo_tasks.filter import filter_groups
-from grpo_tasks.flow_run import watched_flow_run
 from grpo_tasks.generate import generate
-from grpo_tasks.page import run_page
+from grpo_tasks.load_batch import load_batch
 from grpo_tasks.prepare import prepare
 from grpo_tasks.push import push_to_hub
-from grpo_tasks.read import read
 from grpo_tasks.reference import cache_references
 from grpo_tasks.report import report
-from grpo_tasks.run import Batch, Run, Weights, start_run
 from grpo_tasks.score import score
+from grpo_tasks.support.alerts import Alerts
+from grpo_tasks.support.flow_run import watched_flow_run
+from grpo_tasks.support.page import run_page
+from grpo_tasks.support.run import Batch, Run, Weights, start_run
 from grpo_tasks.sync_weights import sync_weights
 from grpo_tasks.traces import save_traces
 from grpo_tasks.train import train_on
@@ -54,33 +53,37 @@ def train(
     return run_to_the_end(*plan_training(recipe, overrides, config, from_run, step))
 
 
-def run_to_the_end(config: RunConfig, origin: Origin | None) -> str:
+def run_to_the_end(config: RunConfig, origin: Origin | None = None) -> str:
+    """The one loop, which every objective shares."""
     alerts = Alerts(config)
     with watched_flow_run(alerts.block_id), alerts.of_the_outcome():
         setup = prepare(config, origin)
         with run_page(setup):
             if not setup.is_finished:
-                with start_run(setup) as run, alerts.of_stalls(lambda: run.team.learners.version):
-                    train_steps(run)
-                report(setup)
-        if setup.config.tracking.push_to_hub:
+                with start_run(setup) as run, alerts.of_stalls(lambda: max(run.metrics.step, 0)):
+                    run_steps(run)
+                if setup.objective.trains:
+                    report(setup)
+        if setup.objective.trains and setup.config.tracking.push_to_hub:
             push_to_hub(setup)
     return setup.folder.url
 
 
-def train_steps(run: Run) -> None:
+def run_steps(run: Run) -> None:
     """From the last checkpoint to the end."""
     cache_references(run)
-    weights = publish(run, Weights(run.team.learners.version))
-    run.journal.begin_training()
+    weights = publish(run, Weights(run.workers.learners.version))
+    run.metrics.begin()
     for batch in batches(run, weights.version):
-        weights = publish(run, train_on(run, batch))
-        if run.config.tracking.save_traces:
-            save_traces(run, batch)
-        if run.needs_checkpoint(weights):
-            checkpoint(run, weights)
-        run.journal.end_step()
-    export(run, weights)
+        if run.objective.trains:
+            weights = publish(run, train_on(run, batch))
+            if run.config.tracking.save_traces:
+                save_traces(run, batch)
+            if run.needs_checkpoint(weights):
+                checkpoint(run, weights)
+        run.metrics.end_step()
+    if run.objective.trains:
+        export(run, weights)
 
 
 def batches(run: Run, first: int) -> Iterator[Batch]:
@@ -89,7 +92,7 @@ def batches(run: Run, first: int) -> Iterator[Batch]:
     new_steps = range(run.setup.stored_steps, run.setup.total_steps)
     # Unless training is synchronous, the next step is collected and committed while this one trains.
     each = run.map_one_ahead if run.config.sampling.async_steps else map
-    source = collect if run.setup.generates else fetch if run.setup.is_replay else read
+    source = collect if run.objective.generates else load_batch
     yield from each(partial(source, run), new_steps)
 
 
@@ -103,12 +106,13 @@ def collect(run: Run, step: int) -> Batch:
 
 def publish(run: Run, weights: Weights) -> Weights:
     """Sync, evaluate and export, as due. While catching up, the engines need weights only to evaluate."""
-    evaluating = run.needs_evaluation(weights)
+    objective, evaluating = run.objective, run.needs_evaluation(weights)
     caught_up = weights.version >= run.setup.stored_steps
-    if run.setup.generates and (evaluating or (caught_up and not run.is_final(weights))):
+    are_wanted = evaluating or (caught_up and not run.is_final(weights))
+    if objective.generates and objective.trains and are_wanted:
         weights = sync_weights(run, weights)
     if evaluating:
         evaluate(run, weights)
-    if run.needs_export(weights):
+    if objective.trains and run.needs_export(weights):
         export(run, weights)
     return weights

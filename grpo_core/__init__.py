@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from grpo_core.common.errors import GrpoError, InputError, RunError
 from grpo_core.config import RunConfig
-from grpo_core.errors import GrpoError, InputError, RunError
 
 if TYPE_CHECKING:
     from grpo_core.analysis.reader import RunReader

@@ -1,9 +1,9 @@
-from grpo_tasks.base import run_task
-from grpo_tasks.run import Run, Weights
+from grpo_tasks.support.decorator import run_task
+from grpo_tasks.support.run import Run, Weights
 
 
 @run_task("checkpoint", "{weights.version}")
 def checkpoint(run: Run, weights: Weights) -> None:
     """Save the model and optimiser, which bounds how many stored steps a resume has to catch up on."""
-    with run.journal.timed("checkpoint"):
+    with run.metrics.timed("checkpoint"):
         run.checkpoint(weights.version, wait=run.is_final(weights))

@@ -1,8 +1,7 @@
 import logging
 
-from grpo_core.run.held_out import held_out_metrics
-from grpo_tasks.base import run_task
-from grpo_tasks.run import Run, Weights
+from grpo_tasks.support.decorator import run_task
+from grpo_tasks.support.run import Run, Weights
 
 logger = logging.getLogger("grpo")
 
@@ -13,13 +12,9 @@ def evaluate(run: Run, weights: Weights) -> dict[str, float]:
     inputs = run.setup.inputs
     if not weights.version:
         logger.info("Evaluating on %d held-out prompts.", len(inputs.eval_prompts or inputs.eval_examples))
-    with run.journal.timed("evaluate"):
-        if run.config.is_grpo:
-            metrics = run.team.sampling.evaluate(weights.version)
-        else:
-            reference, logprobs = run.references.get("eval"), run.team.learners.logprobs
-            metrics = held_out_metrics(run.config, inputs.eval_examples, reference, logprobs)
-    run.journal.record(weights.version, metrics)
+    with run.metrics.timed("evaluate"):
+        metrics = run.objective.evaluate(weights.version, run.workers)
+    run.metrics.record(weights.version, metrics)
     shown = {
         "pass@1": "eval/pass_at_1",
         "reward": "eval/scores",
@@ -27,7 +22,7 @@ def evaluate(run: Run, weights: Weights) -> dict[str, float]:
         "accuracy": "eval/accuracy",
     }
     summary = ", ".join(f"{label} {metrics[name]:.3f}" for label, name in shown.items() if name in metrics)
-    when = f", after {weights.version} steps" if run.setup.trains else ""
+    when = f", after {weights.version} steps" if run.objective.trains else ""
     if not summary:
         logger.warning("Held out%s: nothing could be scored", when)
     elif "eval/pass_at_1_low" in metrics:

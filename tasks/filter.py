@@ -1,10 +1,10 @@
-from grpo_core.generation.sampler import Draw
-from grpo_tasks.base import run_task
-from grpo_tasks.run import Batch, Run
+from grpo_core.sampling.sampler import SamplingRound
+from grpo_tasks.support.decorator import run_task
+from grpo_tasks.support.run import Batch, Run
 
 
 @run_task("filter", "{draw.step}.{draw.round}")
-def filter_groups(run: Run, draw: Draw) -> Batch:
+def filter_groups(run: Run, draw: SamplingRound) -> Batch:
     """Commit the step to the run folder if enough groups survive, or say how many are missing."""
-    with run.journal.timed("filter", draw.step):
-        return Batch(draw.step, draw.round + 1, missing=run.team.sampling.filter(draw))
+    with run.metrics.timed("filter", draw.step):
+        return Batch(draw.step, draw.round + 1, missing=run.workers.sampling.filter(draw))

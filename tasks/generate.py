@@ -1,12 +1,12 @@
-from grpo_core.generation.sampler import Draw
-from grpo_tasks.base import run_task
-from grpo_tasks.run import Batch, Run
+from grpo_core.sampling.sampler import SamplingRound
+from grpo_tasks.support.decorator import run_task
+from grpo_tasks.support.run import Batch, Run
 
 
 @run_task("generate", "{batch.step}.{batch.rounds}")
-def generate(run: Run, batch: Batch) -> Draw:
+def generate(run: Run, batch: Batch) -> SamplingRound:
     """Wait for the engines to finish the groups that the step is missing."""
-    draw = Draw(batch.step, batch.rounds)
-    with run.journal.timed("generate", draw.step):
-        run.team.sampling.generate(draw)
+    draw = SamplingRound(batch.step, batch.rounds)
+    with run.metrics.timed("generate", draw.step):
+        run.workers.sampling.generate(draw)
     return draw

@@ -4,12 +4,13 @@ import re
 
 from prefect.runtime import deployment
 
+from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
-from grpo_core.errors import InputError
-from grpo_core.run.origin import Origin
+from grpo_core.config.naming import run_name
 from grpo_core.run.preflight import preflight
 from grpo_core.run.setup import RunSetup
-from grpo_tasks.base import run_task
+from grpo_core.store.record import Origin
+from grpo_tasks.support.decorator import run_task
 
 logger = logging.getLogger("grpo")
 
@@ -20,7 +21,7 @@ def prepare(config: RunConfig, origin: Origin | None = None) -> RunSetup:
     check_outputs_last(config, under_worker=bool(deployment.id))
     setup = preflight(config, origin)
     if setup.is_finished:
-        logger.info("%s has already finished its %d steps.", config.name, setup.stored_steps)
+        logger.info("%s has already finished its %d steps.", run_name(config), setup.stored_steps)
     return setup
 
 

@@ -3,7 +3,7 @@ import logging
 from grpo_core.run.setup import RunSetup
 from grpo_core.store.metrics import MetricsTable
 from grpo_core.tracking.hub import push_model
-from grpo_tasks.base import run_task
+from grpo_tasks.support.decorator import run_task
 
 logger = logging.getLogger("grpo")
 

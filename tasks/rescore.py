@@ -3,7 +3,7 @@ from typing import Any
 
 from grpo_core.analysis import rescore as rescoring
 from grpo_core.analysis.changes import changes_of
-from grpo_tasks.base import run_task
+from grpo_tasks.support.decorator import run_task
 
 logger = logging.getLogger("grpo")
 

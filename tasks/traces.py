@@ -1,6 +1,6 @@
 from grpo_core.analysis import traces
-from grpo_tasks.base import run_task
-from grpo_tasks.run import Batch, Run
+from grpo_tasks.support.decorator import run_task
+from grpo_tasks.support.run import Batch, Run
 
 
 @run_task("save_traces", "{batch.step}")

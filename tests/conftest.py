@@ -13,6 +13,10 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", GLOO_SOCKET_IFNAME="lo", NCC
 os.environ.update(DO_NOT_TRACK="1", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 # Tests go two at a time, and torch's idle threads would spin on the other test's core.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
+# Programs that the tests start import `support` too.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)])
+)
 for inherited in (
     "PREFECT_API_URL",
     "PREFECT_API_AUTH_STRING",
@@ -49,7 +53,7 @@ def private_caches(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """`model_folder(variant)` is the path of a saved tiny model."""
-    import tiny
+    from support import tiny
 
     @cache
     def saved(variant, **options):
@@ -81,7 +85,7 @@ def vllm_environment():
 
     if torch.cuda.is_available():
         return {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
-    paths = [str(Path(__file__).parent / "vllm_cpu"), os.environ.get("PYTHONPATH")]
+    paths = [str(Path(__file__).parent / "support/vllm_cpu"), os.environ.get("PYTHONPATH")]
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "VLLM_TARGET_DEVICE": "cpu",
@@ -111,7 +115,7 @@ def importing_vllm(vllm_environment):
 @pytest.fixture(scope="session")
 def s3():
     """The URL of an empty bucket, which this process and its children can use."""
-    from running import s3_bucket
+    from support.running import s3_bucket
 
     with s3_bucket() as (url, environment), pytest.MonkeyPatch.context() as patch:
         for name, value in environment.items():
@@ -122,7 +126,7 @@ def s3():
 @pytest.fixture(scope="session")
 def prefect_server(tmp_path_factory):
     """`grpo serve`, which spares each command starting a server of its own."""
-    from running import Serve
+    from support.running import Serve
 
     command = Serve(tmp_path_factory.mktemp("server"))
     try:

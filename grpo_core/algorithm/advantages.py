@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from grpo_core.errors import RunError
-from grpo_core.rewards.functions import describe
+from grpo_core.common.errors import RunError
+from grpo_core.common.user_code import describe
 
 
 @dataclass(frozen=True)

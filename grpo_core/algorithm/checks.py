@@ -6,17 +6,18 @@ import numpy as np
 
 from grpo_core.algorithm.advantages import GroupRewards, custom_advantages
 from grpo_core.algorithm.custom import CustomCode, find_code
+from grpo_core.common.errors import InputError, RunError
 from grpo_core.config import RunConfig
-from grpo_core.errors import InputError, RunError
+from grpo_core.config.naming import run_url
 
 
 def check_custom_code(config: RunConfig) -> dict[str, CustomCode]:
     """The code that each setting names. Raises InputError."""
     found = {}
-    leaves = config.leaves()
+    settings = config.flat()
     for setting, trial in (("custom_advantage", _try_advantage), ("custom_loss", _try_loss)):
-        if reference := leaves[setting]:
-            function, found[setting] = find_code(setting, reference, config.run_url)
+        if reference := settings[setting]:
+            function, found[setting] = find_code(setting, reference, run_url(config))
             try:
                 trial(function, config)
             except RunError as error:

@@ -16,10 +16,9 @@ from pathlib import Path
 
 import fsspec
 
-from grpo_core.errors import InputError
-from grpo_core.rewards.functions import describe
-from grpo_core.rewards.reference import RewardReference
-from grpo_core.rewards.sources import Sources
+from grpo_core.common.errors import InputError
+from grpo_core.common.source_importer import SourceImporter
+from grpo_core.common.user_code import CodeReference, describe
 from grpo_core.store.storage import Storage
 
 _COPY = re.compile(r"(?P<run>.+)/(?P<folder>code/[0-9a-f]{16})/(?P<target>[^/]+)")
@@ -31,7 +30,7 @@ class CustomCode:
 
     target: str
     attribute: str
-    sources: Sources
+    sources: SourceImporter
 
     @property
     def files(self) -> dict[str, bytes]:
@@ -51,7 +50,7 @@ def find_code(setting: str, reference: str, run_url: str | None = None) -> tuple
     """A bare file's function is `loss` for `custom_loss`, and `advantage` for `custom_advantage`."""
     where = f"--{setting} {reference}"
     default = f":{setting.removeprefix('custom_')}" if reference.endswith(".py") else ""
-    parsed = RewardReference.parse(reference + default)
+    parsed = CodeReference.parse(reference + default)
     if not parsed.target or not all(name.isidentifier() for name in parsed.attribute.split(".")):
         raise InputError(f"{where}: expected file.py, file.py:function or module:function")
     try:
@@ -71,20 +70,20 @@ def custom_function(setting: str, reference: str, run_url: str | None = None) ->
 
 def stored_files(reference: str, run_url: str) -> dict[str, bytes] | None:
     """What a reference to a run's copy would import, without running it. None for another reference."""
-    parsed = RewardReference.parse(reference)
+    parsed = CodeReference.parse(reference)
     return dict(_sources(parsed, run_url)[0].files) if _COPY.fullmatch(parsed.target) else None
 
 
-def _sources(reference: RewardReference, run_url: str | None) -> tuple[Sources, str]:
+def _sources(reference: CodeReference, run_url: str | None) -> tuple[SourceImporter, str]:
     if copy := _COPY.fullmatch(reference.target):
         # A run that was moved has its copy with it.
         moved = run_url and Storage(run_url).exists(copy["folder"])
         fs, root = fsspec.url_to_fs(f"{run_url if moved else copy['run']}/{copy['folder']}")
         paths = [path for path in fs.find(root) if path.endswith(".py")]
         files = {path.removeprefix(f"{root}/"): fs.cat_file(path) for path in paths}
-        return Sources(Path(root), files), copy["target"]
+        return SourceImporter(Path(root), files), copy["target"]
     if "://" in reference.target:
         url, _, name = reference.target.rpartition("/")
-        return Sources(Path(url), {name: Storage(url).read(name)}), name
+        return SourceImporter(Path(url), {name: Storage(url).read(name)}), name
     folder, name = reference.place
-    return Sources(folder), name
+    return SourceImporter(folder), name

@@ -7,9 +7,9 @@ import numpy as np
 from grpo_core.algorithm.advantages import GroupRewards, all_equal, custom_advantages, group_advantages
 from grpo_core.algorithm.custom import custom_function
 from grpo_core.algorithm.pass_at_k import share_of_full
+from grpo_core.common.errors import RunError
+from grpo_core.common.rollouts import Completion, FilteredGroup, Group, Score, Status
 from grpo_core.config.algorithm import FilterConfig
-from grpo_core.errors import RunError
-from grpo_core.rollouts import Completion, FilteredGroup, Group, Score, Status
 
 
 def filter_group(group: Group, config: FilterConfig) -> FilteredGroup:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from grpo_core.common.errors import RunError
+from grpo_core.common.user_code import describe
 from grpo_core.config.algorithm import LossConfig
-from grpo_core.errors import RunError
-from grpo_core.rewards.functions import describe
 
 
 @dataclass(frozen=True)

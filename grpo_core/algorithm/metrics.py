@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from grpo_core.algorithm.pass_at_k import is_correct, pass_at_k_metrics, share_of_full
+from grpo_core.common.rollouts import FilteredGroup, Group, Status
 from grpo_core.config import RunConfig
 from grpo_core.envs.record import episode_metrics
 from grpo_core.rewards.costs import cost_metrics
 from grpo_core.rewards.metrics import reward_metrics
-from grpo_core.rollouts import FilteredGroup, Group, Status
 
 
 def batch_metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfig) -> dict[str, float]:
@@ -24,10 +24,10 @@ def batch_metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfi
     advantages = np.concatenate([one.advantages_G for one in filtered if one.survives])
     oldest = np.array([min(one.policy_versions_T[0] for one in group.completions) for group in kept])
     metrics = _sample_metrics(kept, full_score, prefix="val/") | {
-        "episode": (step + 1) * config.samples_per_step,
+        "episode": (step + 1) * config.sizes.samples_per_step,
         "scores": np.nanmean(_rewards(kept)),
         "unfiltered_scores": np.nanmean(_rewards(drawn)),
-        "real_batch_size_ratio": statuses.count(Status.TRAINED) / config.samples_per_step,
+        "real_batch_size_ratio": statuses.count(Status.TRAINED) / config.sizes.samples_per_step,
         "model_step_min": oldest.min(),
         "model_step_max": oldest.max(),
         "model_step_mean": oldest.mean(),

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from grpo_core.analysis.scan import Scan
 from grpo_core.analysis.stored_run import StoredRun
-from grpo_core.run.origin import holds_traces
 
 MAX_LINES = 10
 """Of data sets, and of the reward's parts."""
@@ -86,7 +85,7 @@ def curves_of(run: StoredRun, training: Scan, held_out: Scan) -> dict[str, Curve
             found[f"eval_{name}"][step] = numbers[name]
     for name in sorted((name for name in found if name.startswith("part:")), key=len)[MAX_LINES:]:
         del found[name]
-    if holds_traces(run.folder.require_record()):  # traces hold neither versions nor rejected groups
+    if run.folder.require_record().holds_traces:  # traces hold neither versions nor rejected groups
         for name in ("lag", "lag_max", "trained", "tied_solved", "tied_unsolved", "masked", "error"):
             found.pop(name, None)
 
@@ -94,7 +93,9 @@ def curves_of(run: StoredRun, training: Scan, held_out: Scan) -> dict[str, Curve
         found[f"dataset:{dataset}"] = reward_by_step(training.groups, dataset)
 
     metrics = run.metrics()
-    columns = _FROM_METRICS | (_of_episodes(metrics.column_names) if run.config.is_grpo else _SUPERVISED)
+    columns = _FROM_METRICS | (
+        _of_episodes(metrics.column_names) if run.config.objective.samples else _SUPERVISED
+    )
     for name, column in columns.items():
         if column in metrics.column_names:
             found[name] = dict(zip(metrics["step"].to_pylist(), metrics[column].to_pylist(), strict=True))

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow.parquet as pq
 from tokenizers import Tokenizer
 
+from grpo_core.config.objectives import GRPO, ObjectiveSpec
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.metrics import MetricsTable
 
@@ -31,10 +32,12 @@ class Card:
 class Digest:
     """Reads each step's metrics once, so a refresh costs the same however long the run."""
 
-    def __init__(self, folder: RunFolder, total_steps: int, is_grpo: bool = True) -> None:
-        self._folder, self._total_steps = folder, total_steps
-        self._name = "reward" if is_grpo else "loss"
-        self._columns = ("unfiltered_scores", "eval/scores") if is_grpo else ("loss/total_avg", "eval/loss")
+    def __init__(self, folder: RunFolder, total_steps: int, objective: ObjectiveSpec = GRPO) -> None:
+        self._folder, self._total_steps, self._objective = folder, total_steps, objective
+        self._name, self._columns = (
+            objective.curve.label,
+            (objective.curve.training, objective.curve.held_out),
+        )
         self._values: list[float] = []
         self._held_out: dict[int, float] = {}
         self._latest: dict[str, float] = {}
@@ -44,7 +47,11 @@ class Digest:
         self._catch_up()
         done = len(self._values)
         progress = f"{done:,} of {self._total_steps:,} steps"
-        cards = [Card("progress", "progress", 100 * done / self._total_steps, progress)]
+        cards = (
+            [Card("progress", "progress", 100 * done / self._total_steps, progress)]
+            if self._total_steps
+            else []
+        )
         if done:
             if self._samples[0] != done:
                 self._samples = (
@@ -86,7 +93,7 @@ class Digest:
             parts += [f"### Group {group_id}", _verbatim(self._text(rows[0]["prompt_tokens"]))]
             for index, row in enumerate(rows[:SAMPLES]):
                 label = "No reward" if row["reward"] is None else f"Reward {row['reward']:g}"
-                if self._name == "loss":
+                if not self._objective.samples:
                     label = ("Chosen", "Rejected")[index] if len(rows) == 2 else "Answer"
                 parts += [f"**{label}**, `{row['status']}`", _verbatim(self._text(row["response_tokens"]))]
         return "\n\n".join(parts)

@@ -21,7 +21,7 @@ def gaps_of(run: StoredRun) -> dict[str, str]:
         files = run.metrics_files()
         whole = [table for table in files.values() if table is not None]
         trained = [step + 1 for step in _steps_with("time/total", whole)]
-        trained += [folder.require_record().get("model_steps") or 0, *folder.checkpoints.versions()]
+        trained += [folder.require_record().model_steps or 0, *folder.checkpoints.versions()]
         damaged = [name for name, table in files.items() if table is None]
         gaps = {
             "rollouts": _missing(run.log, range(max(*trained, *run.steps, 0))),

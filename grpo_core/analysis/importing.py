@@ -17,13 +17,14 @@ import numpy as np
 from grpo_core.algorithm.metrics import batch_metrics
 from grpo_core.analysis.imported_model import ImportedModel, load_model
 from grpo_core.analysis.trace_files import SortedTraces, TracedSample, find_traces
+from grpo_core.common.errors import InputError
+from grpo_core.common.rollouts import FilteredGroup, Group, Prompt, Score, Slot, Status
 from grpo_core.config import RunConfig
 from grpo_core.config.loading import load_config
-from grpo_core.errors import InputError
-from grpo_core.rollouts import FilteredGroup, Group, Prompt, Score, Slot, Status
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import Footer
 from grpo_core.store.metrics import MetricsTable
+from grpo_core.store.record import RunRecord
 from grpo_core.store.schema import to_table
 
 logger = logging.getLogger("grpo")
@@ -53,7 +54,7 @@ def import_traces(url: str, flags: Sequence[str] = ()) -> RunFolder:
     with TemporaryDirectory(prefix="grpo-import-") as scratch:
         traces = SortedTraces(files, Path(scratch))
         config = load_config(None, flags, overrides=told | _settings_of(traces, model))
-        config = config.with_leaves(config.objective_defaults())
+        config = config.with_settings(config.objective_defaults())
         record: dict[str, Any] = {
             "start_time": files.metadata.get("timestamp"),
             "git_commit": files.metadata.get("git_commit"),
@@ -61,16 +62,16 @@ def import_traces(url: str, flags: Sequence[str] = ()) -> RunFolder:
         }
         if model:
             pinned = {"model_name_or_path": model.source.name, "model_revision": model.source.revision}
-            config = config.with_leaves(pinned)
+            config = config.with_settings(pinned)
             record |= model.record()
         for name in ("rollouts", "metrics", "tokenizer"):  # of an import that was cut short
             folder.storage.remove(name)
         record |= {"settings": config.model_dump(mode="json"), "reward_hashes": {}}
-        folder.write_record(record | {"is_importing": True})
+        folder.write_record(RunRecord(**record, is_importing=True))
         for name, content in model.files().items() if model else ():
             folder.storage.write(f"tokenizer/{name}", content)
         _write_steps(traces, folder, config, model)
-        folder.write_record(record)
+        folder.write_record(RunRecord(**record))
 
     for kind, allowance in _ALLOWANCES.items():
         if count := traces.mended[kind]:
@@ -82,7 +83,8 @@ def import_traces(url: str, flags: Sequence[str] = ()) -> RunFolder:
 
 
 def _check_unused(folder: RunFolder) -> None:
-    was_cut_short = "is_importing" in (folder.read_record() or {}) and not folder.storage.names("rescored")
+    record = folder.read_record()
+    was_cut_short = record and record.is_importing and not folder.storage.names("rescored")
     if folder.storage.names("") and not was_cut_short:
         raise InputError(f"{folder.url} already exists. Choose another --run_name or --output_dir.")
 

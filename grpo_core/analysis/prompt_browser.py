@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from grpo_core.analysis.stored_run import StoredRun, spans, tool_tokens
-from grpo_core.rollouts import Completion, FilteredGroup, Prompt
+from grpo_core.common.rollouts import Completion, FilteredGroup, Prompt
 from grpo_core.store.schema import to_groups
 
 _MAX_PROMPTS, _MAX_VISITS = 2000, 200

@@ -19,11 +19,10 @@ from grpo_core.analysis.gaps import gaps_of
 from grpo_core.analysis.prompt_browser import browse, embeddable
 from grpo_core.analysis.scan import scan
 from grpo_core.analysis.stored_run import StoredRun, open_runs, rescores_of, storage_of
+from grpo_core.common.errors import InputError
+from grpo_core.common.redaction import in_strings
 from grpo_core.config import RunConfig
 from grpo_core.config.reference import as_words
-from grpo_core.errors import InputError
-from grpo_core.redaction import in_strings
-from grpo_core.run.origin import Origin, holds_traces
 
 logger = logging.getLogger("grpo")
 
@@ -50,25 +49,25 @@ def write_report(*urls: str | os.PathLike, output: str | None = None, rescored: 
 
 def _describe(run: StoredRun, budget: int) -> dict[str, Any]:
     record, evaluations = run.folder.require_record(), run.folder.evaluations
-    training = scan(run.log, run.steps if run.config.is_grpo else [])
+    training = scan(run.log, run.steps if run.config.objective.samples else [])
     held_out = scan(evaluations, [] if run.rescore_name else evaluations.steps())
-    curves, defaults = curves_of(run, training, held_out), RunConfig().leaves()
+    curves, defaults = curves_of(run, training, held_out), RunConfig().flat()
     groups = {"training": training.groups, "held-out": held_out.groups}
-    origin = Origin.of(record)
+    origin = record.origin
     gaps = [Finding("The run folder is not whole", gap, chart="") for gap in gaps_of(run).values()]
     for gap in gaps:
         logger.warning("Warning: in %s, %s", run.folder.url, gap.text)
-    settings = in_strings(run.config.leaves())  # an older run may have stored a link's credentials
+    settings = in_strings(run.config.flat())  # an older run may have stored a link's credentials
     most_points = min(500, budget // 5000)
     summary = {
         "name": f"{run.name} ({run.rescore_name})" if run.rescore_name else run.name,
         "model": settings["model_name_or_path"],
-        "started": record.get("start_time"),
-        "imported": holds_traces(record),
+        "started": record.start_time,
+        "imported": record.holds_traces,
         "origin": origin and origin.in_words(),
         "has_text": run.tokenizer is not None,
         "steps": len(run.steps),
-        "planned_steps": origin.total_steps(run.config) if origin else run.config.num_training_steps,
+        "planned_steps": origin.total_steps(run.config) if origin else run.config.sizes.steps,
         "samples": sum(pc.sum(table["samples"], min_count=0).as_py() for table in groups.values()),
         "tokens": sum(pc.sum(table["tokens"], min_count=0).as_py() for table in groups.values()),
         "k": {split: pc.max(table["samples"]).as_py() for split, table in groups.items()},
@@ -91,7 +90,7 @@ def _describe(run: StoredRun, budget: int) -> dict[str, Any]:
             for name, value in settings.items()
         },
     }
-    if not run.config.is_grpo:
+    if not run.config.objective.samples:
         totals = [run.log.footer(step).metrics for step in run.steps]
         summary["samples"] = sum(one["batch/examples"] for one in totals)
         summary["tokens"] = sum(one["batch/tokens"] for one in totals)

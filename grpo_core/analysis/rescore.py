@@ -24,11 +24,11 @@ from grpo_core.analysis.step_scorer import (
     StepScorer,
 )
 from grpo_core.analysis.stored_run import StoredRun, open_run
+from grpo_core.common.errors import InputError, RunError
 from grpo_core.config import RunConfig
-from grpo_core.config.leaves import all_leaves
 from grpo_core.config.loading import load_config
-from grpo_core.config.run_config import NOT_LEARNING
-from grpo_core.errors import InputError, RunError
+from grpo_core.config.naming import NOT_LEARNING
+from grpo_core.config.settings import all_settings
 from grpo_core.rewards.costs import check_budget
 from grpo_core.rewards.scorer import ScorerSpec, check_ground_truth, prepare_scoring
 from grpo_core.run.stored_code import check_stored_settings, remember_as_own
@@ -68,7 +68,7 @@ def rescore(url: str, settings: Sequence[str] | dict[str, Any] = (), name: str |
     log = run.folder.rescored(name)
     if done := log.steps():
         footer = log.footer(done[0])
-        if _identity(RunConfig.model_validate(footer.settings), footer.reward_hashes) != identity:
+        if _identity(footer.config, footer.reward_hashes) != identity:
             raise InputError(f"The rescore {name} has other settings or reward code. Choose another --name.")
     if steps := sorted(set(run.steps) - set(done)):
         logger.info("Scoring %d of %d steps into rescored/%s.", len(steps), len(run.steps), name)
@@ -92,14 +92,14 @@ def _is_finished(run: StoredRun, name: str) -> bool:
 
 def _config(run: StoredRun, settings: Sequence[str] | dict[str, Any]) -> RunConfig:
     # The machines that trained the run are not the ones at hand.
-    base = run.config.with_leaves(
+    base = run.config.with_settings(
         {"ray_address": None, "num_reward_workers": None} | run.folder.permissions()
     )
     flags, overrides = ((), settings) if isinstance(settings, dict) else (settings, None)
     config = load_config(None, flags, overrides=overrides, base=base)
-    before = base.leaves()
-    for name, value in config.leaves().items():
-        matters = all_leaves()[name].section in (*SCORING_SECTIONS, "cluster") and name not in _DRAWING
+    before = base.flat()
+    for name, value in config.flat().items():
+        matters = all_settings()[name].section in (*SCORING_SECTIONS, "cluster") and name not in _DRAWING
         if value != before[name] and not matters and name != "trust_remote_code":
             hint = " To change a verifier, pass --remap_verifier OLD=NEW." if name == "verifier" else ""
             raise InputError(f"--{name} changes nothing about stored rollouts' rewards.{hint}")

@@ -14,7 +14,6 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from grpo_core.algorithm.pass_at_k import is_correct
-from grpo_core.config.rewards import RewardConfig
 from grpo_core.store.log import StepLog
 
 READ_THREADS = 4
@@ -51,7 +50,7 @@ def scan(log: StepLog, steps: Sequence[int]) -> Scan:
 
 def _scan_step(log: StepLog, step: int) -> tuple[dict[str, float], pa.Table, object]:
     table, footer = log.read(step, _COLUMNS)
-    config = RewardConfig.model_validate(footer.settings["rewards"])
+    config = footer.config.rewards
     rewards_S, status_S = table["reward"].to_numpy(), table["status"].to_numpy()
     stored_S = table["full_score"].to_numpy() if "full_score" in table.column_names else np.nan
     full_S = np.where(np.isnan(stored_S), config.full_score, stored_S)

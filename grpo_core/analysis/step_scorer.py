@@ -11,10 +11,10 @@ import pyarrow as pa
 from grpo_core.algorithm.filters import check_error_share, filter_group
 from grpo_core.algorithm.metrics import batch_metrics
 from grpo_core.analysis.stored_run import tool_tokens
+from grpo_core.common.rollouts import FilteredGroup, Group, Status
 from grpo_core.config import RunConfig
 from grpo_core.rewards.costs import cost_metrics
 from grpo_core.rewards.scorer import Scorer, ScorerSpec
-from grpo_core.rollouts import FilteredGroup, Group, Status
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import Footer
 from grpo_core.store.schema import SCHEMA, to_groups
@@ -51,7 +51,7 @@ class StepScorer:
     async def rescore(self, step: int) -> ScoredStep:
         job = self._job
         table, footer = await asyncio.to_thread(job.folder.rollouts.read, step)
-        before = RunConfig.model_validate(footer.settings)
+        before = footer.config
         stored = [one.group for one in to_groups(table)]
         groups = await asyncio.gather(*(self._score(group, step, before, footer) for group in stored))
         check_error_share(groups, f"step {step}", job.config.filters)

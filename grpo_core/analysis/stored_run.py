@@ -12,8 +12,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from grpo_core.common.errors import GrpoError, InputError
 from grpo_core.config import RunConfig
-from grpo_core.errors import GrpoError, InputError
 from grpo_core.rewards.tags import keeping_tags
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import StepLog
@@ -35,9 +35,9 @@ class StoredRun:
     @cached_property
     def config(self) -> RunConfig:
         if self.rescore_name:
-            return RunConfig.model_validate(self.log.footer(self.steps[-1]).settings)
+            return self.log.footer(self.steps[-1]).config
         # Not `stored_config`, since a copy of the folder may have a name that no run could.
-        return RunConfig.model_validate(self.folder.require_record()["settings"])
+        return self.folder.require_record().config
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

@@ -12,9 +12,10 @@ import pyarrow as pa
 from pydantic_core import to_json
 
 from grpo_core.analysis.stored_run import StoredRun, spans, tool_tokens
+from grpo_core.common.errors import InputError, StorageError
+from grpo_core.common.rollouts import Completion, Status
 from grpo_core.config import RunConfig
-from grpo_core.errors import InputError, StorageError
-from grpo_core.rollouts import Completion, Status
+from grpo_core.config.naming import run_name
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.schema import to_groups
 from grpo_core.store.storage import PATIENCE_SECONDS, Storage
@@ -47,7 +48,7 @@ class _Progress:
 def save_traces(config: RunConfig, folder: RunFolder, step: int) -> None:
     """If `save_traces` is on, bring the traces up to this committed step. It may be called again."""
     if config.tracking.save_traces:
-        run = StoredRun(config.name, folder, folder.rollouts, list(range(step + 1)))
+        run = StoredRun(run_name(config), folder, folder.rollouts, list(range(step + 1)))
         write_traces(run, config.tracking.rollouts_save_path, config.cluster.storage_timeout)
 
 
@@ -57,7 +58,9 @@ def trace_problems(config: RunConfig) -> list[str]:
         return []
     folder = RunFolder.of(config)
     try:
-        _read_progress(Storage(url), StoredRun(config.name, folder, folder.rollouts, folder.rollouts.steps()))
+        _read_progress(
+            Storage(url), StoredRun(run_name(config), folder, folder.rollouts, folder.rollouts.steps())
+        )
     except Exception as error:  # each file system has errors of its own
         return [f"--rollouts_save_path: {error}"]
     return []
@@ -123,13 +126,13 @@ def _write_at(storage: Storage, name: str, offset: int, data: bytes) -> None:
         storage.write(name, (storage.read(name)[:offset] if offset else b"") + data)
 
 
-def _metadata(run: StoredRun) -> dict[str, str]:
+def _metadata(run: StoredRun) -> dict[str, object]:
     record = run.folder.require_record()
     return {
         "run_name": _name(run),
-        "git_commit": record.get("git_commit") or "unknown",
+        "git_commit": record.git_commit or "unknown",
         "model_name": run.config.model.model_name_or_path or "unknown",
-        "timestamp": record.get("start_time") or "unknown",
+        "timestamp": record.start_time or "unknown",
     }
 
 

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 
 from grpo_core.analysis.reader import RunReader
 from grpo_core.analysis.stored_run import StoredRun, storage_of, tool_tokens
-from grpo_core.errors import InputError
-from grpo_core.rollouts import Group
+from grpo_core.common.errors import InputError
+from grpo_core.common.rollouts import Group
 from grpo_core.store.schema import to_groups
 
 logger = logging.getLogger("grpo")

@@ -18,25 +18,26 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayActorError
 
 from grpo_core.cluster.placement import Hardware
-from grpo_core.cluster.shell import Supervised, prepare_for_torch
+from grpo_core.cluster.shell import HeartbeatActor, prepare_for_torch
+from grpo_core.common.errors import InputError, ProcessLost
+from grpo_core.common.rollouts import Completion, Prompt, Sample, Score, TopTokens
 from grpo_core.config import RunConfig
 from grpo_core.data.prompt_set import PromptSet
-from grpo_core.errors import InputError, ProcessLost
-from grpo_core.generation.engine import Engine, Progress, Request
-from grpo_core.generation.episode import EpisodeSpec, Player
-from grpo_core.generation.evaluation import cost_of_evaluations, evaluate
-from grpo_core.generation.producer import GroupProducer
-from grpo_core.generation.sampler import Draw, Sampler
-from grpo_core.generation.starting import start_engine
-from grpo_core.gpus import with_supported_dtype
+from grpo_core.engines.interface import Engine, Progress, Request
+from grpo_core.engines.starting import start_engine
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
+from grpo_core.objectives.catalogue import objective_class
+from grpo_core.planning.gpus import with_supported_dtype
 from grpo_core.rewards.scorer import Scorer, ScorerSpec
-from grpo_core.rollouts import Completion, Prompt, Sample, Score, TopTokens
+from grpo_core.sampling.episode import EpisodeRunner, EpisodeSpec
+from grpo_core.sampling.evaluation import cost_of_evaluations, evaluate
+from grpo_core.sampling.producer import GroupProducer
+from grpo_core.sampling.sampler import Sampler, SamplingRound
 from grpo_core.store.folder import RunFolder
 
 
-class EngineActor(Supervised):
+class EngineActor(HeartbeatActor):
     _engine: Engine
 
     def _check(self) -> None:
@@ -47,7 +48,7 @@ class EngineActor(Supervised):
         self, config: RunConfig, source: ModelSource, shape: ModelShape, hardware: Hardware, seed: int
     ) -> list[str]:
         """Returns warnings, since only the driver's log reaches the terminal and the UI."""
-        prepare_for_torch(_sharers(config, config.engines.vllm_num_engines))
+        prepare_for_torch(_processes_on_cores(config, config.engines.vllm_num_engines))
         assert hardware.engine
         self._loop = asyncio.get_running_loop()
         self._engine = await start_engine(
@@ -79,7 +80,7 @@ class EngineActor(Supervised):
         await self._engine.abandon()
 
 
-class ScorerActor(Supervised):
+class ScorerActor(HeartbeatActor):
     async def start(self, spec: ScorerSpec) -> None:
         self._scorer = Scorer(spec)
 
@@ -92,7 +93,7 @@ class ScorerActor(Supervised):
         return self._scorer.take_warnings()
 
 
-class SamplerActor(Supervised):
+class SamplerActor(HeartbeatActor):
     async def start(
         self,
         config: RunConfig,
@@ -103,9 +104,9 @@ class SamplerActor(Supervised):
         reward_hashes: dict[str, str],
     ) -> None:
         self._config, self._stop_token_ids, self._folder = config, stop_token_ids, folder
-        self._player = Player(episodes)
-        share = math.ceil(config.groups_in_flight / config.engines.vllm_num_engines)
-        self._producer = GroupProducer(play=self._player.play, groups_per_engine=share)
+        self._episodes = EpisodeRunner(episodes)
+        share = math.ceil(config.sizes.groups_in_flight / config.engines.vllm_num_engines)
+        self._producer = GroupProducer(play=self._episodes.play, groups_per_engine=share)
         self._producer.dollars += cost_of_evaluations(folder.evaluations)
         self._sampler = Sampler(
             config, prompts, stop_token_ids, self._producer, folder.rollouts, reward_hashes
@@ -118,18 +119,18 @@ class SamplerActor(Supervised):
         self._producer.scorers.add(_while_alive(scorer, "score"))
 
     async def close(self) -> None:
-        await self._player.close()
+        await self._episodes.close()
 
     async def advance(self, version: int, queued_samples: int) -> None:
         await self._sampler.advance(version, queued_samples)
 
-    async def generate(self, draw: Draw) -> None:
+    async def generate(self, draw: SamplingRound) -> None:
         await self._sampler.generate(draw)
 
-    async def score(self, draw: Draw) -> None:
+    async def score(self, draw: SamplingRound) -> None:
         await self._sampler.score(draw)
 
-    async def filter(self, draw: Draw) -> int:
+    async def filter(self, draw: SamplingRound) -> int:
         return await self._sampler.filter(draw)
 
     async def evaluate(self, prompts: PromptSet, version: int) -> dict[str, float]:
@@ -137,17 +138,17 @@ class SamplerActor(Supervised):
         return await evaluate(self._producer, prompts, version, self._stop_token_ids, self._config, log)
 
 
-class LearnerActor(Supervised):
+class LearnerActor(HeartbeatActor):
     """Not async, so a repeated call queues behind the first and then finds its work done."""
 
     def __init__(self, config: RunConfig, hardware: Hardware) -> None:
         super().__init__()
         per_node = config.learners.num_learners_per_node  # without GPUs, they may all be on one node
-        prepare_for_torch(_sharers(config, max(per_node) if hardware.on_gpu else sum(per_node)))
+        prepare_for_torch(_processes_on_cores(config, max(per_node) if hardware.on_gpu else sum(per_node)))
         self._config, self._hardware = config, hardware
         self._timeout = timedelta(seconds=config.cluster.task_timeout)
 
-    def whereabouts(self) -> tuple[str, str]:
+    def location(self) -> tuple[str, str]:
         """The node and the GPU."""
         return ray.get_runtime_context().get_node_id(), "".join(map(str, ray.get_gpu_ids()))
 
@@ -175,14 +176,15 @@ class LearnerActor(Supervised):
             gpu = torch.cuda.get_device_properties(device)
             config = with_supported_dtype(config, gpu.name, gpu.major)
         join_ranks(address, rank, self._config.learners.world_size, device, self._timeout)
-        self._learner = Learner(config, source, folder, device, at_most, self._hardware.shared)
+        update = objective_class(config).update()
+        self._learner = Learner(config, update, source, folder, device, at_most, self._hardware.shared)
         return self._learner.version, self._learner.damaged_checkpoints
 
     def connect(self, engines: Sequence[ActorHandle]) -> None:
         """For the first rank, which sends the weights."""
         from grpo_core.weights.transports import WeightSender
 
-        def post(index: int, message: bytes) -> Future:
+        def deliver(index: int, message: bytes) -> Future:
             return engines[index].receive.remote(message).future()
 
         if not hasattr(self, "_buffer"):  # an engine that shares the GPU keeps it mapped
@@ -190,7 +192,7 @@ class LearnerActor(Supervised):
         workers = [self._config.engines.vllm_tensor_parallel_size] * len(engines)
         limit = timedelta(seconds=self._config.cluster.transfer_timeout)
         host = ray.util.get_node_ip_address()
-        self._sender = WeightSender(self._hardware.transport, self._buffer, post, workers, host, limit)
+        self._sender = WeightSender(self._hardware.transport, self._buffer, deliver, workers, host, limit)
 
     def send_weights(self, version: int) -> None:
         self._learner.gather(version, lambda weights: self._sender.send(weights))
@@ -223,6 +225,6 @@ def _while_alive(actor: ActorHandle, method: str) -> Callable[..., Awaitable[Any
     return call
 
 
-def _sharers(config: RunConfig, peers: int) -> int:
+def _processes_on_cores(config: RunConfig, peers: int) -> int:
     """Learners and engines take turns only when `async_steps` is 0."""
-    return peers * (2 if config.is_grpo and config.sampling.async_steps else 1)
+    return peers * (2 if config.objective.samples and config.sampling.async_steps else 1)

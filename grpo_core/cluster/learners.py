@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from ray.actor import ActorHandle
 
+from grpo_core.cluster.actor_group import WorkerGroup, first_loss
 from grpo_core.cluster.actors import LearnerActor
-from grpo_core.cluster.crew import Crew, first_loss
 from grpo_core.cluster.placement import Placement, rank_order
 from grpo_core.cluster.shell import spawn
-from grpo_core.cluster.supervisor import Post, Supervisor
-from grpo_core.cluster.waiting import Faulted
-from grpo_core.rollouts import Sample
+from grpo_core.cluster.supervisor import Supervisor, WorkerManager
+from grpo_core.cluster.waiting import DeviceError
+from grpo_core.common.rollouts import Sample
 from grpo_core.run.setup import RunSetup
 
 logger = logging.getLogger("grpo")
@@ -30,16 +30,16 @@ class Learners:
     ) -> None:
         self._setup, self._placement, self._supervisor = setup, placement, supervisor
         self.version = setup.stored_steps
-        """Steps trained. Until the first crew has loaded a checkpoint, the most that it can hold."""
+        """Steps trained. Until the first group has loaded a checkpoint, the most that it can hold."""
         self.step_in_training: int | None = None
-        self.post = Post(supervisor, "the learner", self._hire, self._start, on_ready)
-        self._versions: dict[Crew, int] = {}  # of the current crew, which may be behind
+        self.manager = WorkerManager(supervisor, "learner", self._spawn, self._start, on_ready)
+        self._versions: dict[WorkerGroup, int] = {}  # of the current group, which may be behind
         self._lock = threading.Lock()  # every rank must get the same calls in the same order
 
     def train(self, step: int) -> dict[str, float]:
-        with self.turn() as crew:
+        with self.turn() as group:
             self.step_in_training = step
-            metrics = self._train(crew, step)
+            metrics = self._train(group, step)
             self.version = self._supervisor.step = step + 1
             self.step_in_training = None
             return metrics
@@ -57,41 +57,41 @@ class Learners:
         self._call(f"the export of {name}", "export", version, name, self._setup.inputs.stop_token_ids)
 
     @contextmanager
-    def turn(self) -> Iterator[Crew]:
-        """Sole use of a crew that has caught up to `version`, with no syncs and no metrics on the way."""
+    def turn(self) -> Iterator[WorkerGroup]:
+        """Sole use of a group that has caught up to `version`, with no syncs and no metrics on the way."""
         with self._lock:
-            crew = self.post.crew()
-            for step in range(self._versions.get(crew, self.version), self.version):
-                self._train(crew, step)
-            yield crew
+            group = self.manager.group()
+            for step in range(self._versions.get(group, self.version), self.version):
+                self._train(group, step)
+            yield group
 
-    def _train(self, crew: Crew, step: int) -> dict[str, float]:
-        metrics = crew.wait_or_replace(f"training on step {step}", crew.submit("train", step))[0]
-        self._versions[crew] = step + 1
+    def _train(self, group: WorkerGroup, step: int) -> dict[str, float]:
+        metrics = group.wait_or_replace(f"training on step {step}", group.submit("train", step))[0]
+        self._versions[group] = step + 1
         return metrics
 
     def _call(self, what: str, method: str, *args: Any) -> Any:
-        with self.turn() as crew:
-            return crew.wait_or_replace(what, crew.submit(method, *args))[0]
+        with self.turn() as group:
+            return group.wait_or_replace(what, group.submit(method, *args))[0]
 
-    def _hire(self) -> list[ActorHandle]:
+    def _spawn(self) -> list[ActorHandle]:
         config, hardware = self._setup.config, self._placement.hardware
         return [spawn(LearnerActor, options, config, hardware) for options in self._placement.learners]
 
-    def _start(self, crew: Crew) -> None:
+    def _start(self, group: WorkerGroup) -> None:
         what, setup = "the start of the learner", self._setup
-        crew.actors = [crew.actors[i] for i in rank_order(crew.wait(what, crew.submit("whereabouts")))]
-        (address,) = crew.wait(what, [crew.actors[0].host_rendezvous.remote()])
+        group.actors = [group.actors[i] for i in rank_order(group.wait(what, group.submit("location")))]
+        (address,) = group.wait(what, [group.actors[0].host_rendezvous.remote()])
         args = (address, setup.inputs.source, setup.folder, self.version)
-        starts = [actor.start.remote(rank, *args) for rank, actor in enumerate(crew.actors)]
+        starts = [actor.start.remote(rank, *args) for rank, actor in enumerate(group.actors)]
         try:
-            version, damage = crew.wait(what, starts)[0]
-        except Faulted as fault:
-            raise first_loss([crew], self._supervisor.limits) or fault from fault
+            version, damage = group.wait(what, starts)[0]
+        except DeviceError as fault:
+            raise first_loss([group], self._supervisor.limits) or fault from fault
         for reason in damage:
             logger.warning("Passing over a damaged checkpoint: %s.", reason)
         if not self._versions:
             self.version = self._supervisor.step = version
         elif version < self.version:
             logger.info("The learner is catching up on stored steps %d to %d.", version, self.version - 1)
-        self._versions = {crew: version}
+        self._versions = {group: version}

@@ -12,11 +12,11 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from grpo_core.common.errors import InputError, RunError
+from grpo_core.common.threads import in_background
 from grpo_core.config import RunConfig
-from grpo_core.errors import InputError, RunError
-from grpo_core.generation.engine import check_vllm_installed
-from grpo_core.models.layouts import engine_problems
-from grpo_core.threads import in_background
+from grpo_core.engines.interface import check_vllm_installed
+from grpo_core.planning.layouts import engine_kind, engine_problems, shares_a_gpu
 
 logger = logging.getLogger("grpo")
 
@@ -40,10 +40,10 @@ class Hardware:
         on_gpu = gpus > 0 if config.cluster.device == "auto" else config.cluster.device == "gpu"
         if not with_engines:
             return cls(on_gpu, False, None, "cpu")
-        shared = with_learners and on_gpu and config.shares_a_gpu(gpus)
+        shared = with_learners and on_gpu and shares_a_gpu(config, gpus)
         if problems := engine_problems(config, on_gpu, shared, with_learners):
             raise InputError("\n".join(problems))
-        engine, transport = config.engine_kind(on_gpu), config.engines.weight_transport
+        engine, transport = engine_kind(config, on_gpu), config.engines.weight_transport
         if engine == "vllm":
             check_vllm_installed()
         if transport == "auto":

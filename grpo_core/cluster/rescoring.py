@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from grpo_core.analysis.step_scorer import STEPS_IN_FLIGHT, RescoreJob, ScoredStep, StepScorer
 from grpo_core.cluster.startup import connect
 from grpo_core.cluster.waiting import wait_for
-from grpo_core.errors import InputError, RunError
+from grpo_core.common.errors import InputError, RunError
 
 # One process decodes the text for its reward workers, and can keep about this many busy.
 _CORES_PER_ACTOR = 8

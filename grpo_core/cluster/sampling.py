@@ -7,16 +7,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from grpo_core.cluster.actor_group import WorkerGroup
 from grpo_core.cluster.actors import EngineActor, SamplerActor, ScorerActor
-from grpo_core.cluster.crew import Crew
 from grpo_core.cluster.placement import ActorOptions, Placement
 from grpo_core.cluster.shell import spawn
-from grpo_core.cluster.supervisor import Post, Supervisor
+from grpo_core.cluster.supervisor import Supervisor, WorkerManager
 from grpo_core.cluster.waiting import wait_for
-from grpo_core.errors import GrpoError, ProcessLost
-from grpo_core.generation.sampler import Draw
-from grpo_core.rollouts import Sample, TopTokens
+from grpo_core.common.errors import GrpoError, ProcessLost
+from grpo_core.common.rollouts import Sample, TopTokens
 from grpo_core.run.setup import RunSetup
+from grpo_core.sampling.sampler import SamplingRound
 
 logger = logging.getLogger("grpo")
 
@@ -31,37 +31,43 @@ class Sampling:
     ) -> None:
         self._setup, self._placement, self._supervisor = setup, placement, supervisor
         # Where nothing trains, an engine serves the weights that it loaded.
-        on_new_engine = want_weights if setup.trains else lambda: self.serve(self.engines())
+        on_new_engine = want_weights if setup.objective.trains else lambda: self.serve(self.engines())
         self._engines = [
-            Post(
+            WorkerManager(
                 supervisor,
-                f"engine {index}",
-                partial(_hire, EngineActor, options),
+                "engine",
+                partial(_spawn, EngineActor, options),
                 partial(self._start_engine, index),
                 on_new_engine,
                 can_wait=lambda: bool(self.engines()),
+                index=index,
             )
             for index, options in enumerate(placement.engines)
         ]
         scorer, sampler = (
-            partial(_hire, shell, placement.beside_driver) for shell in (ScorerActor, SamplerActor)
+            partial(_spawn, shell, placement.beside_driver) for shell in (ScorerActor, SamplerActor)
         )
-        self._scorer = Post(supervisor, "the scorer", scorer, self._start_scorer, self._brief)
-        self._sampler = Post(supervisor, "the sampler", sampler, self._start_sampler, self._brief)
-        self.posts = [*self._engines, *[self._scorer, self._sampler] * setup.generates] * setup.has_engines
-        self._serving: set[Crew] = set()  # engines that have been given weights
+        self._scorer = WorkerManager(supervisor, "scorer", scorer, self._start_scorer, self._connect_sampler)
+        self._sampler = WorkerManager(
+            supervisor, "sampler", sampler, self._start_sampler, self._connect_sampler
+        )
+        self.managers = [
+            *self._engines,
+            *[self._scorer, self._sampler] * setup.objective.generates,
+        ] * setup.objective.needs_engines
+        self._serving: set[WorkerGroup] = set()  # engines that have been given weights
         self._version: int | None = None  # up to which the sampler may admit prompts
-        self._introduced: set[tuple[Crew, Crew]] = set()  # (sampler, engine or scorer)
+        self._connected: set[tuple[WorkerGroup, WorkerGroup]] = set()  # (sampler, engine or scorer)
         self._lock = threading.Lock()
 
-    def engines(self) -> list[Crew]:
-        return [crew for post in self._engines if (crew := post.ready)]
+    def engines(self) -> list[WorkerGroup]:
+        return [group for manager in self._engines if (group := manager.ready)]
 
-    def serve(self, engines: list[Crew]) -> None:
+    def serve(self, engines: list[WorkerGroup]) -> None:
         """The sampler may now use these engines."""
         with self._lock:
-            self._serving = {crew for crew in (*self._serving, *engines) if not crew.lost.done()}
-        self._brief()
+            self._serving = {group for group in (*self._serving, *engines) if not group.lost.done()}
+        self._connect_sampler()
 
     def advance(self, version: int, queued_samples: int) -> None:
         """Admit prompts to be sampled from `version`."""
@@ -82,14 +88,14 @@ class Sampling:
             for engine in self.engines():
                 engine.submit("give_way")
 
-    def generate(self, draw: Draw) -> None:
+    def generate(self, draw: SamplingRound) -> None:
         self._call(f"generation for step {draw.step}", "generate", draw)
 
-    def score(self, draw: Draw) -> None:
+    def score(self, draw: SamplingRound) -> None:
         self._call(f"scoring for step {draw.step}", "score", draw)
         self._show_reward_warnings()
 
-    def filter(self, draw: Draw) -> int:
+    def filter(self, draw: SamplingRound) -> int:
         return self._call(f"the commit of step {draw.step}", "filter", draw)
 
     def evaluate(self, version: int) -> dict[str, float]:
@@ -115,7 +121,7 @@ class Sampling:
                 wait_for("the sampler's end", sampler.submit("close"), CLOSE_SECONDS)
 
     def _call(self, what: str, method: str, *args: Any) -> Any:
-        return self._sampler.crew().call(what, method, *args)
+        return self._sampler.group().call(what, method, *args)
 
     def _show_reward_warnings(self) -> None:
         with suppress(ProcessLost):
@@ -123,7 +129,7 @@ class Sampling:
                 for warning in scorer.call("the scorer's warnings", "take_warnings"):
                     logger.warning(warning)
 
-    def _brief(self) -> None:
+    def _connect_sampler(self) -> None:
         """Tell the sampler of the engines and the scorer that it has not met."""
         with self._lock:
             if not (sampler := self._sampler.ready):
@@ -132,31 +138,31 @@ class Sampling:
             if scorer := self._scorer.ready:
                 workers[scorer] = "add_scorer"
             for worker, method in workers.items():
-                if (sampler, worker) not in self._introduced:
+                if (sampler, worker) not in self._connected:
                     sampler.submit(method, worker.actors[0])
-            self._introduced = {(sampler, worker) for worker in workers}
+            self._connected = {(sampler, worker) for worker in workers}
 
-    def _start_engine(self, index: int, crew: Crew) -> None:
+    def _start_engine(self, index: int, group: WorkerGroup) -> None:
         config, inputs = self._setup.config, self._setup.inputs
         steps = max(self._setup.stored_steps, self._supervisor.step)
         seed = config.run.seed + steps * len(self._engines) + index  # a new engine repeats no stream
         args = (config, inputs.source, inputs.shape, self._placement.hardware, seed)
-        for warning in crew.call(f"the start of {crew.name}", "start", *args):
+        for warning in group.call(f"the start of {group.name}", "start", *args):
             logger.warning(warning)
 
-    def _start_scorer(self, crew: Crew) -> None:
-        crew.call("the start of the scorer", "start", self._setup.inputs.scoring)
+    def _start_scorer(self, group: WorkerGroup) -> None:
+        group.call("the start of the scorer", "start", self._setup.inputs.scoring)
 
-    def _start_sampler(self, crew: Crew) -> None:
+    def _start_sampler(self, group: WorkerGroup) -> None:
         what, setup, inputs = "the start of the sampler", self._setup, self._setup.inputs
         for engine in self.engines():
             with suppress(ProcessLost):
                 engine.call(what, "abandon")  # the requests of the sampler before
         args = (inputs.prompts, inputs.stop_token_ids, inputs.episodes, inputs.scoring.hashes)
-        crew.call(what, "start", setup.config, setup.folder, *args)
+        group.call(what, "start", setup.config, setup.folder, *args)
         if self._version is not None:
-            crew.call(what, "advance", self._version, 0)
+            group.call(what, "advance", self._version, 0)
 
 
-def _hire(shell: type, options: ActorOptions) -> list:
+def _spawn(shell: type, options: ActorOptions) -> list:
     return [spawn(shell, options)]

@@ -12,8 +12,8 @@ import psutil
 import ray
 from ray.actor import ActorHandle
 
+from grpo_core.cluster.health import Heartbeat
 from grpo_core.cluster.placement import ActorOptions
-from grpo_core.run.recovery import Pulse
 
 # Ray's default of 1,000 would let queued groups block the calls that update the weights.
 UNLIMITED_CALLS = 1_000_000
@@ -25,12 +25,12 @@ def spawn(shell: type, options: ActorOptions, *args: Any) -> ActorHandle:
     # For an actor that is not async, Ray would start a thread for each call that it is allowed.
     is_async = inspect.getmembers(shell, inspect.iscoroutinefunction)
     calls = {"max_concurrency": UNLIMITED_CALLS} if is_async else {}
-    actor = ray.remote(concurrency_groups={"pulse": 1})(shell)
+    actor = ray.remote(concurrency_groups={"heartbeat": 1})(shell)
     # Ray's head would keep an event for every call.
     return actor.options(num_cpus=0, enable_task_events=False, **calls, **options).remote(*args)
 
 
-class Supervised:
+class HeartbeatActor:
     """Exits when the pings stop, so that a frozen driver does not keep its GPUs."""
 
     def __init__(self) -> None:
@@ -45,7 +45,9 @@ class Supervised:
         if self._pinged is None:
             self._unclaimed.cancel()
             self._pinged = threading.Event()
-            threading.Thread(target=_exit_unless, args=(self._pinged, Pulse(timeout)), daemon=True).start()
+            threading.Thread(
+                target=_exit_unless, args=(self._pinged, Heartbeat(timeout)), daemon=True
+            ).start()
         self._pinged.set()
         while _has_frozen_child():  # then this actor is as good as frozen
             time.sleep(0.1)
@@ -55,10 +57,10 @@ class Supervised:
         """Raises, or blocks, if the actor cannot work."""
 
 
-def prepare_for_torch(sharers: int) -> None:
-    """Before it is imported. `sharers` is how many processes on this node may compute at once."""
+def prepare_for_torch(processes: int) -> None:
+    """Before it is imported. `processes` is how many processes on this node may compute at once."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
-    os.environ["OMP_NUM_THREADS"] = str(min(max(cores // sharers, 1), 16))  # Ray allows an actor one thread
+    os.environ["OMP_NUM_THREADS"] = str(min(max(cores // processes, 1), 16))  # Ray allows an actor one thread
     # By default an idle thread spins for milliseconds, which on busy cores more than doubles a step.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     # FlashInfer builds kernels with `ninja`, which is beside Python even if the environment is not activated.
@@ -72,10 +74,10 @@ def prepare_for_torch(sharers: int) -> None:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
-def _exit_unless(pinged: threading.Event, pulse: Pulse) -> None:
-    while not pulse.is_gone(pinged.is_set()):
+def _exit_unless(pinged: threading.Event, heartbeat: Heartbeat) -> None:
+    while not heartbeat.is_gone(pinged.is_set()):
         pinged.clear()
-        time.sleep(pulse.interval)
+        time.sleep(heartbeat.interval)
     os._exit(1)
 
 

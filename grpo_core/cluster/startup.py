@@ -18,9 +18,9 @@ from ray._private import auto_init_hook, ray_constants, services
 from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
-from grpo_core.errors import InputError, RunError
-from grpo_core.run.janitor import Janitor
-from grpo_core.threads import in_background
+from grpo_core.common.errors import InputError, RunError
+from grpo_core.common.janitor import Janitor
+from grpo_core.common.threads import in_background
 
 SHUTDOWN_SECONDS = 5
 

@@ -1,4 +1,4 @@
-"""Keeping every post of a run filled. A crew's first start and its replacement are the same code."""
+"""Keeping a run's actors alive. A group's first start and its replacement are the same code."""
 
 import logging
 import threading
@@ -10,12 +10,13 @@ from contextlib import suppress
 import ray
 from ray.actor import ActorHandle
 
-from grpo_core.cluster.crew import Crew
-from grpo_core.cluster.waiting import WITH_ITS_NODE, Faulted, raise_any
+from grpo_core.cluster.actor_group import WorkerGroup
+from grpo_core.cluster.health import FailureTracker, Heartbeat
+from grpo_core.cluster.waiting import OutOfMemory, raise_any
+from grpo_core.common.errors import ProcessLost, RunError
+from grpo_core.common.threads import in_background
 from grpo_core.config.recovery import ClusterConfig
-from grpo_core.errors import ProcessLost, RunError
-from grpo_core.run.recovery import Pulse, Strikes, is_out_of_memory, memory_advice
-from grpo_core.threads import in_background
+from grpo_core.planning.memory import MEMORY_ADVICE
 
 logger = logging.getLogger("grpo")
 
@@ -30,7 +31,7 @@ class Supervisor:
         """The one to be trained next."""
         self.stopped: futures.Future[None] = futures.Future()
         """Only ever fails, and ends every wait with its error."""
-        self._strikes, self._lock = Strikes(), threading.Lock()
+        self._failures, self._lock = FailureTracker(), threading.Lock()
         self._jobs: list[futures.Future] = []
         self.run("ray", self._watch_ray)
 
@@ -57,9 +58,9 @@ class Supervisor:
         futures.wait([self.stopped], seconds)
         raise_any([self.stopped])
 
-    def strike(self, part: str, reason: str) -> None:
+    def record_failure(self, part: str, role: str, reason: str) -> None:
         raise_any([self.stopped])
-        self._strikes.add(part, self.step, reason)
+        self._failures.add(part, role, self.step, reason)
         logger.warning("Step %d lost %s, and is recovering. %s", self.step, part, reason)
 
     def close(self) -> None:
@@ -68,89 +69,92 @@ class Supervisor:
 
     def _watch_ray(self) -> None:
         """Actors go on answering when Ray itself has died or frozen, but none could be replaced."""
-        here, pulse = ray.get_runtime_context().get_node_id(), Pulse(self.limits.heartbeat_timeout)
+        here, heartbeat = ray.get_runtime_context().get_node_id(), Heartbeat(self.limits.heartbeat_timeout)
         while True:
             nodes = in_background("ray nodes", ray.nodes)
-            self.pause(pulse.interval)
-            while not nodes.done() and not pulse.is_gone(answered=False):
-                self.pause(pulse.interval)
+            self.pause(heartbeat.interval)
+            while not nodes.done() and not heartbeat.is_gone(answered=False):
+                self.pause(heartbeat.interval)
             if not nodes.done() or nodes.exception():
                 trouble = "Ray's head has stopped answering."
                 break
             if not any(node["Alive"] and node["NodeID"] == here for node in nodes.result()):
                 trouble = "Ray has died on this node."
                 break
-            pulse.is_gone(answered=True)
+            heartbeat.is_gone(answered=True)
         logger.error(trouble)  # now, because Ray's client may end this process before the flow has unwound
         raise RunError(f"{trouble} The same command resumes the run.")
 
 
-class Post:
-    """A job that outlives whoever does it. `hire` makes actors and `start` makes them ready for calls.
+class WorkerManager:
+    """Keeps one group of actors running, and replaces it when it is lost.
 
-    `can_wait` says whether the run can go on while the post has no hardware.
+    `spawn_actors` makes the actors and `start` makes them ready for calls. `can_wait` says whether the run
+    can go on while Ray has no hardware for them. `role` is "learner", "engine", "scorer" or "sampler".
     """
 
     def __init__(
         self,
         supervisor: Supervisor,
-        name: str,
-        hire: Callable[[], Sequence[ActorHandle]],
-        start: Callable[[Crew], None],
+        role: str,
+        spawn_actors: Callable[[], Sequence[ActorHandle]],
+        start: Callable[[WorkerGroup], None],
         on_ready: Callable[[], None],
         can_wait: Callable[[], bool] = lambda: False,
+        index: int | None = None,
     ) -> None:
-        self._supervisor, self._name = supervisor, name
-        self._hire, self._start, self._on_ready, self._can_wait = hire, start, on_ready, can_wait
-        self._crew: Crew | None = None
+        self._supervisor, self._role = supervisor, role
+        self._name = f"the {role}" if index is None else f"{role} {index}"
+        self._spawn, self._start, self._on_ready, self._can_wait = spawn_actors, start, on_ready, can_wait
+        self._group: WorkerGroup | None = None
         self._is_excused = False
 
     def open(self) -> None:
-        self._supervisor.run(self._name, self._keep_filled)
+        self._supervisor.run(self._name, self._keep_alive)
 
     @property
-    def ready(self) -> Crew | None:
-        crew = self._crew
-        return crew if crew and not crew.lost.done() else None
+    def ready(self) -> WorkerGroup | None:
+        group = self._group
+        return group if group and not group.lost.done() else None
 
-    def crew(self) -> Crew:
+    def group(self) -> WorkerGroup:
         """Waits for a replacement if need be. Each stage of that has its own time limit."""
         raise_any([self._supervisor.stopped])
-        while not (crew := self.ready):
+        while not (group := self.ready):
             self._supervisor.pause()
-        return crew
+        return group
 
     def await_start(self) -> None:
         """Until it is ready, or the run has decided to go on without it."""
         while not (self.ready or self._is_excused):
             self._supervisor.pause()
 
-    def _keep_filled(self) -> None:
+    def _keep_alive(self) -> None:
         supervisor, lost_at = self._supervisor, None
         while True:
-            crew = Crew(self._name, self._hire(), supervisor.limits, supervisor.stopped)
-            supervisor.run(f"{self._name} pulse", crew.watch)
+            group = WorkerGroup(self._name, self._spawn(), supervisor.limits, supervisor.stopped)
+            supervisor.run(f"{self._name} heartbeat", group.watch)
             try:
-                self._fill(crew)
+                self._bring_up(group)
                 if lost_at is not None:
                     logger.info("Replaced %s in %.1f s.", self._name, time.monotonic() - lost_at)
                 self._on_ready()
-                futures.wait([supervisor.stopped, crew.lost], return_when=futures.FIRST_COMPLETED)
-                raise_any([supervisor.stopped, crew.lost])
+                futures.wait([supervisor.stopped, group.lost], return_when=futures.FIRST_COMPLETED)
+                raise_any([supervisor.stopped, group.lost])
             except ProcessLost as loss:
                 # Until Ray notices that a node is gone, it sends replacements there. That is no new fault.
-                if crew.is_placed.is_set() or WITH_ITS_NODE not in str(loss):
+                if group.is_placed.is_set() or not group.lost_its_node:
                     lost_at = time.monotonic()
-                    supervisor.strike(self._name, str(loss))
+                    supervisor.record_failure(self._name, self._role, str(loss))
             finally:
-                crew.give_up("It was dismissed.")
+                group.give_up("It was dismissed.")
 
-    def _fill(self, crew: Crew) -> None:
+    def _bring_up(self, group: WorkerGroup) -> None:
         limit = self._supervisor.limits.resource_timeout
         deadline = time.monotonic() + limit
-        while not crew.is_placed.is_set():
+        while not group.is_placed.is_set():
             self._supervisor.pause()
-            raise_any([crew.lost])
+            raise_any([group.lost])
             if time.monotonic() > deadline:
                 problem = f"Ray has found no place for {self._name} in {limit:g} s (--resource_timeout)."
                 if not self._can_wait():
@@ -158,9 +162,7 @@ class Post:
                 logger.warning("%s Going on without it until then.", problem)
                 deadline, self._is_excused = deadline + limit, True
         try:
-            self._start(crew)
-        except RunError as error:
-            if isinstance(error, Faulted) and is_out_of_memory(str(error)):
-                raise RunError(f"{error}\n{memory_advice(self._name)}") from error
-            raise
-        self._crew = crew
+            self._start(group)
+        except OutOfMemory as error:
+            raise RunError(f"{error}\n{MEMORY_ADVICE[self._role]}") from error
+        self._group = group

@@ -4,14 +4,14 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from grpo_core.cluster.crew import Crew, first_loss
+from grpo_core.cluster.actor_group import WorkerGroup, first_loss
 from grpo_core.cluster.learners import Learners
 from grpo_core.cluster.sampling import Sampling
 from grpo_core.cluster.supervisor import Supervisor
-from grpo_core.cluster.waiting import Overdue, raise_any
+from grpo_core.cluster.waiting import WaitTimeout, raise_any
+from grpo_core.common.errors import ProcessLost, RunError
 from grpo_core.config import RunConfig
-from grpo_core.errors import ProcessLost, RunError
-from grpo_core.generation.engine import Progress
+from grpo_core.engines.interface import Progress
 
 
 class WeightSync:
@@ -28,8 +28,8 @@ class WeightSync:
         """A new engine or learner sets `wanted`, and gets a sync as soon as the learner is free."""
         self._learners, self._sampling, self._supervisor = learners, sampling, supervisor
         self._drain = not config.sampling.inflight_updates
-        self._connected: list[Crew] = []  # the learner and the engines that share a transport
-        self._progress: dict[Crew, Progress] = {}
+        self._connected: list[WorkerGroup] = []  # the learner and the engines that share a transport
+        self._progress: dict[WorkerGroup, Progress] = {}
         self._reported_tokens = 0
         self._has_begun = False
         self._wanted = wanted
@@ -72,7 +72,7 @@ class WeightSync:
             self._progress = self._progress | _on_each(engines, what, "finish_update", version)
             self._sampling.serve(engines)
 
-    def _send(self, what: str, learner: Crew, engines: list[Crew], version: int) -> None:
+    def _send(self, what: str, learner: WorkerGroup, engines: list[WorkerGroup], version: int) -> None:
         everyone, alarms = [learner, *engines], [engine.lost for engine in engines]
         was_connected, self._connected = self._connected == everyone, []
         try:
@@ -80,16 +80,16 @@ class WeightSync:
                 handles = [engine.actors[0] for engine in engines]
                 learner.wait(what, [learner.actors[0].connect.remote(handles)], alarms)
             learner.wait(what, learner.submit("send_weights", version), alarms)
-        except Overdue as hang:
+        except WaitTimeout as hang:
             raise learner.give_up(str(hang)) from hang
         except RunError as failure:
-            if not first_loss(everyone, self._supervisor.limits):  # or the strike is theirs
-                self._supervisor.strike("a weight transfer", str(failure))
+            if not first_loss(everyone, self._supervisor.limits):  # or the failure is theirs
+                self._supervisor.record_failure("a weight transfer", "engine", str(failure))
             raise_any([self._supervisor.stopped])
             raise ProcessLost(str(failure)) from failure
         self._connected = everyone
 
 
-def _on_each(engines: list[Crew], what: str, method: str, argument: object) -> dict[Crew, Any]:
+def _on_each(engines: list[WorkerGroup], what: str, method: str, argument: object) -> dict[WorkerGroup, Any]:
     calls = {engine: engine.submit(method, argument) for engine in engines}
     return {engine: engine.wait_or_replace(what, refs)[0] for engine, refs in calls.items()}

@@ -8,21 +8,31 @@ from typing import Any
 from ray import ObjectRef
 from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 
-from grpo_core.errors import GrpoError, ProcessLost, RunError
+from grpo_core.common.errors import GrpoError, ProcessLost, RunError
 
-WITH_ITS_NODE = ", with its node"
+# Ray, torch and vLLM tell these apart only in words.
+_NODE_SIGNS = ("node has died", "node was terminated")
+_MEMORY_SIGNS = ("out of memory", "low on memory", "free memory", "outofmemory")
 
 
-class Died(ProcessLost):
+class ActorDied(ProcessLost):
     """The very actor that was called, rather than one that it depends on."""
 
 
-class Overdue(RunError):
+class NodeLost(ActorDied):
+    """That actor, with the node that it was on."""
+
+
+class WaitTimeout(RunError):
     """The time limit passed."""
 
 
-class Faulted(RunError):
+class DeviceError(RunError):
     """What torch raises when a collective or a device fails. A new process may do better."""
+
+
+class OutOfMemory(DeviceError):
+    """The GPU's, or the host's."""
 
 
 def wait_for(
@@ -38,7 +48,9 @@ def wait_for(
     while pending:
         done, _ = futures.wait([*alarms, *pending], deadline - time.monotonic(), futures.FIRST_COMPLETED)
         if not done:
-            raise Overdue(f"Gave up waiting for {what} after {seconds:g} s. --task_timeout sets this limit.")
+            raise WaitTimeout(
+                f"Gave up waiting for {what} after {seconds:g} s. --task_timeout sets this limit."
+            )
         raise_any(alarms)
         for future in done:
             if error := future.exception():
@@ -60,14 +72,19 @@ def explained(error: BaseException, what: str) -> GrpoError:
     if isinstance(error, GrpoError):
         return error
     if isinstance(error, RayError):
-        kind = Died if is_direct and isinstance(error, RayActorError | OutOfMemoryError) else ProcessLost
-        return kind(f"A process died during {what}{_how(str(error))}.")
+        return _death(str(error), what, is_direct and isinstance(error, RayActorError | OutOfMemoryError))
     message = f"Failed during {what}: {type(error).__name__}: {error}"
-    return Faulted(message) if isinstance(error, RuntimeError) else RunError(message)
+    if not isinstance(error, RuntimeError):
+        return RunError(message)
+    is_memory = any(sign in message.lower() for sign in _MEMORY_SIGNS)
+    return OutOfMemory(message) if is_memory else DeviceError(message)
 
 
-def _how(report: str) -> str:
+def _death(report: str, what: str, is_direct: bool) -> ProcessLost:
     """Ray's report lists every possible cause, and so would mislead. The log has it in full."""
+    kind, how = ActorDied, ""
     if "running low on memory" in report:
-        return ", because its node was low on memory"
-    return WITH_ITS_NODE if "node has died" in report or "node was terminated" in report else ""
+        how = ", because its node was low on memory"
+    elif any(sign in report for sign in _NODE_SIGNS):
+        kind, how = NodeLost, ", with its node"
+    return (kind if is_direct else ProcessLost)(f"A process died during {what}{how}.")

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
-from grpo_core.config.defaults import GRPO_LORA_LEARNING_RATE, LEARNING_RATES
+from grpo_core.config.objectives import GRPO, ObjectiveSpec
 from grpo_core.config.section import Section
 
 LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -172,10 +172,10 @@ class OptimizerConfig(Section):
     )
     """The matrices of each block that get an adapter. Unset, all do."""
 
-    def peak_rate(self, objective: str = "grpo") -> float:
+    def peak_rate(self, objective: ObjectiveSpec = GRPO) -> float:
         if self.learning_rate is not None:
             return self.learning_rate
-        return GRPO_LORA_LEARNING_RATE if self.use_peft and objective == "grpo" else LEARNING_RATES[objective]
+        return (self.use_peft and objective.lora_learning_rate) or objective.learning_rate
 
     @property
     def lora_scale(self) -> float:

@@ -8,9 +8,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
+from grpo_core.config.mixer import Source, parse_amount, parse_split
+from grpo_core.config.named_templates import NAMED_TEMPLATES, REWORDED_TEMPLATES
 from grpo_core.config.section import Section
-from grpo_core.data.mixer import Source, parse_amount, parse_split
-from grpo_core.data.named_templates import NAMED_TEMPLATES, REWORDED_TEMPLATES
 
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
 # Parameters of `apply_chat_template`, which would act on the call and never reach the template.

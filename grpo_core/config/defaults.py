@@ -1,9 +1,4 @@
-"""What an unset setting comes to, where that depends on the objective, the model or the data."""
-
-LEARNING_RATES = {"grpo": 1e-6, "sft": 2e-5, "dpo": 5e-7, "distill": 0.0}
-GRPO_LORA_LEARNING_RATE = 1e-5
-DPO_BETA = 5.0  # for the default loss, `dpo_norm`, whose margin is a mean over tokens
-EXAMPLES_PER_STEP, DISTILLED_PER_STEP = 32, 256
+"""What an unset setting comes to, where that depends on the model or the data."""
 
 LEAST_STEPS = 200
 """Of a GRPO run with no length given. More data than that takes one pass."""

@@ -6,15 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from grpo_core.common.errors import InputError
 from grpo_core.config.flags import read_flags
-from grpo_core.config.leaves import Given, all_leaves, full_name, plain_name
 from grpo_core.config.lookups import missing_files, unknown_names
 from grpo_core.config.open_instruct import foreign_row
 from grpo_core.config.recipes import locate_files, read_recipe, shipped_recipes
 from grpo_core.config.run_config import RunConfig
-from grpo_core.config.supervised import takes, why_not_taken
+from grpo_core.config.settings import Given, all_settings, full_name, plain_name
 from grpo_core.config.validation import validate
-from grpo_core.errors import InputError
 
 __all__ = [
     "REQUIRED_TO_TRAIN",
@@ -89,7 +88,7 @@ def load_for(
 ) -> RunConfig:
     """As `load_config`, for a command or flow that has only one objective."""
     named = _layered(recipe, flags, overrides, []).get("objective")
-    if named and (other := all_leaves()["objective"].read(named.value)) != objective:
+    if named and (other := all_settings()["objective"].read(named.value)) != objective:
         raise InputError(_mistake(named, f"is {other}, but this is {objective}"))
     flags = [*flags, "--objective", objective]
     return load_config(recipe, flags, overrides=overrides, base=base, required=REQUIRED_TO_TRAIN)
@@ -109,21 +108,21 @@ def resolve(
     values = _not_displaced(base.chosen(), given) if base else {}
     faults: dict[str, str] = {}
     for name, setting in given.items():
-        if name in all_leaves():
+        if name in all_settings():
             try:
-                value = all_leaves()[name].read(setting.value)
+                value = all_settings()[name].read(setting.value)
                 values[name] = locate_files(name, value, setting.recipe) if setting.recipe else value
             except ValueError as error:
                 faults[name] = str(error)
     faults |= {name: "is required" for name in required if name not in faults and not values.get(name)}
-    keeps_objective = base is not None and base.objective == values.get("objective", "grpo")
+    keeps_objective = base is not None and base.objective.name == values.get("objective", "grpo")
     config, conflicts = validate(values, faults)
     if "objective" not in faults:
         faults |= _ignored(config, given if keeps_objective else values)
     mistakes += [_mistake(given.get(name, Given(name, None)), fault) for name, fault in faults.items()]
-    foreign = [setting for name, setting in given.items() if name not in all_leaves()]
+    foreign = [setting for name, setting in given.items() if name not in all_settings()]
     unknown = unknown_names(config)
-    in_force = RunConfig().leaves() | values
+    in_force = RunConfig().flat() | values
     notices, refusals = _explain(foreign, in_force, False), _explain(foreign, in_force, True)
     return Resolved(config, mistakes + conflicts + unknown, notices, refusals)
 
@@ -136,19 +135,19 @@ def given_settings(
     base: RunConfig,
 ) -> dict[str, Any]:
     """Only the settings that the layers name, by their full names, as they come out over `base`."""
-    leaves = load_config(recipe, flags, overrides=overrides, base=base).leaves()
-    return {name: leaves[name] for name in _layered(recipe, flags, overrides, []) if name in leaves}
+    settings = load_config(recipe, flags, overrides=overrides, base=base).flat()
+    return {name: settings[name] for name in _layered(recipe, flags, overrides, []) if name in settings}
 
 
 def _ignored(config: RunConfig, names: Iterable[str]) -> dict[str, str]:
     """Those of the settings that were changed, though the objective takes no notice of them."""
-    leaves, usual = config.leaves(), RunConfig().leaves()
+    settings, usual = config.flat(), RunConfig().flat()
     return {
-        name: why_not_taken(config.objective, name)
+        name: config.objective.why_not_taken(name)
         for name in names
-        if name in leaves
-        and leaves[name] != usual[name]
-        and not takes(config.objective, all_leaves()[name].section, name)
+        if name in settings
+        and settings[name] != usual[name]
+        and not config.objective.takes(all_settings()[name].section, name)
     }
 
 
@@ -172,8 +171,8 @@ def _not_displaced(earlier: Mapping[str, T], later: Mapping[str, Given]) -> dict
 def _flatten(settings: Mapping[str, Any]) -> Iterator[Given]:
     for key, value in settings.items():
         is_section = plain_name(str(key)) in RunConfig.sections() and isinstance(value, Mapping)
-        for name, leaf_value in value.items() if is_section else [(key, value)]:
-            yield Given(str(name), leaf_value, "overrides")
+        for name, inner in value.items() if is_section else [(key, value)]:
+            yield Given(str(name), inner, "overrides")
 
 
 def _by_name(layer: Iterable[Given], mistakes: list[str], last_wins: bool = False) -> dict[str, Given]:
@@ -193,12 +192,12 @@ def _by_name(layer: Iterable[Given], mistakes: list[str], last_wins: bool = Fals
 
 def _check_not_a_section(setting: Given) -> None:
     name, sections = plain_name(setting.name), RunConfig.sections()
-    if setting.where and name in sections and name not in all_leaves():
+    if setting.where and name in sections and name not in all_settings():
         raise ValueError(
             f"is a section; under it go settings such as {next(iter(sections[name].model_fields))}"
         )
     close = difflib.get_close_matches(name[:100], sections, n=1)
-    if close and isinstance(setting.value, Mapping) and name not in all_leaves():
+    if close and isinstance(setting.value, Mapping) and name not in all_settings():
         raise ValueError(f"unknown section; did you mean {close[0]}?")
 
 

@@ -3,12 +3,12 @@
 import difflib
 import os
 
+from grpo_core.common.user_code import CodeReference
 from grpo_core.config.data import DataConfig
+from grpo_core.config.named_templates import NAMED_TEMPLATES
+from grpo_core.config.names import TOOL_NAMES, VERIFIER_NAMES, unknown_verifier
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.config.run_config import RunConfig
-from grpo_core.data.named_templates import NAMED_TEMPLATES
-from grpo_core.envs.catalogue import BUILT_IN
-from grpo_core.rewards.reference import RewardReference
 
 
 def unknown_names(config: RunConfig) -> list[str]:
@@ -17,9 +17,8 @@ def unknown_names(config: RunConfig) -> list[str]:
 
 def own_reward_verifiers(rewards: RewardConfig) -> frozenset[str] | None:
     """The `verifiers` of `map_row`: their names if the user's own function gives a reward, and else None."""
-    from grpo_core.rewards.verifiers.catalogue import VERIFIERS
 
-    return frozenset(VERIFIERS) if any(rewards.reward_weights or rewards.reward_functions) else None
+    return frozenset(VERIFIER_NAMES) if any(rewards.reward_weights or rewards.reward_functions) else None
 
 
 def _template_problems(data: DataConfig) -> list[str]:
@@ -43,10 +42,12 @@ def _verifier_problems(config: RunConfig) -> list[str]:
         named.insert(0, ("verifier", name))
     if not named or not rewards.apply_verifiable_reward:
         return []
-    # Imported here, so that `grpo --help` does not wait for it.
-    from grpo_core.rewards.verifiers.catalogue import VERIFIERS, why_unknown
 
-    return [f"--{flag}: {why_unknown(name)}" for flag, name in dict.fromkeys(named) if name not in VERIFIERS]
+    return [
+        f"--{flag}: {unknown_verifier(name)}"
+        for flag, name in dict.fromkeys(named)
+        if name not in VERIFIER_NAMES
+    ]
 
 
 def missing_files(config: RunConfig) -> list[str]:
@@ -73,16 +74,16 @@ def missing_files(config: RunConfig) -> list[str]:
             for source in sources
             if source.is_missing
         ]
-    tools = [tool for tool in config.tools.tools if tool not in BUILT_IN]
+    tools = [tool for tool in config.tools.tools if tool not in TOOL_NAMES]
     missing += [
-        ("tools", tool, f"tool. Give file.py:name, module:name or one of {', '.join(sorted(BUILT_IN))}")
+        ("tools", tool, f"tool. Give file.py:name, module:name or one of {', '.join(sorted(TOOL_NAMES))}")
         for tool in tools
-        if not RewardReference.parse(tool).target
+        if not CodeReference.parse(tool).target
     ]
     missing += [
         (flag, reference.target, "file" if reference.is_file else "module")
         for flag, words in {"reward_functions": config.rewards.reward_functions, "tools": tools}.items()
-        for reference in map(RewardReference.parse, words)
+        for reference in map(CodeReference.parse, words)
         if reference.is_missing
     ]
     return [f"--{flag} {path}: no such {what}." for flag, path, what in dict.fromkeys(missing)]

@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from grpo_core.config.leaves import Given, plain_name
+from grpo_core.common.errors import InputError
 from grpo_core.config.run_config import RunConfig
-from grpo_core.errors import InputError
+from grpo_core.config.settings import Given, plain_name
 
 MAX_BYTES = 128 * 1024
 MAX_DEPTH = 16

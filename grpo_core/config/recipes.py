@@ -8,11 +8,11 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from grpo_core.config.leaves import Given
+from grpo_core.common.errors import InputError
+from grpo_core.config.named_templates import NAMED_TEMPLATES
+from grpo_core.config.names import TOOL_NAMES
 from grpo_core.config.recipe_yaml import MAX_BYTES, parse_recipe
-from grpo_core.data.named_templates import NAMED_TEMPLATES
-from grpo_core.envs.catalogue import BUILT_IN
-from grpo_core.errors import InputError
+from grpo_core.config.settings import Given
 
 MIXERS = ("dataset_mixer_list", "dataset_mixer_eval_list")
 FILE_SETTINGS = ("chat_template_name", "system_prompt_override_file", "reward_functions", "tools")
@@ -40,7 +40,7 @@ def locate_files(name: str, value: Any, recipe: str) -> Any:
     if name in MIXERS and isinstance(value, list):
         return [word if index % 2 else _beside(recipe, word) for index, word in enumerate(value)]
     if name == "tools" and isinstance(value, list):  # A folder named `python` is not that tool.
-        return [word if word in list(BUILT_IN) else _beside(recipe, word) for word in value]
+        return [word if word in TOOL_NAMES else _beside(recipe, word) for word in value]
     if name in FILE_SETTINGS and value not in list(NAMED_TEMPLATES):
         return (
             [_beside(recipe, word) for word in value] if isinstance(value, list) else _beside(recipe, value)

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
-from grpo_core.config.leaves import Leaf, all_leaves
+from grpo_core.config.naming import NOT_LEARNING
+from grpo_core.config.objectives import OBJECTIVES
 from grpo_core.config.open_instruct import FOREIGN_FLAGS
 from grpo_core.config.recipe_yaml import MAX_BYTES, MAX_DEPTH
-from grpo_core.config.run_config import NOT_LEARNING, RunConfig
-from grpo_core.config.supervised import takes
+from grpo_core.config.run_config import RunConfig
+from grpo_core.config.settings import Setting, all_settings
 
 _TYPE_NAMES = {bool: "true|false", int: "INT", float: "NUMBER", str: "TEXT", dict: "KEY=VALUE ..."}
 _BOUNDS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
@@ -68,21 +69,25 @@ UTF-16, at most {MAX_BYTES // 1024} KiB with its aliases written out, and nested
 def flags_help(sections: Sequence[str] | None = None, objective: str | None = None) -> str:
     """The flags of some sections of `RunConfig`, or of all, as plain text."""
     lines = []
-    own = RunConfig().with_leaves({"objective": objective}).objective_defaults() if objective else {}
-    for name, summary, leaves in _sections(sections):
+    own = RunConfig().with_settings({"objective": objective}).objective_defaults() if objective else {}
+    for name, summary, settings in _sections(sections):
         if objective:
-            leaves = [x for x in leaves if takes(objective, name, x.name) and x.name != "objective"]
-        lines += ["", f"{name}: {summary}"] if leaves else []
-        for leaf in leaves:
-            lines.append(f"  --{leaf.name} {_accepts(leaf)}  [{own.get(leaf.name, _default(leaf))}]")
-            lines += textwrap.wrap(_help(leaf), 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+            settings = [
+                x for x in settings if OBJECTIVES[objective].takes(name, x.name) and x.name != "objective"
+            ]
+        lines += ["", f"{name}: {summary}"] if settings else []
+        for setting in settings:
+            lines.append(
+                f"  --{setting.name} {_accepts(setting)}  [{own.get(setting.name, _default(setting))}]"
+            )
+            lines += textwrap.wrap(_help(setting), 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines[1:])
 
 
 def settings_page() -> str:
     """The text of docs/settings.md."""
     lines = [_INTRODUCTION]
-    for name, summary, leaves in _sections(None):
+    for name, summary, settings in _sections(None):
         lines += [
             f"## `{name}`",
             "",
@@ -91,7 +96,7 @@ def settings_page() -> str:
             "| Setting | Takes | Default | Meaning |",
             "|---|---|---|---|",
         ]
-        lines += [_row(f"`{x.name}`", f"`{_accepts(x)}`", f"`{_default(x)}`", _help(x)) for x in leaves]
+        lines += [_row(f"`{x.name}`", f"`{_accepts(x)}`", f"`{_default(x)}`", _help(x)) for x in settings]
         lines.append("")
     lines += ["## open-instruct flags that are not settings", ""]
     lines += ["| Flags | `grpo train` | Why |", "|---|---|---|"]
@@ -110,18 +115,18 @@ def as_words(value: Any) -> str:
     return shlex.quote(value if isinstance(value, str) else json.dumps(value))
 
 
-def _sections(names: Sequence[str] | None) -> Iterator[tuple[str, str, list[Leaf]]]:
+def _sections(names: Sequence[str] | None) -> Iterator[tuple[str, str, list[Setting]]]:
     sections = RunConfig.sections()
     for name in sections if names is None else names:
         summary = " ".join((sections[name].__doc__ or "").split())
-        yield name, summary, [leaf for leaf in all_leaves().values() if leaf.section == name]
+        yield name, summary, [setting for setting in all_settings().values() if setting.section == name]
 
 
-def _accepts(leaf: Leaf) -> str:
-    kinds = "|".join(_type_name(option) for option in leaf.types if option is not NoneType)
+def _accepts(setting: Setting) -> str:
+    kinds = "|".join(_type_name(option) for option in setting.types if option is not NoneType)
     bounds = [
         f"{sign} {getattr(rule, attribute)}"
-        for rule in leaf.field.metadata
+        for rule in setting.field.metadata
         for attribute, sign in _BOUNDS.items()
         if hasattr(rule, attribute)
     ]
@@ -137,12 +142,12 @@ def _type_name(annotation: Any) -> str:
     return _TYPE_NAMES.get(origin or annotation) or (_type_name(arguments[0]) if arguments else "TEXT")
 
 
-def _default(leaf: Leaf) -> str:
-    return as_words(leaf.field.get_default(call_default_factory=True))
+def _default(setting: Setting) -> str:
+    return as_words(setting.field.get_default(call_default_factory=True))
 
 
-def _help(leaf: Leaf) -> str:
-    return " ".join((leaf.field.description or "").split())
+def _help(setting: Setting) -> str:
+    return " ".join((setting.field.description or "").split())
 
 
 def _row(*cells: str) -> str:

@@ -4,8 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from grpo_core.common.user_code import absolute_reference
 from grpo_core.config.graders import CodeConfig, JudgeConfig
-from grpo_core.rewards.reference import absolute_reference
 
 
 class RewardConfig(JudgeConfig, CodeConfig):

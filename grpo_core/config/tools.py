@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
+from grpo_core.common.user_code import absolute_reference
 from grpo_core.config.section import Section
-from grpo_core.rewards.reference import absolute_reference
 
 ParserName = Literal["legacy", "dr_tulu", "vllm_hermes", "vllm_olmo3", "vllm_qwen3_xml", "vllm_llama3_json"]
 

@@ -22,7 +22,11 @@ def validate(values: Mapping[str, Any], faults: dict[str, str]) -> tuple[RunConf
     sections: dict[str, Any] = {}
     conflicts: list[str] = []
     for name, section in RunConfig.sections().items():
-        own = {leaf: values[leaf] for leaf in section.model_fields if leaf in values and leaf not in faults}
+        own = {
+            setting: values[setting]
+            for setting in section.model_fields
+            if setting in values and setting not in faults
+        }
         sections[name] = _validate_section(section, own, faults, conflicts)
     config = RunConfig.model_construct(**sections)
     conflicts += config.conflicts()
@@ -37,15 +41,15 @@ def _validate_section(
         # Filled in place, the section keeps its values even when a check across its fields then fails.
         section_type.__pydantic_validator__.validate_python(values, self_instance=section)
     except ValidationError as error:
-        by_leaf: dict[str, list[ErrorDetails]] = {}
+        by_name: dict[str, list[ErrorDetails]] = {}
         for detail in error.errors():
             if detail["loc"]:
-                by_leaf.setdefault(str(detail["loc"][0]), []).append(detail)
+                by_name.setdefault(str(detail["loc"][0]), []).append(detail)
             else:
                 conflicts += _message(detail).splitlines()
-        faults.update({leaf: _describe(details) for leaf, details in by_leaf.items()})
-        if by_leaf.keys() & values.keys():
-            rest = {leaf: value for leaf, value in values.items() if leaf not in by_leaf}
+        faults.update({setting: _describe(details) for setting, details in by_name.items()})
+        if by_name.keys() & values.keys():
+            rest = {setting: value for setting, value in values.items() if setting not in by_name}
             return _validate_section(section_type, rest, faults, conflicts)
     return section
 

@@ -1,1 +1,1 @@
-"""Reading, mixing and templating prompts, and the ledger of which prompt comes next."""
+"""Reading, mixing and templating prompts, and the order of which prompt comes next."""

@@ -3,14 +3,14 @@
 import filecmp
 import hashlib
 import json
-import os
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
-from grpo_core.errors import RunError
+from grpo_core.common.errors import RunError
+from grpo_core.common.files import cache_root
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -18,10 +18,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 UNREADABLE = (OSError, ValueError, EOFError)
-
-
-def cache_root() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "grpo-flow/prompts"
 
 
 def tokenizer_digest(tokenizer: "PreTrainedTokenizerBase") -> str:
@@ -37,7 +33,13 @@ def tokenizer_digest(tokenizer: "PreTrainedTokenizerBase") -> str:
 def cached(key: Any, read: Callable[[Path], T], write: Callable[[Path], None]) -> T:
     """The entry for `key`. If `read` finds its folder unfinished or damaged, `write` fills it first."""
     # This package's code is in the key, so that no release reads what another one made of a row.
-    code = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
+    package = Path(__file__).parent
+    files = [
+        *sorted(package.glob("*.py")),
+        package.parent / "config/mixer.py",
+        package.parent / "common/files.py",
+    ]
+    code = [path.read_text("utf-8") for path in files]
     folder = cache_root() / _digest([key, code])[:32]
     with suppress(*UNREADABLE):
         return read(folder)

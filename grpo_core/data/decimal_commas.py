@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from grpo_core.errors import InputError
+from grpo_core.common.errors import InputError
 
 # With any sign, currency, exponent or short unit.
 NUMBER = re.compile(r"([-+\u2212€$£\s]*)(\d(?:[\d.,\s]{0,40}\d)?)((?:[eE][-+]?\d+)?\s*[^\d\s]{0,4}\s*)")

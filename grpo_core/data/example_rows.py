@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.data.cells import as_json, row_id
 from grpo_core.data.conversations import demonstration, preference, tool_schemas
@@ -14,7 +15,6 @@ from grpo_core.data.rendering import Renderer, with_row_kwargs
 from grpo_core.data.spans import AnswerFinder, Marked, Tokens
 from grpo_core.data.teacher_run import Teaching
 from grpo_core.data.templates import read_system_prompt
-from grpo_core.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -56,7 +56,7 @@ class ExampleMaker:
         return outcomes
 
     def _read(self, row: Row) -> tuple[Record, list[Marked], set[str]]:
-        data, is_pair = self._config.data, self._config.objective == "dpo"
+        data, is_pair = self._config.data, self._config.objective.rows == "pairs"
         try:
             check_text_only(row)
             sides, tools = preference(row, data) if is_pair else [demonstration(row, data)], tool_schemas(row)
@@ -80,7 +80,7 @@ class ExampleMaker:
             shared = {"prompt_id": teaching.prompt_id if isinstance(teaching, Teaching) else row_id(row)}
         except ValueError as error:
             raise InputError(f"{row.where}: {error}") from error
-        if self._config.objective == "distill":  # for the student, whose template may be another
+        if self._config.objective.is_teacher:  # for the student, whose template may be another
             kwargs = {} if own is data else {"chat_template_kwargs": row.get("chat_template_kwargs")}
             shared["columns"] = as_json({"messages": sides[0], "tools": tools} | kwargs)
         most = (self._limit + 1) * _MAX_CHARS_PER_TOKEN

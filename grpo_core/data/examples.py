@@ -13,7 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
+from grpo_core.config.mixer import Source
 from grpo_core.data.cache import UNREADABLE, cached, tokenizer_digest, whole_file
 from grpo_core.data.example_rows import ExampleMaker, Outcome, Record
 from grpo_core.data.example_set import (
@@ -26,12 +28,10 @@ from grpo_core.data.example_set import (
     read_part,
 )
 from grpo_core.data.joined import task_key
-from grpo_core.data.mixer import Source
 from grpo_core.data.notes import check_share, named_rows, note_clauses
 from grpo_core.data.sources import Table, open_source
 from grpo_core.data.teacher_run import open_teacher_run
 from grpo_core.data.templates import apply_template_settings, template_warnings
-from grpo_core.errors import InputError
 from grpo_core.store.examples import teacher_columns, with_columns
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def load_examples(
     maker = ExampleMaker(config, tokenizer, given or room)
     columns = data.model_dump(include={"sft_messages_key", "prompt_key", "completion_key", "template_kwargs"})
     settings = [
-        config.objective,
+        config.objective.name,
         given,
         given or room,
         tokenizer_digest(tokenizer),
@@ -106,7 +106,7 @@ def load_examples(
 
 
 def _open(source: Source, config: RunConfig) -> tuple[Table, bool]:
-    taught = open_teacher_run(source) if config.objective == "sft" else None
+    taught = open_teacher_run(source) if config.objective.takes("supervised", "distill_weight") else None
     return taught or open_source(source), taught is not None
 
 

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from grpo_core.common.errors import InputError
 from grpo_core.data.joined import Joined
-from grpo_core.errors import InputError
 
 logger = logging.getLogger("grpo")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from grpo_core.errors import InputError
+from grpo_core.common.errors import InputError
 
 MAX_UNUSABLE_SHARE = 0.05
 """More than this points to a wrong column or setting, and not to a few bad rows."""

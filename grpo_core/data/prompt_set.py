@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from grpo_core.common.rollouts import Prompt
 from grpo_core.data.joined import Joined
-from grpo_core.rollouts import Prompt
 
 ROWS_FILE, ORDER_FILE, SUMMARY_FILE = "rows.arrow", "order.npy", "summary.json"
 SCHEMA = pa.schema(

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from grpo_core.common.errors import InputError
+from grpo_core.common.redaction import without_credentials
 from grpo_core.config.data import DataConfig
+from grpo_core.config.mixer import Source
 from grpo_core.data.cache import cached, tokenizer_digest
 from grpo_core.data.columns import map_row
-from grpo_core.data.mixer import Source
 from grpo_core.data.notes import MAX_NAMED_ROWS, check_share, named_rows, note_clauses
 from grpo_core.data.prompt_set import CachedSource, PromptSet, Summary
 from grpo_core.data.rendering import Renderer
@@ -19,8 +21,6 @@ from grpo_core.data.sources import Table, open_source
 from grpo_core.data.templates import apply_template_settings, read_system_prompt, template_warnings
 from grpo_core.data.tokenising import SourceWriter
 from grpo_core.envs.toolbox import Toolbox
-from grpo_core.errors import InputError
-from grpo_core.redaction import without_credentials
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -11,10 +11,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import IO, Any, TextIO
 
+from grpo_core.common.errors import InputError
+from grpo_core.common.files import as_text, open_bytes
 from grpo_core.data.decimal_commas import NUMBER, use_decimal_points
-from grpo_core.data.files import as_text, open_bytes
 from grpo_core.data.names import fold_name
-from grpo_core.errors import InputError
 
 MAX_LINE_CHARS = 2**26
 _MAX_TITLE_LINES = 20

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from grpo_core.common.errors import InputError
+from grpo_core.common.files import open_bytes
+from grpo_core.common.hub_retries import patiently
+from grpo_core.config.mixer import HUB_ID, Source
 from grpo_core.data.addition import addition_pair_rows, addition_rows
-from grpo_core.data.files import open_bytes
 from grpo_core.data.games import running_total_rows, wordle_rows
-from grpo_core.data.mixer import HUB_ID, Source
 from grpo_core.data.readers import Row, read_rows
-from grpo_core.errors import InputError
-from grpo_core.hub_retries import patiently
 
 logger = logging.getLogger("grpo")
 

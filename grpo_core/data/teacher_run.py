@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from grpo_core.data.mixer import Source
+from grpo_core.common.errors import InputError
+from grpo_core.common.rollouts import TopTokens
+from grpo_core.config.mixer import Source
 from grpo_core.data.readers import Row
 from grpo_core.data.sources import Table
-from grpo_core.errors import InputError
-from grpo_core.rollouts import TopTokens
 from grpo_core.store.examples import matrix_of
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.storage import Storage
@@ -47,15 +47,15 @@ def open_teacher_run(source: Source) -> Table | None:
         return None
     folder = RunFolder(source.name)
     config, record = folder.stored_config(), folder.require_record()
-    if config.objective != "distill":
+    if not config.objective.is_teacher:
         raise InputError(
             f"{source.name} is a run, but not of `grpo distill`. To train on its best samples, write them "
             "to a file with `grpo export RUN --format sft`."
         )
     footers = folder.rollouts.footers()
-    if len(footers) < config.num_training_steps:
+    if len(footers) < config.sizes.steps:
         raise InputError(
-            f"{source.name} has {len(footers)} of its {config.num_training_steps} steps. "
+            f"{source.name} has {len(footers)} of its {config.sizes.steps} steps. "
             "Finish it with `grpo resume`."
         )
 
@@ -65,7 +65,7 @@ def open_teacher_run(source: Source) -> Table | None:
             for index in range(len(table)):
                 yield Row(_values(table, index), folder.rollouts.url(step), f"row {index + 1}")
 
-    identity = [record[name] for name in ("start_time", "model_fingerprint", "data_fingerprint")]
+    identity = [record.start_time, record.model_fingerprint, record.data_fingerprint]
     identity += [config.run.seed, config.supervised.distill_top_k, len(footers)]
     digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
     return Table(source.name, digest, rows, int(sum(footer.metrics["batch/examples"] for footer in footers)))

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from grpo_core.common.errors import InputError
+from grpo_core.common.files import read_text
 from grpo_core.config.data import DataConfig
-from grpo_core.data.files import read_text
+from grpo_core.config.named_templates import NAMED_TEMPLATES, OLMO_CUES, olmo_template
 from grpo_core.data.messages import Message
-from grpo_core.data.named_templates import NAMED_TEMPLATES, OLMO_CUES, olmo_template
 from grpo_core.envs.interface import Schema
-from grpo_core.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

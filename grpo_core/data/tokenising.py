@@ -13,6 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic_core import to_json
 
+from grpo_core.common.errors import InputError
 from grpo_core.config.data import DataConfig
 from grpo_core.data.cache import whole_file
 from grpo_core.data.columns import Example
@@ -24,7 +25,6 @@ from grpo_core.data.rendering import Renderer, with_row_kwargs
 from grpo_core.data.sources import Table
 from grpo_core.envs.rows import Setup
 from grpo_core.envs.toolbox import Toolbox
-from grpo_core.errors import InputError
 
 _BATCH_CHARS = 2**20
 # No text has tokens this long on average, so a longer one is dropped without the gigabytes to tokenise it.

@@ -10,12 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from grpo_core.data.files import open_bytes
+from grpo_core.common.files import open_bytes
+from grpo_core.common.source_importer import SourceImporter
+from grpo_core.common.user_code import CodeReference
 from grpo_core.envs.catalogue import BUILT_IN, SHARED
 from grpo_core.envs.interface import Schema
 from grpo_core.envs.signatures import Signature
-from grpo_core.rewards.reference import RewardReference
-from grpo_core.rewards.sources import Sources
 
 Kind = Literal["function", "methods", "step", "text"]
 
@@ -29,7 +29,7 @@ class Tool:
     """A built-in name, or where the user's code is, as the user wrote it."""
     options: dict[str, Any] = field(default_factory=dict)
     pool_size: int | None = None
-    sources: Sources | None = field(default=None, repr=False)
+    sources: SourceImporter | None = field(default=None, repr=False)
     """The user's files. None for a built-in."""
     schemas: tuple[Schema, ...] = ()
 
@@ -49,16 +49,16 @@ def default_name(reference: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", re.split("[:.]", reference)[-1]).lower()
 
 
-def find_sources(reference: str) -> Sources | None:
+def find_sources(reference: str) -> SourceImporter | None:
     if reference in BUILT_IN:
         return None
-    parsed = RewardReference.parse(reference)
+    parsed = CodeReference.parse(reference)
     if reference.endswith(".py") or not parsed.target:
         raise ValueError(f"expected file.py:name, module:name or one of {', '.join(sorted(BUILT_IN))}")
     if "://" not in parsed.target:
-        return Sources(parsed.place[0])
+        return SourceImporter(parsed.place[0])
     with open_bytes(parsed.target) as file:
-        return Sources(Path(parsed.target).parent, {Path(parsed.target).name: file.read()})
+        return SourceImporter(Path(parsed.target).parent, {Path(parsed.target).name: file.read()})
 
 
 class Code:
@@ -71,7 +71,7 @@ class Code:
     """
 
     def __init__(self, tool: Tool) -> None:
-        where = RewardReference.parse(BUILT_IN.get(tool.reference, tool.reference))
+        where = CodeReference.parse(BUILT_IN.get(tool.reference, tool.reference))
         if tool.sources:
             module = tool.sources.load(Path(where.target).name)
         else:

@@ -17,13 +17,13 @@ import jsonschema
 from pydantic_core import to_json
 from referencing import Registry
 
+from grpo_core.common.outages import is_outage, wait_asked_by
+from grpo_core.common.redaction import redact, without_secrets
+from grpo_core.common.user_code import describe
 from grpo_core.envs.definition import Code, Tool
 from grpo_core.envs.interface import ServiceError, StepResult, ToolCall, ToolError
 from grpo_core.envs.pace import Pace
 from grpo_core.envs.thread import ToolThread
-from grpo_core.outages import is_outage, wait_asked_by
-from grpo_core.redaction import redact, without_secrets
-from grpo_core.rewards.functions import describe
 
 logger = logging.getLogger("grpo")
 

@@ -10,10 +10,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, Literal
 
+from grpo_core.common.outages import retry_after
+from grpo_core.common.redaction import redact
 from grpo_core.envs.interface import Schema, ServiceError, ToolCall, ToolError
 from grpo_core.envs.service import MAX_REPLY_BYTES, Endpoint, Seconds, bearer, read_key
-from grpo_core.outages import retry_after
-from grpo_core.redaction import redact
 
 try:
     import httpx2  # The SDK's own HTTP library.

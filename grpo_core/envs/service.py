@@ -10,8 +10,8 @@ from typing import Annotated, Any, TypeVar
 import httpx
 from pydantic import BaseModel, Field, StringConstraints, ValidationError
 
+from grpo_core.common.outages import retry_after
 from grpo_core.envs.interface import ServiceError, ToolError
-from grpo_core.outages import retry_after
 
 MAX_REPLY_BYTES = 32 * 2**20
 

@@ -12,6 +12,8 @@ from typing import Any
 
 import jsonschema
 
+from grpo_core.common.errors import InputError
+from grpo_core.common.user_code import describe
 from grpo_core.config.tools import ToolConfig
 from grpo_core.envs.catalogue import BUILT_IN, GAMES, RUN_CODE
 from grpo_core.envs.definition import Code, Tool, default_name, find_sources
@@ -20,8 +22,6 @@ from grpo_core.envs.instance import EpisodeError
 from grpo_core.envs.interface import Schema
 from grpo_core.envs.pool import Pool
 from grpo_core.envs.rows import Setup, read_allowed, read_environments
-from grpo_core.errors import InputError
-from grpo_core.rewards.functions import describe
 
 
 class Toolbox:

@@ -15,7 +15,7 @@ from torch._dynamo import maybe_mark_dynamic
 from torch.distributed import DeviceMesh
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from grpo_core.errors import InputError
+from grpo_core.common.errors import InputError
 from grpo_core.learner.packing import PackedRow
 from grpo_core.learner.sequence import split_heads, split_tokens
 from grpo_core.models.shape import key_head_copies

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from grpo_core.common.errors import GrpoError
 from grpo_core.config import RunConfig
-from grpo_core.errors import GrpoError
 from grpo_core.store.folder import RunFolder
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from grpo_core.errors import InputError
+from grpo_core.common.errors import InputError
 from grpo_core.learner.lora import first_value, is_adapter, merged
 from grpo_core.learner.policy import CHECKPOINTED, RECURRENT, Policy
 from grpo_core.learner.shards import load_shards
@@ -46,7 +46,7 @@ def hf_name(name: str, policy: Policy) -> str:
         norms = _NORMS_AFTER if policy.family.norm_after and not is_recurrent else _NORMS_BEFORE
         theirs = (_BLOCK_MODULES | norms).get(inner) or inner.replace("attention", "linear_attn", 1)
         path = f"model.layers.{layer}.{theirs}"
-    return f"{path}.{leaf}".replace("model.", TEXT_PREFIX if policy.is_part_of_more else "model.", 1)
+    return f"{path}.{leaf}".replace("model.", TEXT_PREFIX if policy.has_other_towers else "model.", 1)
 
 
 def hf_parameters(policy: Policy) -> dict[str, nn.Parameter]:

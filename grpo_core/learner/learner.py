@@ -2,35 +2,47 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from itertools import chain
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from grpo_core.common.errors import RunError
+from grpo_core.common.rollouts import Sample
 from grpo_core.config import RunConfig
-from grpo_core.errors import RunError
 from grpo_core.learner.checkpointing import Checkpointer
 from grpo_core.learner.conversion import gather_weights
 from grpo_core.learner.export import export_model
 from grpo_core.learner.state import TrainState
-from grpo_core.learner.supervised import sample_logprobs, supervised_step
-from grpo_core.learner.trainer import train_step, warm_up
+from grpo_core.learner.supervised import sample_logprobs
 from grpo_core.models.source import ModelSource
 from grpo_core.models.stored_weights import StoredWeights
-from grpo_core.rollouts import Sample
-from grpo_core.run.recovery import memory_advice
-from grpo_core.store.examples import example_samples
+from grpo_core.planning.memory import MEMORY_ADVICE
 from grpo_core.store.folder import RunFolder
-from grpo_core.store.schema import SAMPLE_COLUMNS, trained_samples
 from grpo_core.weights.buckets import BUCKET_BYTES
 from grpo_core.weights.rendezvous import Address, join_store
 
 NamedTensors = Iterator[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Update:
+    """How an objective turns a stored step into new weights."""
+
+    samples: Callable[[pa.Table], Sequence[Sample]]
+    train: Callable[[TrainState, Sequence[Sample], int, RunConfig], dict[str, float]]
+    """Takes the step's samples, number and stored settings, and returns its metrics."""
+    columns: list[str] | None = None
+    """Those that `samples` reads. None: all."""
+    warm_up: Callable[[TrainState], None] | None = None
+    """Compiles the passes while the engines are starting."""
 
 
 def join_ranks(
@@ -53,6 +65,7 @@ class Learner:
     def __init__(
         self,
         config: RunConfig,
+        update: Update,
         source: ModelSource,
         folder: RunFolder,
         device: torch.device,
@@ -60,13 +73,13 @@ class Learner:
         shares_gpu: bool = False,
     ) -> None:
         """Starts from the newest sound checkpoint up to `version`, or failing that from `source`."""
-        self._folder, self._checkpointer = folder, Checkpointer(folder, config)
+        self._update, self._folder, self._checkpointer = update, folder, Checkpointer(folder, config)
         self.state = TrainState(config, source, device, shares_gpu)
         version, self.damaged_checkpoints = self._checkpointer.choose(version)
         if version:
             self.state.load(folder.checkpoints.url(version))
-        if config.is_grpo and config.learners.compile_model and device.type == "cuda":
-            warm_up(self.state)  # while the engines are starting
+        if update.warm_up and config.learners.compile_model and device.type == "cuda":
+            update.warm_up(self.state)
         self.version: int | None = version  # None while an update is half done
         self._saved_version = version
         self._last_metrics: dict[str, float] = {}
@@ -77,16 +90,14 @@ class Learner:
             return self._last_metrics
         self._expect(step)
         self._checkpointer.raise_if_failed()
-        is_grpo = self.state.config.is_grpo
-        table, footer = self._folder.rollouts.read(step, SAMPLE_COLUMNS if is_grpo else None)
-        update, samples = (train_step, trained_samples) if is_grpo else (supervised_step, example_samples)
-        config = RunConfig.model_validate(footer.settings)
+        table, footer = self._folder.rollouts.read(step, self._update.columns)
+        samples, config = self._update.samples(table), footer.config
         self.version = None
         try:
-            self._last_metrics = footer.metrics | update(self.state, samples(table), step, config)
+            self._last_metrics = footer.metrics | self._update.train(self.state, samples, step, config)
         except torch.OutOfMemoryError as error:
             raise RunError(
-                f"The learner ran out of GPU memory in step {step}. {memory_advice('learner')} "
+                f"The learner ran out of GPU memory in step {step}. {MEMORY_ADVICE['learner']} "
                 f"({str(error).partition(' If ')[0]})"
             ) from error
         self.version = step + 1
@@ -116,7 +127,7 @@ class Learner:
     def export(self, version: int, name: str, stop_token_ids: tuple[int, ...]) -> None:
         """Write a Hugging Face model to the folder `name` of the run."""
         dtype, storage = str(self.state.dtype).removeprefix("torch."), self._folder.storage
-        rest = StoredWeights(self.state.source).untrained() if self.state.policy.is_part_of_more else ()
+        rest = StoredWeights(self.state.source).untrained() if self.state.policy.has_other_towers else ()
         self.gather(version, lambda own: export_model(chain(own, rest), dtype, stop_token_ids, storage, name))
 
     def gather(self, version: int, consume: Callable[[NamedTensors], None]) -> None:

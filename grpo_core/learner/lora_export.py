@@ -9,7 +9,7 @@ from safetensors.torch import save
 from torch import Tensor
 from transformers import AutoConfig
 
-from grpo_core.errors import InputError
+from grpo_core.common.errors import InputError
 from grpo_core.learner.conversion import hf_name, hf_parameters
 from grpo_core.learner.export import copy_tokenizer
 from grpo_core.learner.lora import is_adapter, merged
@@ -41,7 +41,7 @@ def export_adapter(run: RunFolder, version: int, folder: str) -> None:
     run.storage.remove(f"{folder}/adapter_config.json")
     run.storage.write(f"{folder}/adapter_model.safetensors", save(tensors, metadata={"format": "pt"}))
     copy_tokenizer(run.storage, folder)
-    generation = {"eos_token_id": run.require_record()["stop_token_ids"]}
+    generation = {"eos_token_id": run.require_record().stop_token_ids}
     run.storage.write(f"{folder}/generation_config.json", json.dumps(generation).encode())
     run.storage.write(f"{folder}/adapter_config.json", json.dumps(config, indent=2).encode())
 
@@ -49,7 +49,7 @@ def export_adapter(run: RunFolder, version: int, folder: str) -> None:
 def merged_weights(run: RunFolder, version: int, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """One tensor at a time. The base is checked at once, before an export can replace anything."""
     base, policy, scale = starting_model(run), _policy(run), run.stored_config().optimizer.lora_scale
-    if base.fingerprint() != run.require_record()["model_fingerprint"]:
+    if base.fingerprint() != run.require_record().model_fingerprint:
         raise InputError(
             f"{base.name} is not the model that {run.url} began with, so cannot take its adapter."
         )

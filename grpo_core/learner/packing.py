@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo_core.rollouts import Sample
+from grpo_core.common.rollouts import Sample
 
 Block = list[Sample]
 Row = list[Block]

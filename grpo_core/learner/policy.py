@@ -49,7 +49,7 @@ class Policy(Transformer):
         self.family = family = FAMILIES[hf.model_type]
         self.takes_any_length = not family.delta_net  # otherwise a GPU's rows are all padded to one
         self.keeps_logits = False
-        self.is_part_of_more = hf.get_text_config() is not hf
+        self.has_other_towers = hf.get_text_config() is not hf
         is_tied, hf = hf.tie_word_embeddings, hf.get_text_config()
         self.layer_types = getattr(hf, "layer_types", None) or ["full_attention"] * hf.num_hidden_layers
         self.head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads

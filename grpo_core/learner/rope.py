@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from grpo_core.errors import InputError
+from grpo_core.common.errors import InputError
 
 # Other kinds change their frequencies with the length of the batch, so packing would alter the result.
 _SCALINGS = ("linear", "llama3", "yarn")

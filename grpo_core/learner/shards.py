@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
-from grpo_core.errors import RunError
+from grpo_core.common.errors import RunError
 from grpo_core.store.retrying import lasting_failure
 from grpo_core.store.storage import PATIENCE_SECONDS, Storage
 

@@ -18,10 +18,9 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 
+from grpo_core.common.cpu_kernels import choose_cpu_kernels
 from grpo_core.config import RunConfig
 from grpo_core.config.algorithm import OptimizerConfig
-from grpo_core.cpu_kernels import choose_cpu_kernels
-from grpo_core.generation.memory import plan_rows
 from grpo_core.learner.conversion import load_pretrained
 from grpo_core.learner.layout import layout_options
 from grpo_core.learner.lone_rank import LoneRank
@@ -32,6 +31,8 @@ from grpo_core.learner.policy import Policy
 from grpo_core.learner.shards import load_shards, save_shards
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
+from grpo_core.planning.gpus import dtype_name
+from grpo_core.planning.memory import plan_rows
 
 
 class TrainState:
@@ -43,7 +44,7 @@ class TrainState:
         choose_cpu_kernels()
         self.config, self.device = config, device
         on_gpu = device.type == "cuda"
-        compute = DType(config.dtype_name(on_gpu))
+        compute = DType(dtype_name(config, on_gpu))
         self.dtype = compute.as_pt()
         hf, attention = source.hf_config(), config.learners.attention_backend
         layout = layout_options(config.learners, compute, device)

@@ -14,6 +14,7 @@ from grpo_core.learner.attention import TILE
 from grpo_core.learner.packing import PackedRow, Row, collate, row_length, rows_of_rank
 from grpo_core.learner.state import TrainState
 from grpo_core.learner.statistics import gpu_metrics
+from grpo_core.planning.memory import micro_batch_tokens
 
 T = TypeVar("T")
 
@@ -24,7 +25,7 @@ def row_capacity(state: TrainState, longest: int, total: int) -> int:
     """For `total` tokens, whose `longest` sample must fit even if the length limit has since been lowered."""
     # A small step is cut short enough to give every rank a row.
     ranks = dist.get_world_size() // state.config.learners.ranks_per_row
-    least = state.config.micro_batch_tokens(state.device.type == "cuda")
+    least = micro_batch_tokens(state.config, state.device.type == "cuda")
     return max(min(state.row_tokens, total // ranks + longest), least, longest)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from grpo_core.errors import InputError
+from grpo_core.common.errors import InputError
 
 
 @dataclass(frozen=True)

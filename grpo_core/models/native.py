@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
-from grpo_core.data.cache import cache_root
-from grpo_core.errors import InputError, RunError
+from grpo_core.common.errors import InputError, RunError
+from grpo_core.common.files import cache_root
 from grpo_core.models.families import FAMILIES
 
 if TYPE_CHECKING:

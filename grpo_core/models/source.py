@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
+from grpo_core.common.errors import InputError
+from grpo_core.common.hub_retries import patiently
 from grpo_core.config.run_config import ModelConfig
-from grpo_core.errors import InputError
-from grpo_core.hub_retries import patiently
 from grpo_core.models.families import FAMILIES
 from grpo_core.models.native import converted, is_native
 from grpo_core.models.tied_head import has_own_head, untied

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 
 import httpx
 
+from grpo_core.common.errors import InputError
 from grpo_core.config.graders import is_http_url
 from grpo_core.config.rewards import RewardConfig
-from grpo_core.errors import InputError
 from grpo_core.rewards.outages import ServiceError, with_back_off
 from grpo_core.rewards.program import extract_program
 from grpo_core.rewards.sample import TextSample, Verdict

@@ -17,9 +17,9 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+from grpo_core.common.rollouts import Score
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.rewards.sample import Check, TextSample
-from grpo_core.rollouts import Score
 
 _ANSWER_AFTER_THOUGHT = re.compile(r"</think>\s*<answer>")
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from grpo_core.common.errors import RunError
+from grpo_core.common.rollouts import Score
 from grpo_core.config.rewards import RewardConfig
-from grpo_core.errors import RunError
-from grpo_core.rollouts import Score
 
 
 def cost_of(scores: Iterable[Score]) -> float:

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 from tokenizers import Tokenizer
 
+from grpo_core.common.rollouts import Completion, Prompt
 from grpo_core.rewards.sample import TextSample
 from grpo_core.rewards.tags import keeping_tags, left_open
-from grpo_core.rollouts import Completion, Prompt
 
 _CUE_TOKENS = 32
 

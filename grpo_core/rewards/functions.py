@@ -4,16 +4,14 @@ import hashlib
 import inspect
 import operator
 import sys
-import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
-from grpo_core.errors import InputError
-from grpo_core.redaction import redact
-from grpo_core.rewards.reference import RewardReference
-from grpo_core.rewards.sources import Sources
+from grpo_core.common.errors import InputError
+from grpo_core.common.source_importer import SourceImporter
+from grpo_core.common.user_code import CodeReference, describe
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class RewardFunction:
     name: str
     """Its name in parts and metrics."""
     weight: float
-    sources: Sources
+    sources: SourceImporter
     target: str
     attribute: str
     sha256: str
@@ -39,7 +37,7 @@ class RewardFunction:
 def find_function(reference: str, weight: float) -> RewardFunction:
     """Loads `file.py`, `file.py:function` or `module:function` once, to see that it will work."""
     where = f"reward_functions {reference}"
-    parsed = RewardReference.parse(reference)
+    parsed = CodeReference.parse(reference)
     target, attribute = parsed.target, parsed.attribute
     if not target or not all(name.isidentifier() for name in attribute.split(".")):
         raise InputError(f"{where}: expected file.py, file.py:function or module:function")
@@ -78,29 +76,16 @@ def find_function(reference: str, weight: float) -> RewardFunction:
     )
 
 
-def _locate(reference: RewardReference) -> tuple[Sources, str]:
+def _locate(reference: CodeReference) -> tuple[SourceImporter, str]:
     """Where a module or file is imported from, and its name there."""
     target = reference.target
     if "://" not in target:
         folder, name = reference.place
-        return Sources(folder), name
+        return SourceImporter(folder), name
     import fsspec  # Workers import this module too, and should start quickly.
 
     with fsspec.open(target, "rb") as file:
-        return Sources(Path(target).parent, {Path(target).name: file.read()}), Path(target).name
-
-
-def describe(error: BaseException) -> str:
-    """One line: the error, and the last place outside libraries that it passed through."""
-    ours = str(Path(__file__).parents[1])
-    libraries = (ours, "<", str(Path(traceback.__file__).parent))
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(libraries) and "site-packages" not in frame.filename
-    ]
-    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return redact(f"{type(error).__name__}: {error}{place}")
+        return SourceImporter(Path(target).parent, {Path(target).name: file.read()}), Path(target).name
 
 
 def _only_argument(function: Callable, what: str) -> str:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from grpo_core.rollouts import Score
+from grpo_core.common.rollouts import Score
 
 
 def reward_metrics(scores: Sequence[Score]) -> dict[str, float]:

@@ -5,8 +5,8 @@ import random
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
-from grpo_core.outages import retry_after
-from grpo_core.redaction import redact
+from grpo_core.common.outages import retry_after
+from grpo_core.common.redaction import redact
 
 T = TypeVar("T")
 

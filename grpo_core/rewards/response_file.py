@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.config.data import DataConfig
 from grpo_core.config.lookups import own_reward_verifiers
@@ -18,7 +19,6 @@ from grpo_core.data.names import fold_name
 from grpo_core.data.readers import Row, read_rows
 from grpo_core.data.rendering import Renderer, with_row_kwargs
 from grpo_core.data.templates import apply_template_settings, read_system_prompt
-from grpo_core.errors import InputError
 from grpo_core.rewards.sample import TextSample
 from grpo_core.rewards.scorer import check_ground_truth
 from grpo_core.rewards.tags import keeping_tags, left_open

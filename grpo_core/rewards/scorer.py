@@ -6,8 +6,10 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from grpo_core.common.errors import InputError
+from grpo_core.common.rollouts import Completion, Prompt, Score
+from grpo_core.config.names import unknown_verifier
 from grpo_core.config.rewards import RewardConfig
-from grpo_core.errors import InputError
 from grpo_core.rewards.code import CodeRewards, with_code_ready
 from grpo_core.rewards.composition import compose, is_rewarded
 from grpo_core.rewards.decoding import Decoder
@@ -16,8 +18,7 @@ from grpo_core.rewards.in_workers import WorkerRewards
 from grpo_core.rewards.judges.library import JudgeModel
 from grpo_core.rewards.judges.panel import Panel, find_judges
 from grpo_core.rewards.sample import Check, TextSample, Verdict
-from grpo_core.rewards.verifiers.catalogue import CODE_VERIFIERS, VERIFIERS, why_unknown
-from grpo_core.rollouts import Completion, Prompt, Score
+from grpo_core.rewards.verifiers.catalogue import CODE_VERIFIERS, VERIFIERS
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def prepare_scoring(
     problems = []
     verifiers = {config.verifier_for(name) for name in datasets} if config.apply_verifiable_reward else set()
     if unknown := sorted(verifiers - {"", *VERIFIERS}):
-        problems += [why_unknown(name) for name in unknown]
+        problems += [unknown_verifier(name) for name in unknown]
         problems.append(f"To score such rows another way, pass --remap_verifier {unknown[0]}=VERIFIER")
 
     functions: dict[str, RewardFunction] = {}

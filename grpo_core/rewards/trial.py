@@ -5,14 +5,14 @@ import json
 from collections.abc import Coroutine
 from contextlib import closing
 
-from grpo_core.errors import InputError
+from grpo_core.common.errors import InputError
+from grpo_core.common.rollouts import Prompt
+from grpo_core.common.threads import in_background
 from grpo_core.rewards.in_workers import WorkerRewards
 from grpo_core.rewards.judges.client import JudgeClient
 from grpo_core.rewards.outages import ServiceError
 from grpo_core.rewards.sample import TextSample
 from grpo_core.rewards.scorer import ScorerSpec
-from grpo_core.rollouts import Prompt
-from grpo_core.threads import in_background
 
 RESPONSE = "The answer is 1."
 

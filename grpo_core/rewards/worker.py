@@ -10,8 +10,9 @@ import sys
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from grpo_core.redaction import redact
-from grpo_core.rewards.functions import RewardFunction, describe
+from grpo_core.common.redaction import redact
+from grpo_core.common.user_code import describe
+from grpo_core.rewards.functions import RewardFunction
 from grpo_core.rewards.sample import TextSample, Verdict
 from grpo_core.rewards.verifiers.catalogue import VERIFIERS, verify
 

@@ -4,17 +4,19 @@ import json
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 
-from grpo_core.redaction import in_strings
+from grpo_core.common.redaction import in_strings
+from grpo_core.config.objectives import EVAL
 from grpo_core.run.evaluation import require_no_result
-from grpo_core.run.origin import inherit
 from grpo_core.run.setup import RunSetup, check_run
 from grpo_core.store.folder import MODEL_CONFIGS, RunFolder
 from grpo_core.store.lease import Lease, hold_lease
 from grpo_core.store.migrations import FORMAT_VERSION
+from grpo_core.store.origin import inherit
+from grpo_core.store.record import ModelRecord, RunRecord
 
 _PACKAGES = ("grpo-flow", "torch", "transformers", "ai2-olmo-core", "vllm", "ray", "prefect", "pyarrow")
 
@@ -25,12 +27,12 @@ def claim_run(setup: RunSetup) -> Iterator[tuple[RunSetup, Lease]]:
     limits = setup.config.cluster
     with hold_lease(setup.folder.url, limits.heartbeat_timeout, limits.storage_timeout) as lease:
         if len(setup.folder.rollouts.steps()) != setup.stored_steps:  # the driver before was not quite done
-            setup = check_run(setup.config.with_leaves(dict.fromkeys(setup.unset)), setup.origin)
+            setup = check_run(setup.config.with_settings(dict.fromkeys(setup.unset)), setup.origin)
         setup = replace(setup, folder=RunFolder(lease.storage))
         record_run(setup)
         if setup.origin and not setup.stored_steps:
             inherit(setup.origin, setup.folder)
-            setup.mark(has_inherited=True)
+            setup.folder.update_record(has_inherited=True)
             setup = replace(setup, stored_steps=setup.origin.kept_steps)
         yield setup, lease
 
@@ -38,34 +40,30 @@ def claim_run(setup: RunSetup) -> Iterator[tuple[RunSetup, Lease]]:
 def record_run(setup: RunSetup) -> None:
     """Write run.json, and all that it takes to read the samples and export the model."""
     folder, inputs = setup.folder, setup.inputs
-    if not setup.trains and setup.config.is_grpo:  # another evaluation may have taken the name meanwhile
+    if setup.config.objective is EVAL:  # another evaluation may have taken the name meanwhile
         require_no_result(folder)
     earlier = folder.read_record() if setup.stored_steps else None
-    record = earlier or {
-        "start_time": datetime.now(UTC).isoformat("T", "seconds"),
-        "git_commit": _git_commit(),
-    }
-    record |= {
-        "format_version": FORMAT_VERSION,
-        "settings": setup.config.model_dump(mode="json"),
-        "unset": setup.unset,
-        "had_credentials": [
-            name
-            for name, value in setup.config.leaves().items()
-            if in_strings({name: value}) != {name: value}
-        ],
-        "model": {"name": inputs.source.name, "revision": inputs.source.revision},
-        "model_fingerprint": inputs.source.fingerprint(),
-        "stop_token_ids": inputs.stop_token_ids,
-        "data_fingerprint": inputs.data_fingerprint,
-        "data_commits": setup.data_commits,
-        "rows_fingerprint": (inputs.examples or inputs.prompts).fingerprint,
-        "eval_fingerprint": inputs.eval_fingerprint,
-        "reward_hashes": inputs.scoring.hashes,
-        "tool_hashes": inputs.episodes.hashes,
-        "versions": _versions(),
-        "origin": setup.origin and asdict(setup.origin),
-    }
+    record = earlier or RunRecord(
+        start_time=datetime.now(UTC).isoformat("T", "seconds"), git_commit=_git_commit()
+    )
+    settings = setup.config.flat()
+    record = record.updated(
+        format_version=FORMAT_VERSION,
+        settings=setup.config.model_dump(mode="json"),
+        unset=setup.unset,
+        had_credentials=[name for name, value in in_strings(settings).items() if value != settings[name]],
+        model=ModelRecord(name=inputs.source.name, revision=inputs.source.revision),
+        model_fingerprint=inputs.source.fingerprint(),
+        stop_token_ids=inputs.stop_token_ids,
+        data_fingerprint=inputs.data_fingerprint,
+        data_commits=setup.data_commits,
+        rows_fingerprint=(inputs.examples or inputs.prompts).fingerprint,
+        eval_fingerprint=inputs.eval_fingerprint,
+        reward_hashes=inputs.scoring.hashes,
+        tool_hashes=inputs.episodes.hashes,
+        versions=_versions(),
+        origin=setup.origin,
+    )
     folder.write_record(record)
     folder.remember_permissions()
     for code in inputs.custom_code.values():

@@ -1,21 +1,22 @@
 """A run that only evaluates."""
 
-import hashlib
 import itertools
-import json
 
+from grpo_core.common.errors import InputError
+from grpo_core.common.redaction import in_strings
 from grpo_core.config import RunConfig
-from grpo_core.config.paths import portable_paths
-from grpo_core.errors import InputError
+from grpo_core.config.naming import learning_identity, portable_paths, short_hash
+from grpo_core.config.objectives import EVAL, GRPO
 from grpo_core.models.source import resolve_model
-from grpo_core.redaction import in_strings
 from grpo_core.store.folder import RunFolder
 
 
 def for_evaluation(config: RunConfig) -> RunConfig:
     """Drop the training prompts, or use them if there are no others, and give the run a name of its own."""
-    if not config.is_grpo:
-        raise InputError(f"`grpo eval` samples and scores, but the settings are for {config.objective}.")
+    if not config.objective.samples:
+        raise InputError(
+            f"`grpo eval` samples and scores, but the settings are for {config.objective.title}."
+        )
     data = config.data
     if data.dataset_mixer_eval_list:
         sources, splits = data.dataset_mixer_eval_list, data.dataset_mixer_eval_list_splits
@@ -25,8 +26,10 @@ def for_evaluation(config: RunConfig) -> RunConfig:
         raise InputError(
             "There is nothing to evaluate on. Give, say, --dataset_mixer_eval_list test.jsonl 1.0"
         )
-    config = config.with_leaves(
+    config = config.with_settings(
         {
+            "objective": EVAL.name,
+            "exp_name": config.run.exp_name or GRPO.name,
             "dataset_mixer_list": [],
             "dataset_mixer_eval_list": sources,
             "dataset_mixer_eval_list_splits": splits,
@@ -38,16 +41,15 @@ def for_evaluation(config: RunConfig) -> RunConfig:
     source = resolve_model(config.model)
     chosen = [
         source.revision or source.fingerprint(),  # a commit names its weights, with no download
-        config.learning_identity(),
+        learning_identity(config),
         config.evaluation.model_dump(exclude_defaults=True),
         in_strings(portable_paths(sources)),
         splits,
     ]
-    digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
-    name = f"{config.exp_name}__eval__{config.run.seed}__{digest}"
+    name = f"{config.exp_name}__eval__{config.run.seed}__{short_hash(chosen)}"
     # A repeat is run afresh, since the files of its prompts or rewards may have been edited.
     names = itertools.chain([name], (f"{name}__{number}" for number in itertools.count(2)))
-    configs = (config.with_leaves({"run_name": one}) for one in names)
+    configs = (config.with_settings({"run_name": one}) for one in names)
     return next(one for one in configs if not _has_result(RunFolder.of(one)))
 
 

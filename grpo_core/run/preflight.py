@@ -4,8 +4,8 @@ import logging
 
 from grpo_core.config import RunConfig
 from grpo_core.rewards.trial import function_failures, judge_failures
-from grpo_core.run.origin import Origin
 from grpo_core.run.setup import RunSetup, check_run
+from grpo_core.store.record import Origin
 from grpo_core.tracking.hub import check_token
 
 logger = logging.getLogger("grpo")
@@ -31,7 +31,7 @@ def check_start(config: RunConfig, origin: Origin | None) -> RunSetup:
 
 
 def trial_failures(setup: RunSetup, max_seconds: float, with_functions: bool = True) -> list[str]:
-    if setup.stored_steps >= setup.total_steps:
+    if setup.stored_steps and setup.stored_steps >= setup.total_steps:
         return []
     inputs = setup.inputs
     failures = judge_failures(inputs.scoring, max_seconds)

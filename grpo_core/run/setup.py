@@ -4,22 +4,25 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property, partial
 
+from grpo_core.common.errors import InputError, RunError
 from grpo_core.config import RunConfig
 from grpo_core.config.defaults import FROM_THE_DATA
+from grpo_core.config.naming import default_name, run_name
+from grpo_core.config.objectives import EVAL
 from grpo_core.data.sources import at_commits, hub_commits
-from grpo_core.errors import InputError, RunError
-from grpo_core.run.changes import changed_settings, check_finished, check_inheritance, check_resume
-from grpo_core.run.deriving import check_replay_takes, is_replayed
-from grpo_core.run.inputs import Inputs, check_inputs, check_replay_inputs
-from grpo_core.run.lessons import count_steps
-from grpo_core.run.limits import count_episodes
-from grpo_core.run.migration import check_no_earlier_name, with_stored_defaults
-from grpo_core.run.origin import Origin
+from grpo_core.objectives.base import Objective
+from grpo_core.objectives.catalogue import objective_class
+from grpo_core.objectives.inputs import Inputs
+from grpo_core.run.branching import check_replay_takes, is_replayed
+from grpo_core.run.format_1 import check_no_earlier_name, with_stored_defaults
+from grpo_core.run.resuming import changed_settings, check_finished, check_inheritance, check_resume
 from grpo_core.run.stored_code import check_stored_steps, remember_as_own
 from grpo_core.store.folder import LOG_FILE, RunFolder
 from grpo_core.store.log import Footer
+from grpo_core.store.origin import inherited_footers
+from grpo_core.store.record import Origin, RunRecord
 from grpo_core.store.storage import Storage
 from grpo_core.tracking.trackers import check_tracking
 
@@ -40,83 +43,70 @@ class RunSetup:
     data_commits: dict[str, str] = field(default_factory=dict)
     """Of each source that is on the Hub, by its name."""
 
+    @cached_property
+    def objective(self) -> Objective:
+        return objective_class(self.config, self.origin)(self.config, self.inputs, self.folder, self.origin)
+
     @property
     def total_steps(self) -> int:
-        return self.origin.total_steps(self.config) if self.origin else self.config.num_training_steps
-
-    @property
-    def trains(self) -> bool:
-        return self.config.objective != "distill" and bool(self.origin or self.config.data.dataset_mixer_list)
-
-    @property
-    def is_replay(self) -> bool:
-        return bool(self.origin and self.origin.replay)
-
-    @property
-    def generates(self) -> bool:
-        return self.config.is_grpo and not self.is_replay
-
-    @property
-    def has_engines(self) -> bool:
-        return self.config.has_engines and not self.is_replay
-
-    def mark(self, **facts: Any) -> None:
-        self.folder.write_record(self.folder.require_record() | facts)
+        return self.objective.total_steps
 
 
 def check_run(config: RunConfig, origin: Origin | None = None) -> RunSetup:
     """Raises InputError if the run cannot start or resume with these settings. Writes nothing."""
     check_tracking(config)
     if not config.run.run_name:
-        check_no_earlier_name(config, config.name_for)
-    config = config.with_leaves({"run_name": config.name})  # before anything that it hashes is pinned
+        check_no_earlier_name(config, partial(default_name, config))
+    config = config.with_settings({"run_name": run_name(config)})  # before anything that it hashes is pinned
     folder = RunFolder.of(config)
-    record = folder.read_record() or {}
-    _check_folder(folder, record, config, origin)
-    origin = origin or Origin.of(record)
+    _check_folder(folder, config, origin)
+    record = folder.read_record() or RunRecord()
+    origin = origin or record.origin
     # Until its origin has been copied in full, a run counts as new.
-    stored_steps = len(folder.rollouts.steps()) if not origin or record.get("has_inherited") else 0
-    footers = _stored_footers(folder) if stored_steps else []
-    earlier = folder if stored_steps else origin.source if origin and origin.kept_steps else None
-    stored = earlier.stored_config() if earlier else None
-    if stored and stored_steps:
-        config = _going_on(config, stored, record)
-    if (
-        stored
-        and stored.keeps_reference
-        and not config.keeps_reference
-        and config.loss.load_ref_policy is None
-    ):
-        config = config.with_leaves({"load_ref_policy": True})  # the stored steps may need it
-
-    commits: dict[str, str] = {}
-    if origin and origin.replay:
-        inputs = check_replay_inputs(config, folder if stored_steps else origin.source)
-    else:
-        began = record if stored_steps else origin.source.require_record() if origin else {}
-        commits, at_first_read = _with_commits(config, began.get("data_commits", {}))
-        inputs = check_inputs(at_first_read, bool(stored_steps), stored.prompt_length if stored else 0)
-    remember_as_own(config, inputs.custom_code.values())
-    check_stored_steps(config, footers, folder)
-    if origin and not stored_steps:
-        check_stored_steps(config, origin.footers(), origin.source)
-    unset = tuple(name for name in FROM_THE_DATA if name in inputs.settled and config.leaves()[name] is None)
-    pinned = _pinned(config, inputs, folder, stored if stored_steps else None)
-    setup = RunSetup(pinned, inputs, folder, origin, stored_steps, unset=unset, data_commits=commits)
+    stored_steps = len(folder.rollouts.steps()) if not origin or record.has_inherited else 0
     if stored_steps:
-        return _resumed(setup, record)
-    if origin and not origin.replay and setup.total_steps <= origin.kept_steps:
+        return _resumed(config, folder, origin, stored_steps)
+    if origin:
+        return _branched(config, folder, origin)
+    return _loaded(config, folder, None, None, 0)
+
+
+def _branched(config: RunConfig, folder: RunFolder, origin: Origin) -> RunSetup:
+    source = RunFolder(origin.run)
+    if origin.kept_steps:
+        config = _with_reference(config, source.stored_config())
+    setup = _loaded(config, folder, origin, source if origin.kept_steps or origin.replay else None, 0)
+    check_stored_steps(config, inherited_footers(origin), source)
+    if not origin.replay and setup.total_steps <= origin.kept_steps:
         raise InputError(
             f"The run would have {setup.total_steps} steps, which leaves none after the {origin.kept_steps} "
             f"that the branch keeps. Raise --max_train_steps above {origin.kept_steps}."
         )
-    if origin and origin.kept_steps:
-        check_inheritance(setup.config, inputs, origin.source, origin.kept_steps)
+    if origin.kept_steps:
+        check_inheritance(setup.config, setup.inputs, source, origin.kept_steps)
     return setup
 
 
+def _loaded(
+    config: RunConfig, folder: RunFolder, origin: Origin | None, earlier: RunFolder | None, stored_steps: int
+) -> RunSetup:
+    """`earlier` holds the steps that the run goes on from."""
+    objective, at_first_read = objective_class(config, origin), config
+    commits: dict[str, str] = {}
+    if objective.reads_data:
+        began = folder if stored_steps else origin and RunFolder(origin.run)
+        commits, at_first_read = _with_commits(config, began.require_record().data_commits if began else {})
+    inputs = objective.load_inputs(at_first_read, earlier, has_begun=bool(stored_steps))
+    remember_as_own(config, inputs.custom_code.values())
+    unset = tuple(name for name in FROM_THE_DATA if name in inputs.settled and config.flat()[name] is None)
+    config = config.with_settings(config.objective_defaults() | inputs.settled)
+    length = objective.length(config, inputs, folder.stored_config() if stored_steps else None)
+    pinned = _pinned(config.with_settings(length), inputs, folder)
+    return RunSetup(pinned, inputs, folder, origin, stored_steps, unset=unset, data_commits=commits)
+
+
 @contextmanager
-def blaming_output_dir(folder: RunFolder) -> Iterator[None]:
+def output_dir_errors(folder: RunFolder) -> Iterator[None]:
     """For a command's first use of the folder, where a failure is most likely a mistake in the flag."""
     try:
         yield
@@ -136,20 +126,17 @@ def check_is_run_or_unused(folder: RunFolder) -> None:
         )
 
 
-def _check_folder(
-    folder: RunFolder, record: dict[str, Any], config: RunConfig, origin: Origin | None
-) -> None:
+def _check_folder(folder: RunFolder, config: RunConfig, origin: Origin | None) -> None:
     """That it holds nothing, or the run that is asked for."""
-    if not record:
+    if not (record := folder.read_record()):
         check_is_run_or_unused(folder)
         return
-    stored_origin, has_steps = Origin.of(record), bool(folder.rollouts.steps())
-    trained = bool(stored_origin or record["settings"]["data"]["dataset_mixer_list"])
-    if "imported" in record:
+    has_steps = bool(folder.rollouts.steps())
+    if record.imported:
         problem = "holds imported traces, which `grpo replay` can train on"
-    elif trained != bool(origin or stored_origin or config.data.dataset_mixer_list):
+    elif (record.config.objective is EVAL) != (config.objective is EVAL):
         problem = "cannot hold both training and `grpo eval`"
-    elif origin and has_steps and not origin.starts_like(stored_origin):
+    elif origin and has_steps and not origin.starts_like(record.origin):
         problem = "already holds a run that began in another way, or from another run"
     elif not has_steps and (found := {"checkpoints", "exports", "model"} & set(folder.storage.names(""))):
         problem = (
@@ -165,7 +152,7 @@ def _with_commits(config: RunConfig, first_read: dict[str, str]) -> tuple[dict[s
     """A data set on the Hub may have moved on since the run, or the one that it branches from, began."""
     data, mixers = config.data, ("dataset_mixer_list", "dataset_mixer_eval_list")
     commits = hub_commits([*data.sources("train"), *data.sources("eval")], first_read)
-    return commits, config.with_leaves({name: at_commits(getattr(data, name), commits) for name in mixers})
+    return commits, config.with_settings({name: at_commits(getattr(data, name), commits) for name in mixers})
 
 
 def _stored_footers(folder: RunFolder) -> list[Footer]:
@@ -178,32 +165,38 @@ def _stored_footers(folder: RunFolder) -> list[Footer]:
         ) from error
 
 
-def _going_on(config: RunConfig, stored: RunConfig, record: dict[str, Any]) -> RunConfig:
+def _with_reference(config: RunConfig, stored: RunConfig) -> RunConfig:
+    """The stored steps may need one, though the later steps do not."""
+    is_needed = stored.keeps_reference and not config.keeps_reference and config.loss.load_ref_policy is None
+    return config.with_settings({"load_ref_policy": True}) if is_needed else config
+
+
+def _resumed(config: RunConfig, folder: RunFolder, origin: Origin | None, steps: int) -> RunSetup:
     """With what the run settled when it began, unless the user now says otherwise."""
-    if record.get("began_in_format") == 1:
+    footers, record, stored = _stored_footers(folder), folder.require_record(), folder.stored_config()
+    if record.began_in_format == 1:
         config = with_stored_defaults(config, stored)
-    # The branch may have moved on since the run began.
-    return config.with_leaves({"model_revision": config.model.model_revision or record["model"]["revision"]})
-
-
-def _resumed(setup: RunSetup, record: dict[str, Any]) -> RunSetup:
-    config, folder, steps = setup.config, setup.folder, setup.stored_steps
+    if record.model and not config.model.model_revision:  # its branch on the Hub may have moved on
+        config = config.with_settings({"model_revision": record.model.revision})
+    setup = _loaded(_with_reference(config, stored), folder, origin, folder, steps)
+    check_stored_steps(config, footers, folder)
+    config = setup.config
     changes = check_resume(config, setup.inputs, folder)
     if setup.total_steps < steps:
         raise InputError(
             f"{folder.url} has {steps} stored steps, but would have only {setup.total_steps} steps. "
             f"`grpo resume {folder.url}` goes on with its stored length."
         )
-    has_model = record.get("model_steps") == setup.total_steps and folder.storage.exists("model/config.json")
-    if has_model or (config.objective == "distill" and steps == setup.total_steps):
+    has_model = record.model_steps == setup.total_steps and folder.storage.exists("model/config.json")
+    if has_model or (not config.objective.trains and steps == setup.total_steps):
         # The record must go on describing the model that is there. Only a push is still to be done.
         tracking = config.tracking.model_dump()
         check_finished(folder, {name: change for name, change in changes.items() if name not in tracking})
-        return replace(setup, config=folder.stored_config().with_leaves(tracking), is_finished=True)
+        return replace(setup, config=stored.with_settings(tracking), is_finished=True)
 
-    if setup.origin and setup.is_replay:
+    if origin and origin.replay:
         check_replay_takes(names := changed_settings(folder, config))
-        setup = replace(setup, origin=setup.origin.with_changed(set(filter(is_replayed, names))))
+        setup = replace(setup, origin=origin.with_changed(set(filter(is_replayed, names))))
     if changes:
         logger.warning("\n  ".join([f"Changed from step {steps} on:", *changes.values()]))
     checkpointed = max(folder.checkpoints.versions(), default=0)
@@ -214,20 +207,10 @@ def _resumed(setup: RunSetup, record: dict[str, Any]) -> RunSetup:
     return setup
 
 
-def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder, stored: RunConfig | None) -> RunConfig:
+def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder) -> RunConfig:
     """A copy that means the same from any directory, on any day and in any later release."""
-    config = config.with_leaves(config.objective_defaults() | inputs.settled)
-    length: dict[str, int | None]
-    if config.is_grpo:  # One setting holds the length, so a resume can change it by any of the three.
-        length = {"total_episodes": count_episodes(config, len(inputs.prompts))}
-        length |= {"num_train_epochs": None, "max_train_steps": None}
-    elif stored and _lesson_length(stored) == _lesson_length(config):
-        length = {"total_episodes": stored.run.total_episodes}
-    else:
-        length = {"total_episodes": count_steps(config, inputs.examples) * config.samples_per_step}
-    return config.with_leaves(
+    return config.with_settings(
         {
-            **length,
             **config.data.with_absolute_paths().model_dump(),
             "reward_functions": config.rewards.with_absolute_paths().reward_functions,
             "tools": config.tools.with_absolute_paths().tools,
@@ -238,7 +221,3 @@ def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder, stored: RunCon
             "model_revision": inputs.source.revision,
         }
     )
-
-
-def _lesson_length(config: RunConfig) -> tuple[int, int | None]:
-    return config.supervised.num_train_epochs or 1, config.supervised.max_train_steps

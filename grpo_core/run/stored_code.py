@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from grpo_core.algorithm.custom import CustomCode, stored_files
+from grpo_core.common.errors import InputError
+from grpo_core.common.redaction import in_strings, without_credentials
+from grpo_core.common.user_code import CodeReference, absolute_reference
 from grpo_core.config import RunConfig
+from grpo_core.config.naming import run_url
 from grpo_core.envs.catalogue import BUILT_IN
-from grpo_core.errors import InputError
-from grpo_core.redaction import in_strings, without_credentials
-from grpo_core.rewards.reference import RewardReference, absolute_reference
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import Footer
 from grpo_core.store.trust import is_remembered, remember
@@ -24,13 +25,13 @@ _INSTALLED = re.compile(r"/(lib\w*/python[\d.]*t?|(site|dist)-packages)/")
 def check_stored_settings(config: RunConfig, stored: RunConfig, folder: RunFolder) -> None:
     """For a command that lays the user's settings over those `stored` in `folder`. Raises InputError."""
     inherited = set(_references(config)) & set(_references(stored))
-    _check(inherited, config, folder, config.run_url)
+    _check(inherited, config, folder, run_url(config))
 
 
 def check_stored_steps(config: RunConfig, footers: Iterable[Footer], folder: RunFolder) -> None:
     """A step is trained on with the loss that its file names."""
-    losses = {footer.settings.get("loss", {}).get("custom_loss") for footer in footers}
-    _check(losses - {None}, config, folder, folder.url)
+    losses = {footer.config.loss.custom_loss for footer in footers}
+    _check(filter(None, losses), config, folder, folder.url)
 
 
 def remember_as_own(config: RunConfig, custom_code: Iterable[CustomCode]) -> None:
@@ -72,7 +73,7 @@ def _as_noted(reference: str) -> str:
 
 def _is_own_file(reference: str, folder: RunFolder) -> bool:
     """Whether this user keeps it apart from the run. Installed code will not do: think of `os:system`."""
-    parsed = RewardReference.parse(reference)
+    parsed = CodeReference.parse(reference)
     if not parsed.is_local:
         return parsed.is_file and parsed.is_missing  # and will be reported as such
     # A relative path, or one through /proc, would lead to wherever the run was unpacked.

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from grpo_core.errors import InputError, RunError
+from grpo_core.common.errors import InputError, RunError
 from grpo_core.sandbox import bubblewrap
 from grpo_core.sandbox.supervisor import STRETCH
 

@@ -14,7 +14,7 @@ import uvicorn
 from fastapi import FastAPI, HTTPException, Request
 from pydantic import BaseModel, Field, ValidationError
 
-from grpo_core.errors import InputError
+from grpo_core.common.errors import InputError
 from grpo_core.sandbox.cases import read_assertions, read_stdio_tests
 from grpo_core.sandbox.run import Limits, SandboxError, check_sandbox, run_python
 from grpo_core.sandbox.testing import run_tests

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from grpo_core.rollouts import Sample, Status, TopTokens
+from grpo_core.common.rollouts import Sample, Status, TopTokens
 from grpo_core.store.schema import SCHEMA as SAMPLED_SCHEMA
 
 SCHEMA = pa.schema(

@@ -6,7 +6,7 @@ from grpo_core.store.storage import Storage
 
 def set_model_aside(folder: RunFolder, version: int) -> None:
     """Copies `model/` to `exports/`, if it holds another policy version than the one about to be written."""
-    earlier, storage = folder.require_record().get("model_steps", version), folder.storage
+    earlier, storage = folder.require_record().model_steps or version, folder.storage
     name = export_name(earlier)
     if earlier == version or not storage.exists("model/config.json") or storage.exists(f"{name}/config.json"):
         return

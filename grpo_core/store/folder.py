@@ -8,12 +8,14 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
+from grpo_core.common.errors import InputError
+from grpo_core.common.redaction import in_strings
 from grpo_core.config import RunConfig
-from grpo_core.errors import InputError
-from grpo_core.redaction import in_strings
+from grpo_core.config.naming import run_url
 from grpo_core.store.checkpoints import Checkpoints
 from grpo_core.store.log import StepLog
 from grpo_core.store.migrations import FOOTER_FIELDS, FORMAT_VERSION, migrated
+from grpo_core.store.record import RunRecord
 from grpo_core.store.storage import Storage
 from grpo_core.store.trust import is_remembered, remember
 
@@ -36,28 +38,26 @@ class RunFolder:
 
     @classmethod
     def of(cls, config: RunConfig) -> Self:
-        return cls(config.run_url)
+        return cls(run_url(config))
 
     def rescored(self, name: str) -> StepLog:
         """The rollouts again, under other rewards."""
         return StepLog(self.storage, f"rescored/{name}")
 
-    def read_record(self) -> dict[str, Any] | None:
-        """The content of run.json in today's form, or None for a run that has not started."""
+    def read_record(self) -> RunRecord | None:
+        """None for a run that has not started."""
         path = self.storage.url_of("run.json")
         if not self.storage.exists("run.json"):
             return None
         try:
-            record = json.loads(self.storage.read("run.json"))
-            version = int(record["format_version"])
-            record = migrated(record)
+            stored = json.loads(self.storage.read("run.json"))
+            if (version := int(stored["format_version"])) <= FORMAT_VERSION:
+                return RunRecord.model_validate(migrated(stored))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is not the record of a grpo-flow run: {error!r}") from error
-        if version > FORMAT_VERSION:
-            raise InputError(f"{path} has format {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
-        return record
+        raise InputError(f"{path} has format {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
 
-    def require_record(self) -> dict[str, Any]:
+    def require_record(self) -> RunRecord:
         if (record := self.read_record()) is None:
             inside = sorted(Path(self.url).glob("*/run.json")) if self.storage.is_local else []
             hint = f" Give one of the runs inside it, such as {inside[0].parent}." if inside else ""
@@ -67,26 +67,33 @@ class RunFolder:
     def identity(self, log: StepLog | None = None) -> str:
         """Tells a run that has stored a step, or the `log` of a rescore, from any other, wherever it lies."""
         footer = asdict((log or self.rollouts).footer(0))
-        first = [self.require_record().get("start_time"), {name: footer[name] for name in FOOTER_FIELDS}]
+        first = [self.require_record().start_time, {name: footer[name] for name in FOOTER_FIELDS}]
         return hashlib.sha256(json.dumps(first, sort_keys=True).encode()).hexdigest()[:16]
 
     def require_sampled(self, purpose: str) -> None:
-        objective = RunConfig.model_validate(self.require_record()["settings"]).objective
-        if objective != "grpo":
-            raise InputError(f"{self.url} is a run of `grpo {objective}`. It has no rollouts to {purpose}.")
+        objective = self.require_record().config.objective
+        if not objective.samples:
+            raise InputError(
+                f"{self.url} is a run of `grpo {objective.name}`. It has no rollouts to {purpose}."
+            )
 
-    def write_record(self, record: dict[str, Any]) -> None:
+    def write_record(self, record: RunRecord) -> None:
         """No URL keeps its password or signature."""
-        record = {**in_strings(record), "format_version": record.get("format_version", FORMAT_VERSION)}
-        text = json.dumps(record, indent=2, ensure_ascii=False)
+        fields = {"format_version": record.format_version} | record.model_dump(
+            mode="json", exclude_unset=True
+        )
+        text = json.dumps(in_strings(fields), indent=2, ensure_ascii=False)
         self.storage.write("run.json", f"{text}\n".encode())
+
+    def update_record(self, **fields: Any) -> None:
+        self.write_record(self.require_record().updated(**fields))
 
     def stored_config(self) -> RunConfig:
         """The run's settings, pointed at where the folder is now, since it may have been moved."""
         output_dir, _, run_name = self.url.rpartition("/")
-        config = RunConfig.model_validate(self.require_record()["settings"])
+        config = self.require_record().config
         try:
-            return config.with_leaves(
+            return config.with_settings(
                 {"output_dir": output_dir or "/", "run_name": run_name} | self.permissions()
             )
         except ValidationError as error:
@@ -95,7 +102,7 @@ class RunFolder:
 
     def config_to_go_on_with(self) -> RunConfig:
         """As `stored_config`, but a limit that followed the data is unset, so that it does so again."""
-        return self.stored_config().with_leaves(dict.fromkeys(self.require_record().get("unset", ())))
+        return self.stored_config().with_settings(dict.fromkeys(self.require_record().unset))
 
     def permissions(self) -> dict[str, bool]:
         """To lay over stored settings. What another user allowed their run is not allowed here."""
@@ -103,10 +110,10 @@ class RunFolder:
 
     def remember_permissions(self) -> None:
         """Once this user has written the record."""
-        leaves = RunConfig.model_validate(self.require_record()["settings"]).leaves()
-        if any(leaves[name] for name in _PERMISSIONS):
+        settings = self.require_record().config.flat()
+        if any(settings[name] for name in _PERMISSIONS):
             remember(self._as_set_up())
 
     def _as_set_up(self) -> list[Any]:
         record = self.require_record()
-        return [record.get("start_time"), record["settings"]]
+        return [record.start_time, record.settings]

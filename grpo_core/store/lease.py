@@ -18,7 +18,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from grpo_core.errors import GrpoError, LeaseError
+from grpo_core.common.errors import GrpoError, LeaseError
 from grpo_core.store.storage import Storage
 
 logger = logging.getLogger("grpo")

@@ -10,8 +10,10 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from grpo_core.errors import RunError
-from grpo_core.redaction import in_strings, redact, without_secrets
+from grpo_core.common.errors import RunError
+from grpo_core.common.redaction import in_strings, redact, without_secrets
+from grpo_core.config import RunConfig
+from grpo_core.store.migrations import read_settings
 from grpo_core.store.storage import Storage
 
 _FOOTER_KEY = b"grpo_flow"
@@ -35,7 +37,7 @@ class Footer:
     """The `RunConfig` in force, nested."""
     metrics: dict[str, float]
     cursor: int = 0
-    """Where the ledger stands after this step."""
+    """Where the order of prompts stands after this step."""
     retired: list[int] = field(default_factory=list)
     """Positions in the mixture that this step took out of later epochs."""
     reward_hashes: dict[str, str] = field(default_factory=dict)
@@ -47,6 +49,10 @@ class Footer:
     mixture_size: int = 0
     skipped: list[int] = field(default_factory=list)
     """Turns before `cursor` whose groups were still running. A later step takes them."""
+
+    @property
+    def config(self) -> RunConfig:
+        return read_settings(self.settings)
 
     def sampled_for(self, step: int) -> int:
         """The step that `policy_versions` are to be compared with. A replay numbers its copies otherwise."""

@@ -1,7 +1,7 @@
 """Every difference between the formats of a run's folder.
 
 Only run.json is migrated, as it is read. A step's file is never written again: it holds every setting in
-full, and what a later format adds to it has a default. `run/migration.py` takes up a migrated run.
+full, and what a later format adds to it has a default. `run/format_1.py` takes up a migrated run.
 """
 
 import itertools
@@ -10,7 +10,8 @@ from typing import Any
 
 from grpo_core.config import RunConfig
 from grpo_core.config.data import DataConfig
-from grpo_core.config.supervised import takes
+from grpo_core.config.naming import learning_settings
+from grpo_core.config.objectives import OBJECTIVES
 
 Record = dict[str, Any]
 
@@ -51,6 +52,16 @@ FOOTER_FIELDS += ("mixture", "mixture_size")
 """Those of format 1. A run's identity hashes no others, so a later field does not change it."""
 
 
+def read_settings(stored: dict[str, Any]) -> RunConfig:
+    """The one way from stored settings to today's, and so the place to follow one that is renamed.
+
+    They are read by name, so a setting may move to another section.
+    """
+    return RunConfig().with_settings(
+        {name: value for part in stored.values() for name, value in part.items()}
+    )
+
+
 def migrated(record: Record) -> Record:
     """In today's form. `format_version` stays that of the file, until the run is resumed."""
     for version in range(int(record["format_version"]), FORMAT_VERSION):
@@ -65,7 +76,9 @@ def _from_format_1(record: Record) -> Record:
     for name, default in FORMAT_1_DEFAULTS.items():
         section = settings.setdefault(section_name := RunConfig.section_of(name), {})
         had_no_effect = objective == "grpo" and name == "num_train_epochs"
-        if name != "total_episodes" and (had_no_effect or not takes(objective, section_name, name)):
+        if name != "total_episodes" and (
+            had_no_effect or not OBJECTIVES[objective].takes(section_name, name)
+        ):
             section.pop(name, None)
         else:
             section.setdefault(name, default)
@@ -73,6 +86,8 @@ def _from_format_1(record: Record) -> Record:
         mixer[1::2] = ["1row" if amount.strip() == "1" else amount for amount in mixer[1::2]]
     if DataConfig(chat_template_name=data["chat_template_name"]).names_no_template:
         data["chat_template_name"] = None  # an unknown name meant the tokenizer's own
+    if not (data["dataset_mixer_list"] or record.get("origin") or "imported" in record):
+        settings.setdefault("supervised", {})["objective"] = "eval"
     return record | {"began_in_format": 1}
 
 
@@ -88,13 +103,13 @@ def left_to_default(config: RunConfig) -> list[str]:
 def format_1_identities(config: RunConfig) -> Iterator[dict[str, Any]]:
     """What a default name hashed in format 1, for each command that gives these settings today."""
     unset = left_to_default(config)
-    then = FORMAT_1_DEFAULTS | _FORMAT_1_OF_OBJECTIVE.get(config.objective, {})
-    values = {name: then[name] if name in unset else config.leaves()[name] for name in then}
+    then = FORMAT_1_DEFAULTS | _FORMAT_1_OF_OBJECTIVE.get(config.objective.name, {})
+    values = {name: then[name] if name in unset else config.flat()[name] for name in then}
     variants = [values]
-    for count in range(len(_IN_SOME_RECIPES) + 1) if config.is_grpo else ():
+    for count in range(len(_IN_SOME_RECIPES) + 1) if config.objective.samples else ():
         for some in itertools.combinations(_IN_SOME_RECIPES.items(), count):
             variants.append(values | {k: v for k, v in (_IN_ALL_RECIPES | dict(some)).items() if k in unset})
-    others = {name: value for name, value in config.learning_settings().items() if name not in then}
+    others = {name: value for name, value in learning_settings(config).items() if name not in then}
     for variant in variants:
         changed = {name: value for name, value in variant.items() if value != FORMAT_1_DEFAULTS[name]}
         identity = others | changed | {"total_episodes": variant["total_episodes"]}

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from grpo_core.errors import GrpoError, StorageError
+from grpo_core.common.errors import GrpoError, StorageError
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from grpo_core.rollouts import Completion, FilteredGroup, Group, Prompt, Sample, Score, Slot, Status
+from grpo_core.common.rollouts import Completion, FilteredGroup, Group, Prompt, Sample, Score, Slot, Status
 
 SCHEMA = pa.schema(
     {

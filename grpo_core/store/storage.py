@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from grpo_core.errors import InputError, LeaseError
-from grpo_core.redaction import without_credentials
+from grpo_core.common.errors import InputError, LeaseError
+from grpo_core.common.redaction import without_credentials
 from grpo_core.store.retrying import with_retries
 
 T = TypeVar("T")

@@ -8,11 +8,12 @@ from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import quote
 
+from grpo_core.common.errors import InputError, RunError
+from grpo_core.common.hub_retries import patiently
+from grpo_core.common.outages import is_outage
+from grpo_core.common.threads import in_background
 from grpo_core.config import RunConfig
-from grpo_core.errors import InputError, RunError
-from grpo_core.hub_retries import patiently
-from grpo_core.outages import is_outage
-from grpo_core.threads import in_background
+from grpo_core.config.naming import run_name
 from grpo_core.tracking.model_card import model_card
 
 TOKEN_SECONDS = 10.0
@@ -110,5 +111,7 @@ def _commit(config: RunConfig, files: Mapping[str, Path], card: str) -> str:
         if fnmatchcase(name, "model*.safetensors*") and "/" not in name and name not in contents
     ]
     added = [CommitOperationAdd(name, content) for name, content in contents.items()]
-    api.create_commit(repo.repo_id, [*stale, *added], commit_message=f"Add {config.name}", revision=branch)
+    api.create_commit(
+        repo.repo_id, [*stale, *added], commit_message=f"Add {run_name(config)}", revision=branch
+    )
     return f"{repo.url}/tree/{quote(branch, safe='')}" if branch else repo.url

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from grpo_core.common.redaction import in_strings
 from grpo_core.config import RunConfig
-from grpo_core.redaction import in_strings
+from grpo_core.config.naming import learning_settings, run_name
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FOLDERS = re.compile(r"(^|=)(/|~/|\.\.?/|[\w:+-]+://)([^?]*/)?(?P<name>[^/?]*)(\?.*)?$")
@@ -18,17 +19,17 @@ def model_card(config: RunConfig, metrics: Mapping[str, float]) -> str:
     header = [
         "library_name: transformers",
         "pipeline_tag: text-generation",
-        f"tags: [{config.objective}, grpo-flow]",
+        f"tags: [{config.objective.name}, grpo-flow]",
     ]
     if _HUB_ID.fullmatch(base) and not Path(base).exists():
         header.append(f"base_model: {json.dumps(base)}")
-    leaves = in_strings(config.leaves())  # As written, since a leading ./ is what tells a path from a Hub id.
-    settings = {name: _public(name, leaves[name]) for name in config.learning_settings()}
+    given = in_strings(config.flat())  # As written, since a leading ./ is what tells a path from a Hub id.
+    settings = {name: _public(name, given[name]) for name in learning_settings(config)}
     parts = [
         "\n".join(["---", *header, "---"]),
-        f"# `{config.name}`",
-        f"Trained with {config.objective.upper()} by grpo-flow, for {config.num_training_steps:,} steps "
-        f"of {config.samples_per_step:,} samples.",
+        f"# `{run_name(config)}`",
+        f"Trained with {config.objective.title} by grpo-flow, for {config.sizes.steps:,} steps "
+        f"of {config.sizes.samples_per_step:,} samples.",
         "## Settings",
         "Those that affect learning and are not grpo-flow's defaults. Files are given without their folders.",
         _block({**settings, "seed": config.run.seed}),

@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from grpo_core.common.redaction import in_strings
 from grpo_core.config import RunConfig
-from grpo_core.redaction import in_strings
 from grpo_core.tracking.feed import Record
 
 # An object store cannot append, so there a file is rewritten as it grows, up to this size.
@@ -18,7 +18,7 @@ class TensorBoard:
     name = "TensorBoard"
 
     def __init__(self, config: RunConfig, run_url: str) -> None:
-        self._settings = in_strings(config.leaves())
+        self._settings = in_strings(config.flat())
         self._url = f"{run_url.rstrip('/')}/tensorboard"
         self._path = ""
         self._content = b""

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 
+from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
-from grpo_core.errors import InputError
 from grpo_core.tracking.feed import Feed, Record, Tracker
 from grpo_core.tracking.hub import hub_problems
 from grpo_core.tracking.tensorboard_events import TensorBoard

@@ -13,9 +13,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from grpo_core.common.errors import RunError
+from grpo_core.common.redaction import in_strings
 from grpo_core.config import RunConfig
-from grpo_core.errors import RunError
-from grpo_core.redaction import in_strings
+from grpo_core.config.naming import run_name
 from grpo_core.tracking.feed import Record
 
 log = logging.getLogger("grpo")
@@ -56,10 +57,10 @@ class WeightsAndBiases:
         tracking = self._config.tracking
         arguments = {
             "id": run_id,
-            "name": self._config.name,
+            "name": run_name(self._config),
             "project": tracking.wandb_project_name or os.environ.get("WANDB_PROJECT") or "grpo-flow",
             "entity": tracking.wandb_entity,
-            "config": in_strings(self._config.leaves()),
+            "config": in_strings(self._config.flat()),
         }
         if self._released:
             raise RunError("closed before it connected")

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from grpo_core.threads import in_background
+from grpo_core.common.threads import in_background
 
 POLL_SECONDS = 0.0002
 CHECK_SECONDS = 0.1

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_core.errors import InputError
+from grpo_core.common.errors import InputError
 
 # LiteLLM would send these providers' requests to OpenAI, or nowhere.
 _NEEDS_ADDRESS = {"hosted_vllm": "HOSTED_VLLM_API_BASE", "azure": "AZURE_API_BASE"}

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from grpo_core.common.errors import InputError
 from grpo_core.config.rewards import RewardConfig
-from grpo_core.errors import InputError
 from grpo_core.rewards.judges import rubrics
 from grpo_core.rewards.judges.client import Answer, JudgeClient
 from grpo_core.rewards.judges.kinds import KINDS, conversation

@@ -1,6 +1,5 @@
 """Every built-in verifier, by the name that a row's `dataset` gives it."""
 
-import difflib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -59,10 +58,3 @@ def verify(
     if verifier.counts_tokens:
         return verifier.score(num_tokens, truth, length_scale)
     return verifier.score(Reply(after_thinking(response), is_cut_off), truth)
-
-
-def why_unknown(name: str) -> str:
-    """What to tell a user who named a verifier that is not in `VERIFIERS`."""
-    if close := difflib.get_close_matches(name, VERIFIERS, n=1):
-        return f"unknown verifier {name!r}: did you mean {close[0]!r}?"
-    return f"unknown verifier {name!r}: choose from {', '.join(VERIFIERS)}"

@@ -130,7 +130,8 @@ def closing_brace(text: str, start: int) -> int | None:
 
 def _boxes(text: str) -> list[_Found]:
     """A box that never closes is empty, so that an earlier one does not stand in for it."""
-    boxes, position = [], 0
+    boxes: list[_Found] = []
+    position = 0
     while box := _BOX.search(text, position):
         if not box[1]:
             position, content = box.end(), box[2]

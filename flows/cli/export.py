@@ -1,0 +1,95 @@
+"""`grpo export`: a checkpoint as a Hugging Face model, or rollouts as JSONL, with no GPU, Ray or Prefect."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+
+from grpo_core.analysis.stored_run import open_run
+from grpo_core.analysis.traces import write_traces
+from grpo_core.analysis.training_rows import write_training_rows
+from grpo_core.common.errors import InputError
+from grpo_core.store.folder import RunFolder, export_name
+from grpo_flows.cli.options import Options
+from grpo_flows.cli.terminal import quiet_terminal
+
+logger = logging.getLogger("grpo")
+
+_FLAGS_OF = {
+    "model": ("step", "model_dtype", "overwrite"),
+    "adapter": ("step", "overwrite"),
+    "traces": ("output", "rescored"),
+    "sft": ("output", "rescored", "min_reward", "overwrite"),
+    "dpo": ("output", "rescored", "min_reward", "overwrite"),
+}
+
+
+def command(url: str, flags: Sequence[str]) -> None:
+    parser = Options("export")
+    parser.add_argument("--format", choices=_FLAGS_OF, default="model")
+    parser.add_argument("--step", type=int)
+    parser.add_argument("--model_dtype", choices=("float32", "bfloat16"))
+    parser.add_argument("--output")
+    parser.add_argument("--rescored")
+    parser.add_argument("--min_reward", type=float)
+    parser.add_argument("--overwrite", action="store_true", default=None)
+    options = parser.parse_args(flags)
+    for name, value in vars(options).items():
+        if value is not None and name not in ("format", *_FLAGS_OF[options.format]):
+            parser.error(f"--{name} does not go with --format {options.format}")
+
+    if options.format in ("model", "adapter"):
+        is_adapter, dtype = options.format == "adapter", options.model_dtype or "float32"
+        print(_export_model(RunFolder(url), options.step, dtype, is_adapter, options.overwrite))
+        return
+    run = open_run(url, options.rescored)
+    run.folder.require_sampled("export")
+    if not run.steps:
+        raise InputError(f"{run.folder.url} has no rollouts to export.")
+    if options.format == "traces":
+        written, count = write_traces(run, options.output)
+    else:
+        written, count = write_training_rows(
+            run, options.format, options.output, options.min_reward, bool(options.overwrite)
+        )
+    logger.info(f"{count:,} rows are in:")
+    print(written)
+
+
+def _export_model(folder: RunFolder, step: int | None, dtype: str, is_adapter: bool, overwrite: bool) -> str:
+    record = folder.require_record()
+    versions = folder.checkpoints.versions()
+    version = folder.checkpoints.latest() if step is None else step
+    if version not in versions:
+        found = f"Its checkpoints: {', '.join(map(str, versions))}." if versions else "It has none."
+        raise InputError(f"{folder.url} has no such checkpoint. {found}")
+
+    if step is not None and (damage := folder.checkpoints.damage(version)):
+        raise InputError(f"Checkpoint {version} is damaged: {damage}.")
+    name = export_name(version) + ("-adapter" if is_adapter else "")
+    last_file = "adapter_config.json" if is_adapter else "config.json"
+    if not overwrite and folder.storage.exists(f"{name}/{last_file}"):
+        raise InputError(f"{folder.storage.url_of(name)} already holds an export. --overwrite replaces it.")
+    with quiet_terminal(Path(os.devnull)):
+        import torch
+        from transformers import AutoConfig
+
+        from grpo_core.learner.conversion import checkpoint_weights
+        from grpo_core.learner.export import export_model
+        from grpo_core.learner.lora_export import export_adapter, merged_weights, starting_model
+        from grpo_core.models.stored_weights import StoredWeights
+
+        if is_adapter:
+            export_adapter(folder, version, name)
+            return folder.storage.url_of(name)
+        config = AutoConfig.for_model(**json.loads(folder.storage.read("tokenizer/config.json")))
+        if folder.stored_config().optimizer.use_peft:
+            weights = merged_weights(folder, version, getattr(torch, dtype))
+        else:
+            weights = checkpoint_weights(config, folder.checkpoints.url(version), getattr(torch, dtype))
+        if config.get_text_config() is not config:
+            weights = chain(weights, StoredWeights(starting_model(folder)).untrained())
+        export_model(weights, dtype, record.stop_token_ids, folder.storage, name)
+    return folder.storage.url_of(name)

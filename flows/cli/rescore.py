@@ -1,0 +1,55 @@
+"""`grpo rescore`: score a run's rollouts again, and show what changed."""
+
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from grpo_core.analysis.changes import Example, changes_of
+from grpo_core.analysis.rescore import rescore
+from grpo_flows.cli.escapes import printable
+from grpo_flows.cli.options import Options
+from grpo_flows.cli.tables import print_table
+
+_MAX_EXAMPLES, _EXAMPLE_CHARS = 12, 240
+
+
+def command(url: str, flags: Sequence[str]) -> None:
+    parser = Options("rescore")
+    parser.add_argument("--name")
+    options, settings = parser.parse_known_args(flags)
+    name = rescore(url, settings, options.name)
+
+    changes = changes_of(url, name)
+    changed, samples = (sum(changes.by_dataset[column].to_pylist()) for column in ("changed", "samples"))
+    print(f"{changed:,} of {samples:,} rewards changed.\n")
+    print_table(pa.Table.from_pylist(list(map(_row, changes.by_dataset.to_pylist()))).to_batches())
+    for example in changes.examples[:_MAX_EXAMPLES]:
+        print(f"\n{printable(_describe(example))}")
+    print(f"\nTo compare: grpo report {shlex.quote(url)} --rescored {name}")
+    print(f"To train on it: grpo replay {shlex.quote(url)} --rescored {name}")
+
+
+def _row(counts: dict[str, Any]) -> dict[str, Any]:
+    """Narrow enough for a terminal."""
+    means = [_reward(counts[f"mean_{when}"]) for when in ("before", "after")]
+    plain = ("dataset", "samples", "changed", "now_solved", "now_unsolved", "errors")
+    return {name.replace("_", "\n"): counts[name] for name in plain} | {
+        "mean reward": " -> ".join(means),
+        "trained on": f"{counts['trained_before']} -> {counts['trained_after']}",
+    }
+
+
+def _reward(value: float | None) -> str:
+    return "error" if value is None else f"{value:.4g}"
+
+
+def _describe(example: Example) -> str:
+    before, after = _reward(example.before), _reward(example.after)
+    # An answer is usually at the end.
+    ending = ("…" if len(example.response) > _EXAMPLE_CHARS else "") + example.response[-_EXAMPLE_CHARS:]
+    return (
+        f"{example.dataset or 'No verifier'}, step {example.step}: {before} -> {after}\n"
+        f"  ground truth: {', '.join(example.ground_truth)[:_EXAMPLE_CHARS]!r}\n  response: {ending!r}"
+    )

@@ -1,0 +1,85 @@
+"""What a person sees of a run: our messages and a progress bar. All other output goes to a log file."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from grpo_flows.cli.escapes import printable
+from grpo_flows.cli.output_filter import redacting_into
+
+
+class _Display(logging.Handler):
+    """Records with a `progress` attribute move the bar; where there is no terminal, they are lines too."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+        self._shown: set[str] = set()
+        self._bar = Progress(
+            TextColumn("step"),
+            MofNCompleteColumn(),
+            BarColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeRemainingColumn(),
+            TextColumn("left"),
+            console=console,
+            speed_estimate_period=4 * 3600,
+            refresh_per_second=1,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = printable(record.getMessage())
+        if (progress := getattr(record, "progress", None)) and self._console.is_terminal:
+            done, total, status = progress
+            if not self._bar.task_ids:
+                self._bar.add_task(status, total=total, completed=done)
+                self._bar.start()
+            self._bar.update(self._bar.task_ids[0], completed=done, description=status, refresh=True)
+        elif message not in self._shown:  # inputs are checked before the flow starts, and again inside it
+            if not progress:
+                self._shown.add(message)
+            self._console.print(message, style="yellow" if record.levelno >= logging.WARNING else None)
+
+    def close(self) -> None:
+        if self._bar.task_ids:
+            self._bar.stop()
+        super().close()
+
+
+@contextmanager
+def quiet_terminal(log_path: Path) -> Iterator[None]:
+    """Redirects by file descriptor, which also catches compiled libraries and child processes."""
+    logger = logging.getLogger("grpo")
+    originals = {fd: os.dup(fd) for fd in (1, 2)}
+    with (
+        open(originals[2], "w", closefd=False, errors="replace") as screen,
+        log_path.open("ab") as log,
+        redacting_into(log.fileno()) as to_log,
+    ):
+        display = _Display(Console(file=screen, markup=False, emoji=False, highlight=False, soft_wrap=True))
+        _point(dict.fromkeys(originals, to_log))
+        logger.addHandler(display)
+        try:
+            yield
+        finally:
+            logger.removeHandler(display)
+            display.close()
+            _point(originals)
+    for fd in originals.values():
+        os.close(fd)
+
+
+def _point(targets: dict[int, int]) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):  # the log's disk may be full
+            stream.flush()
+    for fd, target in targets.items():
+        os.dup2(target, fd)

@@ -1,0 +1,87 @@
+"""Prefect's server as we run it. Run as a module, it serves on the socket whose descriptor it is given."""
+
+import base64
+import json
+import logging
+import socket
+import sys
+from contextvars import ContextVar
+from typing import Any
+
+import uvicorn
+from prefect.server.api.server import create_app
+from prefect.server.database.configurations import AioSqliteConfiguration
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from grpo_flows.server.password import HEADER
+
+# The browser then loads nothing from other hosts. The UI would call an analytics host whatever its settings.
+_POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'"
+_path = ContextVar("the path of the request", default="")
+
+
+def _confined(app: ASGIApp) -> ASGIApp:
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", []), (b"content-security-policy", _POLICY)]
+            await send(message)
+
+        _path.set(scope.get("path", ""))
+        await app(scope, receive, send_with_policy)
+
+    return serve
+
+
+def _reading_our_header(app: ASGIApp) -> ASGIApp:
+    """Moves its password to where Prefect checks one: basic authentication, or a socket's first message."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = dict(scope.get("headers", ()))
+        if not (password := headers.get(HEADER.encode())) or b"authorization" in headers:
+            return await app(scope, receive, send)
+        is_first = True
+
+        async def receive_with_password() -> Message:
+            nonlocal is_first
+            message = await receive()
+            if is_first and message["type"] == "websocket.receive":
+                is_first, asked = False, json.loads(message.get("text") or "{}")
+                return {
+                    **message,
+                    "text": json.dumps(asked | {"token": asked.get("token") or password.decode()}),
+                }
+            return message
+
+        basic = b"authorization", b"Basic " + base64.b64encode(password)
+        await app({**scope, "headers": [*scope["headers"], basic]}, receive_with_password, send)
+
+    return serve
+
+
+def _queue_submissions() -> None:
+    """Makes changes to deployments and flow runs take SQLite's write lock at once, and so wait their turn.
+
+    They read before they write, which fails with a 503 if another wrote in between, as a worker's poll does.
+    The server's other transactions are too many to queue.
+    """
+    begin = AioSqliteConfiguration.begin_transaction
+
+    def begin_with_lock(self: AioSqliteConfiguration, session: Any, with_for_update: bool = False) -> Any:
+        is_queued = _path.get().startswith(("/api/deployments/", "/api/flow_runs/"))
+        return begin(self, session, with_for_update or is_queued)
+
+    AioSqliteConfiguration.begin_transaction = begin_with_lock  # type: ignore[method-assign]
+
+
+def is_worth_logging(record: logging.LogRecord) -> bool:
+    """At each poll two of the server's background tasks race for that lock, and the loser is run again."""
+    return not (record.exc_info and "database is locked" in str(record.exc_info[1]))
+
+
+if __name__ == "__main__":
+    _queue_submissions()
+    # It logs only failures of tasks that will run again. One that is out of tries goes to another logger.
+    logging.getLogger("docket.dependencies").addFilter(is_worth_logging)
+    config = uvicorn.Config(_confined(_reading_our_header(create_app(final=True))), log_level="warning")
+    uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])

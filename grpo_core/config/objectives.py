@@ -1,0 +1,115 @@
+"""What the settings mean under each objective. `grpo_core.objectives` has what each one does."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The figure that says how a run is going, and the metrics that hold it."""
+
+    label: str
+    training: str
+    held_out: str = ""
+
+
+@dataclass(frozen=True)
+class ObjectiveSpec:
+    name: str
+    """The value of the setting `objective`."""
+    title: str
+    rows: Literal["prompts", "conversations", "pairs"]
+    """What its data sources hold."""
+    settings: str
+    """The sections and single settings that it takes. One with a minus is an exception to its section."""
+    curve: Curve
+    trains: bool = True
+    needs_engines: bool = False
+    learning_rate: float = 0.0
+    """This and the rest are what unset settings come to."""
+    lora_learning_rate: float | None = None
+    beta: float = 0.0
+    examples_per_step: int = 32
+
+    @property
+    def samples(self) -> bool:
+        """Whether engines write the responses. Otherwise the data has them."""
+        return self.rows == "prompts"
+
+    @property
+    def is_teacher(self) -> bool:
+        """Whether engines read the data's responses, to give their logprobs."""
+        return self.needs_engines and not self.samples
+
+    @property
+    def sequences_per_row(self) -> int:
+        return 2 if self.rows == "pairs" else 1
+
+    def takes(self, section: str, name: str) -> bool:
+        words = self.settings.split()
+        return name in words or (section in words and f"-{name}" not in words)
+
+    def why_not_taken(self, name: str) -> str:
+        others = [other for pair in _INSTEAD.items() if name in pair for other in pair if other != name]
+        return f"changes nothing in {self.title}" + (f"; did you mean --{others[0]}?" if others else "")
+
+
+_READING = """run -total_episodes model data -ground_truths_key -verifier -max_prompt_token_length cluster
+    objective max_seq_length examples_per_step max_train_steps"""
+_TRAINING = """optimizer -num_mini_batches -num_epochs num_train_epochs local_eval_every eval_on_step_0
+    checkpoints learners tracking -save_traces -rollouts_save_path"""
+_LOSS = Curve("loss", "loss/total_avg", "eval/loss")
+
+GRPO = ObjectiveSpec(
+    "grpo",
+    "GRPO",
+    "prompts",
+    """run model data -completion_key rewards tools sampling filters loss optimizer evaluation
+    checkpoints learners engines cluster tracking objective num_train_epochs max_train_steps""",
+    Curve("reward", "unfiltered_scores", "eval/scores"),
+    needs_engines=True,
+    learning_rate=1e-6,
+    lora_learning_rate=1e-5,
+)
+SFT = ObjectiveSpec(
+    "sft",
+    "SFT",
+    "conversations",
+    f"{_READING} {_TRAINING} -share_prompts distill_weight",
+    _LOSS,
+    learning_rate=2e-5,
+)
+DPO = ObjectiveSpec(
+    "dpo",
+    "DPO",
+    "pairs",
+    f"{_READING} {_TRAINING} -sft_messages_key -completion_key loss_type beta gamma_beta_ratio",
+    _LOSS,
+    learning_rate=5e-7,
+    beta=5.0,  # for the default loss, `dpo_norm`, whose margin is a mean over tokens
+)
+DISTILL = ObjectiveSpec(
+    "distill",
+    "distillation",
+    "conversations",
+    f"""{_READING} distill_top_k engines -single_gpu_mode -weight_transport alert_block stall_alert_minutes
+    -vllm_grouped_decode -dataset_mixer_eval_list -dataset_mixer_eval_list_splits""",
+    Curve("coverage", "teacher/top_k_mass"),
+    trains=False,
+    needs_engines=True,
+    examples_per_step=256,
+)
+# It takes all that GRPO does, so that a model can be evaluated with the recipe that trained it.
+EVAL = replace(GRPO, name="eval", title="evaluation", trains=False)
+OBJECTIVES = {spec.name: spec for spec in (GRPO, SFT, DPO, DISTILL, EVAL)}
+
+# Each pair is read both ways, and the first that has the setting gives the hint.
+_INSTEAD = {
+    "total_episodes": "num_train_epochs",
+    "num_epochs": "num_train_epochs",
+    "max_steps": "max_train_steps",
+    "num_unique_prompts_rollout": "examples_per_step",
+    "max_prompt_token_length": "max_seq_length",
+    "response_length": "max_seq_length",
+    "loss_fn": "loss_type",
+}

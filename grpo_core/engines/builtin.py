@@ -1,0 +1,198 @@
+"""A small engine on transformers, for machines without vLLM.
+
+It decodes the waiting samples as one batch with a KV cache, dropping each as it ends, then takes the next.
+B counts samples, U distinct prompts, L cached tokens and V the vocabulary.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+
+from grpo_core.common.cpu_kernels import choose_cpu_kernels
+from grpo_core.common.rollouts import Completion, FinishReason, TopTokens
+from grpo_core.engines.interface import Engine, EngineSpec, Request
+from grpo_core.models.shape import ModelShape
+from grpo_core.models.tensor_names import tensor_in
+from grpo_core.weights.transports import WeightReceiver
+
+CACHE_BYTES = 4 * 2**30
+MAX_BATCH = 128
+GATHER_SECONDS = 0.05  # the groups of a step arrive one by one, and are quicker as one batch
+
+
+@dataclass(eq=False)
+class _Sequence:
+    request: Request
+    random: np.random.Generator
+    result: asyncio.Future[Completion]
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+    def deliver(self, finish_reason: FinishReason) -> None:
+        if not self.result.done():
+            tokens_T, versions_T = np.array(self.tokens, np.int32), np.array(self.versions, np.int32)
+            self.result.set_result(
+                Completion(tokens_T, np.array(self.logprobs, np.float32), versions_T, finish_reason)
+            )
+
+
+class BuiltinEngine(Engine):
+    def __init__(self, spec: EngineSpec, device: torch.device) -> None:
+        choose_cpu_kernels()
+        self._device = device
+        trust = {"trust_remote_code": spec.trust_remote_code}
+        self._model = AutoModelForCausalLM.from_pretrained(spec.model_folder, dtype=spec.dtype, **trust)
+        self._model.to(device).requires_grad_(False)
+        self._tokenizer = AutoTokenizer.from_pretrained(spec.model_folder, **trust)
+        shape = ModelShape.of(self._model.config.get_text_config())
+        cache_tokens = CACHE_BYTES // (shape.cache_per_token * self._model.dtype.itemsize)
+        spec = replace(spec, max_samples=min(spec.max_samples, MAX_BATCH))
+        super().__init__(spec, cache_tokens, shares_prompts=False)
+        self._gather_seconds = 0 if spec.deterministic else GATHER_SECONDS
+        self._receiver = WeightReceiver(self._load, device)
+        self._thread = ThreadPoolExecutor(1)  # one thread, so that a load never overlaps a forward pass
+        self._waiting: list[_Sequence] = []
+        self._batch: list[_Sequence] = []
+        self._server: asyncio.Task[None] | None = None
+        self._unpaused = asyncio.Event()
+        self._unpaused.set()
+
+    async def receive(self, message: bytes) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._receiver.handle, message))
+
+    async def check(self) -> None:
+        """It is all in this process."""
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    async def _pause(self) -> None:
+        self._unpaused.clear()
+
+    def _running_tokens(self) -> int:
+        return sum(len(sequence.versions) for sequence in self._batch)
+
+    def _mark_running(self) -> None:
+        """`_serve` marks each token itself."""
+
+    async def _resume(self) -> None:
+        self._unpaused.set()
+
+    async def _sample(self, request: Request, index: int) -> Completion:
+        random = np.random.default_rng((*request.seed, index))
+        sequence = _Sequence(request, random, asyncio.get_running_loop().create_future())
+        self._waiting.append(sequence)
+        if self._server is None or self._server.done():
+            self._server = asyncio.create_task(self._serve())
+        return await sequence.result
+
+    async def _read(self, tokens_S: NDArray[np.int32], targets_T: NDArray[np.int64]) -> TopTokens:
+        def read() -> TopTokens:
+            tokens, predictors = (
+                torch.tensor(x, device=self._device).long() for x in (tokens_S, targets_T - 1)
+            )
+            logits_TV = self._model(tokens[None], use_cache=False, logits_to_keep=predictors).logits[0]
+            logprobs_TK, tokens_TK = logits_TV.float().log_softmax(dim=1).topk(self._top_k)
+            return tokens_TK.int().cpu().numpy(), logprobs_TK.cpu().numpy()
+
+        return await asyncio.wrap_future(self._thread.submit(read))
+
+    async def _serve(self) -> None:
+        while self._waiting:
+            await asyncio.sleep(self._gather_seconds)
+            self._batch, self._waiting = self._waiting, []
+            steps = self._decode(self._batch)
+            try:
+                while not all(sequence.result.done() for sequence in self._batch):
+                    await self._unpaused.wait()
+                    version = self.version
+                    await asyncio.wrap_future(self._thread.submit(next, steps))
+                    for sequence in self._batch:
+                        sequence.versions.append(version)
+                        if sequence.finish_reason:
+                            sequence.deliver(sequence.finish_reason)
+                    self._batch = [sequence for sequence in self._batch if not sequence.finish_reason]
+            except Exception as error:
+                for sequence in self._batch:
+                    if not sequence.result.done():
+                        sequence.result.set_exception(error)
+            self._batch = []
+
+    def _decode(self, batch: list[_Sequence]) -> Iterator[None]:
+        """Each `next` adds a token to every unfinished sequence."""
+        requests = list(dict.fromkeys(sequence.request for sequence in batch))
+        longest = max(len(request.prompt_P) for request in requests)
+        tokens, mask = torch.zeros((2, len(requests), longest), dtype=torch.int64, device=self._device)
+        for row, request in enumerate(requests):
+            tokens[row, -len(request.prompt_P) :] = torch.tensor(request.prompt_P)
+            mask[row, -len(request.prompt_P) :] = 1
+        cache = DynamicCache(config=self._model.config)
+        logits_UV = self._forward(tokens, mask, cache)
+        rows = [requests.index(sequence.request) for sequence in batch]
+        logits_BV = logits_UV[rows]
+        while True:
+            for sequence, logits_V in zip(batch, logits_BV, strict=True):
+                self._extend(sequence, logits_V)
+            yield
+            rows = [row for row, sequence in zip(rows, batch, strict=True) if not sequence.finish_reason]
+            batch = [sequence for sequence in batch if not sequence.finish_reason]
+            if rows != list(range(len(mask))):
+                cache.reorder_cache(torch.tensor(rows, device=self._device))
+            mask = torch.nn.functional.pad(mask[rows], (0, 1), value=1)
+            rows = list(range(len(batch)))
+            logits_BV = self._forward(
+                mask.new_tensor([sequence.tokens[-1:] for sequence in batch]), mask, cache
+            )
+
+    def _forward(self, tokens: Tensor, mask_BL: Tensor, cache: DynamicCache) -> Tensor:
+        positions = (mask_BL.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        output = self._model(
+            tokens,
+            attention_mask=mask_BL,
+            position_ids=positions,
+            past_key_values=cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        return output.logits[:, 0].float().cpu()
+
+    def _extend(self, sequence: _Sequence, logits_V: Tensor) -> None:
+        request = sequence.request
+        logprobs_V = _nucleus((logits_V / request.temperature).log_softmax(dim=0), request.top_p)
+        cumulative_V = logprobs_V.exp().cumsum(dim=0, dtype=torch.float64)
+        token = int(torch.searchsorted(cumulative_V, sequence.random.random() * cumulative_V[-1], right=True))
+        sequence.tokens.append(token)
+        sequence.logprobs.append(logprobs_V[token].item())
+        if token in request.stop_token_ids or self._ends_in_stop_string(sequence):
+            sequence.finish_reason = "stop"
+        elif len(sequence.tokens) == request.max_tokens:
+            sequence.finish_reason = "length"
+
+    def _ends_in_stop_string(self, sequence: _Sequence) -> bool:
+        if not (stops := sequence.request.stop_strings):
+            return False
+        # A token is at least a byte. One more makes up for tokenizers that drop a leading space.
+        text = self._tokenizer.decode(sequence.tokens[-max(len(stop.encode()) for stop in stops) - 1 :])
+        return any(stop in text for stop in stops)
+
+    def _load(self, weights: list[tuple[str, Tensor]]) -> None:
+        for name, tensor in weights:
+            tensor_in(self._model, name).copy_(tensor)
+
+
+def _nucleus(logprobs_V: Tensor, top_p: float) -> Tensor:
+    """Keep the likeliest tokens that together reach `top_p`, and renormalise."""
+    if top_p >= 1:
+        return logprobs_V
+    probs_V, order_V = logprobs_V.exp().sort(descending=True)
+    beyond = order_V[probs_V.cumsum(dim=0) - probs_V >= top_p]
+    return logprobs_V.index_fill(0, beyond, -torch.inf).log_softmax(dim=0)

@@ -1,0 +1,264 @@
+"""vLLM's async engine behind the engine interface."""
+
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+import numpy as np
+import vllm
+from numpy.typing import NDArray
+from vllm import SamplingParams
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from grpo_core.common.errors import ProcessLost
+from grpo_core.common.rollouts import Completion, TopTokens
+from grpo_core.config.hardware import EngineConfig
+from grpo_core.engines.interface import Engine, EngineSpec, Request
+from grpo_core.engines.vllm.scheduler import is_multi_step
+from grpo_core.models.families import FAMILIES
+from grpo_core.models.source import ModelSource
+from grpo_core.planning.memory import EngineMemory
+
+PLAIN_NAMES = "plain_names"  # the loader that vllm_worker.py registers
+REASONS_FILE = "GRPO_VLLM_REASONS"  # the variable that tells it where to say why vLLM did not start
+_WORKER = "grpo_core.engines.vllm.worker.WorkerExtension"
+_GROUPED_WORKER = "grpo_core.engines.vllm.grouped_attention.GroupedWorkerExtension"
+# Our scheduler and worker extend classes that vLLM does not keep stable. Other releases get vLLM's own.
+TESTED_RELEASES = ("0.26.", "0.32.")
+
+
+class VllmEngine(Engine):
+    """Construct it inside the event loop that will call it."""
+
+    def __init__(self, spec: EngineSpec, config: EngineConfig, memory: EngineMemory) -> None:
+        with NamedTemporaryFile("r") as reasons:
+            os.environ[REASONS_FILE] = reasons.name
+            try:
+                self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, config, memory))
+            except RuntimeError as error:
+                # It may pass: a GPU may not have been freed yet, or another engine may have taken its port.
+                raise ProcessLost(f"vLLM did not start. {reasons.readline().strip() or error}") from error
+        cache = self._llm.vllm_config.cache_config
+        super().__init__(spec, cache.kv_cache_size_tokens, shares_prompts=cache.enable_prefix_caching)
+        self._is_seeded = spec.deterministic  # a generator for each sample slows the sampling kernel
+        self._is_grouped, self._max_length = _is_grouped(spec, config), spec.max_length
+        self._must_group = config.vllm_grouped_decode
+        self.keeps_gpu_busy = _is_tested() and is_multi_step(self._llm.vllm_config)
+        self.keeps_gpu_busy &= not config.vllm_enforce_eager
+        self._transfer_seconds = spec.transfer_seconds
+        self._transfer_deadlines: list[float] = []  # a dead sender's transfer may overlap its successor's
+        self._ids = itertools.count()
+        self._updates = 0
+        # For each running request: (index of a token, policy version from that token on).
+        self._version_changes: dict[str, list[tuple[int, int]]] = {}
+
+    async def warm_up(self) -> None:
+        """Kernels are tuned at the first request, in recurrent layers for longer than a heartbeat's limit."""
+        await self._sample(Request(np.zeros(2, np.int32), 1, 2), 0)
+
+    async def warnings(self) -> list[str]:
+        """Call `warm_up` first. Its sample fits in any window, but CUDA graphs are made for the longest."""
+        if not self._is_grouped:
+            return []
+        with self._while_alive():
+            if any(await self._llm.collective_rpc("grouping_disagrees")):
+                return [
+                    f"Grouped decoding is off, as it does not match the attention of vLLM {vllm.__version__}."
+                ]
+            if not self._must_group or any(
+                await self._llm.collective_rpc("can_group", args=(self._max_length,))
+            ):
+                return []
+        return [
+            "vllm_grouped_decode may change nothing here: it needs a layer that vLLM runs with "
+            "FlashAttention 3, with no sliding window shorter than the longest sample allowed."
+        ]
+
+    async def receive(self, message: bytes) -> None:
+        self._transfer_deadlines.append(deadline := time.monotonic() + self._transfer_seconds)
+        try:
+            with self._while_alive():
+                failures = await self._llm.collective_rpc("receive_weights", args=(message,))
+        finally:
+            self._transfer_deadlines.remove(deadline)
+        if failure := next(filter(None, failures), None):
+            raise RuntimeError(failure)
+
+    async def check(self) -> None:
+        # Workers take one call at a time, so they cannot answer while they wait for a transfer.
+        if self._llm.errored or time.monotonic() > max(self._transfer_deadlines, default=0):
+            with self._while_alive():
+                await self._llm.collective_rpc("answer")
+
+    def close(self) -> None:
+        self._llm.shutdown()
+
+    async def _pause(self) -> None:
+        # Clearing the cache would make every running request prefill again.
+        with self._while_alive():
+            await self._llm.pause_generation(mode="keep", clear_cache=False)
+
+    def _running_tokens(self) -> int:
+        return sum(length for _, length in self._running())
+
+    def _mark_running(self) -> None:
+        for changes, length in self._running():
+            changes.append((length, self.version))
+
+    def _running(self) -> Iterator[tuple[list[tuple[int, int]], int]]:
+        """Each sample's version changes and length. Asking spares streaming every token through Python."""
+        for state in self._llm.output_processor.request_states.values():
+            if changes := self._version_changes.get(state.external_req_id):
+                yield changes, state.detokenizer.num_output_tokens()
+
+    async def _resume(self) -> None:
+        self._updates += 1
+        with self._while_alive():
+            await self._llm.resume_generation()
+
+    async def _sample(self, request: Request, index: int) -> Completion:
+        # The salt keeps a request from reusing a prefix that was cached under other weights.
+        prompt = {"prompt_token_ids": request.prompt_P.tolist(), "cache_salt": str(self._updates)}
+        request_id = str(next(self._ids))
+        changes = self._version_changes[request_id] = [(0, self.version)]
+        parameters = _parameters(request, _seed(request, index) if self._is_seeded else None)
+        try:
+            with self._while_alive():
+                (final,) = [output async for output in self._llm.generate(prompt, parameters, request_id)]
+        finally:
+            del self._version_changes[request_id]
+        return _completion(final.outputs[0], changes)
+
+    async def _read(self, tokens_S: NDArray[np.int32], targets_T: NDArray[np.int64]) -> TopTokens:
+        parameters = SamplingParams(
+            max_tokens=1,
+            prompt_logprobs=self._top_k,
+            flat_logprobs=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        with self._while_alive():
+            outputs = self._llm.generate(
+                {"prompt_token_ids": tokens_S.tolist()}, parameters, str(next(self._ids))
+            )
+            (flat,) = [output.prompt_logprobs async for output in outputs]
+        # A position's entries begin with the token that is really there.
+        indices_TK = np.array(flat.start_indices)[targets_T, None] + np.arange(1, self._top_k + 1)
+        return np.array(flat.token_ids, np.int32)[indices_TK], np.array(flat.logprobs, np.float32)[indices_TK]
+
+    @contextmanager
+    def _while_alive(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._llm.errored:
+                raise ProcessLost("vLLM's engine process died; the log has its last words.") from error
+            raise
+
+
+def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemory) -> AsyncEngineArgs:
+    return AsyncEngineArgs(
+        model=spec.model_folder,
+        dtype=spec.dtype,
+        seed=spec.seed,
+        trust_remote_code=spec.trust_remote_code,
+        max_model_len=spec.max_length,
+        max_num_seqs=spec.max_samples,
+        # A prompt's logprobs take a batch of float32 logits, for which vLLM sets no room aside.
+        max_num_batched_tokens=2048 if spec.top_k else 8192,
+        max_logprobs=max(spec.top_k, 1),
+        tensor_parallel_size=config.vllm_tensor_parallel_size,
+        distributed_executor_backend="mp" if config.vllm_tensor_parallel_size > 1 else "uni",
+        gpu_memory_utilization=memory.utilization,
+        kv_cache_memory_bytes=memory.cache_bytes,
+        enforce_eager=config.vllm_enforce_eager,
+        enable_prefix_caching=config.vllm_enable_prefix_caching and not spec.is_recurrent,
+        logprobs_mode="processed_logprobs",
+        generation_config="vllm",  # not the model's
+        worker_extension_cls=_GROUPED_WORKER if _is_grouped(spec, config) else _WORKER,
+        disable_log_stats=True,
+        **_lean_options(),
+        **_window_options(spec),
+        **_recurrent_options(spec),
+    )
+
+
+def _is_grouped(spec: EngineSpec, config: EngineConfig) -> bool:
+    return spec.gains_from_groups if config.vllm_grouped_decode is None else config.vllm_grouped_decode
+
+
+def _is_tested() -> bool:
+    return vllm.__version__.startswith(TESTED_RELEASES) and (
+        current_platform.is_cuda() or current_platform.is_cpu()
+    )
+
+
+def _lean_options() -> dict[str, str]:
+    if not _is_tested():
+        return {}
+    worker = {"worker_cls": "grpo_core.engines.vllm.multi_step.MultiStepWorker"}
+    return {
+        "scheduler_cls": "grpo_core.engines.vllm.scheduler.build",
+        **(worker if current_platform.is_cuda() else {}),
+    }
+
+
+def _window_options(spec: EngineSpec) -> dict[str, Any]:
+    """vLLM may give a config's window to every layer when none is of the sliding kind."""
+    source = ModelSource(spec.model_folder)
+    if source.read_json("config.json").get("model_type") not in FAMILIES:
+        return {}  # other models may slide without listing their layers
+    hf = source.hf_config()
+    kinds = getattr(hf, "layer_types", None) or ()
+    is_unused = getattr(hf, "sliding_window", None) and "sliding_attention" not in kinds
+    return {"hf_overrides": {"sliding_window": None}} if is_unused else {}
+
+
+def _recurrent_options(spec: EngineSpec) -> dict[str, Any]:
+    if not spec.is_recurrent:
+        return {}
+    if ModelSource(spec.model_folder).read_json("config.json").get("model_type") == "olmo_hybrid":
+        return {"load_format": PLAIN_NAMES}
+    prefill = {} if find_spec("flashinfer") else {"gdn_prefill_backend": "triton"}
+    return {"language_model_only": True, **prefill}
+
+
+def _seed(request: Request, index: int) -> int:
+    return int(np.random.SeedSequence((*request.seed, index)).generate_state(1)[0])
+
+
+def _parameters(request: Request, seed: int | None) -> SamplingParams:
+    return SamplingParams(
+        seed=seed,
+        max_tokens=request.max_tokens,
+        temperature=request.temperature,
+        top_p=request.top_p,
+        ignore_eos=True,  # the request names every token that stops it
+        stop_token_ids=list(request.stop_token_ids),
+        stop=list(request.stop_strings),
+        detokenize=bool(request.stop_strings),
+        skip_special_tokens=False,
+        spaces_between_special_tokens=False,
+        logprobs=0,
+        flat_logprobs=True,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def _completion(output: Any, version_changes: list[tuple[int, int]]) -> Completion:
+    if output.finish_reason not in ("stop", "length"):
+        raise RuntimeError(f"vLLM ended a request with {output.finish_reason!r}.")
+    tokens_T = np.array(output.token_ids, dtype=np.int32)
+    logprobs_T = np.array(output.logprobs.logprobs, dtype=np.float32)[output.logprobs.start_indices]
+    versions_T = np.empty_like(tokens_T)
+    for start, version in version_changes:
+        versions_T[start:] = version
+    return Completion(tokens_T, logprobs_T, versions_T, output.finish_reason)

@@ -1,0 +1,145 @@
+"""An attention backend for vLLM that reads a group's prompt once per decode step, not once per sample.
+
+One call attends from all of a group's queries to the prompt, another from each query to the rest, and
+their softmaxes are merged exactly. vLLM's own cascade attention does this only when the whole batch
+shares one prefix. Steps that prefill, and layers whose sliding window may hide a key, take the usual path.
+"""
+
+import math
+import traceback
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backends import flash_attn
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
+
+from grpo_core.engines.vllm.prefix_runs import MAX_RUN, PrefixRuns, find_prefix_runs
+from grpo_core.engines.vllm.worker import WorkerExtension
+
+FULL_GPU = 1024  # samples x key heads. With fewer, it pays to split each sample's keys among processors.
+
+
+class GroupedWorkerExtension(WorkerExtension):
+    """Naming this class makes vLLM's workers import this module, and so register the backend."""
+
+    def can_group(self, length: int) -> bool:
+        """Whether a layer that has decoded in groups would also do so with samples of `length` tokens."""
+        return length <= GroupedAttention.widest_used
+
+    def grouping_disagrees(self) -> bool:
+        return GroupedAttention.agrees is False
+
+
+class GroupedAttention(flash_attn.FlashAttentionImpl):
+    widest_used: float = 0  # the largest `_window` of the layers that have decoded in groups
+    agrees: bool | None = None  # with vLLM's own attention, once that has been tried
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Any,
+        output: Tensor,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        can_group = attn_metadata is not None and self._can_group(attn_metadata)
+        if can_group and self.agrees is None and not torch.cuda.is_current_stream_capturing():
+            GroupedAttention.agrees = self._agrees(layer, query, key, kv_cache, attn_metadata)
+        if not (can_group and self.agrees):
+            return super().forward(layer, query, key, value, kv_cache, attn_metadata, output, *args, **kwargs)
+        GroupedAttention.widest_used = max(GroupedAttention.widest_used, self._window())
+        return self._in_groups(query, kv_cache, attn_metadata, output)
+
+    def _in_groups(self, query: Tensor, kv_cache: Tensor, attn_metadata: Any, output: Tensor) -> Tensor:
+        tokens = attn_metadata.num_actual_tokens
+        halves = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
+        keys, values = map(flash_attn.canonicalize_singleton_dim_strides, halves)
+        runs = _runs_of(attn_metadata, block_size=keys.shape[1])
+
+        def attend(starts: Tensor, most_queries: int, lengths: Tensor, table: Tensor, splits: int) -> Any:
+            # No mask is needed: a decoding query comes after every key but its own.
+            return flash_attn.flash_attn_varlen_func(
+                q=query[:tokens],
+                k=keys,
+                v=values,
+                cu_seqlens_q=starts,
+                max_seqlen_q=most_queries,
+                seqused_k=lengths,
+                max_seqlen_k=attn_metadata.max_seq_len,
+                block_table=table,
+                softmax_scale=self.scale,
+                softcap=self.logits_soft_cap,
+                num_splits=splits,
+                return_softmax_lse=True,
+                fa_version=3,
+            )
+
+        prefix = attend(runs.query_starts, MAX_RUN, runs.prefix_lengths_B, runs.prefix_table_BW, 1)
+        splits = 1 if tokens * self.num_kv_heads >= FULL_GPU else attn_metadata.max_num_splits
+        suffix = attend(attn_metadata.query_start_loc, 1, runs.suffix_lengths_B, runs.suffix_table_BW, splits)
+        merge_attn_states(output[:tokens], *prefix, *suffix)
+        return output
+
+    def _agrees(self, layer: Any, query: Tensor, key: Tensor, kv_cache: Tensor, step: Any) -> bool:
+        """Tries both ways on two groups and a lone sample, in a random cache laid out like the real one.
+
+        vLLM runs each size of batch once before it captures that size's graph, so this comes first.
+        """
+        try:
+            block_size = kv_cache.shape[2]
+            integers: dict[str, Any] = {"dtype": torch.int32, "device": query.device}
+            table = torch.tensor(
+                [[0, 1, 2], [0, 1, 3], [0, 1, 4], [5, 6, 7], [8, 9, 10], [8, 11, 12]], **integers
+            )
+            samples, longest = len(table), 3 * block_size
+            step = replace(
+                step,
+                block_table=table,
+                seq_lens=longest - torch.arange(samples, **integers),
+                query_start_loc=torch.arange(samples + 1, **integers),
+                num_actual_tokens=samples,
+                max_seq_len=longest,
+                scheduler_metadata=None,
+            )
+            cache = torch.empty_like(kv_cache[:13]).normal_()
+            query, key = (x.new_empty(samples, *x.shape[1:]).normal_() for x in (query, key))
+            plain = super().forward(layer, query, key, key, cache, step, torch.empty_like(query)).float()
+            grouped = self._in_groups(query, cache, step, torch.empty_like(query))
+            return bool((grouped - plain).norm() < 0.02 * plain.norm())
+        except Exception:  # another release of vLLM may have changed any of those names
+            traceback.print_exc()
+            return False
+
+    def _can_group(self, step: Any) -> bool:
+        """While a CUDA graph is captured, `max_seq_len` is the longest that the engine allows."""
+        sees_every_key = step.max_seq_len <= self._window()
+        is_plain = self.sinks is None and not self.kv_cache_dtype.startswith("fp8")
+        return step.max_query_len == 1 and sees_every_key and is_plain and self.vllm_flash_attn_version == 3
+
+    def _window(self) -> float:
+        """In tokens, the query's own included."""
+        behind = self.sliding_window[0]
+        return math.inf if behind < 0 else behind + 1
+
+
+def _runs_of(step: Any, block_size: int) -> PrefixRuns:
+    """The first layer finds them for the rest. That puts the search in the step's CUDA graph, where it costs
+    no CPU time. vLLM makes new metadata for each pass, the one that it captures included."""
+    if not hasattr(step, "prefix_runs"):
+        table_BW = step.block_table[: len(step.seq_lens)]
+        step.prefix_runs = find_prefix_runs(table_BW, step.seq_lens, step.query_start_loc, block_size)
+    return step.prefix_runs
+
+
+@register_backend(AttentionBackendEnum.FLASH_ATTN)
+class GroupedBackend(flash_attn.FlashAttentionBackend):
+    @staticmethod
+    def get_impl_cls() -> type[GroupedAttention]:
+        return GroupedAttention

@@ -1,1 +1,0 @@
-"""Engines, and the sampler that keeps them busy."""

@@ -1,0 +1,128 @@
+"""A run's model, prompts, tools and rewards, loaded and checked."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from grpo_core.algorithm.custom import CustomCode
+from grpo_core.common.errors import InputError
+from grpo_core.config import RunConfig
+from grpo_core.config.data import DataConfig
+from grpo_core.config.lookups import missing_files, unknown_names
+from grpo_core.config.rewards import RewardConfig
+from grpo_core.data.example_set import ExampleSet
+from grpo_core.data.prompt_set import PromptSet
+from grpo_core.data.templates import read_system_prompt
+from grpo_core.engines.interface import check_vllm_installed
+from grpo_core.models.families import check_supported
+from grpo_core.models.served_template import with_training_defaults
+from grpo_core.models.shape import ModelShape
+from grpo_core.models.source import ModelSource, resolve_model
+from grpo_core.objectives.lengths import TokenBudget
+from grpo_core.planning.layouts import check_layout
+from grpo_core.rewards.scorer import ScorerSpec, prepare_scoring
+from grpo_core.sampling.episode import EpisodeSpec
+
+logger = logging.getLogger("grpo")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    source: ModelSource
+    shape: ModelShape
+    stop_token_ids: tuple[int, ...]
+    prompts: PromptSet
+    eval_prompts: PromptSet
+    scoring: ScorerSpec
+    tokenizer_files: dict[str, bytes] = field(repr=False)
+    """With the chat template in use."""
+    episodes: EpisodeSpec
+    custom_code: dict[str, CustomCode] = field(repr=False)
+    """By the setting that names it."""
+    examples: ExampleSet = field(default_factory=ExampleSet)
+    """In place of prompts, in every objective but GRPO."""
+    eval_examples: ExampleSet = field(default_factory=ExampleSet)
+    settled: dict[str, Any] = field(default_factory=dict)
+    """What the settings that follow the model and the data came to."""
+
+    @property
+    def data_fingerprint(self) -> str:
+        """Which prompts are left out may change, as their order then starts anew. Which examples may not."""
+        return self.examples.fingerprint if self.examples else self.prompts.fingerprint_as_read
+
+    @property
+    def eval_fingerprint(self) -> str:
+        return (self.eval_examples or self.eval_prompts).fingerprint_as_read
+
+
+def check_available(config: RunConfig) -> None:
+    """That all which the settings name is there. Raises InputError."""
+    if problems := [*unknown_names(config), *missing_files(config)]:
+        raise InputError("\n".join(problems))
+    if config.engines.engine == "vllm":
+        check_vllm_installed()
+
+
+def unscored_inputs(
+    config: RunConfig,
+    source: ModelSource,
+    tokenizer: Any,
+    files: dict[str, bytes],
+    custom_code: dict[str, CustomCode],
+) -> Inputs:
+    shape = check_weights(config, source, config.objective.trains, has_engines=config.objective.is_teacher)
+    stop_token_ids = source.stop_token_ids(tokenizer)
+    no_scoring = prepare_scoring(RewardConfig(), (), "")
+    return Inputs(
+        source, shape, stop_token_ids, PromptSet(), PromptSet(), no_scoring, files, EpisodeSpec(), custom_code
+    )
+
+
+def open_model(config: RunConfig, trains: bool) -> tuple[ModelSource, Any, TokenBudget]:
+    source = resolve_model(config.model)
+    if trains:
+        check_supported(source.name, source.read_json("config.json"))
+    tokenizer = source.tokenizer()
+    hf_config = source.hf_config(weights=False).get_text_config()
+    budget = TokenBudget.of(config, hf_config)
+    _check_tokenizer(config.model.model_name_or_path, hf_config, tokenizer)
+    return source, tokenizer, budget
+
+
+def check_weights(config: RunConfig, source: ModelSource, trains: bool, has_engines: bool) -> ModelShape:
+    shape = ModelShape.of(source.hf_config().get_text_config())
+    check_layout(config, shape, with_learners=trains, with_engines=has_engines)
+    if not trains:
+        source.weight_files()  # fetches them, and refuses any that cannot be read
+        return shape
+    # OLMo-core takes seconds to import, which an evaluation or an earlier mistake need not wait for.
+    from grpo_core.learner.conversion import check_round_trip
+
+    check_round_trip(source)
+    if (
+        shape.is_recurrent
+        and config.learners.share_prompts
+        and config.objective.takes("learners", "share_prompts")
+    ):
+        logger.info("%s has recurrent layers, so share_prompts is off.", source.name)
+    return shape
+
+
+def tokenizer_files(tokenizer: Any, source: ModelSource, data: DataConfig) -> dict[str, bytes]:
+    """With the settings for images of a model that also takes those."""
+    with TemporaryDirectory() as scratch:
+        served = with_training_defaults(tokenizer, read_system_prompt(data), data.template_kwargs)
+        served.save_pretrained(scratch)
+        paths = [*Path(scratch).iterdir(), *source.folder(weights=False).glob("*preprocessor_config.json")]
+        return {path.name: path.read_bytes() for path in paths if path.is_file()}
+
+
+def _check_tokenizer(name: str, hf_config: Any, tokenizer: Any) -> None:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError(f"The tokenizer of {name} is not backed by the `tokenizers` library.")
+    if len(tokenizer) > hf_config.vocab_size:
+        raise InputError(
+            f"The tokenizer of {name} has {len(tokenizer)} tokens, but the model only {hf_config.vocab_size}."
+        )

@@ -1,0 +1,1 @@
+"""Memory, layout and row sizes, from the settings, the model's shape and the hardware."""

@@ -1,0 +1,239 @@
+"""The sampler keeps the engines ahead of training, and commits each step to the log."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from grpo_core.algorithm.filters import check_error_share, filter_group, groups_missing, is_mastered
+from grpo_core.algorithm.metrics import batch_metrics
+from grpo_core.common.errors import RunError
+from grpo_core.common.rollouts import FilteredGroup, Prompt, Status
+from grpo_core.config import RunConfig
+from grpo_core.data.order import PromptOrder
+from grpo_core.data.prompt_set import PromptSet
+from grpo_core.engines.interface import Request
+from grpo_core.rewards.costs import check_budget
+from grpo_core.sampling.lookahead import Lookahead, can_wait
+from grpo_core.sampling.producer import GroupProducer, PendingGroup
+from grpo_core.store.log import Footer, StepLog
+from grpo_core.store.schema import to_table
+
+
+@dataclass(frozen=True)
+class SamplingRound:
+    """One round of drawing groups for a step. Later rounds replace groups that the filters rejected."""
+
+    step: int
+    round: int
+
+
+@dataclass(frozen=True, eq=False)
+class _Admitted:
+    group: PendingGroup
+    turn: int
+    deadline: int
+    """The last step that may take it."""
+
+
+class Sampler:
+    """Steps take the oldest finished groups. None is thrown away, and none outlives `async_steps`.
+
+    Every call may be repeated: it joins the work that the first began, and takes no new groups. A sampler
+    that replaces a dead one starts the step afresh, at whatever round is asked of it.
+    """
+
+    def __init__(
+        self,
+        config: RunConfig,
+        prompts: PromptSet | Sequence[Prompt],
+        stop_token_ids: tuple[int, ...],
+        producer: GroupProducer,
+        log: StepLog,
+        reward_hashes: Mapping[str, str] | None = None,
+    ) -> None:
+        self._config, self._prompts, self._stop_token_ids = config, prompts, stop_token_ids
+        self._producer, self._log, self._reward_hashes = producer, log, dict(reward_hashes or {})
+        commits = log.footers()
+        self._mixture = f"{prompts.fingerprint if isinstance(prompts, PromptSet) else ''}/{config.run.seed}"
+        self._order = PromptOrder.after(commits, len(prompts), config.run.seed, self._mixture)
+        self._step = len(commits)  # the one being drawn
+        self._cursor = self._order.cursor  # as last committed
+        self._per_step = self._missing = config.sampling.num_unique_prompts_rollout
+        self._in_order = config.engines.deterministic
+        self._lookahead = Lookahead(self._per_step, config.sampling.async_steps, is_fixed=self._in_order)
+        self._version: int | None = None  # that the engines serve
+        self._admitted = self._step * self._per_step  # groups in the whole run, but for replacements
+        self._queue: list[_Admitted] = []
+        self._rounds: dict[int, asyncio.Task[list[_Admitted]]] = {}
+        self._was_held = False
+        self._one_finished = asyncio.Event()
+        self._memories = {key: text for commit in commits for key, text in commit.memories.items()}
+        producer.dollars += sum(commit.metrics.get("cost/total", 0.0) for commit in commits)
+        if self._step < config.sizes.steps:
+            check_budget(self._producer.dollars, config.rewards)  # before a resume admits more
+        self._idle_seconds = 0.0
+        self._committing = asyncio.Lock()
+
+    async def advance(self, version: int, queued_samples: int = 0) -> None:
+        """The engines now serve `version`, and so many samples wait for room on them. Admits more prompts."""
+        if self._version is not None and version > self._version:
+            taken = [one for task in self._rounds.values() if task.done() for one in task.result()]
+            scored = sum(one.group.scored.done() for one in (*taken, *self._queue))
+            self._lookahead.adjust(
+                scored + (self._step - version) * self._per_step,
+                math.ceil(queued_samples / self._config.sampling.num_samples_per_prompt_rollout),
+                self._was_held,
+            )
+        self._version = max(version, self._version or 0)
+        wanted = version * self._per_step + self._lookahead.groups
+        count = max(min(wanted, self._config.sizes.steps * self._per_step) - self._admitted, 0)
+        self._admit(count)
+        self._admitted += count
+
+    async def generate(self, draw: SamplingRound) -> None:
+        await _all([admitted.group.generated for admitted in await self._take(draw)])
+
+    async def score(self, draw: SamplingRound) -> None:
+        await _all([admitted.group.scored for admitted in await self._take(draw)])
+
+    async def filter(self, draw: SamplingRound) -> int:
+        """Commits the step if enough groups survive. Otherwise returns how many more to draw."""
+        async with self._committing:
+            if draw.step < self._step:
+                return 0
+            await self.score(draw)
+            drawn = [one for n, taken in self._rounds.items() if n <= draw.round for one in taken.result()]
+            groups = [
+                filter_group(admitted.group.scored.result(), self._config.filters) for admitted in drawn
+            ]
+            missing = groups_missing(groups, self._per_step, self._config.filters)
+            self._check_progress(groups, missing)
+            if missing:
+                self._missing = missing
+            else:
+                await self._commit(groups, max(self._cursor, *(one.turn + 1 for one in drawn)))
+            return missing
+
+    def _admit(self, count: int) -> None:
+        sampling = self._config.sampling
+        assert self._version is not None
+        for _ in range(count):
+            if (dealt := self._order.next_prompt()) is None:
+                return
+            turn, slot = dealt
+            prompt = self._prompts[slot.position]
+            request = Request(
+                prompt.tokens_P,
+                samples=sampling.num_samples_per_prompt_rollout,
+                max_tokens=self._config.sizes.response_length,
+                temperature=sampling.temperature,
+                stop_token_ids=self._stop_token_ids,
+                stop_strings=tuple(sampling.stop_strings),
+                seed=(self._config.run.seed, slot.epoch, slot.position, 0),
+            )
+            memory = self._memories.get(prompt.prompt_id)
+            group = self._producer.start(slot, prompt, request, memory, evolve=True)
+            group.generated.add_done_callback(lambda _: self._one_finished.set())
+            self._queue.append(_Admitted(group, turn, self._version + sampling.async_steps))
+
+    async def _take(self, draw: SamplingRound) -> list[_Admitted]:
+        if draw.step < self._step:
+            return []
+        if draw.step > self._step or draw.step >= self._admitted // self._per_step:
+            raise RunError(f"Step {draw.step}, round {draw.round} was drawn out of turn.")
+        if draw.round not in self._rounds:
+            if not self._rounds:
+                check_budget(self._producer.dollars, self._config.rewards)
+                self._idle_seconds = self._producer.take_idle_seconds()
+            else:
+                self._admit(self._missing)  # to make up for what this round takes from later steps
+            if len(self._queue) < self._missing:
+                raise RunError(
+                    f"no_resampling_pass_rate has retired every prompt after {self._step} steps."
+                    f"{self._how_to_finish()}"
+                )
+            self._rounds[draw.round] = asyncio.create_task(self._take_finished(self._missing))
+        return await asyncio.shield(self._rounds[draw.round])
+
+    async def _take_finished(self, count: int) -> list[_Admitted]:
+        """Taking the first in the queue always meets the deadlines, so this ends once they have finished."""
+        was_held = False
+        while True:
+            taken = [one for one in self._queue if self._in_order or one.group.generated.done()][:count]
+            rest = [one for one in self._queue if one not in taken]
+            if len(taken) == count:
+                if can_wait([one.deadline for one in rest], self._step + 1, self._per_step):
+                    self._queue, self._was_held = rest, was_held
+                    return taken
+                was_held = True
+            self._one_finished.clear()
+            await self._one_finished.wait()
+
+    def _check_progress(self, groups: Sequence[FilteredGroup], missing: int) -> None:
+        filters = self._config.filters
+        check_error_share([one.group for one in groups], f"step {self._step}", filters)
+        most = filters.max_resample_factor * self._per_step
+        if missing and len(groups) >= most:
+            raise RunError(
+                f"Step {self._step} is still {missing} short after {_explain_rejections(groups)}"
+                f"{self._how_to_finish() if self._step else ''}"
+            )
+
+    def _how_to_finish(self) -> str:
+        episodes = self._step * self._config.sizes.samples_per_step
+        return f" To finish here, resume with --total_episodes {episodes}."
+
+    async def _commit(self, groups: Sequence[FilteredGroup], cursor: int) -> None:
+        config, step = self._config, self._step
+        mastered = [
+            g.group for g in groups if is_mastered(g.group, config.rewards.full_score, config.filters)
+        ]
+        retired = [group.slot.position for group in mastered]
+        metrics = batch_metrics(groups, step, config) | {
+            "batch/no_resampled_prompts": len(retired),
+            "time/generation_waiting_for_trainer": self._idle_seconds,
+        }
+        memories = {g.group.prompt.prompt_id: memory for g in groups if (memory := g.group.scores[0].memory)}
+        settings = config.model_dump(mode="json")
+        untaken = [*(one.turn for one in self._queue), *self._order.skipped]
+        footer = Footer(
+            settings,
+            metrics,
+            cursor,
+            retired,
+            self._reward_hashes,
+            memories,
+            self._mixture,
+            len(self._prompts),
+            skipped=[turn for turn in untaken if turn < cursor],
+        )
+        await asyncio.to_thread(
+            lambda: self._log.commit(step, to_table(step, groups, len(self._prompts)), footer)
+        )
+        self._order.retire(retired)
+        self._memories |= memories
+        self._step, self._cursor, self._rounds, self._missing = step + 1, cursor, {}, self._per_step
+
+
+async def _all(tasks: Sequence[asyncio.Task]) -> None:
+    """A caller that gives up must not cancel the work, which a repeated call will join."""
+    await asyncio.shield(asyncio.gather(*tasks))
+
+
+def _explain_rejections(groups: Sequence[FilteredGroup]) -> str:
+    rejected = [group for group in groups if not group.survives]
+    reasons = Counter(status for group in rejected for status in group.statuses)
+    match reasons.most_common(1)[0][0]:
+        case Status.ZERO_STD:
+            rewards = Counter(score.reward for one in rejected for score in one.group.scores)
+            cause = (
+                f"their samples all had the same reward, mostly {rewards.most_common(1)[0][0]}. The task may "
+                "be too hard or too easy, response_length too short, or the verifier wrong for the data"
+            )
+        case Status.TRUNCATED:
+            cause = "their samples all hit response_length, and mask_truncated_completions leaves those out"
+        case _:
+            cause = "their samples could not be scored"
+    return f"drawing {len(groups)} groups (max_resample_factor). {len(rejected)} were rejected: {cause}."

@@ -1,0 +1,1 @@
+"""What tasks share: the handle on a run, its step metrics, its alerts and its page in Prefect."""

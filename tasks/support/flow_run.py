@@ -1,0 +1,114 @@
+"""Keeping the flow run's state in Prefect true: Cancel stops it, and it is Crashed only if it has died."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from concurrent import futures
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+from uuid import UUID
+
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.objects import StateType
+from prefect.context import FlowRunContext
+from prefect.events import emit_event
+from prefect.events.actions import ChangeFlowRunState, SendNotification
+from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
+from prefect.exceptions import Abort, TerminationSignal
+from prefect.settings import get_current_settings
+from prefect.states import Cancelled, Running
+
+from grpo_core.common.threads import in_background
+
+CHECK_SECONDS = 5.0
+LEAVE_SECONDS = 3.0
+MISSED_HEARTBEATS = 2.5
+_VANISHED = "No heartbeat has come from the run's machine. Retry resumes it."
+
+
+@contextmanager
+def watched_flow_run(alert_block_id: UUID | None) -> Iterator[None]:
+    """All of it happens on another thread, so a server that is down holds nothing up."""
+    context = FlowRunContext.get()
+    assert context and context.flow_run
+    flow_run_id, ending, cancelled = context.flow_run.id, threading.Event(), threading.Event()
+
+    def watch() -> None:
+        alarms: list[UUID] | None = None
+        while not ending.is_set():
+            with suppress(Exception), get_client(sync_client=True) as client:
+                if _is_cancelled(client, flow_run_id) and not (ending.is_set() or cancelled.is_set()):
+                    # Only a worker passes Cancel on, and after an outage of the server it no longer does.
+                    cancelled.set()
+                    os.kill(os.getpid(), signal.SIGTERM)
+                if alarms is None:
+                    alarms = _arm_crash_alarms(client, flow_run_id, alert_block_id)
+            ending.wait(CHECK_SECONDS)
+        with get_client(sync_client=True) as client:
+            for alarm in alarms or []:
+                client.delete_automation(alarm)
+            if cancelled.is_set():
+                client.set_flow_run_state(flow_run_id, Cancelled(), force=True)
+
+    watching = in_background("flow run", watch)
+    try:
+        yield
+    except TerminationSignal:
+        if cancelled.is_set():
+            raise Abort("Cancelled.") from None  # or Prefect would call it a crash
+        raise
+    finally:
+        ending.set()
+        futures.wait([watching], LEAVE_SECONDS)
+
+
+def ignore_sigterm() -> None:
+    """For the clean-up after a signal, which a second SIGTERM must not cut short."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, lambda *_: None)  # Prefect puts the old handler back as the flow ends
+
+
+def _is_cancelled(client: SyncPrefectClient, flow_run_id: UUID) -> bool:
+    state = client.read_flow_run(flow_run_id).state
+    if state and state.is_crashed() and state.message == _VANISHED:  # it was the server that was away
+        client.set_flow_run_state(flow_run_id, Running(), force=True)
+    return bool(state and (state.is_cancelling() or state.is_cancelled()))
+
+
+def _arm_crash_alarms(client: SyncPrefectClient, flow_run_id: UUID, block_id: UUID | None) -> list[UUID]:
+    """By itself, Prefect would show a run whose machine has vanished as Running for ever, and tell nobody."""
+    name, run = f"grpo-flow: crash of flow run {flow_run_id}", f"prefect.flow-run.{flow_run_id}"
+    for left in client.read_automations_by_name(name):  # by the attempt before a Retry
+        client.delete_automation(left.id)
+    alarms: list[tuple[EventTrigger, Any]] = []
+    if seconds := get_current_settings().flows.heartbeat_frequency:
+        silence = EventTrigger(
+            match={"prefect.resource.id": run},
+            after={"prefect.flow-run.heartbeat"},
+            expect={"prefect.flow-run.*"},
+            for_each={"prefect.resource.id"},
+            posture=Posture.Proactive,
+            threshold=1,
+            within=timedelta(seconds=MISSED_HEARTBEATS * seconds),
+        )
+        alarms.append((silence, ChangeFlowRunState(state=StateType.CRASHED, message=_VANISHED)))
+    if block_id:  # whether it is the alarm above or a worker that finds the run dead
+        crash = EventTrigger(
+            match={"prefect.resource.id": run},
+            expect={"prefect.flow-run.Crashed"},
+            within=timedelta(seconds=10),  # at most one alert: a busy server may handle an event again
+        )
+        subject, body = (
+            "{{ flow_run.name }} has crashed",
+            "Its process or machine died. Retry resumes it.",
+        )
+        alarms.append((crash, SendNotification(block_document_id=block_id, subject=subject, body=body)))
+    armed = [
+        client.create_automation(AutomationCore(name=name, trigger=trigger, actions=[action]))
+        for trigger, action in alarms
+    ]
+    # The first heartbeat went before there was anything to hear it.
+    emit_event("prefect.flow-run.heartbeat", {"prefect.resource.id": run})
+    return armed

@@ -1,0 +1,74 @@
+"""The artifacts on a run's page in Prefect. They are read from the run folder, on a thread of their own."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from concurrent import futures
+from contextlib import contextmanager
+from uuid import UUID
+
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
+from prefect.context import FlowRunContext
+
+from grpo_core.analysis.digest import Card, Digest
+from grpo_core.common.threads import in_background
+from grpo_core.config.naming import run_name
+from grpo_core.run.setup import RunSetup
+
+logger = logging.getLogger("grpo")
+
+REFRESH_SECONDS = 15.0
+LEAVE_SECONDS = 5.0
+
+
+@contextmanager
+def run_page(setup: RunSetup) -> Iterator[None]:
+    """Each artifact is updated in place, so a long run has no more of them than a short one."""
+    context = FlowRunContext.get()
+    assert context and context.flow_run
+    page, ending = _Page(context.flow_run.id, setup), threading.Event()
+
+    def refresh() -> None:
+        is_last = False
+        while not is_last:
+            is_last = ending.is_set()
+            try:
+                page.refresh()
+            except Exception as error:
+                logger.debug("The run's page was not refreshed: %r", error)
+            ending.wait(REFRESH_SECONDS)
+
+    refreshing = in_background("page", refresh)
+    try:
+        yield
+    finally:
+        ending.set()
+    futures.wait([refreshing], LEAVE_SECONDS)
+
+
+class _Page:
+    def __init__(self, flow_run_id: UUID, setup: RunSetup) -> None:
+        self._flow_run_id, self._name = flow_run_id, run_name(setup.config)
+        self._digest = Digest(setup.folder, setup.total_steps, setup.config.objective)
+        self._ids: dict[str | None, UUID] | None = None
+        self._shown: set[Card] = set()
+
+    def refresh(self) -> None:
+        with get_client(sync_client=True) as client:
+            if self._ids is None:
+                client.set_flow_run_name(self._flow_run_id, self._name)
+                own = ArtifactFilter(flow_run_id=ArtifactFilterFlowRunId(any_=[self._flow_run_id]))
+                self._ids = {one.key: one.id for one in client.read_artifacts(artifact_filter=own)}
+            cards = self._digest.cards()
+            for card in cards:
+                content = {"data": card.data, "description": card.description}
+                if card.key not in self._ids:
+                    new = ArtifactCreate(
+                        key=card.key, type=card.type, flow_run_id=self._flow_run_id, **content
+                    )
+                    self._ids[card.key] = client.create_artifact(new).id
+                elif card not in self._shown:
+                    client.update_artifact(self._ids[card.key], ArtifactUpdate(**content))
+            self._shown = set(cards)

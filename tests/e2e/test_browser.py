@@ -1,0 +1,216 @@
+"""Starting, watching, retrying and cancelling runs in Prefect's UI, under `grpo serve`."""
+
+import json
+import logging
+import re
+import threading
+import time
+from datetime import UTC, datetime
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from sqlite3 import OperationalError
+from uuid import uuid4
+
+import httpx
+import pytest
+import yaml
+from prefect.blocks.notifications import CustomWebhookNotificationBlock
+from prefect.client.orchestration import get_client
+from support.paths import ROOT
+from support.running import HOLDING_REWARD, answers, free_port, read_from_prefect, wait_until, write_recipe
+
+from grpo_core.store.folder import RunFolder
+from grpo_flows.cli.main import main
+from grpo_flows.server.app import is_worth_logging
+from grpo_tasks.support.flow_run import _arm_crash_alarms
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def alerts(prefect_server):
+    """The subjects that reach the block custom-webhook/test."""
+    subjects = []
+
+    class Hook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            subjects.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["subject"])
+            self.send_response(204)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hook) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        block = CustomWebhookNotificationBlock(
+            name="test", url=f"http://127.0.0.1:{server.server_port}", json_data={"subject": "{{subject}}"}
+        )
+        with prefect_server.connected():
+            block.save("test", overwrite=True, _sync=True)  # Playwright keeps an event loop running
+        yield subjects
+        server.shutdown()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+def test_a_run_is_started_killed_retried_cancelled_and_finished_by_a_new_server(
+    prefect_server, browser, alerts, tmp_path, model_folder
+):
+    api, site = prefect_server.url, prefect_server.site
+    (tmp_path / "held.py").write_text(HOLDING_REWARD.format(folder=str(tmp_path), after=2))
+    settings = {"total_episodes": 5 * 32, "async_steps": 0, "reward_functions": ["held.py"]}
+    settings |= {"reward_function_timeout": 500, "alert_block": "custom-webhook/test", "run_name": "watched"}
+    recipe = write_recipe(
+        tmp_path, model_folder("llama", head_scale=0.3), stall_alert_minutes=0.1, **settings
+    )
+    deployment = httpx.get(f"{api}/deployments/name/grpo-train/train").json()["id"]
+    chosen = {"parameters": {"recipe": recipe, "overrides": {}}}
+    httpx.patch(f"{api}/deployments/{deployment}", json=chosen, timeout=60).raise_for_status()
+    folder, waiting = RunFolder(str(tmp_path / "watched")), tmp_path / "waiting"
+    page = browser.new_page(viewport={"width": 1400, "height": 1000})
+    page.set_default_timeout(120_000)
+
+    def flow_runs():
+        return read_from_prefect(api, "flow_runs", deployments={"id": {"any_": [deployment]}})
+
+    def reaches(state):
+        wait_until(lambda: [run["state_type"] for run in flow_runs()] == [state], 200)
+
+    def press(button):
+        page.goto(url)
+        page.get_by_role("button", name=button).first.click()
+        page.get_by_role("dialog").get_by_role("button", name=re.compile(f"{button}|Confirm")).last.click()
+
+    page.goto(f"{site}/deployments/deployment/{deployment}")
+    page.locator("input[type=password]").fill(prefect_server.password)
+    page.get_by_role("button", name="Login").click()
+    page.get_by_role("button", name="Run", exact=True).click()
+    page.get_by_text("Quick run").click()
+    wait_until(flow_runs, 60)
+    url = f"{site}/runs/flow-run/{flow_runs()[0]['id']}"
+    page.goto("about:blank")  # an open page polls, and would take a core from the run
+    wait_until(lambda: "watched has stalled" in alerts and waiting.exists())
+    wait_until(
+        lambda: read_from_prefect(
+            api,
+            "artifacts",
+            artifacts={"key": {"any_": ["samples"]}},
+            flow_runs={"id": {"any_": [flow_runs()[0]["id"]]}},
+        ),
+        60,
+    )
+    page.goto(url)
+    page.get_by_role("tablist").get_by_text("Task Runs").click()
+    page.get_by_role("link", name="train 2").first.wait_for()
+    page.get_by_role("tablist").get_by_text("Artifacts").click()
+    for key in ("progress", "reward", "metrics", "samples", "files"):
+        page.get_by_role("link", name=f"{key} Created").wait_for()
+    page.screenshot(path=tmp_path / "artifacts.png")
+    page.goto("about:blank")
+
+    (driver,) = prefect_server.find("prefect.engine")
+    driver.kill()
+    reaches("CRASHED")
+    wait_until(lambda: "watched has crashed" in alerts, 120)
+    waiting.unlink()
+    press("Retry")
+    reaches("RUNNING")
+    page.goto("about:blank")
+    wait_until(waiting.exists)
+
+    (driver,) = prefect_server.find("prefect.engine")
+    (server,) = prefect_server.find("server_app")
+    server.kill()
+    wait_until(
+        lambda: prefect_server.find("server_app") not in ([], [server]) and answers(f"{site}/api/health")
+    )
+    reaches("RUNNING")
+    assert prefect_server.find("prefect.engine") == [driver]
+
+    press("Cancel")
+    reaches("CANCELLED")
+    wait_until(lambda: not prefect_server.find("ray"), 30)
+    assert folder.checkpoints.versions() == [3]
+
+    waiting.unlink()
+    press("Retry")
+    reaches("RUNNING")
+    page.goto("about:blank")
+    wait_until(waiting.exists)
+    assert alerts.count("watched has crashed") == 1
+    prefect_server.process.terminate()
+    assert prefect_server.finish().processes() == []
+    prefect_server.start()
+    assert [run["state_type"] for run in flow_runs()] == ["CRASHED"]
+
+    (tmp_path / "go").touch()
+    press("Retry")
+    reaches("RUNNING")
+    page.goto("about:blank")
+    reaches("COMPLETED")
+    assert (flow_runs()[0]["run_count"], folder.rollouts.steps()) == (4, list(range(5)))
+    assert alerts[-1] == "watched has finished"
+    page.goto(url)
+    page.get_by_text("Step 0 (1/5)").first.wait_for()
+    page.close()
+
+
+def test_a_crash_that_the_server_handles_twice_is_one_alert(prefect_server, alerts):
+    api = prefect_server.url
+    flow = httpx.post(f"{api}/flows/", json={"name": "twice"}, timeout=60).json()["id"]
+    run = httpx.post(f"{api}/flow_runs/", json={"flow_id": flow, "name": "twice"}, timeout=60).json()["id"]
+    with prefect_server.connected(), get_client(sync_client=True) as client:
+        block = client.read_block_document_by_name("test", "custom-webhook")
+        _arm_crash_alarms(client, run, block.id)
+    crash = {"event": "prefect.flow-run.Crashed", "occurred": datetime.now(UTC).isoformat()}
+    crash |= {"resource": {"prefect.resource.id": f"prefect.flow-run.{run}"}}
+
+    def crash_is_heard():
+        httpx.post(f"{api}/events", json=[crash | {"id": str(uuid4())}], timeout=60).raise_for_status()
+        time.sleep(2)
+        return alerts
+
+    wait_until(crash_is_heard, 60)
+    crash_is_heard()
+    assert crash_is_heard() == ["twice has crashed"]
+
+
+@pytest.mark.parametrize("path", ["/deployments", "/v2/deployments"])
+def test_each_ui_takes_the_password_and_may_call_no_other_host(prefect_server, browser, path):
+    page, outside = browser.new_page(), []
+    page.set_default_timeout(120_000)
+    # A request that the page's policy allowed would be noted here, and still go nowhere.
+    page.route(
+        lambda url: not url.startswith(prefect_server.site),
+        lambda r: outside.append(r.request.url) or r.abort(),
+    )
+    page.goto(prefect_server.site + path)
+    page.locator("input[type=password]").fill(prefect_server.password)
+    page.get_by_role("button", name="Login").click()
+    page.get_by_text("quickstart").first.wait_for()
+    page.evaluate("port => fetch(`http://127.0.0.1:${port}/`).catch(() => {})", free_port())
+    page.close()
+    assert outside == []
+
+
+@pytest.mark.parametrize(("error", "is_logged"), [("database is locked", False), ("disk I/O error", True)])
+def test_serve_hides_only_the_locks_that_prefect_retries(error, is_logged):
+    record = logging.makeLogRecord({"exc_info": (OperationalError, OperationalError(error), None)})
+    assert is_worth_logging(record) == is_logged
+
+
+def test_each_deployment_is_listed_once_and_only_the_quick_start_has_a_recipe():
+    deployments = yaml.safe_load((ROOT / "prefect.yaml").read_text())["deployments"]
+    assert len({one["name"] for one in deployments}) == len(deployments)
+    assert [one["name"] for one in deployments if "parameters" in one] == ["quickstart"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--host 0.0.0.0", "PREFECT_SERVER_API_AUTH_STRING"),
+        ("--port 99999", "--port"),
+        ("--limit 0", "--limit"),
+    ],
+)
+def test_serve_refuses_an_open_door_or_a_bad_flag(flags, message, capsys, monkeypatch):
+    monkeypatch.delenv("PREFECT_SERVER_API_AUTH_STRING", raising=False)
+    assert main(["serve", "--port", str(free_port()), *flags.split()]) == 2
+    assert message in capsys.readouterr().err

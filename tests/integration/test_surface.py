@@ -1,0 +1,51 @@
+"""What users may rely on, pinned in surface.txt. `python tests/test_surface.py` writes that file again."""
+
+import inspect
+import json
+from importlib import import_module
+
+import pytest
+import yaml
+from support.paths import ROOT
+
+import grpo_core
+from grpo_core.config.loading import shipped_recipes
+from grpo_flows.cli.commands import COMMANDS
+
+PINNED = ROOT / "tests/surface.txt"
+
+
+def call(name, function):
+    parameters = inspect.signature(function).parameters.values()
+    shown = (p.replace(annotation=p.empty) for p in parameters if p.name != "self")
+    return f"{name}({', '.join(map(str, shown))})"
+
+
+def surface():
+    for name, command in COMMANDS.items():
+        yield f"command {name} {command.subject}".strip()
+        yield from (f"command {name} {flag}" for flag, _ in command.options)
+    yield from (f"recipe {name}" for name in shipped_recipes())
+    for section, settings in grpo_core.RunConfig().model_dump(mode="json").items():
+        yield from (f"setting {section}.{name} = {json.dumps(value)}" for name, value in settings.items())
+
+    for module in map(import_module, ("grpo_core", "grpo_core.envs")):
+        yield from (f"python {module.__name__}.{name}" for name in module.__all__)
+    for name, member in inspect.getmembers(grpo_core.RunReader, inspect.isfunction):
+        if name == "__init__" or not name.startswith("_"):
+            yield f"python {call(f'grpo_core.RunReader.{name}', member)}"
+    for deployment in yaml.safe_load((ROOT / "prefect.yaml").read_text())["deployments"]:
+        module, name = deployment["entrypoint"].split(":")
+        flow = getattr(import_module(module), name)
+        yield f"deployment {flow.name}/{deployment['name']} {call(f'{module}.{name}', flow.fn)}"
+
+
+@pytest.mark.slow
+def test_nothing_is_taken_from_users_or_promised_by_accident():
+    pinned, present = set(PINNED.read_text().splitlines()), set(surface())
+    assert not pinned - present, "programs that use these would break"
+    assert not present - pinned, "to support these for good, run `python tests/test_surface.py`"
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(surface())))

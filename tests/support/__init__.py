@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: tiny models, running commands, and scripted services."""

@@ -1,0 +1,438 @@
+"""What is refused before any GPU is taken, and what a resume may change."""
+
+import json
+import shutil
+import subprocess
+import sys
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from threading import Thread
+from types import SimpleNamespace
+
+import pytest
+from safetensors.torch import load_file, save_file
+from support import tiny
+from support.running import write_recipe
+from support.started import store_steps
+
+from grpo_core import InputError, RunConfig
+from grpo_core.cluster.placement import Hardware
+from grpo_core.config.loading import load_config, shipped_recipes
+from grpo_core.config.naming import run_name
+from grpo_core.models.shape import ModelShape
+from grpo_core.objectives.replay import Replay
+from grpo_core.planning.gpus import dtype_name, with_supported_dtype
+from grpo_core.planning.layouts import check_layout
+from grpo_core.planning.memory import GIB, engine_memory, learner_bytes, plan_rows
+from grpo_core.run.claim import record_run
+from grpo_core.run.evaluation import for_evaluation
+from grpo_core.run.setup import check_run
+from grpo_core.store.folder import RunFolder
+from grpo_flows.cli.main import main
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def model(tmp_path, model_folder):
+    return Path(shutil.copytree(model_folder("llama"), tmp_path / "model"))
+
+
+@pytest.fixture
+def config(tmp_path, model):
+    return load_config(write_recipe(tmp_path, str(model), total_episodes=128))
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]},
+            "GPT2LMHeadModel, which is not supported.*Qwen3",
+        ),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
+        ({"intermediate_size": 64}, r"gate_proj.weight has shape \(96, 128\)"),
+        ({"max_position_embeddings": 16}, "only 16 positions"),
+        ({"vocab_size": 10}, "44 tokens"),
+    ],
+)
+def test_a_model_that_cannot_be_trained_is_refused_by_name(config, model, changes, message):
+    edit_json(model / "config.json", **changes)
+    with pytest.raises(InputError, match=message):
+        check_run(config)
+
+
+def test_missing_weights_are_named(config, model):
+    weights = load_file(model / "model.safetensors")
+    save_file(
+        {k: v.clone() for k, v in weights.items() if k != "model.norm.weight"}, model / "model.safetensors"
+    )
+    with pytest.raises(InputError, match=r"lack model.norm.weight"):
+        check_run(config)
+    (model / "model.safetensors").unlink()
+    with pytest.raises(InputError, match="as safetensors"):
+        check_run(config)
+
+
+def test_a_models_own_code_runs_only_when_trusted(config, model, tmp_path):
+    marker = tmp_path / "ran"
+    (model / "custom.py").write_text(
+        f"from transformers import TokenizersBackend\nopen({str(marker)!r}, 'w').close()\n"
+        "class Custom(TokenizersBackend):\n    pass\n"
+    )
+    edit_json(
+        model / "tokenizer_config.json",
+        tokenizer_class="Custom",
+        auto_map={"AutoTokenizer": [None, "custom.Custom"]},
+    )
+    with pytest.raises(InputError, match="--trust_remote_code"):
+        check_run(config)
+    assert not marker.exists()
+    check_run(config.with_settings({"trust_remote_code": True}))
+    assert marker.exists()
+
+
+def test_every_end_of_sequence_token_stops_a_response(config, model):
+    edit_json(model / "generation_config.json", eos_token_id=[9, tiny.EOS])
+    assert check_run(config).inputs.stop_token_ids == (tiny.EOS, 9)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"seed": 1}, "seed: 42 -> 1"),
+        ({"chat_template_name": "simple_concat_with_space"}, "the training prompts"),
+        ({"total_episodes": 32}, "only 1 steps"),
+        ({"ref_policy_update_freq": 2}, "ref_policy_update_freq"),
+    ],
+)
+def test_a_resume_refuses_changes_that_would_invalidate_stored_steps(config, changes, message):
+    store_steps(config, 2)
+    with pytest.raises(InputError, match=message):
+        check_run(config.with_settings(changes))
+
+
+def test_a_resume_shows_other_changes_and_works_after_the_folder_has_moved(config, tmp_path, caplog):
+    moved = RunFolder(shutil.move(store_steps(config, 2).url, str(tmp_path / "run (1)")))
+
+    setup = check_run(moved.stored_config().with_settings({"learning_rate": 0.5}))
+
+    assert (setup.folder.url, setup.stored_steps) == (moved.url, 2)
+    assert "learning_rate: 0.001 -> 0.5" in caplog.text
+
+
+def test_a_resume_with_a_step_missing_is_refused_by_its_dry_run(config, capsys):
+    folder = store_steps(config, 3)
+    folder.storage.remove(folder.rollouts.name(1))
+    assert main(["resume", folder.url, "--dry_run"]) == 2
+    assert "000001.parquet is missing" in capsys.readouterr().err
+
+
+def test_a_resume_may_hold_out_other_rows_or_add_a_kl_penalty_and_keeps_its_reference(
+    config, tmp_path, caplog
+):
+    folder = store_steps(config, 1)
+    changes = {"dataset_mixer_eval_list": [tmp_path / "prompts.jsonl", 4], "beta": 0.1}
+    record_run(check_run(config.with_settings(changes)))
+    assert "the rows to train on, which are now 36" in caplog.text
+    assert check_run(folder.stored_config().with_settings({"beta": 0})).config.keeps_reference
+    with pytest.raises(InputError, match="load_ref_policy"):
+        check_run(config.with_settings({"load_ref_policy": False}))
+
+
+def test_a_renewed_link_resumes_the_run_which_keeps_no_signature(config, tmp_path):
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+
+        def linked(secret):
+            url = f"http://me:{secret}@127.0.0.1:{server.server_port}/prompts.jsonl?X-Amz-Signature={secret}"
+            return config.with_settings({"dataset_mixer_list": [url, 1], "run_name": None})
+
+        folder = store_steps(linked("canary-1"), 1)
+        assert check_run(linked("canary-2")).stored_steps == 1
+        server.shutdown()
+    assert b"canary" not in folder.storage.read("run.json")
+
+
+def test_the_starting_model_may_move_but_not_change(config, model, tmp_path):
+    store_steps(config, 1)
+    config = config.with_settings({"model_name_or_path": shutil.move(model, str(tmp_path / "elsewhere"))})
+    assert check_run(config).stored_steps == 1
+    tiny.save(tiny.model("llama", seed=1), tmp_path / "elsewhere")
+    with pytest.raises(InputError, match="not the one that the run began with"):
+        check_run(config)
+
+
+def test_a_hub_model_keeps_its_commit_and_the_run_its_name(config, model, tmp_path, monkeypatch, caplog):
+    repository = tmp_path / "hub/models--team--tiny"
+    shutil.copytree(model, repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    config = config.with_settings({"model_name_or_path": "team/tiny", "run_name": None})
+    store_steps(config, 1)
+    (repository / "refs/main").write_text("b" * 40)
+
+    setup = check_run(config)
+
+    assert (run_name(setup.config), setup.config.model.model_revision) == (run_name(config), "a" * 40)
+    assert "Changed" not in caplog.text
+
+
+def test_a_run_whose_rollouts_were_deleted_is_not_overwritten(config):
+    storage = store_steps(config, 2).storage
+    storage.write("model/config.json", b"{}")
+    storage.remove("rollouts")
+    with pytest.raises(InputError, match="has model/ but no rollouts"):
+        check_run(config)
+
+
+def test_a_refused_command_leaves_the_users_log_alone(config, tmp_path):
+    (tmp_path / "run").mkdir()
+    for name in ("train.log", "notes.txt"):
+        (tmp_path / "run" / name).write_text("mine")
+    assert main(["train", str(tmp_path / "recipe.yaml")]) == 2
+    assert (tmp_path / "run/train.log").read_text() == "mine"
+
+
+def test_a_finished_run_refuses_settings_that_ask_for_other_results(config, caplog):
+    store_steps(config, 4).storage.write("model/config.json", b"{}")
+    check_run(config).mark(model_steps=4)
+
+    for change in ({"learning_rate": 0.5}, {"eval_pass_at_k": 2}, {"beta": 0.1}):
+        with pytest.raises(InputError, match="has finished, with other settings"):
+            check_run(config.with_settings(change))
+    setup = check_run(config.with_settings({"vllm_num_engines": 2, "hf_repo_id": "me/model"}))
+
+    assert setup.is_finished
+    assert (setup.config.engines.vllm_num_engines, setup.config.tracking.hf_repo_id) == (1, "me/model")
+    assert "do nothing" in caplog.text
+    assert not check_run(config.with_settings({"total_episodes": 160})).is_finished
+
+
+def test_evaluations_that_could_differ_get_different_folders(config):
+    changes = [{}, {"seed": 1}, {"eval_pass_at_k": 2}, {"dataset_mixer_eval_list": ["other.jsonl", "1.0"]}]
+    assert len({for_evaluation(config.with_settings({"run_name": None} | one)).name for one in changes}) == 4
+
+
+def test_a_folder_that_holds_something_else_is_left_alone(config):
+    with pytest.raises(InputError, match="not a run, and already holds"):
+        check_run(config.with_settings({"run_name": "model"}))
+    store_steps(config, 0)
+    with pytest.raises(InputError, match="both training and"):
+        check_run(for_evaluation(config))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "expected"),
+    [
+        (0, {}, Hardware(False, False, "builtin", "broadcast")),
+        (1, {}, Hardware(True, True, "vllm", "ipc")),
+        (2, {}, Hardware(True, False, "vllm", "broadcast")),
+        (2, {"single_gpu_mode": True, "engine": "builtin"}, Hardware(True, True, "builtin", "ipc")),
+        (8, {"weight_transport": "cpu"}, Hardware(True, False, "vllm", "cpu")),
+        (0, {"device": "gpu"}, Hardware(True, False, "vllm", "broadcast")),
+        (1, {"device": "cpu"}, Hardware(False, False, "builtin", "broadcast")),
+    ],
+)
+def test_hardware_is_detected(gpus, settings, expected):
+    assert Hardware.detect(RunConfig().with_settings(settings), gpus) == expected
+
+
+@pytest.mark.parametrize(("transport", "suits", "clashes"), [("ipc", 1, 2), ("broadcast", 2, 1)])
+def test_a_transport_that_depends_on_the_machine_is_refused_only_there(transport, suits, clashes):
+    config = RunConfig().with_settings({"weight_transport": transport})
+    check_layout(config, None)
+    assert Hardware.detect(config, suits).transport == transport
+    with pytest.raises(InputError, match=f"weight_transport {transport}"):
+        Hardware.detect(config, clashes)
+    assert Hardware.detect(config, clashes, with_learners=False).engine == "vllm"  # no weights travel
+
+
+@pytest.mark.parametrize(("gpus", "engine"), [(0, "vllm"), (1, "builtin")])
+def test_grouped_decoding_needs_vllm_on_a_gpu(gpus, engine):
+    config = RunConfig().with_settings({"vllm_grouped_decode": True, "engine": engine})
+    with pytest.raises(InputError, match="vllm_grouped_decode needs vLLM on a GPU"):
+        Hardware.detect(config, gpus)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"vllm_grouped_decode": True, "device": "cpu"},
+        {"vllm_tensor_parallel_size": 2, "device": "cpu"},
+        {"vllm_tensor_parallel_size": 2, "engine": "builtin"},
+        {"vllm_tensor_parallel_size": 3, "engine": "vllm"},
+    ],
+)
+def test_an_engines_settings_can_stop_a_run_but_not_its_replay(config, settings):
+    config = config.with_settings({"engine": "auto"})
+    folder, config = store_steps(config, 1), config.with_settings(settings | {"run_name": "another"})
+    with pytest.raises(InputError, match=next(iter(settings))):
+        check_run(config)
+    assert Replay.load_inputs(config, folder, has_begun=True).stop_token_ids == (tiny.EOS,)
+
+
+def test_a_shared_gpu_is_split_so_that_both_sides_fit():
+    shape = ModelShape.of(tiny.model("qwen3").config)
+    assert shape.parameters == pytest.approx(tiny.model("qwen3").num_parameters(), rel=0.01)
+    large = ModelShape(
+        100_000, 1_500_000_000, 400_000_000, activations_per_token=700_000, cache_per_token=65_536
+    )
+
+    def cache(gib=80, **settings):
+        config = RunConfig().with_settings({"response_length": 3000, **settings})
+        memory = engine_memory(large, config, gib * GIB, shared=True)
+        assert memory.utilization * gib * GIB + learner_bytes(large, config) <= gib * GIB + 1
+        return memory.cache_bytes
+
+    assert cache(pack_length=16384) < cache(pack_length=16384, activation_memory_budget=0.5) < cache()
+    assert cache(vllm_gpu_memory_utilization=0.2) < cache(vllm_gpu_memory_utilization=0.3)
+    with pytest.raises(InputError, match="--pack_length"):
+        cache(gib=40)
+    with pytest.raises(InputError, match="weights and optimiser alone"):
+        cache(gib=24)
+
+
+def test_an_engine_decodes_no_more_samples_than_it_has_recurrent_states_for():
+    hf = tiny.model("olmo-hybrid").config
+    hf.linear_key_head_dim = hf.linear_value_head_dim = 1024
+    shape, config = ModelShape.of(hf), RunConfig().with_settings({"vllm_gpu_memory_utilization": 0.05})
+    assert shape.state_per_sample > 4 * 1024 * 1024 * 4
+    memory = engine_memory(shape, config, 80 * GIB, shared=True)
+    assert 1 < memory.max_samples == memory.cache_bytes // shape.state_per_sample < 512
+    assert engine_memory(shape, RunConfig(), 80 * GIB, shared=False).max_samples == 512
+
+
+def test_the_plan_shares_a_lone_gpu(capsys):
+    command = "plan single_gpu --single_gpu_mode false --nodes 1 --gpus_per_node 1 --json"
+    assert main(command.split()) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert (plan["nodes"], plan["settings"]["single_gpu_mode"]) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "flags", ["--tensor_parallel_size 3 --num_learners_per_node 6", "--vllm_tensor_parallel_size 3"]
+)
+def test_the_plan_refuses_a_layout_that_the_model_cannot_take(flags, caplog, capsys):
+    assert main(["plan", "qwen3_4b_dapo", *flags.split()]) == 2
+    assert "(3) must divide the model's num_attention_heads (32)" in capsys.readouterr().err + caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--vllm_grouped_decode --device cpu", "needs vLLM on a GPU"),
+        ("--vllm_grouped_decode --device cpu --model_dtype float32", "model_dtype float32"),
+        ("--vllm_grouped_decode --objective distill", "changes nothing in distillation"),
+        ("--weight_transport ipc --device cpu", "on one GPU, but the run has no GPU"),
+        ("--weight_transport ipc --nodes 1 --gpus_per_node 8", "on one GPU, but they are apart"),
+        ("--weight_transport ipc --nodes 2 --gpus_per_node 1", "on one GPU, but they are apart"),
+        ("--weight_transport ipc --vllm_num_engines 2", "on one GPU"),
+        ("--weight_transport broadcast --single_gpu_mode", "on different GPUs, but they share one"),
+        ("--weight_transport broadcast --nodes 1 --gpus_per_node 1", "on different GPUs"),
+        ("--vllm_tensor_parallel_size 2 --engine builtin", "needs vLLM"),
+        ("--use_peft --ref_policy_update_freq 2", "cannot go with use_peft"),
+    ],
+)
+def test_the_plan_needs_no_model_to_refuse_what_none_can_take(flags, reason, caplog, capsys):
+    assert main(f"plan --model_name_or_path no/such --dataset_mixer_list d 1.0 {flags}".split()) == 2
+    assert reason in capsys.readouterr().err + caplog.text
+
+
+@pytest.mark.parametrize("recipe", shipped_recipes())
+def test_shipped_recipes_are_valid(recipe, capsys):
+    assert main(["plan", recipe, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["learner_gpus"] >= 1
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("trian", "Did you mean train?"),
+        ("resume", "RUN is missing"),
+        ("resume nowhere", "no run.json"),
+        ("train quickstart --learning_rte 1", "learning_rate"),
+        ("eval some/model", "nothing to evaluate on"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_status_2(words, message, capsys):
+    assert main(words.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_help_imports_nothing_heavy():
+    code = (
+        "import sys, grpo_flows.cli.main as c; c.main(['train', '-h']); print(*sys.modules, file=sys.stderr)"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "--learning_rate" in result.stdout
+    assert not {"torch", "ray", "prefect", "transformers", "pyarrow"} & set(result.stderr.split())
+
+
+def test_a_near_miss_of_a_run_a_model_or_a_recipe_names_the_right_one(tmp_path, capsys):
+    (tmp_path / "first").mkdir()
+    (tmp_path / "first/run.json").write_text("{}")
+    (tmp_path / "mine.yaml").touch()
+    assert main(["resume", str(tmp_path)]) == main(["plan", f"{tmp_path}/mine.yml"]) == 2
+    errors = capsys.readouterr().err
+    assert f"such as {tmp_path}/first." in errors and f"Did you mean {tmp_path}/mine.yaml?" in errors
+    with pytest.raises(InputError, match=r"whose trained model is .*first/model"):
+        check_run(RunConfig().with_settings({"model_name_or_path": f"{tmp_path}/first"}))
+
+
+def test_max_steps_without_tools_is_not_taken_for_the_length_of_the_run(tmp_path, model, caplog):
+    check_run(load_config(write_recipe(tmp_path, str(model), max_steps=3)))
+    assert "The length of the run is --max_train_steps" in caplog.text
+
+
+def test_rows_grow_into_the_memory_that_the_cache_does_not_need():
+    qwen = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151_936}
+    shape = ModelShape.of(SimpleNamespace(**qwen, num_attention_heads=12, num_key_value_heads=2))
+    config = RunConfig().with_settings({"max_prompt_token_length": 256, "response_length": 3072})
+
+    def tokens(gib, shared=True, **settings):
+        return plan_rows(shape, config.with_settings(settings), gib * GIB, shared).tokens
+
+    assert 4096 == tokens(56) < tokens(80) < tokens(80, shared=False) < tokens(140) == 16_384
+    assert tokens(80, response_length=256) > tokens(80) > tokens(80, vllm_gpu_memory_utilization=0.4)
+    assert tokens(80, pack_length=5000) == 5000 and tokens(80, compile_model=False) == 4096
+    for gib in range(56, 141, 7):
+        learner = learner_bytes(shape, config, plan_rows(shape, config, gib * GIB, shared=True))
+        assert (
+            learner + engine_memory(shape, config, gib * GIB, True).utilization * gib * GIB <= gib * GIB + 1
+        )
+
+
+def test_a_card_without_bfloat16_computes_in_float32():
+    assert dtype_name(with_supported_dtype(RunConfig(), "Tesla T4", 7), on_gpu=True) == "float32"
+    assert dtype_name(with_supported_dtype(RunConfig(), "NVIDIA L4", 8), on_gpu=True) == "bfloat16"
+    with pytest.raises(InputError, match=r"--model_dtype bfloat16 .* Tesla T4"):
+        with_supported_dtype(RunConfig().with_settings({"model_dtype": "bfloat16"}), "Tesla T4", 7)
+
+
+def test_an_old_vllm_gets_no_recurrent_prompt_of_one_token(config, tmp_path, model_folder, monkeypatch):
+    (rows := tmp_path / "short.jsonl").write_text(
+        '{"prompt": "12", "answer": "1"}\n{"prompt": "7", "answer": "1"}\n'
+    )
+    (template := tmp_path / "bare.jinja").write_text("{{ messages[0].content }}")
+    settings = {"dataset_mixer_list": [str(rows), "1"], "dataset_mixer_eval_list": [], "verifier": "gsm8k"}
+    settings |= {"chat_template_name": str(template), "model_name_or_path": model_folder("qwen3.5")}
+    config = config.with_settings(settings | {"device": "auto", "engine": "vllm"})
+    check_run(config)
+
+    monkeypatch.setattr("grpo_core.engines.interface.version", lambda _: "0.26.0")
+
+    with pytest.raises(InputError, match=r"short\.jsonl, line 2: .* one token"):
+        check_run(config)
+    check_run(config.with_settings({"engine": "builtin"}))
