@@ -222,7 +222,10 @@ def test_a_finished_run_refuses_settings_that_ask_for_other_results(config, capl
 
 def test_evaluations_that_could_differ_get_different_folders(config):
     changes = [{}, {"seed": 1}, {"eval_pass_at_k": 2}, {"dataset_mixer_eval_list": ["other.jsonl", "1.0"]}]
-    assert len({for_evaluation(config.with_settings({"run_name": None} | one)).name for one in changes}) == 4
+    assert (
+        len({run_name(for_evaluation(config.with_settings({"run_name": None} | one))) for one in changes})
+        == 4
+    )
 
 
 def test_a_folder_that_holds_something_else_is_left_alone(config):
