@@ -22,7 +22,8 @@ _PR_SET_PDEATHSIG = 1
 @contextmanager
 def redacting_into(target_fd: int) -> Iterator[int]:
     """Yields the descriptor to print to."""
-    from grpo_core import redaction  # The script has only the standard library, so that it starts at once.
+    # The script has only the standard library, so that it starts at once.
+    from grpo_core.common import redaction
     from grpo_flows.server.keeper import Keeper
 
     reading, writing = os.pipe()
