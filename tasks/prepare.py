@@ -4,6 +4,7 @@ import re
 
 from prefect.runtime import deployment
 
+from grpo_core.analysis.traces import check_traces
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.config.naming import run_name
@@ -19,6 +20,7 @@ logger = logging.getLogger("grpo")
 def prepare(config: RunConfig, origin: Origin | None = None) -> RunSetup:
     """Check the model, data and rewards, and find where the run stands. Nothing is written yet."""
     check_outputs_last(config, under_worker=bool(deployment.id))
+    check_traces(config)
     setup = preflight(config, origin)
     if setup.is_finished:
         logger.info("%s has already finished its %d steps.", run_name(config), setup.stored_steps)

@@ -1,8 +1,8 @@
 import logging
 from typing import Any
 
-from grpo_core.analysis import rescore as rescoring
 from grpo_core.analysis.changes import changes_of
+from grpo_core.cluster import rescoring
 from grpo_tasks.support.decorator import run_task
 
 logger = logging.getLogger("grpo")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from grpo_core.analysis.traces import check_traces
 from grpo_core.common.errors import RunError
 from grpo_core.common.redaction import redact, without_credentials
 from grpo_core.config import RunConfig
@@ -26,6 +27,7 @@ def dry_run(config: RunConfig, origin: Origin | None = None) -> None:
     """Needs no GPU, Ray or Prefect server, and writes only to caches."""
     with output_dir_errors(folder := RunFolder.of(config)):
         check_is_run_or_unused(folder)
+    check_traces(config)
     with quiet_terminal(Path(os.devnull)):
         setup = check_start(config, origin)
     with tempfile.NamedTemporaryFile("r", errors="replace") as log:

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from grpo_core.analysis.changes import Example, changes_of
-from grpo_core.analysis.rescore import rescore
+from grpo_core.cluster.rescoring import rescore
 from grpo_flows.cli.escapes import printable
 from grpo_flows.cli.options import Options
 from grpo_flows.cli.tables import print_table

@@ -28,6 +28,7 @@ from grpo_core.common.errors import InputError, RunError
 from grpo_core.config import RunConfig
 from grpo_core.config.loading import load_config
 from grpo_core.config.naming import NOT_LEARNING
+from grpo_core.config.rewards import RewardConfig
 from grpo_core.config.settings import all_settings
 from grpo_core.rewards.costs import check_budget
 from grpo_core.rewards.scorer import ScorerSpec, check_ground_truth, prepare_scoring
@@ -40,8 +41,13 @@ _DRAWING = ("active_sampling", "no_resampling_pass_rate", "max_resample_factor")
 _PROGRESS_SECONDS = 10
 _UNFINISHED = "rescored/{}/unfinished"
 
+OnDone = Callable[[ScoredStep], None]
+ScoreSteps = Callable[[RescoreJob, Sequence[int], OnDone], None]
 
-def rescore(url: str, settings: Sequence[str] | dict[str, Any] = (), name: str | None = None) -> str:
+
+def rescore_with(
+    score_steps: ScoreSteps, url: str, settings: Sequence[str] | dict[str, Any], name: str | None
+) -> str:
     """`settings`, as flags or by name, are laid over the run's own. Returns the name of the result.
 
     Only a rescore that was interrupted is continued. A reward may read files or services that have changed
@@ -73,15 +79,10 @@ def rescore(url: str, settings: Sequence[str] | dict[str, Any] = (), name: str |
     if steps := sorted(set(run.steps) - set(done)):
         logger.info("Scoring %d of %d steps into rescored/%s.", len(steps), len(run.steps), name)
         spent = sum(log.footer(step).metrics.get("cost/total", 0.0) for step in done)
-        on_done = _progress(len(steps), spent, config)
+        on_done = _progress(len(steps), spent, config.rewards)
         job = RescoreJob(run.folder, name, config, scoring, _memory_steps(run))
         run.folder.storage.write(_UNFINISHED.format(name), b"")
-        if config.cluster.ray_address:
-            from grpo_core.cluster.rescoring import rescore_on_cluster
-
-            rescore_on_cluster(job, steps, on_done)
-        else:
-            asyncio.run(_rescore_here(job, iter(steps), on_done))
+        score_steps(job, steps, on_done)
     run.folder.storage.remove(_UNFINISHED.format(name))
     return name
 
@@ -145,10 +146,10 @@ def _identity(config: RunConfig, hashes: dict[str, str]) -> str:
     return json.dumps([chosen, list(hashes.items())], sort_keys=True)
 
 
-def _progress(total: int, spent: float, config: RunConfig) -> Callable[[ScoredStep], None]:
+def _progress(total: int, spent: float, rewards: RewardConfig) -> OnDone:
     """What to do after each step. Its error stops the rescore once the judges' budget is spent."""
     done, shown_at = 0, time.monotonic()
-    check_budget(spent, config.rewards)
+    check_budget(spent, rewards)
 
     def on_done(step: ScoredStep) -> None:
         nonlocal done, shown_at, spent
@@ -156,7 +157,7 @@ def _progress(total: int, spent: float, config: RunConfig) -> Callable[[ScoredSt
         for warning in step.warnings:
             logger.warning(warning)
         if done < total:
-            check_budget(spent, config.rewards)
+            check_budget(spent, rewards)
         if time.monotonic() - shown_at > _PROGRESS_SECONDS:
             shown_at = time.monotonic()
             logger.info("Scored %d of %d steps.", done, total)
@@ -164,9 +165,8 @@ def _progress(total: int, spent: float, config: RunConfig) -> Callable[[ScoredSt
     return on_done
 
 
-async def _rescore_here(job: RescoreJob, steps: Iterator[int], on_done: Callable[[ScoredStep], None]) -> None:
+async def score_here(job: RescoreJob, steps: Iterator[int], on_done: OnDone) -> None:
     seconds = job.config.cluster.task_timeout
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
     async def take_steps(scorer: StepScorer) -> None:
         for step in steps:
@@ -177,5 +177,5 @@ async def _rescore_here(job: RescoreJob, steps: Iterator[int], on_done: Callable
                     f"Gave up scoring step {step} after {seconds:g} s. --task_timeout sets this limit."
                 ) from None
 
-    with closing(StepScorer(job, cores)) as scorer:
+    with closing(StepScorer(job, len(os.sched_getaffinity(0)))) as scorer:
         await asyncio.gather(*(take_steps(scorer) for _ in range(STEPS_IN_FLIGHT)))

@@ -52,18 +52,17 @@ def save_traces(config: RunConfig, folder: RunFolder, step: int) -> None:
         write_traces(run, config.tracking.rollouts_save_path, config.cluster.storage_timeout)
 
 
-def trace_problems(config: RunConfig) -> list[str]:
-    """What would stop `save_traces`."""
+def check_traces(config: RunConfig) -> None:
+    """Raises InputError at a start for what would stop `save_traces`."""
     if not (config.tracking.save_traces and (url := config.tracking.rollouts_save_path)):
-        return []
+        return
     folder = RunFolder.of(config)
     try:
         _read_progress(
             Storage(url), StoredRun(run_name(config), folder, folder.rollouts, folder.rollouts.steps())
         )
     except Exception as error:  # each file system has errors of its own
-        return [f"--rollouts_save_path: {error}"]
-    return []
+        raise InputError(f"--rollouts_save_path: {error}") from error
 
 
 def write_traces(run: StoredRun, url: str | None, patience: float = PATIENCE_SECONDS) -> tuple[str, int]:

@@ -1,6 +1,7 @@
 """Spreads the steps of a rescore over a Ray cluster. Each actor reads and writes the run folder itself."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import Sequence
 from concurrent import futures
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from grpo_core.analysis.rescore import OnDone, rescore_with, score_here
 from grpo_core.analysis.step_scorer import STEPS_IN_FLIGHT, RescoreJob, ScoredStep, StepScorer
 from grpo_core.cluster.startup import connect
 from grpo_core.cluster.waiting import wait_for
@@ -15,6 +17,18 @@ from grpo_core.common.errors import InputError, RunError
 
 # One process decodes the text for its reward workers, and can keep about this many busy.
 _CORES_PER_ACTOR = 8
+
+
+def rescore(url: str, settings: Sequence[str] | dict[str, Any] = (), name: str | None = None) -> str:
+    """On the cluster at `ray_address`, or with none on this machine. Returns the name of the result."""
+    return rescore_with(_score_steps, url, settings, name)
+
+
+def _score_steps(job: RescoreJob, steps: Sequence[int], on_done: OnDone) -> None:
+    if job.config.cluster.ray_address:
+        _score_on_cluster(job, steps, on_done)
+    else:
+        asyncio.run(score_here(job, iter(steps), on_done))
 
 
 class RescoreActor:
@@ -30,7 +44,7 @@ class RescoreActor:
         self._scorer.close()
 
 
-def rescore_on_cluster(job: RescoreJob, steps: Sequence[int], on_done: Callable[[ScoredStep], None]) -> None:
+def _score_on_cluster(job: RescoreJob, steps: Sequence[int], on_done: OnDone) -> None:
     seconds = job.config.cluster.task_timeout
     with connect(job.config.cluster.ray_address), ExitStack() as stack:
         actors, starts = [], []

@@ -72,7 +72,5 @@ def tracking_problems(config: RunConfig) -> list[str]:
 
 def check_tracking(config: RunConfig) -> None:
     """Raise InputError at start-up for what would otherwise fail after hours of training."""
-    from grpo_core.analysis.traces import trace_problems  # `grpo plan` need not wait for Arrow
-
-    if problems := tracking_problems(config) + trace_problems(config):
+    if problems := tracking_problems(config):
         raise InputError("\n".join(problems))

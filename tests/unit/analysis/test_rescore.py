@@ -8,7 +8,7 @@ from support.judges import CALL_DOLLARS, MODEL, SEVEN, judge  # noqa: F401
 from support.stored import Writer, episode, group, small_run
 
 from grpo_core import InputError, RunError, RunReader
-from grpo_core.analysis.rescore import rescore
+from grpo_core.cluster.rescoring import rescore
 from grpo_core.rewards.scorer import Scorer
 from grpo_core.store.schema import SCHEMA
 from grpo_flows.cli.main import main

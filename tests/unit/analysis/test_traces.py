@@ -16,10 +16,9 @@ from grpo_core import InputError, RunReader
 from grpo_core.analysis import traces
 from grpo_core.analysis.importing import import_traces
 from grpo_core.analysis.stored_run import open_run
-from grpo_core.analysis.traces import NO_TOOLS, save_traces, write_traces
+from grpo_core.analysis.traces import NO_TOOLS, check_traces, save_traces, write_traces
 from grpo_core.store.schema import trained_samples
 from grpo_core.store.storage import Storage
-from grpo_core.tracking.trackers import check_tracking
 from grpo_flows.cli.main import main
 
 
@@ -144,9 +143,9 @@ def test_saving_traces_survives_repeats_gaps_and_crashes(place, tmp_path, reques
 
     assert contents(url) == contents(write_traces(open_run(run.url), None)[0])
     assert [data.count(b"\n") for data in contents(url).values()] == [1, 6, 4]
-    check_tracking(run.config)
+    check_traces(run.config)
     with pytest.raises(InputError, match="holds other traces named run"):
-        check_tracking(run.config.with_settings({"output_dir": str(tmp_path / "elsewhere")}))
+        check_traces(run.config.with_settings({"output_dir": str(tmp_path / "elsewhere")}))
 
 
 def test_an_import_mends_what_open_instruct_leaves_and_says_so(tmp_path, caplog):
