@@ -1,89 +1,65 @@
-"""Finding a user's own loss or advantage, and the copy of its code that the run keeps.
+"""A user's own loss and advantage: loading them, and a trial on made-up numbers before a GPU is taken."""
 
-The copy lies in `code/<hash>/` of the run folder, and the stored settings point to it. So every node can
-read it, and a stored step is always trained with the code that was in force when it was stored.
-"""
-
-import hashlib
-import operator
-import re
-import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
-from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
-import fsspec
+import numpy as np
 
-from grpo_core.common.errors import InputError
-from grpo_core.common.source_importer import SourceImporter
-from grpo_core.common.user_code import CodeReference, describe
-from grpo_core.store.storage import Storage
-
-_COPY = re.compile(r"(?P<run>.+)/(?P<folder>code/[0-9a-f]{16})/(?P<target>[^/]+)")
-
-
-@dataclass(frozen=True)
-class CustomCode:
-    """A function, and the files of the user's own that it was imported from."""
-
-    target: str
-    attribute: str
-    sources: SourceImporter
-
-    @property
-    def files(self) -> dict[str, bytes]:
-        """By name in the run folder. An installed module has none."""
-        return {f"{self._folder}/{name}": content for name, content in self.sources.files.items()}
-
-    def reference_in(self, run_url: str) -> str:
-        place = f"{run_url}/{self._folder}/" if self.sources.files else ""
-        return f"{place}{self.target}:{self.attribute}"
-
-    @property
-    def _folder(self) -> str:
-        return f"code/{hashlib.sha256(repr(sorted(self.sources.files.items())).encode()).hexdigest()[:16]}"
+from grpo_core.algorithm.advantages import GroupRewards, custom_advantages
+from grpo_core.common.errors import InputError, RunError
+from grpo_core.common.user_code import CodeReference, UserCode, find_code, loading
+from grpo_core.config import RunConfig
+from grpo_core.config.naming import run_url
+from grpo_core.store.code import read_copy
 
 
-def find_code(setting: str, reference: str, run_url: str | None = None) -> tuple[Callable, CustomCode]:
+def load_custom(setting: str, reference: str, run_url: str | None = None) -> tuple[Callable, UserCode]:
     """A bare file's function is `loss` for `custom_loss`, and `advantage` for `custom_advantage`."""
-    where = f"--{setting} {reference}"
-    default = f":{setting.removeprefix('custom_')}" if reference.endswith(".py") else ""
-    parsed = CodeReference.parse(reference + default)
-    if not parsed.target or not all(name.isidentifier() for name in parsed.attribute.split(".")):
-        raise InputError(f"{where}: expected file.py, file.py:function or module:function")
-    try:
-        sources, target = _sources(parsed, run_url)
-        with redirect_stdout(sys.stderr):
-            function = operator.attrgetter(parsed.attribute)(sources.load(target))
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{where} does not load: {describe(error)}") from error
-    return function, CustomCode(target, parsed.attribute, sources)
+    parsed = CodeReference.parse(reference, default=setting.removeprefix("custom_"))
+    with loading(setting, reference):
+        code = read_copy(parsed, run_url) or find_code(parsed)
+        return code.load(), code
 
 
 @cache
 def custom_function(setting: str, reference: str, run_url: str | None = None) -> Callable:
     """Imported once in a process."""
-    return find_code(setting, reference, run_url)[0]
+    return load_custom(setting, reference, run_url)[0]
 
 
-def stored_files(reference: str, run_url: str) -> dict[str, bytes] | None:
-    """What a reference to a run's copy would import, without running it. None for another reference."""
-    parsed = CodeReference.parse(reference)
-    return dict(_sources(parsed, run_url)[0].files) if _COPY.fullmatch(parsed.target) else None
+def check_custom_code(config: RunConfig) -> dict[str, UserCode]:
+    """The code that each setting names. Raises InputError."""
+    found = {}
+    settings = config.flat()
+    for setting, trial in (("custom_advantage", _try_advantage), ("custom_loss", _try_loss)):
+        if reference := settings[setting]:
+            function, found[setting] = load_custom(setting, reference, run_url(config))
+            try:
+                trial(function, config)
+            except RunError as error:
+                raise InputError(f"In a trial of {reference}: {error}") from error
+    return found
 
 
-def _sources(reference: CodeReference, run_url: str | None) -> tuple[SourceImporter, str]:
-    if copy := _COPY.fullmatch(reference.target):
-        # A run that was moved has its copy with it.
-        moved = run_url and Storage(run_url).exists(copy["folder"])
-        fs, root = fsspec.url_to_fs(f"{run_url if moved else copy['run']}/{copy['folder']}")
-        paths = [path for path in fs.find(root) if path.endswith(".py")]
-        files = {path.removeprefix(f"{root}/"): fs.cat_file(path) for path in paths}
-        return SourceImporter(Path(root), files), copy["target"]
-    if "://" in reference.target:
-        url, _, name = reference.target.rpartition("/")
-        return SourceImporter(Path(url), {name: Storage(url).read(name)}), name
-    folder, name = reference.place
-    return SourceImporter(folder), name
+def _try_advantage(function: Callable, config: RunConfig) -> None:
+    size = config.sampling.num_samples_per_prompt_rollout
+    custom_advantages(function, GroupRewards(np.linspace(0, 1, size), np.arange(size) + 1))
+
+
+def _try_loss(function: Callable, config: RunConfig) -> None:
+    import torch
+
+    from grpo_core.algorithm.loss import LossInputs, custom_objective
+
+    # Two samples. The second has one token, as a response that ends at once does.
+    new_T = torch.tensor([-0.5, -2.0, -1.0, -0.7], requires_grad=True)
+    old_T = new_T.detach()
+    ref_T = old_T - 0.02 if config.keeps_reference else None
+    advantages_T, sample_T = torch.tensor([1.0, 1.0, 1.0, -1.0]), torch.tensor([0, 0, 0, 1])
+    inputs = LossInputs(new_T, old_T, old_T + 0.01, ref_T, advantages_T, sample_T)
+    loss = custom_objective(function, inputs, old_T).sum()
+    (gradient_T,) = torch.autograd.grad(loss, new_T)
+    if not (loss.isfinite() and gradient_T.isfinite().all()):
+        raise RunError("--custom_loss gave a loss or a gradient that is not finite.")
+    if not gradient_T.any():
+        raise RunError("--custom_loss has no gradient: compute it from sample.new_logprobs, with torch.")

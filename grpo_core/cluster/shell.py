@@ -45,9 +45,8 @@ class HeartbeatActor:
         if self._pinged is None:
             self._unclaimed.cancel()
             self._pinged = threading.Event()
-            threading.Thread(
-                target=_exit_unless, args=(self._pinged, Heartbeat(timeout)), daemon=True
-            ).start()
+            heartbeat = Heartbeat(timeout)
+            threading.Thread(target=_exit_unless, args=(self._pinged, heartbeat), daemon=True).start()
         self._pinged.set()
         while _has_frozen_child():  # then this actor is as good as frozen
             time.sleep(0.1)
@@ -59,7 +58,7 @@ class HeartbeatActor:
 
 def prepare_for_torch(processes: int) -> None:
     """Before it is imported. `processes` is how many processes on this node may compute at once."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0))
     os.environ["OMP_NUM_THREADS"] = str(min(max(cores // processes, 1), 16))  # Ray allows an actor one thread
     # By default an idle thread spins for milliseconds, which on busy cores more than doubles a step.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")

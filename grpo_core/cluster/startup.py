@@ -1,17 +1,18 @@
-"""Joining a Ray cluster, or starting a private one that talks to nothing but loopback."""
+"""Joining a Ray cluster, or starting a private one that talks to nothing but loopback.
+
+Every private name of Ray's that we use is in this module.
+"""
 
 import atexit
 import os
 import secrets
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Iterator
 from concurrent import futures
 from contextlib import closing, contextmanager
 from typing import Any
-from unittest import mock
 
 import ray
 from ray._private import auto_init_hook, ray_constants, services
@@ -20,11 +21,10 @@ from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-d
 
 from grpo_core.common.errors import InputError, RunError
 from grpo_core.common.janitor import Janitor
+from grpo_core.common.patching import patched
 from grpo_core.common.threads import in_background
 
 SHUTDOWN_SECONDS = 5
-
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 # The private cluster's processes, and through them every actor, inherit these.
 _PRIVATE_ENVIRONMENT = {
@@ -32,8 +32,8 @@ _PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",  # or any user of this machine could run code in the cluster
     "RAY_worker_niceness": "0",  # by default any other program would starve the engines of CPU
-    "GLOO_SOCKET_IFNAME": _LOOPBACK,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_HOST_IP": "127.0.0.1",
 }
 
@@ -82,11 +82,11 @@ def _private() -> Iterator[None]:
 
     with (
         _authenticated_environment(environment),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        patched(ray_constants, "ENABLE_RAY_CLUSTER", False),
         # Even with the dashboard and usage statistics off, Ray starts a process that asks cloud metadata
         # addresses where it is running. It has no switch for that.
-        mock.patch.object(Node, "start_api_server"),
-        mock.patch.object(services, "ConsolePopen", start_apart),
+        patched(Node, "start_api_server", lambda *args, **options: None),
+        patched(services, "ConsolePopen", start_apart),
         # Not under TMPDIR, which may be too long a path for a Unix socket.
         closing(Janitor("grpo-", "/tmp")) as janitor,
     ):
@@ -115,11 +115,15 @@ def _authenticated_environment(variables: dict[str, str]) -> Iterator[None]:
         Config.initialize("")
         AuthenticationTokenLoader.instance().reset_cache()
 
+    before = dict(os.environ)
     try:
-        with mock.patch.dict(os.environ, variables):
-            reload()
-            yield
+        os.environ.update(variables)
+        reload()
+        yield
     finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
         if not ray.is_initialized():  # a client that could not be shut down aborts without its token
             reload()
 

@@ -88,7 +88,7 @@ def _members(sessions: Collection[int]) -> list[int]:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    if sys.platform == "linux":  # The driver's death wakes this process, if it has been frozen.
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)
+    # The driver's death wakes this process, if it has been frozen.
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)
     # The pipe closes when the driver dies.
     _sweep({int(line) for line in sys.stdin}, sys.argv[1])

@@ -67,7 +67,7 @@ class SourceImporter:
 
     @contextmanager
     def _importable(self) -> Iterator[None]:
-        """Forgets the modules afterwards: another reward may have a file of the same name."""
+        """Forgets the modules afterwards: other code of the user's may have a file of the same name."""
         before = set(sys.modules)
         sys.meta_path.insert(0, self)
         try:

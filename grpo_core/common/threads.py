@@ -1,7 +1,8 @@
 """Running a blocking call so that its caller can stop waiting for it."""
 
+import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextvars import copy_context
 from typing import TypeVar
@@ -22,3 +23,8 @@ def in_background(name: str, action: Callable[[], T]) -> Future[T]:
     # The context says which flow run a message belongs to.
     threading.Thread(target=copy_context().run, args=(run,), name=name, daemon=True).start()
     return result
+
+
+def run_coroutine(coroutine: Coroutine[None, None, T]) -> T:
+    """Waits for it on another thread, because a notebook's own event loop may be running on this one."""
+    return in_background("coroutine", lambda: asyncio.run(coroutine)).result()

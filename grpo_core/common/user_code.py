@@ -1,27 +1,40 @@
-"""What an entry of `reward_functions` points to, found without running any of it."""
+"""The one loader of a user's own code: reward functions, tools, losses and advantages.
 
+The driver calls `find_code`, then `load` within `loading`. The `UserCode` then holds every file it needs,
+so it can be pickled and loaded on any machine. Callers rely only on `load`, `files` and `sha256`.
+"""
+
+import hashlib
+import inspect
+import operator
 import os
+import sys
 import traceback
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from grpo_core.common.errors import InputError
 from grpo_core.common.redaction import redact
+from grpo_core.common.source_importer import SourceImporter
 
 
 @dataclass(frozen=True)
 class CodeReference:
-    """`file.py`, `file.py:function`, `module:function` or `folder/module:function`."""
+    """`file.py`, `file.py:function`, `module:function` or `folder/module:function`. Nothing here runs it."""
 
     target: str
     attribute: str
 
     @classmethod
-    def parse(cls, reference: str) -> Self:
-        target, _, attribute = (f"{reference}:reward" if reference.endswith(".py") else reference).rpartition(
-            ":"
-        )
+    def parse(cls, reference: str, default: str = "reward") -> Self:
+        """`default` is the function that a bare file stands for."""
+        if reference.endswith(".py"):
+            return cls(reference, default)
+        target, _, attribute = reference.rpartition(":")
         return cls(target, attribute)
 
     @property
@@ -51,6 +64,72 @@ class CodeReference:
             return False
         package = self.place[1].partition(".")[0]
         return self.is_file or not (package and find_spec(package))
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """A function or a class, and the user's files that it comes from."""
+
+    importer: SourceImporter
+    target: str
+    """A file or a module in the importer's folder, or an installed module."""
+    attribute: str
+    installed_sha256: str | None = None
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """Those that have been imported, by their path in the folder. An installed module has none."""
+        return self.importer.files
+
+    @property
+    def sha256(self) -> str:
+        """Of the contents alone, so that moving a file changes nothing. Runs store it."""
+        contents = b"\0".join(content for _, content in sorted(self.files.items()))
+        return self.installed_sha256 or hashlib.sha256(contents).hexdigest()
+
+    def load(self) -> Any:
+        module = self.importer.load(self.target)
+        try:
+            return operator.attrgetter(self.attribute)(module)
+        except AttributeError:
+            functions = inspect.getmembers(module, inspect.isfunction)
+            own = ", ".join(name for name, function in functions if function.__module__ == module.__name__)
+            raise InputError(
+                f"{self.target} has no function {self.attribute!r}. It defines: {own or 'none'}"
+            ) from None
+
+    def with_all_sources(self) -> Self:
+        """Once loaded. The hash then also covers imports inside functions, or an installed module's file."""
+        self.importer.read_later_imports()
+        if self.files or not (file := getattr(sys.modules[self.target], "__file__", None)):
+            return self
+        return replace(self, installed_sha256=hashlib.sha256(Path(file).read_bytes()).hexdigest())
+
+
+def find_code(reference: CodeReference) -> UserCode:
+    """Runs none of it. A file at a URL is fetched, and cannot import the files beside it."""
+    if not reference.target or not all(name.isidentifier() for name in reference.attribute.split(".")):
+        raise InputError("expected file.py, file.py:function or module:function")
+    if "://" not in reference.target:
+        folder, name = reference.place
+        return UserCode(SourceImporter(folder), name, reference.attribute)
+    from grpo_core.common.files import open_bytes  # Reward workers import this module, and should start fast.
+
+    path = Path(reference.target)
+    with open_bytes(reference.target) as file:
+        return UserCode(SourceImporter(path.parent, {path.name: file.read()}), path.name, reference.attribute)
+
+
+@contextmanager
+def loading(setting: str, reference: str, *own_errors: type[Exception]) -> Iterator[None]:
+    """Any failure becomes an InputError that names the flag. `own_errors` have a message for the user."""
+    try:
+        with redirect_stdout(sys.stderr):  # What a file prints must not land in a command's output.
+            yield
+    except (Exception, SystemExit) as error:
+        if type(error) in (InputError, *own_errors):
+            raise InputError(f"--{setting} {reference}: {error}") from error
+        raise InputError(f"--{setting} {reference} does not load: {describe(error)}") from error
 
 
 def absolute_reference(reference: str) -> str:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from grpo_core.common.errors import InputError
 from grpo_core.common.files import open_bytes
-from grpo_core.common.hub_retries import patiently
+from grpo_core.common.retries import with_hub_retries
 from grpo_core.config.mixer import HUB_ID, Source
 from grpo_core.data.addition import addition_pair_rows, addition_rows
 from grpo_core.data.games import running_total_rows, wordle_rows
@@ -88,7 +88,7 @@ def hub_commits(sources: Iterable[Source], first_read: Mapping[str, str]) -> dic
         is_file = source.is_file or os.path.exists(os.path.expanduser(source.name))
         if (hub_id := HUB_ID.fullmatch(source.name)) and not is_file and source.name not in commits:
             with _loading(f"{source.name} ({source.split_name})", hub_id["path"]):
-                commits[source.name] = patiently(partial(_builder, **hub_id.groupdict())).hash
+                commits[source.name] = with_hub_retries(partial(_builder, **hub_id.groupdict())).hash
     return commits
 
 
@@ -124,7 +124,7 @@ def _library_table(label: str, split: str, path: str, **options: str | None) -> 
         elif os.path.exists(os.path.join(path, "state.json")):
             dataset = datasets.load_from_disk(path, keep_in_memory=False)
         else:
-            dataset = patiently(partial(_prepared, path, **options)).as_dataset(split)
+            dataset = with_hub_retries(partial(_prepared, path, **options)).as_dataset(split)
 
     def rows() -> Iterator[Row]:
         batches = dataset.with_format(None).iter(batch_size=256)

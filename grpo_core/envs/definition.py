@@ -1,18 +1,13 @@
 """One entry of `tools`: where its code is, and what kind of thing that code is."""
 
-import hashlib
-import importlib
 import inspect
-import operator
+import pkgutil
 import re
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
-from grpo_core.common.files import open_bytes
-from grpo_core.common.source_importer import SourceImporter
-from grpo_core.common.user_code import CodeReference
+from grpo_core.common.user_code import CodeReference, UserCode, find_code
 from grpo_core.envs.catalogue import BUILT_IN, SHARED
 from grpo_core.envs.interface import Schema
 from grpo_core.envs.signatures import Signature
@@ -29,8 +24,8 @@ class Tool:
     """A built-in name, or where the user's code is, as the user wrote it."""
     options: dict[str, Any] = field(default_factory=dict)
     pool_size: int | None = None
-    sources: SourceImporter | None = field(default=None, repr=False)
-    """The user's files. None for a built-in."""
+    code: UserCode | None = field(default=None, repr=False)
+    """None for a built-in."""
     schemas: tuple[Schema, ...] = ()
 
     @property
@@ -38,30 +33,22 @@ class Tool:
         """The JSON schema of each function's parameters, by the function's name."""
         return {s["function"]["name"]: s["function"].get("parameters") or {} for s in self.schemas}
 
-    @property
-    def sha256(self) -> str:
-        files = sorted(self.sources.files.items()) if self.sources else []
-        return hashlib.sha256(b"\0".join(content for _, content in files)).hexdigest()
-
 
 def default_name(reference: str) -> str:
     """`game.py:GuessWord` is `guess_word`."""
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", re.split("[:.]", reference)[-1]).lower()
 
 
-def find_sources(reference: str) -> SourceImporter | None:
+def find_tool_code(reference: str) -> UserCode | None:
     if reference in BUILT_IN:
         return None
     parsed = CodeReference.parse(reference)
     if reference.endswith(".py") or not parsed.target:
         raise ValueError(f"expected file.py:name, module:name or one of {', '.join(sorted(BUILT_IN))}")
-    if "://" not in parsed.target:
-        return SourceImporter(parsed.place[0])
-    with open_bytes(parsed.target) as file:
-        return SourceImporter(Path(parsed.target).parent, {Path(parsed.target).name: file.read()})
+    return find_code(parsed)
 
 
-class Code:
+class LoadedTool:
     """A tool's function or class, imported. Its shape says how it is called.
 
     `function`: a function, or a class with `__call__`.
@@ -71,13 +58,8 @@ class Code:
     """
 
     def __init__(self, tool: Tool) -> None:
-        where = CodeReference.parse(BUILT_IN.get(tool.reference, tool.reference))
-        if tool.sources:
-            module = tool.sources.load(Path(where.target).name)
-        else:
-            module = importlib.import_module(where.target)
-        self._target = target = operator.attrgetter(where.attribute)(module)
-        self.is_shared = tool.reference in SHARED
+        target = tool.code.load() if tool.code else pkgutil.resolve_name(BUILT_IN[tool.reference])
+        self._target, self.is_shared = target, tool.reference in SHARED
         self.kind, self.errors_seen = _kind(target), set[type]()
         self.reset = _method(target, "reset") if hasattr(target, "reset") else None
         self.functions: dict[str, Signature] = {}

@@ -5,7 +5,7 @@ import inspect
 import json
 import logging
 import math
-import random
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import deepcopy
@@ -17,39 +17,52 @@ import jsonschema
 from pydantic_core import to_json
 from referencing import Registry
 
-from grpo_core.common.outages import is_outage, wait_asked_by
 from grpo_core.common.redaction import redact, without_secrets
+from grpo_core.common.retries import RetryPolicy, is_outage
 from grpo_core.common.user_code import describe
-from grpo_core.envs.definition import Code, Tool
+from grpo_core.envs.definition import LoadedTool, Tool
 from grpo_core.envs.interface import ServiceError, StepResult, ToolCall, ToolError
-from grpo_core.envs.pace import Pace
 from grpo_core.envs.thread import ToolThread
 
 logger = logging.getLogger("grpo")
 
-RETRY_PAUSES_SECONDS = (1.0, 4.0, 15.0)
-MAX_PAUSE_SECONDS = 60.0
+RETRIES = RetryPolicy((1.0, 4.0, 15.0), jitter=1.0)
 
 
 class EpisodeError(Exception):
     """The episode cannot go on, and the policy is not to blame."""
 
 
+class RateLimiter:
+    """Keeps the calls of one tool, from all episodes, within its service's rate limit."""
+
+    def __init__(self, calls_per_second: float | None) -> None:
+        self._gap_seconds = 1 / calls_per_second if calls_per_second else 0.0
+        self._lock, self._next = asyncio.Lock(), 0.0
+
+    async def wait(self) -> None:
+        """Callers go in the order that they came, and one that is cancelled uses up no call."""
+        if self._gap_seconds:
+            async with self._lock:
+                await asyncio.sleep(self._next - time.monotonic())
+                self._next = time.monotonic() + self._gap_seconds
+
+
 class Instance:
-    def __init__(self, tool: Tool, code: Code, seconds: float, pace: Pace) -> None:
-        self.tool, self._code, self._seconds, self._pace = tool, code, seconds, pace
+    def __init__(self, tool: Tool, loaded: LoadedTool, seconds: float, limiter: RateLimiter) -> None:
+        self.tool, self._loaded, self._seconds, self._limiter = tool, loaded, seconds, limiter
         self.is_broken = False
         """A call was cut short, so the object's state is unknown."""
         self._object: Any = None
         # Built-in tools never block, and run on the caller's loop.
-        self._thread = ToolThread(seconds) if tool.sources else None
+        self._thread = ToolThread(seconds) if tool.code else None
 
     async def open(self) -> None:
-        build = self._code.build if self._thread else partial(asyncio.to_thread, self._code.build)
+        build = self._loaded.build if self._thread else partial(asyncio.to_thread, self._loaded.build)
         self._object = await self._must("did not start", build)
 
     async def reset(self, arguments: Mapping[str, Any]) -> Any:
-        if not (signature := self._code.reset):
+        if not (signature := self._loaded.reset):
             return None
         shown = await self._must(
             "failed in reset", lambda: self._object.reset(**signature.read(deepcopy(arguments)))
@@ -72,8 +85,8 @@ class Instance:
         except Exception as error:
             if not self._thread:  # A built-in tool raises ToolError for all that a model can get wrong.
                 raise EpisodeError(f"{self.tool.name} failed: {describe(error)}") from error
-            if type(error) not in self._code.errors_seen:
-                self._code.errors_seen.add(type(error))
+            if type(error) not in self._loaded.errors_seen:
+                self._loaded.errors_seen.add(type(error))
                 logger.warning("%s raised %s. The model is shown the error.", call.name, describe(error))
             raise ToolError(redact(f"{type(error).__name__}: {error}")) from error
         return self._result(value)
@@ -90,15 +103,15 @@ class Instance:
 
     def _bind(self, call: ToolCall) -> Callable[[], Any]:
         try:
-            if self._code.kind == "step":
+            if self._loaded.kind == "step":
                 parameters = self.tool.functions[call.name]
                 # With a registry of our own, a `$ref` to a URL is not fetched.
                 validator = jsonschema.validators.validator_for(parameters)(parameters, registry=Registry())
                 if error := jsonschema.exceptions.best_match(validator.iter_errors(call.args)):
                     raise ValueError(": ".join([*map(str, error.path), error.message[:300]]))
                 return partial(self._object.step, deepcopy(call))  # The call is stored as it was made.
-            function = self._object if self._code.kind == "function" else getattr(self._object, call.name)
-            return partial(function, **self._code.functions[call.name].read(deepcopy(call.args)))
+            function = self._object if self._loaded.kind == "function" else getattr(self._object, call.name)
+            return partial(function, **self._loaded.functions[call.name].read(deepcopy(call.args)))
         except ValueError as error:
             raise ToolError(f"Wrong arguments for {call.name}: {error}") from None
 
@@ -112,20 +125,17 @@ class Instance:
             raise EpisodeError(f"{self.tool.name} {failure}: {describe(error)}") from error
 
     async def _with_retries(self, job: Callable[[], Any]) -> Any:
-        pauses = iter(RETRY_PAUSES_SECONDS)
-        while True:
-            try:
-                return await self._run(job)
-            except Exception as error:
-                if not isinstance(error, ServiceError) and not is_outage(error):
-                    raise
-                if (pause := next(pauses, None)) is None:
-                    attempts = len(RETRY_PAUSES_SECONDS) + 1
-                    raise EpisodeError(f"{self.tool.name} failed {attempts} times: {error}") from error
-                asked = error.retry_after if isinstance(error, ServiceError) else wait_asked_by(error)
-                # Spread out, or the episodes that met one rate limit would all return together.
-                await asyncio.sleep(min(max(pause, asked), MAX_PAUSE_SECONDS) + pause * random.random())
-                await self._pace.wait()
+        async def pause(seconds: float) -> None:
+            await asyncio.sleep(seconds)
+            await self._limiter.wait()
+
+        try:
+            return await RETRIES.call_async(partial(self._run, job), _is_down, sleep=pause)
+        except Exception as error:
+            if not _is_down(error):
+                raise
+            attempts = len(RETRIES.pauses_seconds) + 1
+            raise EpisodeError(f"{self.tool.name} failed {attempts} times: {error}") from error
 
     async def _run(self, job: Callable[[], Any]) -> Any:
         try:
@@ -141,12 +151,12 @@ class Instance:
             if isinstance(error, asyncio.CancelledError):
                 raise
             # A service that is silent is down. Other code may be slow because of what the model asked.
-            kind = ServiceError if self._code.is_shared else TimeoutError
+            kind = ServiceError if self._loaded.is_shared else TimeoutError
             raise kind(f"No result within {self._seconds:g} seconds.") from None
 
     def _result(self, value: Any) -> StepResult:
         try:
-            is_environment = self._code.kind in ("step", "text")
+            is_environment = self._loaded.kind in ("step", "text")
             if isinstance(value, Mapping) and (is_environment or {"result", "reward"} <= value.keys()):
                 value = StepResult(**value)
             if isinstance(value, tuple) and is_environment:
@@ -166,6 +176,10 @@ class Instance:
             )
         except Exception as error:  # The value is the user's, and may be anything.
             raise EpisodeError(f"{self.tool.name} gave a result that cannot be used: {error}") from error
+
+
+def _is_down(error: BaseException) -> bool:
+    return isinstance(error, ServiceError) or is_outage(error)
 
 
 def _plain(value: Any) -> Any:

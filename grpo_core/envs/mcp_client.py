@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, Literal
 
-from grpo_core.common.outages import retry_after
 from grpo_core.common.redaction import redact
+from grpo_core.common.retries import retry_after
 from grpo_core.envs.interface import Schema, ServiceError, ToolCall, ToolError
 from grpo_core.envs.service import MAX_REPLY_BYTES, Endpoint, Seconds, bearer, read_key
 

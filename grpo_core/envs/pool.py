@@ -4,15 +4,14 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from grpo_core.envs.definition import Code, Tool
-from grpo_core.envs.instance import Instance
-from grpo_core.envs.pace import Pace
+from grpo_core.envs.definition import LoadedTool, Tool
+from grpo_core.envs.instance import Instance, RateLimiter
 
 
 class Pool:
     def __init__(self, tool: Tool, size: int, seconds: float, calls_per_second: float | None = None) -> None:
-        self.tool, self.code, self._seconds = tool, Code(tool), seconds
-        self.pace = Pace(calls_per_second)
+        self.tool, self.loaded, self._seconds = tool, LoadedTool(tool), seconds
+        self.limiter = RateLimiter(calls_per_second)
         self._places = asyncio.Semaphore(size)
         self._opening = asyncio.Lock()
         self._idle: list[Instance] = []
@@ -21,7 +20,7 @@ class Pool:
     @asynccontextmanager
     async def lease(self) -> AsyncIterator[Instance]:
         async with self._places:
-            if self.code.is_shared:
+            if self.loaded.is_shared:
                 async with self._opening:
                     shared = next(iter(self._all), None) or await self._open()
                 yield shared
@@ -31,7 +30,7 @@ class Pool:
                 yield instance
             finally:
                 # Without `reset`, only a new instance is free of what the last episode left.
-                if instance.is_broken or (self.code.has_state and not self.code.reset):
+                if instance.is_broken or (self.loaded.has_state and not self.loaded.reset):
                     self._all.discard(instance)
                     await instance.close()
                 else:
@@ -42,7 +41,7 @@ class Pool:
         await asyncio.gather(*(instance.close() for instance in instances))
 
     async def _open(self) -> Instance:
-        instance = Instance(self.tool, self.code, self._seconds, self.pace)
+        instance = Instance(self.tool, self.loaded, self._seconds, self.limiter)
         try:
             await instance.open()
         except BaseException:

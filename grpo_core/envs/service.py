@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import httpx
 from pydantic import BaseModel, Field, StringConstraints, ValidationError
 
-from grpo_core.common.outages import retry_after
+from grpo_core.common.retries import retry_after
 from grpo_core.envs.interface import ServiceError, ToolError
 
 MAX_REPLY_BYTES = 32 * 2**20

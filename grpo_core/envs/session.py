@@ -26,7 +26,9 @@ class Session(AsyncExitStack):
         self._pools = {name: pools[name] for name in sorted(setup.tools)}
         self._held: dict[str, Instance] = {}
         self.record = EpisodeRecord({name: {} for name in self._pools})
-        self.text_environment = next((n for n, pool in self._pools.items() if pool.code.kind == "text"), None)
+        self.text_environment = next(
+            (n for n, pool in self._pools.items() if pool.loaded.kind == "text"), None
+        )
 
     async def call(self, call: ToolCall | Malformed) -> str:
         if isinstance(call, Malformed):
@@ -42,12 +44,12 @@ class Session(AsyncExitStack):
         started = time.monotonic()
         try:
             async with AsyncExitStack() as lease:
-                if self._pools[owner].code.has_state:
+                if self._pools[owner].loaded.has_state:
                     instance = (await self._environments())[owner]
                 else:
                     instance = await lease.enter_async_context(self._pools[owner].lease())
-                await self._pools[owner].pace.wait()
-                started = time.monotonic()  # Waiting for the pool or for a turn is not the tool's time.
+                await self._pools[owner].limiter.wait()
+                started = time.monotonic()  # Waiting for the pool or the rate limit is not the tool's time.
                 step = await (instance.call(call) if text is None else instance.respond(text))
             failure = None
         except (ToolError, TimeoutError, EpisodeError) as error:
@@ -66,7 +68,7 @@ class Session(AsyncExitStack):
     async def _environments(self) -> dict[str, Instance]:
         """All at once and in one order, so that no two episodes each hold what the other waits for."""
         for name, pool in self._pools.items():
-            if pool.code.has_state and name not in self._held:
+            if pool.loaded.has_state and name not in self._held:
                 self._held[name] = await self.enter_async_context(pool.lease())
                 await self._held[name].reset(self._setup.tools[name])
         return self._held

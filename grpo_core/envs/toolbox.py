@@ -1,11 +1,7 @@
 """A run's tools, on the driver: found, checked, and chosen for each row."""
 
-import asyncio
 import difflib
-import sys
-from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +9,11 @@ from typing import Any
 import jsonschema
 
 from grpo_core.common.errors import InputError
-from grpo_core.common.user_code import describe
+from grpo_core.common.threads import run_coroutine
+from grpo_core.common.user_code import loading
 from grpo_core.config.tools import ToolConfig
 from grpo_core.envs.catalogue import BUILT_IN, GAMES, RUN_CODE
-from grpo_core.envs.definition import Code, Tool, default_name, find_sources
+from grpo_core.envs.definition import LoadedTool, Tool, default_name, find_tool_code
 from grpo_core.envs.games import steps_to_finish
 from grpo_core.envs.instance import EpisodeError
 from grpo_core.envs.interface import Schema
@@ -33,7 +30,7 @@ class Toolbox:
     def __init__(self, config: ToolConfig | None = None, unsandboxed: bool = False) -> None:
         self._config, self._unsandboxed = config or ToolConfig(), unsandboxed
         self._tools: dict[str, Tool] = {}
-        self._codes: dict[str, Code] = {}
+        self._loaded: dict[str, LoadedTool] = {}
         references = self._config.tools
         self.listed = self._config.tool_call_names or list(map(default_name, references))
         if len(set(self.listed)) < len(references):
@@ -45,9 +42,7 @@ class Toolbox:
     @property
     def cache_key(self) -> Any:
         """All that decides what `choose` and `schemas` make of a row."""
-        listed = [
-            (t.name, t.reference in BUILT_IN and t.reference, t.sha256, t.schemas) for t in self._listed
-        ]
+        listed = [(t.name, t.code.sha256 if t.code else t.reference, t.schemas) for t in self._listed]
         built_in = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
         return [listed, built_in, self._config.pass_tools_to_chat_template, self._config.max_steps]
 
@@ -58,7 +53,7 @@ class Toolbox:
         named = {name: self._find(name) for name in allowed or ()}
         whole = [tool.name for tool in named.values() if tool]
         for tool in [*self._listed, *filter(None, named.values())]:
-            reset = self._codes[tool.name].reset
+            reset = self._loaded[tool.name].reset
             is_allowed = allowed is None or tool.name in whole or tool.functions.keys() & named.keys()
             if is_allowed and not (reset and reset.required):
                 chosen.setdefault(tool.name, {})
@@ -90,14 +85,14 @@ class Toolbox:
 
     def may_reward(self, setup: Setup | None) -> bool:
         tools = [self._tools[name] for name in setup.tools] if setup else []
-        return any(tool.sources or tool.reference in GAMES for tool in tools)
+        return any(tool.code or tool.reference in GAMES for tool in tools)
 
     def ready(self, names: Collection[str]) -> tuple[Tool, ...]:
         """These tools, each started once to see that it can be: its key is set, its sandbox works."""
         tools = tuple(self._environment(name) for name in sorted(names))
         for tool in tools:
-            if self._codes[tool.name].kind != "step":  # Those were started for their schemas.
-                with _blaming(tool.reference):
+            if self._loaded[tool.name].kind != "step":  # Those were started for their schemas.
+                with loading("tools", tool.reference, ValueError, EpisodeError):
                     self._start(tool, reset=False)
         return tools
 
@@ -120,30 +115,30 @@ class Toolbox:
     def _check(self, chosen: dict[str, dict[str, Any]], functions: list[str]) -> None:
         for name, arguments in chosen.items():
             try:
-                if reset := self._codes[name].reset:
+                if reset := self._loaded[name].reset:
                     reset.read(arguments)
                 elif arguments:
                     raise ValueError("it takes no arguments, as it has no reset()")
             except ValueError as error:
                 raise ValueError(f"'env_config' of {name}: {error}") from None
-        if len(texts := [name for name in chosen if self._codes[name].kind == "text"]) > 1:
+        if len(texts := [name for name in chosen if self._loaded[name].kind == "text"]) > 1:
             raise ValueError(f"it has the text environments {' and '.join(texts)}, but only one can answer")
         if len(set(functions)) < len(functions):
             raise ValueError(f"two of its tools have a function named {max(functions, key=functions.count)}")
 
     def _add(self, name: str, reference: str, options: dict[str, Any]) -> Tool:
         pool_size = options.pop("pool_size", None)
-        with _blaming(reference):
+        with loading("tools", reference, ValueError, EpisodeError):
             if reference in RUN_CODE:
                 if "unsandboxed" in options:
                     raise ValueError("only --allow_unsandboxed_code turns the sandbox off")
                 options["unsandboxed"] = self._unsandboxed
-            tool = Tool(name, reference, options, pool_size, find_sources(reference))
-            code = self._codes[name] = Code(tool)
-            if code.kind == "step":
+            tool = Tool(name, reference, options, pool_size, find_tool_code(reference))
+            loaded = self._loaded[name] = LoadedTool(tool)
+            if loaded.kind == "step":
                 schemas = _checked(self._start(tool, reset=True))
             else:
-                schemas = [signature.schema(function) for function, signature in code.functions.items()]
+                schemas = [signature.schema(called) for called, signature in loaded.functions.items()]
         self._tools[name] = replace(tool, schemas=tuple(schemas))
         return self._tools[name]
 
@@ -156,19 +151,7 @@ class Toolbox:
             finally:
                 await pool.close()
 
-        # In a thread, because a notebook's own loop may be running in this one.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, start()).result()
-
-
-@contextmanager
-def _blaming(reference: str) -> Iterator[None]:
-    try:
-        with redirect_stdout(sys.stderr):  # What a file prints must not land in a command's output.
-            yield
-    except (Exception, SystemExit) as error:
-        is_ours = isinstance(error, EpisodeError | InputError) or type(error) is ValueError
-        raise InputError(f"--tools {reference}: {error if is_ours else describe(error)}") from error
+        return run_coroutine(start())
 
 
 def _checked(schemas: Any) -> list[Schema]:

@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from grpo_core.common.errors import InputError
-from grpo_core.common.hub_retries import patiently
+from grpo_core.common.retries import with_hub_retries
 from grpo_core.config.run_config import ModelConfig
 from grpo_core.models.families import FAMILIES
 from grpo_core.models.native import converted, is_native
@@ -147,7 +147,7 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
             raise
 
     try:
-        return patiently(fetched_or_cached)
+        return with_hub_retries(fetched_or_cached)
     except Exception as error:  # of httpx, of the client, or of hf_xet, which raises a bare RuntimeError
         raise InputError(
             f"--model_name_or_path {name} is not a folder, and could not be fetched from the "

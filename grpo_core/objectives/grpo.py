@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from grpo_core.algorithm.checks import check_custom_code
+from grpo_core.algorithm.custom import check_custom_code
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.config.data import Source

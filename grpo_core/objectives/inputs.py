@@ -6,8 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from grpo_core.algorithm.custom import CustomCode
 from grpo_core.common.errors import InputError
+from grpo_core.common.user_code import UserCode
 from grpo_core.config import RunConfig
 from grpo_core.config.data import DataConfig
 from grpo_core.config.lookups import missing_files, unknown_names
@@ -39,7 +39,7 @@ class Inputs:
     tokenizer_files: dict[str, bytes] = field(repr=False)
     """With the chat template in use."""
     episodes: EpisodeSpec
-    custom_code: dict[str, CustomCode] = field(repr=False)
+    custom_code: dict[str, UserCode] = field(repr=False)
     """By the setting that names it."""
     examples: ExampleSet = field(default_factory=ExampleSet)
     """In place of prompts, in every objective but GRPO."""
@@ -70,7 +70,7 @@ def unscored_inputs(
     source: ModelSource,
     tokenizer: Any,
     files: dict[str, bytes],
-    custom_code: dict[str, CustomCode],
+    custom_code: dict[str, UserCode],
 ) -> Inputs:
     shape = check_weights(config, source, config.objective.trains, has_engines=config.objective.is_teacher)
     stop_token_ids = source.stop_token_ids(tokenizer)

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from tokenizers import Tokenizer
 
-from grpo_core.algorithm.checks import check_custom_code
+from grpo_core.algorithm.custom import check_custom_code
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.objectives.base import Metrics, Workers

@@ -7,13 +7,16 @@ import signal
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any
 
+from tenacity import retry_if_result
+
+from grpo_core.common.retries import RetryPolicy
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.rewards import worker
 from grpo_core.rewards.functions import RewardFunction
 from grpo_core.rewards.pool import WorkerPool
 from grpo_core.rewards.sample import Check, TextSample, Verdict
 
-RETRY_PAUSES_SECONDS = (0.1, 1.0)
+RETRIES = RetryPolicy((0.1, 1.0))
 _BATCH_SIZE = 16
 _PATIENCE = 6
 """A verifier's limit by the clock, as a multiple of its CPU time."""
@@ -27,7 +30,7 @@ class WorkerRewards:
         functions: Sequence[RewardFunction],
         retries: bool = True,
     ) -> None:
-        self._config, self._pauses = config, RETRY_PAUSES_SECONDS if retries else ()
+        self._config, self._retries = config, retries
         size = config.num_reward_workers or min(max((os.cpu_count() or 1) // 2, 2), 8)
         self._pool = WorkerPool(size, functools.partial(worker.warm_up, verifiers, functions))
         self._batch: tuple[list[tuple], asyncio.Task[list[Verdict]]] | None = None
@@ -98,10 +101,20 @@ class WorkerRewards:
     async def _with_retries(
         self, attempt: Callable[[], Awaitable[list[Verdict]]], first: list[Verdict] | None = None
     ) -> list[Verdict]:
-        verdicts = first or await attempt()
-        for pause in self._pauses:
-            if not any(verdict.error for verdict in verdicts):
-                break
-            await asyncio.sleep(pause)
-            verdicts = await attempt()
-        return verdicts
+        """`first` is the result of an attempt already made. A failure is a verdict, not an exception."""
+        made = [first or await attempt()]
+        if not self._retries or not _has_error(made[0]):
+            return made[0]
+
+        async def next_attempt() -> list[Verdict]:
+            return made.pop() if made else await attempt()
+
+        return await RETRIES.call_async(
+            next_attempt,
+            retry=retry_if_result(_has_error),
+            retry_error_callback=lambda state: state.outcome.result(),
+        )
+
+
+def _has_error(verdicts: list[Verdict]) -> bool:
+    return any(verdict.error for verdict in verdicts)

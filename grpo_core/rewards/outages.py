@@ -1,19 +1,19 @@
 """Calls to an outside service: when to try again, and what to say if it stays down."""
 
-import asyncio
-import random
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
-from grpo_core.common.outages import retry_after
+from tenacity import stop_never
+
 from grpo_core.common.redaction import redact
+from grpo_core.common.retries import RetryPolicy, retry_after
 
 T = TypeVar("T")
 
 ATTEMPTS = 3
 RATE_LIMITED_ATTEMPTS = 10
-FIRST_PAUSE_SECONDS = 1.0
-MAX_PAUSE_SECONDS = 60.0
+RETRIES = RetryPolicy.doubling(1.0, 60.0, jitter=0.5)
 
 
 class ServiceError(Exception):
@@ -30,15 +30,13 @@ class ServiceError(Exception):
 
 
 async def with_back_off(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Pauses double, with jitter. A rate limit gets more patience, and a refused request none."""
-    failures = rate_limits = 0
-    while True:
-        try:
-            return await attempt()
-        except ServiceError as error:
-            rate_limits += error.status == 429
-            failures += error.status != 429
-            if error.is_refusal or failures == ATTEMPTS or rate_limits == RATE_LIMITED_ATTEMPTS:
-                raise
-            pause = FIRST_PAUSE_SECONDS * 2 ** (failures + rate_limits - 1) * random.uniform(1, 1.5)
-            await asyncio.sleep(min(MAX_PAUSE_SECONDS, max(pause, error.retry_after)))
+    """A rate limit gets more attempts than another failure, and a refused request only one."""
+    failures = Counter[bool]()
+
+    def is_transient(error: BaseException) -> bool:
+        if not isinstance(error, ServiceError) or error.is_refusal:
+            return False
+        failures[is_limited := error.status == 429] += 1
+        return failures[is_limited] < (RATE_LIMITED_ATTEMPTS if is_limited else ATTEMPTS)
+
+    return await RETRIES.call_async(attempt, is_transient, stop=stop_never)

@@ -14,41 +14,18 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from multiprocessing import spawn
-from multiprocessing.context import SpawnContext, SpawnProcess
 from typing import Any, TypeVar
-from unittest import mock
 
 import psutil
 from pebble import ProcessPool
 
-from grpo_core.rewards.tracker import start_resource_tracker
+from grpo_core.rewards.spawning import WorkerProcess, worker_context
 
 T = TypeVar("T")
 
 _START_SECONDS = 600.0
 _ORPHAN_GRACE_SECONDS = 5.0
 _FROZEN_SECONDS = 5.0
-
-_spawning = threading.Lock()
-_usual_inheritance = spawn.get_preparation_data
-
-
-class _Process(SpawnProcess):
-    """A spawned process would run its parent's script again, and that script may begin a training run."""
-
-    def start(self) -> None:
-        with _spawning, mock.patch.object(spawn, "get_preparation_data", self._inheritance):
-            super().start()
-
-    def _inheritance(self, name: str) -> dict[str, Any]:
-        """Another thread may be starting a process of its own meanwhile."""
-        facts = _usual_inheritance(name)
-        return {k: v for k, v in facts.items() if name != self.name or not k.startswith("init_main")}
-
-
-class _Context(SpawnContext):
-    Process = _Process
 
 
 class WorkerPool:
@@ -81,9 +58,7 @@ class WorkerPool:
             # pebble gives up for good when an idle worker is killed, as by the kernel when memory is short.
             if self._pool is None or not self._pool.active:
                 self._stop()
-                start_resource_tracker()
-                context: Any = _Context()
-                self._pool = ProcessPool(self._size, 0, _start_worker, [self._warm_up], context)
+                self._pool = ProcessPool(self._size, 0, _start_worker, [self._warm_up], worker_context())
             future = self._pool.schedule(_run, [seconds, function, args], timeout=seconds)
             self._running.add(future)
         try:
@@ -112,7 +87,8 @@ def _kill_frozen_workers() -> None:
     """One that is stopped while idle may hold the queue, where no call's time limit would reach it."""
     for child in multiprocessing.active_children():
         with suppress(psutil.Error):
-            if isinstance(child, _Process) and psutil.Process(child.pid).status() == psutil.STATUS_STOPPED:
+            status = psutil.Process(child.pid).status()
+            if isinstance(child, WorkerProcess) and status == psutil.STATUS_STOPPED:
                 child.kill()
 
 

@@ -36,7 +36,7 @@ class ScorerSpec:
     @property
     def hashes(self) -> dict[str, str]:
         """The SHA-256 of each reward function's code, by its name, so that moving a file changes nothing."""
-        return {function.name: function.sha256 for function in self.functions}
+        return {function.name: function.code.sha256 for function in self.functions}
 
 
 def prepare_scoring(
@@ -61,9 +61,7 @@ def prepare_scoring(
             problems.append(str(error))
             continue
         if function.name in {"verifiable", *verifiers, *functions}:
-            problems.append(
-                f"reward_functions {reference}: another reward is already named {function.name!r}"
-            )
+            problems.append(f"--reward_functions {reference}: a reward is already named {function.name!r}")
         functions[function.name] = function
     if "" in verifiers and not any(weights) and not environment_rewards:
         problems.append(

@@ -2,12 +2,11 @@
 
 import asyncio
 import json
-from collections.abc import Coroutine
 from contextlib import closing
 
 from grpo_core.common.errors import InputError
 from grpo_core.common.rollouts import Prompt
-from grpo_core.common.threads import in_background
+from grpo_core.common.threads import run_coroutine
 from grpo_core.rewards.in_workers import WorkerRewards
 from grpo_core.rewards.judges.client import JudgeClient
 from grpo_core.rewards.outages import ServiceError
@@ -45,7 +44,7 @@ def function_failures(spec: ScorerSpec, prompt: Prompt, group_size: int, max_sec
                     )
         return failures
 
-    return _run(attempt())
+    return run_coroutine(attempt())
 
 
 def judge_failures(spec: ScorerSpec, max_seconds: float) -> list[str]:
@@ -67,8 +66,4 @@ def judge_failures(spec: ScorerSpec, max_seconds: float) -> list[str]:
                 failures.append(f"--{setting}: a first request failed. {error}")
         return failures
 
-    return _run(attempt())
-
-
-def _run(attempt: Coroutine[None, None, list[str]]) -> list[str]:
-    return in_background("reward trial", lambda: asyncio.run(attempt)).result()  # a notebook has a loop
+    return run_coroutine(attempt())

@@ -91,10 +91,10 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
 
 def _load(function: RewardFunction) -> Callable:
-    if function.reference not in _loaded:
-        _loaded[function.reference] = function.load()
-        sys.meta_path.append(function.sources)  # For imports inside the function's body.
-    return _loaded[function.reference]
+    if function.name not in _loaded:
+        _loaded[function.name] = function.code.load()
+        sys.meta_path.append(function.code.importer)  # For imports inside the function's body.
+    return _loaded[function.name]
 
 
 def _failure(error: BaseException) -> Verdict:

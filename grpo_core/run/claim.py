@@ -12,6 +12,7 @@ from grpo_core.common.redaction import in_strings
 from grpo_core.config.objectives import EVAL
 from grpo_core.run.evaluation import require_no_result
 from grpo_core.run.setup import RunSetup, check_run
+from grpo_core.store.code import write_copy
 from grpo_core.store.folder import MODEL_CONFIGS, RunFolder
 from grpo_core.store.lease import Lease, hold_lease
 from grpo_core.store.migrations import FORMAT_VERSION
@@ -67,8 +68,7 @@ def record_run(setup: RunSetup) -> None:
     folder.write_record(record)
     folder.remember_permissions()
     for code in inputs.custom_code.values():
-        for name, content in code.files.items():
-            folder.storage.write(name, content)
+        write_copy(code, folder.storage)
     if not setup.stored_steps:
         # An earlier start that never stored a step may have evaluated another model or other prompts.
         for name in ("eval", "metrics", "tokenizer"):

@@ -19,6 +19,7 @@ from grpo_core.run.branching import check_replay_takes, is_replayed
 from grpo_core.run.format_1 import check_no_earlier_name, with_stored_defaults
 from grpo_core.run.resuming import changed_settings, check_finished, check_inheritance, check_resume
 from grpo_core.run.stored_code import check_stored_steps, remember_as_own
+from grpo_core.store.code import reference_to_copy
 from grpo_core.store.folder import LOG_FILE, RunFolder
 from grpo_core.store.log import Footer
 from grpo_core.store.origin import inherited_footers
@@ -214,7 +215,7 @@ def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder) -> RunConfig:
             **config.data.with_absolute_paths().model_dump(),
             "reward_functions": config.rewards.with_absolute_paths().reward_functions,
             "tools": config.tools.with_absolute_paths().tools,
-            **{name: code.reference_in(folder.url) for name, code in inputs.custom_code.items()},
+            **{name: reference_to_copy(code, folder.url) for name, code in inputs.custom_code.items()},
             "rollouts_save_path": (traces := config.tracking.rollouts_save_path) and Storage(traces).url,
             "output_dir": folder.url.rpartition("/")[0] or "/",
             "model_name_or_path": inputs.source.name,

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from grpo_core.algorithm.custom import CustomCode, stored_files
 from grpo_core.common.errors import InputError
 from grpo_core.common.redaction import in_strings, without_credentials
-from grpo_core.common.user_code import CodeReference, absolute_reference
+from grpo_core.common.user_code import CodeReference, UserCode, absolute_reference
 from grpo_core.config import RunConfig
 from grpo_core.config.naming import run_url
 from grpo_core.envs.catalogue import BUILT_IN
+from grpo_core.store.code import read_copy
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import Footer
 from grpo_core.store.trust import is_remembered, remember
@@ -34,10 +34,10 @@ def check_stored_steps(config: RunConfig, footers: Iterable[Footer], folder: Run
     _check(filter(None, losses), config, folder, folder.url)
 
 
-def remember_as_own(config: RunConfig, custom_code: Iterable[CustomCode]) -> None:
+def remember_as_own(config: RunConfig, custom_code: Iterable[UserCode]) -> None:
     """Once the code has been run at the user's word."""
     for code in custom_code:
-        remember(_digests(code.sources.files))
+        remember(_digests(code.files))
     for reference in _references(config):
         remember(_as_noted(reference))
 
@@ -46,8 +46,8 @@ def _check(references: Iterable[str], config: RunConfig, folder: RunFolder, run_
     for reference in sorted(references) if not config.model.trust_remote_code else ():
         if reference.startswith("{"):
             is_own = is_remembered(reference)
-        elif files := stored_files(reference, run_url):
-            is_own = is_remembered(_digests(files))
+        elif (copy := read_copy(CodeReference.parse(reference), run_url)) and copy.files:
+            is_own = is_remembered(_digests(copy.files))
         else:
             is_own = is_remembered(_as_noted(reference)) or _is_own_file(reference, folder)
         if not is_own:

@@ -44,7 +44,7 @@ class EpisodeSpec:
     @property
     def hashes(self) -> dict[str, str]:
         """The SHA-256 of each of the user's tools, by its name."""
-        return {tool.name: tool.sha256 for tool in self.tools if tool.sources}
+        return {tool.name: tool.code.sha256 for tool in self.tools if tool.code}
 
     def pool_size(self, tool: Tool) -> int:
         size = self.config.pool_size or min(self.samples_in_flight, MAX_DEFAULT_POOL_SIZE)

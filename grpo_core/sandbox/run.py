@@ -10,13 +10,13 @@ import sys
 import tempfile
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 from grpo_core.common.errors import InputError, RunError
+from grpo_core.common.threads import run_coroutine
 from grpo_core.sandbox import bubblewrap
 from grpo_core.sandbox.supervisor import STRETCH
 
@@ -94,11 +94,10 @@ def check_sandbox() -> None:
 @functools.cache
 def _why_no_sandbox() -> str | None:
     if not shutil.which("bwrap"):
-        return "bubblewrap is not installed (Linux: `apt install bubblewrap`, or from conda-forge)"
+        return "bubblewrap is not installed (`apt install bubblewrap`, or from conda-forge)"
     job = {"argv": [sys.executable, "-c", ""], "stdin": "", "files": {}, **asdict(Limits(_START_SECONDS))}
     try:
-        with ThreadPoolExecutor(1) as thread:  # The caller's thread may have an event loop already.
-            outcome = thread.submit(asyncio.run, _run_sandboxed(job, None)).result()
+        outcome = run_coroutine(_run_sandboxed(job, None))
     except SandboxError as error:
         return f"bubblewrap does not work here: {error}"
     return f"Python does not start in it: {outcome.stderr.strip()[-300:]}" if outcome.returncode else None

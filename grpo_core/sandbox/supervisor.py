@@ -38,7 +38,7 @@ class Stopwatch:
 
 def set_private(private: bool) -> None:
     """No other process of this user can trace a private one, or open its memory or its files."""
-    if sys.platform == "linux" and ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, int(not private), 0, 0, 0):
+    if ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, int(not private), 0, 0, 0):
         raise OSError("prctl(PR_SET_DUMPABLE) failed")
 
 

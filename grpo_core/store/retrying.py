@@ -1,4 +1,4 @@
-"""Which failures of a file system pass, and trying again until they do."""
+"""Which failures of a file system are transient, and trying again until they pass."""
 
 import errno
 import logging
@@ -6,14 +6,16 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from tenacity import RetryCallState, stop_before_delay
+
 from grpo_core.common.errors import GrpoError, StorageError
+from grpo_core.common.retries import RetryPolicy
 
 T = TypeVar("T")
 
 logger = logging.getLogger("grpo")
 
-LONGEST_PAUSE_SECONDS = 15.0
-
+_RETRIES = RetryPolicy.doubling(0.25, 15.0)
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LASTING = (errno.EROFS, errno.ENAMETOOLONG, errno.ENOTSUP, errno.EXDEV, errno.ENOSYS, errno.EMSGSIZE)
 _ANSWERS = (FileNotFoundError, FileExistsError, GrpoError)  # for the caller to act on
@@ -24,27 +26,37 @@ _BUGS = (TypeError, ValueError, LookupError, AttributeError)
 
 def with_retries(action: Callable[[], T], doing: str, patience_seconds: float) -> T:
     """Each store's client has exceptions of its own, so whatever is not known to last is taken to pass."""
-    started, pause = time.monotonic(), 0.25
-    while True:
-        try:
-            return action()
-        except Exception as error:
-            if isinstance(error, _ANSWERS) and _s3_code(error) not in _NOT_ABOUT_A_FILE:
-                raise
-            if _is_lasting(error):
-                raise lasting_failure(error, doing) from error
-            waited = time.monotonic() - started
-            if waited + pause > patience_seconds:
-                raise StorageError(
-                    f"Could not {doing}, after trying for {waited:.0f} s: {error}. Nothing stored is harmed."
-                ) from error
-            if pause == 1:  # a single hiccup is not worth a line
-                logger.warning("Could not %s (%s). Trying for up to %g s.", doing, error, patience_seconds)
-        time.sleep(pause)
-        pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+
+    def warn(state: RetryCallState) -> None:
+        if state.attempt_number == 3 and state.outcome:  # a single hiccup is not worth a line
+            error = state.outcome.exception()
+            logger.warning("Could not %s (%s). Trying for up to %g s.", doing, error, patience_seconds)
+
+    started = time.monotonic()
+    try:
+        return _RETRIES.call(
+            action, _is_transient, stop=stop_before_delay(patience_seconds), before_sleep=warn
+        )
+    except Exception as error:
+        if _is_answer(error):
+            raise
+        if _is_lasting(error):
+            raise lasting_failure(error, doing) from error
+        waited = time.monotonic() - started
+        raise StorageError(
+            f"Could not {doing}, after trying for {waited:.0f} s: {error}. Nothing stored is harmed."
+        ) from error
 
 
-def _is_lasting(error: Exception) -> bool:
+def _is_transient(error: BaseException) -> bool:
+    return not _is_answer(error) and not _is_lasting(error)
+
+
+def _is_answer(error: BaseException) -> bool:
+    return isinstance(error, _ANSWERS) and _s3_code(error) not in _NOT_ABOUT_A_FILE
+
+
+def _is_lasting(error: BaseException) -> bool:
     if isinstance(error, _REFUSALS + _BUGS) or _s3_code(error) == "NoSuchBucket":
         return True
     if isinstance(error, OSError):
@@ -53,7 +65,7 @@ def _is_lasting(error: Exception) -> bool:
     return type(error).__name__.endswith("CredentialsError")
 
 
-def _s3_code(error: Exception) -> str | None:
+def _s3_code(error: BaseException) -> str | None:
     reply = getattr(error.__cause__, "response", None)
     return reply.get("Error", {}).get("Code") if isinstance(reply, dict) else None
 

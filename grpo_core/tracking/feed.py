@@ -8,6 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from tenacity import RetryCallState, stop_never
+
+from grpo_core.common.retries import RetryPolicy
+
 log = logging.getLogger("grpo")
 
 MAX_BACKLOG = 10_000
@@ -40,7 +44,7 @@ class Tracker(Protocol):
 class Feed:
     def __init__(self, tracker: Tracker, retry_seconds: float = 10.0) -> None:
         self._tracker = tracker
-        self._first_retry_seconds = retry_seconds
+        self._retries = RetryPolicy.doubling(retry_seconds, MAX_RETRY_SECONDS)
         self._backlog: deque[Record] = deque(maxlen=MAX_BACKLOG)
         self._changed = threading.Condition()
         self._closing = self._failed = self._abandoned = False
@@ -69,32 +73,39 @@ class Feed:
             self._tracker.release()
 
     def _run(self) -> None:
-        delay = 0.0
-        while not self._abandoned:
+        while self._retries.call(
+            self._write, stop=stop_never, sleep=self._pause, before_sleep=self._warn_once
+        ):
             with self._changed:
-                records, closing = list(self._backlog), self._closing
-                self._backlog.clear()
-            try:
-                self._tracker.write(records)
-                if closing:
-                    self._tracker.finish(self._failed)
-                delay = 0.0
-            except Exception as error:
-                if (closing or not delay) and not self._abandoned:
-                    self._warn(f"failed ({error})" + ("" if closing else ", and will be tried again"))
-                delay = min(2 * delay or self._first_retry_seconds, MAX_RETRY_SECONDS)
+                self._changed.wait_for(lambda: self._closing or self._backlog)
+
+    def _write(self) -> bool:
+        """Returns whether more writes may follow. The last one is not tried again."""
+        if self._abandoned:
+            return False
+        with self._changed:
+            records, closing = list(self._backlog), self._closing
+            self._backlog.clear()
+        try:
+            self._tracker.write(records)
+            if closing:
+                self._tracker.finish(self._failed)
+        except Exception as error:
+            if not closing:
                 with self._changed:
                     self._backlog = deque([*records, *self._backlog], maxlen=MAX_BACKLOG)
-            if closing:
-                return
-            self._wait(delay)
+                raise
+            if not self._abandoned:
+                self._warn(f"failed ({error})")
+        return not closing
 
-    def _wait(self, retry_delay: float) -> None:
+    def _pause(self, seconds: float) -> None:
         with self._changed:
-            if retry_delay:
-                self._changed.wait_for(lambda: self._closing, retry_delay)
-            else:
-                self._changed.wait_for(lambda: self._closing or self._backlog)
+            self._changed.wait_for(lambda: self._closing, seconds)
+
+    def _warn_once(self, state: RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome and not self._abandoned:
+            self._warn(f"failed ({state.outcome.exception()}), and will be tried again")
 
     def _warn(self, problem: str) -> None:
         log.warning("%s %s. Every metric is still in the run folder.", self._tracker.name, problem)

@@ -9,8 +9,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from grpo_core.common.errors import InputError, RunError
-from grpo_core.common.hub_retries import patiently
-from grpo_core.common.outages import is_outage
+from grpo_core.common.retries import is_outage, with_hub_retries
 from grpo_core.common.threads import in_background
 from grpo_core.config import RunConfig
 from grpo_core.config.naming import run_name
@@ -64,7 +63,7 @@ def push_model(config: RunConfig, model_url: str, metrics: Mapping[str, float]) 
         with tempfile.TemporaryDirectory(prefix="grpo-push-") as scratch:
             files = _local_files(model_url, Path(scratch))
             # A repeated commit sends no weights twice.
-            return patiently(lambda: _commit(config, files, model_card(config, metrics)), is_outage)
+            return with_hub_retries(lambda: _commit(config, files, model_card(config, metrics)), is_outage)
 
     address = in_background("push to hub", push)  # the Hub's client has no time limit of its own
     futures.wait([address], config.cluster.task_timeout)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from grpo_core.common.retries import RetryPolicy
 from grpo_core.rewards import outages
 from support.scripted_service import Reply, serving
 
@@ -30,7 +31,7 @@ SEVEN = says({"REASONING": "Fine.", "SCORE": 7})
 @pytest.fixture(autouse=True)
 def judge(monkeypatch):
     """Every provider that these tests name has its address set to this server."""
-    monkeypatch.setattr(outages, "FIRST_PAUSE_SECONDS", 0.0)
+    monkeypatch.setattr(outages, "RETRIES", RetryPolicy((0.0,)))
     with serving() as service:
         for name in ("OPENAI_BASE_URL", "OPENAI_API_BASE", "HOSTED_VLLM_API_BASE", "AZURE_API_BASE"):
             monkeypatch.setenv(name, service.url)

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from grpo_core import RunConfig
+from grpo_core.common.retries import RetryPolicy
 from grpo_core.common.rollouts import Completion
 from grpo_core.config.named_templates import NAMED_TEMPLATES
 from grpo_core.data.prompts import load_prompts
@@ -27,7 +28,7 @@ QUESTION = {"role": "user", "content": "Q"}
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(instance, "RETRY_PAUSES_SECONDS", (0.001, 0.001))
+    monkeypatch.setattr(instance, "RETRIES", RetryPolicy((0.001, 0.001)))
 
 
 def chat_tokenizer(template=NAMED_TEMPLATES["chatml"]):

@@ -12,10 +12,10 @@ from support.groups import filtered
 from support.paths import ROOT
 
 from grpo_core import InputError, RunError
-from grpo_core.algorithm.checks import check_custom_code
-from grpo_core.algorithm.custom import find_code
+from grpo_core.algorithm.custom import check_custom_code, load_custom
 from grpo_core.learner.conversion import gather_weights
 from grpo_core.objectives.grpo_update import train_step
+from grpo_core.store.code import reference_to_copy, write_copy
 from grpo_core.store.storage import Storage
 
 SAMPLES = tiny.samples((6, [2, 19, 1]), (3, [18, 5]))
@@ -58,7 +58,7 @@ def test_an_advantage_that_is_not_finite_stops_the_run(write):
     ("setting", "text", "reason"),
     [
         ("custom_loss", "def loss(sample) return 1", "does not load: SyntaxError"),
-        ("custom_loss", "def other(sample): pass", "no attribute 'loss'"),
+        ("custom_loss", "def other(sample): pass", "no function 'loss'. It defines: other"),
         ("custom_loss", "def loss(new, old): pass", "missing 1 required"),
         ("custom_loss", "def loss(s): return s.new_logprobs.sum()", r"one value a token, \(3,\)"),
         ("custom_loss", "def loss(s): return s.old_logprobs", "has no gradient"),
@@ -84,18 +84,17 @@ def test_the_runs_copy_outlives_an_edit_and_a_move(write, tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     write("from helper import SCALE\ndef loss(sample): return SCALE * sample")
     write("SCALE = 2", "helper.py")
-    _, code = find_code("custom_loss", spelling)
-    for name, content in code.files.items():
-        Storage("run").write(name, content)
-    stored = code.reference_in(str(tmp_path / "run"))
+    _, code = load_custom("custom_loss", spelling)
+    write_copy(code, Storage("run"))
+    stored = reference_to_copy(code, str(tmp_path / "run"))
 
     write("SCALE = 3", "helper.py")
     shutil.move("run", "moved")
 
-    function, again = find_code("custom_loss", stored, "moved")
+    function, again = load_custom("custom_loss", stored, "moved")
     assert function(1) == 2
     assert again.files == code.files
-    assert find_code("custom_loss", spelling)[1].files.keys().isdisjoint(code.files)
+    assert reference_to_copy(load_custom("custom_loss", spelling)[1], str(tmp_path / "run")) != stored
 
 
 def test_a_loss_over_whole_samples_gives_the_plain_gradient_across_rows(write, model_folder, one_rank):

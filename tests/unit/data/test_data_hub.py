@@ -1,4 +1,4 @@
-"""SourceImporter that the `datasets` library loads: folders, and a Hub served from this process."""
+"""Sources that the `datasets` library loads: folders, and a Hub served from this process."""
 
 import hashlib
 import json

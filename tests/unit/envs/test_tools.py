@@ -21,14 +21,14 @@ from support.scripted_service import DROP, Reply, serving
 from support.started import load_inputs
 
 from grpo_core.common.errors import InputError
-from grpo_core.common.outages import is_outage, retry_after, wait_asked_by
+from grpo_core.common.retries import is_outage, retry_after, wait_asked_by
 from grpo_core.config.loading import load_config
 from grpo_core.config.lookups import missing_files
 from grpo_core.config.named_templates import NAMED_TEMPLATES
 from grpo_core.config.naming import run_name
 from grpo_core.envs import session
 from grpo_core.envs.games import marks
-from grpo_core.envs.pace import Pace
+from grpo_core.envs.instance import RateLimiter
 from grpo_core.envs.rows import Setup
 
 HERMES = {"tool_parser_type": "vllm_hermes"}
@@ -463,7 +463,7 @@ def test_the_wait_for_a_turn_is_not_recorded_as_the_tools_time(monkeypatch):
         now = time.monotonic
         monkeypatch.setattr(session, "time", SimpleNamespace(monotonic=lambda: now() + 3600))
 
-    monkeypatch.setattr(Pace, "wait", wait_an_hour)
+    monkeypatch.setattr(RateLimiter, "wait", wait_an_hour)
     (episode,) = Stage("def ask() -> int: return 1", tools=["mine.py:ask"], **HERMES).play(
         [hermes("ask"), END]
     )

@@ -60,7 +60,7 @@ class BusyHub(BaseHTTPRequestHandler):
 
 def test_a_fresh_node_waits_out_the_hubs_rate_limit(tmp_path, monkeypatch):
     pauses = []
-    monkeypatch.setattr("grpo_core.common.hub_retries.time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=pauses.append))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")

@@ -15,6 +15,7 @@ from support.scoring import open_scorer, prepare, prompt, rewards, score
 from support.scripted_service import DROP, HANG, Reply, serving
 
 from grpo_core.common.errors import InputError
+from grpo_core.common.retries import RetryPolicy
 from grpo_core.config.loading import load_config
 from grpo_core.rewards import code, outages
 from grpo_core.sandbox import server
@@ -31,7 +32,7 @@ TWO_PASSES = Reply({"results": [1, 0, 1, 0], "runtimes": [0.5, -1, 1.5, -1]})
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch):
-    monkeypatch.setattr(outages, "FIRST_PAUSE_SECONDS", 0.0)
+    monkeypatch.setattr(outages, "RETRIES", RetryPolicy((0.0,)))
     monkeypatch.delenv("CODE_API_URL", raising=False)
     monkeypatch.setenv("GRPO_CODE_API_TOKEN", TOKEN)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")

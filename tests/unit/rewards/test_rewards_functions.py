@@ -16,6 +16,7 @@ import pytest
 from support.scoring import completion, open_scorer, prepare, prompt, rewards, score
 
 from grpo_core.common.errors import InputError
+from grpo_core.common.retries import RetryPolicy
 from grpo_core.common.rollouts import Prompt
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.rewards import in_workers
@@ -28,7 +29,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def no_pauses_between_retries(monkeypatch):
-    monkeypatch.setattr(in_workers, "RETRY_PAUSES_SECONDS", (0, 0))
+    monkeypatch.setattr(in_workers, "RETRIES", RetryPolicy((0, 0)))
 
 
 @pytest.fixture

@@ -155,7 +155,7 @@ def test_a_second_push_to_a_branch_replaces_the_old_weights_only(hub, tmp_path):
 
 def test_a_push_outlasts_a_rate_limit_and_a_failed_commit(hub, tmp_path, monkeypatch):
     pauses = []
-    monkeypatch.setattr("grpo_core.common.hub_retries.time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=pauses.append))
     hub.troubles = {"/create": 429, "/commit/": 502}
     push_model(pushing(hf_repo_id="maths"), export(tmp_path / "model"), {})
     assert hub.branches["me/maths"]["main"].items() >= MODEL.items()
