@@ -92,8 +92,8 @@ class UserCode:
         try:
             return operator.attrgetter(self.attribute)(module)
         except AttributeError:
-            functions = inspect.getmembers(module, inspect.isfunction)
-            own = ", ".join(name for name, function in functions if function.__module__ == module.__name__)
+            defined = inspect.getmembers(module, lambda one: inspect.isfunction(one) or inspect.isclass(one))
+            own = ", ".join(name for name, one in defined if one.__module__ == module.__name__)
             raise InputError(
                 f"{self.target} has no function {self.attribute!r}. It defines: {own or 'none'}"
             ) from None

@@ -360,7 +360,7 @@ def test_a_bad_row_is_named(env_config, message):
     ("settings", "message"),
     [
         ({"tools": ["mine.py"]}, "expected file.py:name"),
-        ({"tools": ["mine.py:Shed"]}, "no attribute 'Shed'"),
+        ({"tools": ["mine.py:Shed"]}, "no function 'Shed'"),
         ({"tools": ["mine.py:Shop"], "tool_configs": [{"cost": 1}]}, "there is no argument cost"),
         ({"tools": ["counter", "counter"]}, "the same name"),
         ({"tools": ["counter", "counter"], "tool_call_names": ["a", "b"]}, "a function named increment"),
@@ -404,7 +404,7 @@ def test_the_settings_read_alike_from_flags_and_from_a_recipe():
 def test_a_recipes_rows_need_no_verifier_and_its_held_out_episodes_are_new(recipe, model_folder):
     sizes = {"max_prompt_token_length": 400, "response_length": 100}
     config = load_config(recipe, overrides={"model_name_or_path": model_folder("llama"), **sizes})
-    evaluating = config.with_settings({"dataset_mixer_list": []})
+    evaluating = config.with_settings({"objective": "evaluate", "dataset_mixer_list": []})
     inputs = load_inputs(evaluating)
     assert [tool.name for tool in inputs.episodes.tools] == [recipe]
     trained = Stage(file=f"builtin:{recipe}", tools=config.tools.tools).prompts
