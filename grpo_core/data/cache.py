@@ -11,6 +11,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from grpo_core.common.errors import RunError
 from grpo_core.common.files import cache_root
+from grpo_core.data.notes import waives_new_rules
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -40,7 +41,7 @@ def cached(key: Any, read: Callable[[Path], T], write: Callable[[Path], None]) -
         package.parent / "common/files.py",
     ]
     code = [path.read_text("utf-8") for path in files]
-    folder = cache_root() / _digest([key, code])[:32]
+    folder = cache_root() / _digest([key, code, waives_new_rules()])[:32]
     with suppress(*UNREADABLE):
         return read(folder)
     write(folder)

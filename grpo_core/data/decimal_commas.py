@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 
 from grpo_core.common.errors import InputError
+from grpo_core.data.notes import enforces
 
 # With any sign, currency, exponent or short unit.
 NUMBER = re.compile(r"([-+\u2212€$£\s]*)(\d(?:[\d.,\s]{0,40}\d)?)((?:[eE][-+]?\d+)?\s*[^\d\s]{0,4}\s*)")
@@ -24,6 +25,8 @@ def use_decimal_points(rows: list[tuple[str, dict[str, str]]]) -> None:
         commas, points = map(all, zip(*(fits for *_, fits in numbers), strict=True))
         marked = [(where, number) for where, _, number, _ in numbers if re.search("[.,]", number[2])]
         if marked and commas == points:
+            if not enforces("numbers in a semicolon file must not be ambiguous"):
+                continue
             where, number = marked[0]
             raise InputError(
                 f"{where}: {number[0]!r} is ambiguous. Semicolon files may have decimal commas, and the "

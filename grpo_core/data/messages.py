@@ -8,6 +8,7 @@ from typing import Any
 from grpo_core.config.data import DataConfig
 from grpo_core.data.cells import as_json, as_text, find_column, is_blank, list_from_text
 from grpo_core.data.names import fold_name
+from grpo_core.data.notes import enforces
 from grpo_core.data.readers import Row
 
 Message = dict[str, Any]
@@ -49,7 +50,7 @@ def check_question_is_asked(row: Row, config: DataConfig, column: str, messages:
     question = row.values[name] if name else None
     if isinstance(question, str) and not question.strip().isdigit():  # a number says which one it is
         asked = "".join("".join(message["content"].split()) for message in messages)
-        if "".join(question.split()) not in asked:
+        if "".join(question.split()) not in asked and enforces("a prompt must hold its row's question"):
             raise ValueError(
                 f"its {column!r} lacks the text of its {name!r}, so which should the model read? "
                 f"Choose with --prompt_key {column} or --prompt_key {name}, or join them in one column"
@@ -60,9 +61,12 @@ def check_text_only(row: Row) -> None:
     """A column named `image` may also name a container, so text counts only if it looks like a picture."""
     for column, value in row.values.items():
         if _MEDIA_NAME.fullmatch(fold_name(column)) and _is_media(value):
-            raise ValueError(
-                f"it has an image, video or sound in {column!r}, but only text can be trained on"
-            )
+            _refuse_media(column)
+
+
+def _refuse_media(column: str) -> None:
+    if enforces("a row must not have an image, video or sound"):
+        raise ValueError(f"it has an image, video or sound in {column!r}, but only text can be trained on")
 
 
 def _is_media(value: Any) -> bool:
@@ -148,9 +152,7 @@ def _message(turn: Any, column: str) -> Message:
     for part in (part for part in [message, *parts] if isinstance(part, dict)):
         names = [str(part.get("type")), *(key for key, value in part.items() if not is_blank(value))]
         if any(_MEDIA_NAME.fullmatch(fold_name(name)) for name in names):
-            raise ValueError(
-                f"it has an image, video or sound in {column!r}, but only text can be trained on"
-            )
+            _refuse_media(column)
     if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in parts):
         content = "".join(as_text(part["text"]) for part in parts)
     if isinstance(content, list | dict):

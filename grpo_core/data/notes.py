@@ -1,8 +1,13 @@
 """Telling the user what became of a source's rows."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from grpo_core.common.errors import InputError
+
+logger = logging.getLogger("grpo")
 
 MAX_UNUSABLE_SHARE = 0.05
 """More than this points to a wrong column or setting, and not to a few bad rows."""
@@ -22,6 +27,30 @@ NOTES = {
     "label": "have a dataset that is only a label",
 }
 """Ways of reading a row that the user should know of, though nothing is wrong with it."""
+
+_waived: ContextVar[set[str] | None] = ContextVar("waived", default=None)
+
+
+@contextmanager
+def waiving_new_rules() -> Iterator[None]:
+    """For a run that began in format 1, which must resume though its files would now be refused."""
+    token = _waived.set(set())
+    try:
+        yield
+    finally:
+        _waived.reset(token)
+
+
+def waives_new_rules() -> bool:
+    return _waived.get() is not None
+
+
+def enforces(rule: str) -> bool:
+    """Whether to refuse a row that breaks a rule which format 1 did not have."""
+    if (waived := _waived.get()) is not None and rule not in waived:
+        waived.add(rule)
+        logger.warning(f"A new run would refuse these files, since {rule}. This one reads them as before.")
+    return waived is None
 
 
 def note_clauses(counts: Mapping[str, int]) -> list[str]:

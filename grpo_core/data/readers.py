@@ -15,9 +15,14 @@ from grpo_core.common.errors import InputError
 from grpo_core.common.files import as_text, open_bytes
 from grpo_core.data.decimal_commas import NUMBER, use_decimal_points
 from grpo_core.data.names import fold_name
+from grpo_core.data.notes import enforces
 
 MAX_LINE_CHARS = 2**26
 _MAX_TITLE_LINES = 20
+_USUAL_COLUMNS = {"messages", "prompt", "question", "problem", "instruction", "chosen", "rejected"}
+_USUAL_COLUMNS |= {"answer", "groundtruth", "solution", "dataset", "response", "completion"}
+_JSON = json.JSONDecoder()
+_JSON_VALUE_START = re.compile(r"[^\s,\ufeff]")
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,7 @@ def read_rows(url: str) -> Iterator[Row]:
         elif head and url.lower().endswith(".parquet"):
             raise InputError(f"{url} is not a Parquet file: it does not start with PAR1.")
         elif re.match(r"\[\s*[][{]|\{\s*[\r\n]", start):
-            yield from _json_rows(_document(text, url), url)
+            yield from _json_rows(_document(text.read(), url), url)
         elif start.startswith("{") or url.lower().endswith((".json", ".jsonl", ".ndjson")):
             yield from _json_rows(_json_lines(text, url), url)
         else:
@@ -94,7 +99,8 @@ def _json_rows(records: Iterator[tuple[str, Any]], url: str) -> Iterator[Row]:
         if not isinstance(row.values, dict):
             raise InputError(f"{row.where}: a row must be a JSON object, not {row.values!r:.40}")
         is_whole_file = len(first_two) == 1 and url.lower().endswith(".json") and row.place != "row 1"
-        if is_whole_file and any(isinstance(value, dict | list) for value in row.values.values()):
+        is_wrapper = is_whole_file and any(isinstance(value, dict | list) for value in row.values.values())
+        if is_wrapper and enforces("a .json file of one object is not a row"):
             raise InputError(
                 f"{url} is one JSON object, with the keys {[*row.values]!r:.200}, and not a list of rows. "
                 'Save the rows alone, as an array or as JSONL; in pandas, with to_json(orient="records").'
@@ -102,21 +108,26 @@ def _json_rows(records: Iterator[tuple[str, Any]], url: str) -> Iterator[Row]:
         yield row
 
 
-def _document(text: TextIO, url: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(document := _parse(text.read(), url, 1), list):
-        yield from ((f"row {number}", values) for number, values in enumerate(document, start=1))
-    else:
-        yield "line 1", document
+def _document(text: str, url: str) -> Iterator[tuple[str, Any]]:
+    """An array, or indented objects one after another, as jq writes them."""
+    values = list(_json_values(text, url, 1))
+    rows = [row for value in values for row in (value if isinstance(value, list) else [value])]
+    if len(values) == 1 and isinstance(values[0], dict):
+        return iter([("line 1", rows[0])])
+    return ((f"row {number}", row) for number, row in enumerate(rows, start=1))
 
 
 def _json_lines(text: TextIO, url: str) -> Iterator[tuple[str, Any]]:
-    numbered = enumerate(_lines(text, url), start=1)
-    return ((f"line {n}", _parse(line.rstrip(), url, n)) for n, line in numbered if line.strip())
+    for number, line in enumerate(_lines(text, url), start=1):
+        yield from ((f"line {number}", value) for value in _json_values(line.rstrip(), url, number))
 
 
-def _parse(text: str, url: str, first_line: int) -> Any:
+def _json_values(text: str, url: str, first_line: int) -> Iterator[Any]:
+    end = 0
     try:
-        return json.loads(text)
+        while start := _JSON_VALUE_START.search(text, end):
+            value, end = _JSON.raw_decode(text, start.start())
+            yield value
     except json.JSONDecodeError as error:
         line, near = first_line + error.lineno - 1, text[max(error.pos - 20, 0) : error.pos + 20]
         raise InputError(f"{url}, line {line}: this is not valid JSON. {error.msg}: {near!r}") from None
@@ -159,21 +170,38 @@ def _table_rows(lines: Iterator[str], url: str) -> Iterator[Row]:
 def _find_header(lines: list[str]) -> tuple[int, str]:
     """How many lines of titles come before it, and its separator.
 
-    DuckDB gets one line at a time: given the rows too, it is misled by the commas in their prose.
+    It is the first line with usual column names. Failing that, it is the first with several cells.
     """
+    found: tuple[int, str] | None = None
+    one_column: tuple[int, str] | None = None
+    for index, (separator, cells) in enumerate(_sniffed(lines)):
+        # One usual name after a line that could be the header is only a cell of its table.
+        if len(_USUAL_COLUMNS.intersection(map(fold_name, cells))) > bool(found):
+            return index, separator
+        are_names = bool(cells) and all(cell.isidentifier() for cell in cells)
+        if len(cells) > 1 and (are_names or not one_column) and not lines[index].startswith("# "):
+            found = found or (index, separator)
+        elif are_names:
+            one_column = one_column or (index, ",")
+        elif one_column and cells and not found:  # a row of the only column
+            found = one_column
+        if lines[index].count('"') % 2:  # the next lines are inside a cell
+            break
+    return found or one_column or (0, ",")
+
+
+def _sniffed(lines: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each line's separator and filled cells. Given them all, DuckDB is misled by the commas in prose."""
     import duckdb
 
     query = """SELECT Delimiter FROM sniff_csv(?, header = false, quote = '"', escape = '"', comment = '')"""
     with duckdb.connect() as database, tempfile.NamedTemporaryFile(buffering=0) as sample:
-        for index, line in enumerate(lines):
-            if line.strip('" \n').isidentifier():  # The name of the only column.
-                return index, ","
+        for line in lines:
             sample.truncate(sample.seek(0))
             sample.write(line.replace('"', "")[:10_000].encode() + b"\n")
             ((separator,),) = database.execute(query, [sample.name]).fetchall()
-            if sum(bool(cell.strip()) for cell in next(csv.reader([line[:10_000]], delimiter=separator))) > 1:
-                return index, separator
-    return 0, ","
+            cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
+            yield separator, [cell.strip() for cell in cells if cell.strip()]
 
 
 def _records(lines: Iterator[str], separator: str, url: str, line: int) -> Iterator[tuple[int, list[str]]]:
@@ -185,7 +213,8 @@ def _records(lines: Iterator[str], separator: str, url: str, line: int) -> Itera
             # A stray quote that another one happens to close makes valid CSV of several whole rows.
             parts = [part.split(separator) for part in separator.join(cells).split("\n") if part]
             are_rows = len(parts) > 1 and len(cells) > 1 and all(len(part) == len(cells) for part in parts)
-            if are_rows and (separator == "\t" or all(NUMBER.fullmatch(part[-1]) for part in parts)):
+            is_stray = are_rows and (separator == "\t" or all(NUMBER.fullmatch(part[-1]) for part in parts))
+            if is_stray and enforces("a quote must not take in lines that look like rows"):
                 raise csv.Error(
                     f"a quote that opens here takes in {len(parts)} lines that each look like a row"
                 )

@@ -9,6 +9,7 @@ from grpo_core.config.data import RESERVED_KWARGS, DataConfig
 from grpo_core.data.cells import object_from_text
 from grpo_core.data.encoding import Encoder
 from grpo_core.data.messages import Message, without_nulls
+from grpo_core.data.notes import enforces
 from grpo_core.data.readers import Row
 from grpo_core.data.templates import render
 from grpo_core.envs.interface import Schema
@@ -92,18 +93,18 @@ class Renderer:
         else:
             is_whole = False
         if not is_whole and _COMMON_FORMS.match(text):
-            if self._openers:
+            if self._openers and enforces("a prompt must not be in another template's form"):
                 raise ValueError(
                     "its prompt is already templated, but not as this chat template would write it. Give the "
                     "plain text or a list of turns, or the template that was used with --chat_template_name"
                 )
-            is_whole = True  # a template that marks no turns leaves that to the prompts
-        if not is_whole:
-            return None
-        if len(messages) > 1:
+            is_whole = not self._openers  # a template that marks no turns leaves that to the prompts
+        if is_whole and len(messages) > 1 and enforces("a templated prompt must be the only turn"):
             raise ValueError(
                 "its prompt is already templated, so a system prompt or other turn cannot join it"
             )
+        if not is_whole or len(messages) > 1:
+            return None
         return self._bos + text if self._writes_bos and not text.startswith(self._bos) else text
 
     def fitted(self, messages: list[Message]) -> tuple[list[Message], set[str]]:
@@ -121,7 +122,7 @@ class Renderer:
         for turns in (renamed, merged) if system else ():
             if self._left_out(turns) == []:
                 return turns, notes | {"as_system"}
-        if hidden := self._left_out(plain):
+        if (hidden := self._left_out(plain)) and enforces("the chat template must show every turn"):
             raise ValueError(
                 f"the chat template leaves out turn {hidden[0] + 1}, whose role is "
                 f"{plain[hidden[0]]['role']!r}. Choose another with --chat_template_name"

@@ -11,7 +11,6 @@ from grpo_core.common.files import open_bytes
 from grpo_core.config import RunConfig
 from grpo_core.config.mixer import Source, parse_amount
 from grpo_core.config.naming import run_name, run_url
-from grpo_core.data.names import fold_name
 from grpo_core.data.notes import note_clauses
 from grpo_core.objectives.inputs import Inputs
 from grpo_core.store.folder import RunFolder
@@ -88,11 +87,6 @@ def _has_rewritten_truths(config: RunConfig, inputs: Inputs) -> bool:
 def _is_asked_alike(config: RunConfig, stored: RunConfig) -> bool:
     """Files may have moved, but their amounts and all else that shapes a row must be the same."""
 
-    # A row with both a `prompt` and a `question` now needs the choice that format 1 made itself.
-    chosen_now = ["prompt_key"] * (
-        not stored.data.prompt_key and fold_name(config.data.prompt_key or "") == "prompt"
-    )
-
     def shaping(one: RunConfig) -> list[Any]:
         data = one.data
         named = [
@@ -101,7 +95,7 @@ def _is_asked_alike(config: RunConfig, stored: RunConfig) -> bool:
         ]
         amounts = [parse_amount(amount) for amount in data.dataset_mixer_list[1::2]]
         return [
-            data.model_dump(exclude={*_MIXERS, *_FILES, *chosen_now}),
+            data.model_dump(exclude={*_MIXERS, *_FILES}),
             named,
             amounts,
             one.supervised.max_seq_length,

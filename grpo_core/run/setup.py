@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -11,6 +11,7 @@ from grpo_core.config import RunConfig
 from grpo_core.config.defaults import FROM_THE_DATA
 from grpo_core.config.naming import default_name, run_name
 from grpo_core.config.objectives import EVAL
+from grpo_core.data.notes import waiving_new_rules
 from grpo_core.data.sources import at_commits, hub_commits
 from grpo_core.objectives.base import Objective
 from grpo_core.objectives.catalogue import objective_class
@@ -179,7 +180,8 @@ def _resumed(config: RunConfig, folder: RunFolder, origin: Origin | None, steps:
         config = with_stored_defaults(config, stored)
     if record.model and not config.model.model_revision:  # its branch on the Hub may have moved on
         config = config.with_settings({"model_revision": record.model.revision})
-    setup = _loaded(_with_reference(config, stored), folder, origin, folder, steps)
+    with waiving_new_rules() if record.began_in_format == 1 else nullcontext():
+        setup = _loaded(_with_reference(config, stored), folder, origin, folder, steps)
     check_stored_steps(config, footers, folder)
     config = setup.config
     changes = check_resume(config, setup.inputs, folder)

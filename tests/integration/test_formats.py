@@ -195,6 +195,27 @@ def test_rows_that_a_newer_rule_reads_otherwise_are_taken_if_the_stored_ones_are
             with_rows(*change)
 
 
+@pytest.mark.parametrize(
+    ("columns", "refusal"),
+    [({"question": "why"}, "lacks the text of its 'question'"), ({"image": "a.png"}, "has an image")],
+)
+def test_it_resumes_with_rows_that_a_new_run_refuses(columns, refusal, old, caplog):
+    folder, flags = old
+    path = Path(folder.url).with_name("prompts.jsonl")
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    reached = RunReader(folder.url).query("SELECT position FROM rollouts")["position"].to_pylist()
+    # The prefill stands for a fingerprint that format 1 made of this file.
+    row = rows[max(set(range(12)) - set(reached))]
+    row["prompt"] = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": "so"}]
+    row |= columns
+    path.write_text("\n".join(map(json.dumps, rows)))
+
+    assert resumed(*old).stored_steps == 3
+    assert caplog.text.count("A new run would refuse these files") == 1
+    with pytest.raises(InputError, match=refusal):
+        resumed(folder, flags, "--run_name", "new")
+
+
 def test_a_newer_format_is_refused_by_name(old):
     record = Path(old[0].url, "run.json")
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": FORMAT_VERSION + 1}))

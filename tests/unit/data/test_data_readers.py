@@ -69,6 +69,11 @@ SAME_ROWS = {
     "tabs.tsv": table("\t"),
     "excel-unicode.txt": table("\t").encode("utf-16"),
     "title.csv": "Exported sums,\n,\n" + table(),
+    "one-word-title.csv": "Sums\nfor year 4\n" + table(),
+    "title-with-commas.csv": "Sums, week 2\n\nDraft, not checked, 2026\n" + table(),
+    "title-with-another-separator.csv": "Sums, week 2\n" + table(";"),
+    "jq.json": "".join(json.dumps(row, indent=2) + "\n" for row in ROWS),
+    "trailing-commas.jsonl": JSONL.replace("}\n", "},\n"),
     "blank-rows.csv": "\n" + table() + ",\n\n",
     "trailing-separator.csv": table().replace("answer\n", "answer,\n").replace("2\n", "2,\n"),
     "plain.parquet": parquet(),
@@ -119,6 +124,11 @@ def test_a_semicolon_file_has_decimal_commas_where_its_column_shows_it(tmp_path,
     assert values(path) == [{"id": "1.1", "answer": cell} for cell in read]
 
 
+def test_a_header_inside_a_cell_is_only_text(tmp_path):
+    path = save(tmp_path, "a.csv", 'in,out\n"Count the rows:\nquestion,answer\nwhy,so",one\n')
+    assert values(path) == [{"in": "Count the rows:\nquestion,answer\nwhy,so", "out": "one"}]
+
+
 def test_one_column_may_hold_any_other_separator(tmp_path):
     path = save(tmp_path, "a.csv", 'text\nFind |x|; be brief\n"Add 1, 2"\n')
     assert values(path) == [{"text": "Find |x|; be brief"}, {"text": "Add 1, 2"}]
@@ -133,7 +143,7 @@ PROSE = st.lists(
 @given(
     cells=st.lists(PROSE.map(" ".join), min_size=1, max_size=4),
     separator=st.sampled_from(",;\t|"),
-    title=st.sampled_from(["", "Maths questions\n\n", "Sums{0}\n{0}\n"]),
+    title=st.sampled_from(["", "Sheet1\n", "# By hand, 2026\n", "Maths questions\n\n", "Sums{0}\n{0}\n"]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
 def test_a_table_reads_as_it_was_written(cells, separator, title, quoting):
@@ -160,7 +170,7 @@ BROKEN = {
     "quotes.tsv": ('question\tanswer\n"Twelve" minus 2?\t10\nq2\t1\n', "line 2: .*double quote"),
     "stray-quotes.tsv": (STRAY_QUOTES.replace(",", "\t"), "line 2: a quote .* takes in 3 lines"),
     "stray-quotes.csv": (STRAY_QUOTES, "line 2: a quote .* takes in 3 lines"),
-    "wide-title.csv": ("Sums, 2026\nid,prompt,answer\n1,a,2\n", "line 2: .*'Sums'.*delete any title"),
+    "wide-title.csv": ("Sums, 2026\nid,in,out\n1,a,2\n", "line 2: .*'Sums'.*delete any title"),
     "pandas.json": ('{"question":{"0":"a","1":"b"},"answer":{"0":2,"1":4}}', 'one JSON object.*"records"'),
     "wrapped.json": (json.dumps({"data": ROWS}), "one JSON object, with the keys .'data'"),
     "wrapped-indented.json": (json.dumps({"v": 1, "data": ROWS}, indent=1), "not a list of rows"),
