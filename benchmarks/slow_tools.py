@@ -27,7 +27,7 @@ from grpo_core.envs.toolbox import Toolbox
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import resolve_model
 from grpo_core.sampling.episode import EpisodeRunner
-from grpo_core.sampling.episode_checks import prepare_episodes
+from grpo_core.sampling.episode_setup import prepare_episodes
 
 DEFAULTS = {"num_unique_prompts_rollout": 16, "num_samples_per_prompt_rollout": 16, "async_steps": 3}
 DEFAULTS |= {"max_steps": 4, "per_turn_max_tokens": 256, "response_length": 1200}
@@ -48,25 +48,25 @@ async def speed(
     """Counted over `window` seconds, after half as long to fill the engine."""
     sampling, seeds = config.sampling, itertools.count()
 
-    async def keep_playing() -> None:
+    async def keep_sampling() -> None:
         setup = Setup({"waiting": {"seconds": delay}}, []).to_json()
         while True:
             seed = next(seeds)
             tokens_P = np.random.default_rng(seed).integers(3, 40, 32, dtype=np.int32)
             request = Request(tokens_P, sampling.num_samples_per_prompt_rollout, sampling.response_length)
-            await runner.play(
+            await runner.rollout(
                 engine.generate, Prompt("", tokens_P, (), (), setup=setup), replace(request, seed=(seed,))
             )
 
     groups = (sampling.async_steps + 1) * sampling.num_unique_prompts_rollout
-    playing = asyncio.gather(*(keep_playing() for _ in range(groups)))
+    sampling = asyncio.gather(*(keep_sampling() for _ in range(groups)))
     await asyncio.sleep(window / 2)
     before, started = engine.sampled_tokens, time.monotonic()
     await asyncio.sleep(window)
     rate = (engine.sampled_tokens - before) / (time.monotonic() - started)
-    playing.cancel()
+    sampling.cancel()
     with suppress(asyncio.CancelledError):
-        await playing
+        await sampling
     return rate
 
 

@@ -73,7 +73,7 @@ def write_run(url: str, samples: int, tokenizer: Tokenizer) -> None:
     for step in range(steps):
         positions, skill = range(step * PROMPTS, (step + 1) * PROMPTS), 0.2 + 0.5 * step / steps
         groups = [filter_group(inventor.group(at, step, skill), config.filters) for at in positions]
-        metrics = batch_metrics(groups, step, config)
+        metrics = batch_metrics(groups, step, config.sizes, config.rewards)
         folder.rollouts.commit(step, to_table(step, groups, steps * PROMPTS), Footer(settings, metrics))
         table.record(step, metrics)
     folder.write_record(RunRecord.model_validate({"settings": settings}))

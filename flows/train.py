@@ -97,7 +97,7 @@ def batches(run: Run, first: int) -> Iterator[Batch]:
 
 
 def collect(run: Run, step: int) -> Batch:
-    """Draw groups until enough survive the filters. The last `filter_groups` commits the step."""
+    """Sample groups until enough survive the filters. The last `filter_groups` commits the step."""
     batch = Batch(step, missing=run.config.sampling.num_unique_prompts_rollout)
     while batch.missing:
         batch = filter_groups(run, score(run, generate(run, batch)))

@@ -3,8 +3,9 @@ from grpo_tasks.support.decorator import run_task
 from grpo_tasks.support.run import Batch, Run
 
 
-@run_task("filter", "{draw.step}.{draw.round}")
-def filter_groups(run: Run, draw: SamplingRound) -> Batch:
+@run_task("filter", "{sampling_round.step}.{sampling_round.round}")
+def filter_groups(run: Run, sampling_round: SamplingRound) -> Batch:
     """Commit the step to the run folder if enough groups survive, or say how many are missing."""
-    with run.metrics.timed("filter", draw.step):
-        return Batch(draw.step, draw.round + 1, missing=run.workers.sampling.filter(draw))
+    with run.metrics.timed("filter", sampling_round.step):
+        missing = run.workers.sampling.filter(sampling_round)
+    return Batch(sampling_round.step, sampling_round.round + 1, missing=missing)

@@ -14,7 +14,7 @@ from grpo_core.common.errors import InputError, RunError
 from grpo_core.config import RunConfig
 from grpo_core.config.loading import load_config
 from grpo_core.rewards.composition import compose, describe_errors, total_score
-from grpo_core.rewards.costs import check_budget, cost_of
+from grpo_core.rewards.metrics import check_budget, cost_of
 from grpo_core.rewards.response_file import read_groups
 from grpo_core.rewards.sample import TextSample
 from grpo_core.rewards.scorer import Scorer, prepare_scoring

@@ -36,7 +36,7 @@ def filter_group(group: Group, config: FilterConfig) -> FilteredGroup:
 
 
 def groups_missing(groups: Sequence[FilteredGroup], wanted: int, config: FilterConfig) -> int:
-    """Active sampling fills the step. Otherwise it may shrink, and is drawn again only if empty."""
+    """Active sampling fills the step. Otherwise it may shrink, and is sampled again only if empty."""
     survivors = sum(group.survives for group in groups)
     return wanted - survivors if config.active_sampling or survivors == 0 else 0
 

@@ -58,10 +58,8 @@ def grpo_loss(
     ratio_T = torch.exp(new_T - old_T)
 
     if custom is not None:
-        policy_T, clipped_T = (
-            custom_objective(custom, inputs, old_T),
-            torch.zeros_like(new_T, dtype=torch.bool),
-        )
+        policy_T = custom_objective(custom, inputs, old_T)
+        clipped_T = torch.zeros_like(new_T, dtype=torch.bool)
     elif config.loss_fn == "cispo":
         policy_T, clipped_T = cispo(new_T, ratio_T, inputs.advantages_T, config)
     elif config.loss_fn == "dapo":

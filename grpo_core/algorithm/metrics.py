@@ -6,16 +6,18 @@ import numpy as np
 
 from grpo_core.algorithm.pass_at_k import is_correct, pass_at_k_metrics, share_of_full
 from grpo_core.common.rollouts import FilteredGroup, Group, Status
-from grpo_core.config import RunConfig
+from grpo_core.config.rewards import RewardConfig
+from grpo_core.config.sizes import Sizes
 from grpo_core.envs.record import episode_metrics
-from grpo_core.rewards.costs import cost_metrics
-from grpo_core.rewards.metrics import reward_metrics
+from grpo_core.rewards.metrics import cost_metrics, reward_metrics
 
 
-def batch_metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfig) -> dict[str, float]:
+def batch_metrics(
+    filtered: Sequence[FilteredGroup], step: int, sizes: Sizes, rewards: RewardConfig
+) -> dict[str, float]:
     """Unless its name says otherwise, a metric covers the groups that survived. Those of tools cover all."""
-    full_score = config.rewards.full_score
-    drawn = [one.group for one in filtered]
+    full_score = rewards.full_score
+    sampled = [one.group for one in filtered]
     kept = [one.group for one in filtered if one.survives]
     rejected = [one.group for one in filtered if not one.survives]
     zero = sum(bool((group.rewards_G == 0).all()) for group in rejected)
@@ -24,10 +26,10 @@ def batch_metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfi
     advantages = np.concatenate([one.advantages_G for one in filtered if one.survives])
     oldest = np.array([min(one.policy_versions_T[0] for one in group.completions) for group in kept])
     metrics = _sample_metrics(kept, full_score, prefix="val/") | {
-        "episode": (step + 1) * config.sizes.samples_per_step,
+        "episode": (step + 1) * sizes.samples_per_step,
         "scores": np.nanmean(_rewards(kept)),
-        "unfiltered_scores": np.nanmean(_rewards(drawn)),
-        "real_batch_size_ratio": statuses.count(Status.TRAINED) / config.sizes.samples_per_step,
+        "unfiltered_scores": np.nanmean(_rewards(sampled)),
+        "real_batch_size_ratio": statuses.count(Status.TRAINED) / sizes.samples_per_step,
         "model_step_min": oldest.min(),
         "model_step_max": oldest.max(),
         "model_step_mean": oldest.mean(),
@@ -37,21 +39,21 @@ def batch_metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfi
         "val/advantages_max": advantages.max(),
         "val/num_step_tokens": sum(len(g.prompt.tokens_P) * len(g.completions) for g in kept)
         + _lengths(kept).sum(),
-        "batch/generated_tokens": sum(one.sampled_T.sum() for group in drawn for one in group.completions),
+        "batch/generated_tokens": sum(one.sampled_T.sum() for group in sampled for one in group.completions),
         "batch/filtered_prompts": len(rejected),
         "batch/filtered_prompts_zero": zero,
         "batch/filtered_prompts_solved": solved,
         "batch/filtered_prompts_nonzero": len(rejected) - zero - solved,
-        "batch/filtered_prompts_pct": 100 * len(rejected) / len(drawn),
+        "batch/filtered_prompts_pct": 100 * len(rejected) / len(sampled),
         "batch/percent_solved_mean": np.nanmean(
             share_of_full(_rewards(kept), _full_scores(kept, full_score))
         ),
         "batch/error_rate": statuses.count(Status.ERROR) / len(statuses),
-        "time/group_generation_mean": np.mean([group.generation_seconds for group in drawn]),
-        "time/group_generation_max": max(group.generation_seconds for group in drawn),
+        "time/group_generation_mean": np.mean([group.generation_seconds for group in sampled]),
+        "time/group_generation_max": max(group.generation_seconds for group in sampled),
     }
-    metrics |= cost_metrics(score for group in drawn for score in group.scores)
-    return {name: float(value) for name, value in metrics.items()} | _episode_metrics(drawn)
+    metrics |= cost_metrics(score for group in sampled for score in group.scores)
+    return {name: float(value) for name, value in metrics.items()} | _episode_metrics(sampled)
 
 
 def evaluation_metrics(groups: Sequence[Group], full_score: float) -> dict[str, float]:

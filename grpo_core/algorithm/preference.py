@@ -6,18 +6,18 @@ N counts pairs. The last axis of size 2 is chosen, then rejected.
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from grpo_core.config import RunConfig
+from grpo_core.config.supervised import SupervisedConfig
 
 
 def preference_losses(
-    logprobs_N2: Tensor, reference_N2: Tensor, lengths_N2: Tensor, config: RunConfig
+    logprobs_N2: Tensor, reference_N2: Tensor, lengths_N2: Tensor, config: SupervisedConfig, beta: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """From each side's summed logprobs: each pair's loss, before WPO's weight, and its metrics."""
-    kind, beta = config.supervised.loss_type, config.beta
+    kind = config.loss_type
     gains_N2 = logprobs_N2 if kind == "simpo" else logprobs_N2 - reference_N2
     rewards_N2 = beta * (gains_N2 / lengths_N2 if kind in ("dpo_norm", "simpo") else gains_N2)
     margins_N = rewards_N2[:, 0] - rewards_N2[:, 1]
-    wanted = beta * config.supervised.gamma_beta_ratio if kind == "simpo" else 0.0
+    wanted = beta * config.gamma_beta_ratio if kind == "simpo" else 0.0
     terms = {
         "rewards/chosen": rewards_N2[:, 0],
         "rewards/rejected": rewards_N2[:, 1],

@@ -138,9 +138,8 @@ def _write_steps(
         traces.mended["regrouped"] += 0 if is_sound else len(samples)
         groups = [_filtered(group, step, position + i, model) for i, group in enumerate(members)]
         position += len(groups)
-        metrics = {
-            k: v for k, v in batch_metrics(groups, step, config).items() if not k.startswith(_NOT_IN_TRACES)
-        }
+        metrics = batch_metrics(groups, step, config.sizes, config.rewards)
+        metrics = {k: v for k, v in metrics.items() if not k.startswith(_NOT_IN_TRACES)}
         table.record(step, metrics)
         folder.rollouts.commit(
             step, to_table(step, groups, epoch_size=0), Footer(settings, metrics, position)

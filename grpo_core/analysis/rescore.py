@@ -30,7 +30,7 @@ from grpo_core.config.loading import load_config
 from grpo_core.config.naming import NOT_LEARNING
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.config.settings import all_settings
-from grpo_core.rewards.costs import check_budget
+from grpo_core.rewards.metrics import check_budget
 from grpo_core.rewards.scorer import ScorerSpec, check_ground_truth, prepare_scoring
 from grpo_core.run.stored_code import check_stored_settings, remember_as_own
 

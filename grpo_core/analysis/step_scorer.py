@@ -13,7 +13,7 @@ from grpo_core.algorithm.metrics import batch_metrics
 from grpo_core.analysis.stored_run import tool_tokens
 from grpo_core.common.rollouts import FilteredGroup, Group, Status
 from grpo_core.config import RunConfig
-from grpo_core.rewards.costs import cost_metrics
+from grpo_core.rewards.metrics import cost_metrics
 from grpo_core.rewards.scorer import Scorer, ScorerSpec
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import Footer
@@ -104,7 +104,7 @@ class StepScorer:
 def _metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfig) -> dict[str, float]:
     """Unlike a live step, this one may have no group left, and then has only the metrics of all drawn."""
     if any(one.survives for one in filtered):
-        return batch_metrics(filtered, step, config)
+        return batch_metrics(filtered, step, config.sizes, config.rewards)
     statuses = [status for one in filtered for status in one.statuses]
     rewards = np.concatenate([one.group.rewards_G for one in filtered])
     oldest = float(np.mean([min(c.policy_versions_T[0] for c in g.group.completions) for g in filtered]))

@@ -30,7 +30,8 @@ from grpo_core.models.source import ModelSource
 from grpo_core.objectives.catalogue import objective_class
 from grpo_core.planning.gpus import with_supported_dtype
 from grpo_core.rewards.scorer import Scorer, ScorerSpec
-from grpo_core.sampling.episode import EpisodeRunner, EpisodeSpec
+from grpo_core.sampling.episode import EpisodeRunner
+from grpo_core.sampling.episode_setup import EpisodeSpec
 from grpo_core.sampling.evaluation import cost_of_evaluations, evaluate
 from grpo_core.sampling.producer import GroupProducer
 from grpo_core.sampling.sampler import Sampler, SamplingRound
@@ -106,7 +107,7 @@ class SamplerActor(HeartbeatActor):
         self._config, self._stop_token_ids, self._folder = config, stop_token_ids, folder
         self._episodes = EpisodeRunner(episodes)
         share = math.ceil(config.sizes.groups_in_flight / config.engines.vllm_num_engines)
-        self._producer = GroupProducer(play=self._episodes.play, groups_per_engine=share)
+        self._producer = GroupProducer(rollout=self._episodes.rollout, groups_per_engine=share)
         self._producer.dollars += cost_of_evaluations(folder.evaluations)
         self._sampler = Sampler(
             config, prompts, stop_token_ids, self._producer, folder.rollouts, reward_hashes
@@ -124,14 +125,14 @@ class SamplerActor(HeartbeatActor):
     async def advance(self, version: int, queued_samples: int) -> None:
         await self._sampler.advance(version, queued_samples)
 
-    async def generate(self, draw: SamplingRound) -> None:
-        await self._sampler.generate(draw)
+    async def generate(self, sampling_round: SamplingRound) -> None:
+        await self._sampler.generate(sampling_round)
 
-    async def score(self, draw: SamplingRound) -> None:
-        await self._sampler.score(draw)
+    async def score(self, sampling_round: SamplingRound) -> None:
+        await self._sampler.score(sampling_round)
 
-    async def filter(self, draw: SamplingRound) -> int:
-        return await self._sampler.filter(draw)
+    async def filter(self, sampling_round: SamplingRound) -> int:
+        return await self._sampler.filter(sampling_round)
 
     async def evaluate(self, prompts: PromptSet, version: int) -> dict[str, float]:
         log = self._folder.evaluations

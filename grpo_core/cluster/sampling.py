@@ -88,15 +88,15 @@ class Sampling:
             for engine in self.engines():
                 engine.submit("give_way")
 
-    def generate(self, draw: SamplingRound) -> None:
-        self._call(f"generation for step {draw.step}", "generate", draw)
+    def generate(self, sampling_round: SamplingRound) -> None:
+        self._call(f"generation for step {sampling_round.step}", "generate", sampling_round)
 
-    def score(self, draw: SamplingRound) -> None:
-        self._call(f"scoring for step {draw.step}", "score", draw)
+    def score(self, sampling_round: SamplingRound) -> None:
+        self._call(f"scoring for step {sampling_round.step}", "score", sampling_round)
         self._show_reward_warnings()
 
-    def filter(self, draw: SamplingRound) -> int:
-        return self._call(f"the commit of step {draw.step}", "filter", draw)
+    def filter(self, sampling_round: SamplingRound) -> int:
+        return self._call(f"the commit of step {sampling_round.step}", "filter", sampling_round)
 
     def evaluate(self, version: int) -> dict[str, float]:
         prompts = self._setup.inputs.eval_prompts

@@ -219,9 +219,8 @@ def _qwen3_xml(text: str, functions: Functions) -> Iterator[Reading]:
             arguments = {}
             for parameter in _between("<parameter=", "</parameter>", body):
                 key, _, value = parameter.partition(">")
-                value = value.removeprefix("\n").removesuffix(
-                    "\n"
-                )  # The template's; the rest is indentation.
+                # One line break at each end is the template's. The rest is indentation.
+                value = value.removeprefix("\n").removesuffix("\n")
                 arguments[key.strip()] = _typed(value, key.strip(), functions.get(name.strip(), {}))
             calls.append((name.strip(), arguments))
         if not calls:

@@ -1,18 +1,17 @@
 """A row's `tools` and `env_config` cells, however its file holds them, and what they come to."""
 
-import ast
 import json
 import math
 import re
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-_MAX_CELL_CHARS = 2**20
+from grpo_core.common.parsing import parse_literal
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What one prompt's episodes are played with."""
+    """The tools and environments of one prompt's episodes."""
 
     tools: dict[str, dict[str, Any]]
     """The arguments of each one's `reset`, by its name."""
@@ -89,11 +88,7 @@ def _parsed(cell: Any, column: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        problem = f"{column!r} is not valid JSON: {error}"
-    try:
         # NumPy prints an array of names with no commas, which Python would read as one joined name.
-        return ast.literal_eval(
-            (re.sub(r"'\s+'", "', '", text) if column == "tools" else text)[:_MAX_CELL_CHARS]
-        )
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        raise ValueError(problem) from None
+        if (value := parse_literal(re.sub(r"'\s+'", "', '", text) if column == "tools" else text)) is None:
+            raise ValueError(f"{column!r} is not valid JSON: {error}") from None
+        return value

@@ -48,7 +48,7 @@ class Service:
         self._url, self._seconds, self._key, self._refused = url, seconds, key, refused
         # The tool's pool bounds the connections, and `ask` the time.
         limits = httpx.Limits(max_connections=None)
-        self._client = httpx.AsyncClient(headers=dict(headers), timeout=None, limits=limits, verify=_tls())
+        self._client = httpx.AsyncClient(headers=dict(headers), timeout=None, limits=limits, verify=tls())
 
     async def ask(self, method: str, shape: type[Reply], **request: Any) -> Reply:
         body = bytearray()
@@ -90,5 +90,6 @@ class ServiceTool:
 
 
 @cache
-def _tls() -> ssl.SSLContext:
+def tls() -> ssl.SSLContext:
+    """Takes tens of milliseconds to make, which each client would spend again."""
     return httpx.create_ssl_context()

@@ -32,7 +32,7 @@ class Session(AsyncExitStack):
 
     async def call(self, call: ToolCall | Malformed) -> str:
         if isinstance(call, Malformed):
-            return self._note(CallRecord(MALFORMED, {}, call.problem, 0.0, success=False))
+            return self._record(CallRecord(MALFORMED, {}, call.problem, 0.0, success=False))
         owner = next(name for name, pool in self._pools.items() if call.name in pool.tool.functions)
         return await self._step(owner, replace(call, id=f"call_{len(self.record.calls)}"))
 
@@ -58,7 +58,7 @@ class Session(AsyncExitStack):
         self.record.done |= step.done
         self.record.info[owner].update(step.metadata)
         seconds, timed_out = round(time.monotonic() - started, 6), isinstance(failure, TimeoutError)
-        output = self._note(
+        output = self._record(
             CallRecord(call.name, call.args, step.result, seconds, step.reward, not failure, timed_out)
         )
         if isinstance(failure, EpisodeError):
@@ -73,7 +73,7 @@ class Session(AsyncExitStack):
                 await self._held[name].reset(self._setup.tools[name])
         return self._held
 
-    def _note(self, call: CallRecord) -> str:
+    def _record(self, call: CallRecord) -> str:
         # Half of a UTF-16 pair can be neither tokenised nor stored.
         call = replace(call, output=call.output.encode(errors="replace").decode())
         self.record.turns[-1].calls.append(call)

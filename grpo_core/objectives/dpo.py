@@ -50,6 +50,8 @@ class Dpo(Supervised):
         logprobs_N2, references_N2, lengths_N2 = (
             torch.tensor(row).view(-1, 2) for row in self._held_out_logprobs(workers)
         )
-        losses_N, terms = preference_losses(logprobs_N2, references_N2, lengths_N2, self.config)
+        losses_N, terms = preference_losses(
+            logprobs_N2, references_N2, lengths_N2, self.config.supervised, self.config.beta
+        )
         shown = {"loss": losses_N, "accuracy": terms["rewards/accuracy"], "margin": terms["rewards/margin"]}
         return {f"eval/{name}": values.double().mean().item() for name, values in shown.items()}

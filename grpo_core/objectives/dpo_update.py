@@ -37,7 +37,7 @@ def _pair_losses(
         for values_T in (logprobs_T, log_squares_T, torch.ones_like(logprobs_T))
     )
     reference_N2 = logprobs_N2.new_tensor(references).view(-1, 2)
-    losses_N, terms = preference_losses(logprobs_N2, reference_N2, lengths_N2, config)
+    losses_N, terms = preference_losses(logprobs_N2, reference_N2, lengths_N2, config.supervised, config.beta)
     if is_weighted:
         terms["wpo/weight"] = wpo_weights(logprobs_N2, log_squares_N2, lengths_N2)
         losses_N = losses_N * terms["wpo/weight"]

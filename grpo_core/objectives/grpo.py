@@ -22,7 +22,7 @@ from grpo_core.objectives.base import Metrics, Objective, Workers
 from grpo_core.objectives.inputs import Inputs, check_available, check_weights, open_model, tokenizer_files
 from grpo_core.planning.layouts import engine_kind
 from grpo_core.rewards.scorer import check_ground_truth, prepare_scoring
-from grpo_core.sampling.episode_checks import prepare_episodes
+from grpo_core.sampling.episode_setup import prepare_episodes
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.record import Origin
 

@@ -23,7 +23,7 @@ from grpo_core.models.source import ModelSource, resolve_model
 from grpo_core.objectives.lengths import TokenBudget
 from grpo_core.planning.layouts import check_layout
 from grpo_core.rewards.scorer import ScorerSpec, prepare_scoring
-from grpo_core.sampling.episode import EpisodeSpec
+from grpo_core.sampling.episode_setup import EpisodeSpec
 
 logger = logging.getLogger("grpo")
 

@@ -1,11 +1,9 @@
 """The `code` and `code_stdio` verifiers: the share of its tests that a response's program passes."""
 
 import asyncio
-import functools
 import math
 import os
 import re
-import ssl
 from dataclasses import asdict
 from urllib.parse import urlsplit
 
@@ -14,6 +12,7 @@ import httpx
 from grpo_core.common.errors import InputError
 from grpo_core.config.graders import is_http_url
 from grpo_core.config.rewards import RewardConfig
+from grpo_core.envs.service import bearer, tls
 from grpo_core.rewards.outages import ServiceError, with_back_off
 from grpo_core.rewards.program import extract_program
 from grpo_core.rewards.sample import TextSample, Verdict
@@ -88,11 +87,10 @@ class CodeRewards:
         url = _endpoint(self._config.code_api_url or "", stdio=isinstance(tests[0], StdioTest))
         sent = [asdict(test) if isinstance(test, StdioTest) else test for test in tests]
         body = {"program": program, "tests": sent, "max_execution_time": seconds}
-        token = os.environ.get("GRPO_CODE_API_TOKEN", "").strip()
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        headers = bearer(os.environ.get("GRPO_CODE_API_TOKEN", "").strip())
         patience = SPARE_SECONDS + 2 * seconds * len(tests)
         try:
-            async with asyncio.timeout(patience), httpx.AsyncClient(verify=_tls(), timeout=None) as client:
+            async with asyncio.timeout(patience), httpx.AsyncClient(verify=tls(), timeout=None) as client:
                 reply = await client.post(url, json=body, headers=headers)
         except TimeoutError:
             raise ServiceError(f"the code server did not answer within {patience:.0f} s") from None
@@ -120,9 +118,3 @@ def _read_reply(reply: httpx.Response, count: int) -> list[float | None]:
     except (ValueError, TypeError, KeyError, RecursionError):
         pass
     raise ServiceError(f"the code server gave no result for each of {count} tests: {reply.text!r}")
-
-
-@functools.cache
-def _tls() -> ssl.SSLContext:
-    """Takes tens of milliseconds to make, which each client would spend again."""
-    return httpx.create_ssl_context()

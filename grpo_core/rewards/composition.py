@@ -44,17 +44,13 @@ def compose(
     if errors := describe_errors([check for check in checks if check.weight]):
         return Score(None, dict(costs), errors)
     graded = [check for check in checks if check.weight and check.name != "passthrough"]
-    if (
-        graded
-        and not any(check.verdict.applies for check in graded)
-        and not (turn_rewards or environment_pays)
-    ):
-        return Score(
-            None, dict(costs), f"{graded[0].name}: returned None, and the sample has no other reward"
-        )
+    applying = [check for check in graded if check.verdict.applies]
+    if graded and not (applying or turn_rewards or environment_pays):
+        error = f"{graded[0].name}: returned None, and the sample has no other reward"
+        return Score(None, dict(costs), error)
 
     reward, parts = 0.0, {}
-    deciding, shaping = _by_role([check for check in graded if check.verdict.applies])
+    deciding, shaping = _by_role(applying)
     earns = is_rewarded(config, tool_info)
     full = config.verification_reward * sum(check.weight for check in deciding)
     # Shaping is in the full score at what it paid, so that it neither solves a sample nor fails one.

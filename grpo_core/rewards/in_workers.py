@@ -18,7 +18,7 @@ from grpo_core.rewards.sample import Check, TextSample, Verdict
 
 RETRIES = RetryPolicy((0.1, 1.0))
 _BATCH_SIZE = 16
-_PATIENCE = 6
+_WALL_TIME_FACTOR = 6
 """A verifier's limit by the clock, as a multiple of its CPU time."""
 
 
@@ -54,7 +54,7 @@ class WorkerRewards:
         """An answer that uses up its CPU time scores 0. A worker that gets no CPU is an outage."""
         self._batch = None
         seconds = self._config.verifier_timeout
-        patience = _PATIENCE * max(seconds, 1.0)
+        patience = _WALL_TIME_FACTOR * max(seconds, 1.0)
         frozen = Verdict(error=f"its worker was frozen, or starved of CPU, for {patience:g} s")
 
         def attempt(batch: list[tuple]) -> Awaitable[list[Verdict]]:

@@ -4,8 +4,8 @@ import ast
 import builtins
 import re
 import textwrap
-import warnings
 
+from grpo_core.common.parsing import parse_python
 from grpo_core.sandbox.cases import StdioTest, Tests
 
 # A fence within a line of code, as in a string, closes nothing. The last block may be left open.
@@ -106,8 +106,4 @@ def _bound(tree: ast.AST) -> set[str]:
 
 def _parse(code: str) -> ast.Module:
     """Empty if it is not Python."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(code)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return ast.Module([], [])
+    return parse_python(code) or ast.Module([], [])

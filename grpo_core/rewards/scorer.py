@@ -15,8 +15,8 @@ from grpo_core.rewards.composition import compose, is_rewarded
 from grpo_core.rewards.decoding import Decoder
 from grpo_core.rewards.functions import RewardFunction, find_function
 from grpo_core.rewards.in_workers import WorkerRewards
+from grpo_core.rewards.judges.grading import Judges, find_judges
 from grpo_core.rewards.judges.library import JudgeModel
-from grpo_core.rewards.judges.panel import Panel, find_judges
 from grpo_core.rewards.sample import Check, TextSample, Verdict
 from grpo_core.rewards.verifiers.catalogue import CODE_VERIFIERS, VERIFIERS
 
@@ -92,7 +92,7 @@ class Scorer:
         self._config = spec.config
         self._workers = WorkerRewards(spec.config, spec.verifiers, spec.functions)
         self._code = CodeRewards(spec.config)
-        self._panel = Panel(spec.config, spec.judges)
+        self._judges = Judges(spec.config, spec.judges)
         self._warned: set[tuple[str, str]] = set()
         self._warnings = [
             f"No price is known for the judge {name}, so its cost is not recorded. See --llm_judge_prices."
@@ -118,7 +118,7 @@ class Scorer:
         }
         found, evolved = await asyncio.gather(
             self.check([*wanted.values()], memory),
-            self._panel.evolve([*wanted.values()] if evolve else [], memory),
+            self._judges.evolve([*wanted.values()] if evolve else [], memory),
         )
         checks = dict(zip(wanted, found, strict=True))
         pays = any(reward > 0 for one in completions for reward in one.turn_rewards)
@@ -149,7 +149,7 @@ class Scorer:
         )
         checks = [[*verified, *applied] for verified, *applied in zip(by_sample, *by_function, strict=True)]
         for check in itertools.chain(*checks):
-            self._note_trouble(check)
+            self._warn_of_failure(check)
         return checks
 
     def take_warnings(self) -> list[str]:
@@ -160,7 +160,7 @@ class Scorer:
     def close(self) -> None:
         self._workers.close()
 
-    def _note_trouble(self, check: Check) -> None:
+    def _warn_of_failure(self, check: Check) -> None:
         if check.verdict.error:
             effect = "a sample has no reward" if check.weight else "at weight 0 that changes no reward"
             kind = "timeout" if check.verdict.timed_out else "error"
@@ -192,7 +192,7 @@ class Scorer:
             if name in CODE_VERIFIERS:
                 return await self._code.verdict(name, sample, truth)
             if name in VERIFIERS and not VERIFIERS[name].score:
-                return await self._panel.verdict(name, sample, truth, memory)
+                return await self._judges.verdict(name, sample, truth, memory)
         except ValueError as error:  # A ground truth that was not checked at the start.
             return Verdict(error=str(error))
         return await self._workers.verdict(name, sample, truth)

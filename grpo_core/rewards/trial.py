@@ -1,4 +1,4 @@
-"""One call of each reward function and judge before any model is loaded, so that a slip shows at once."""
+"""One call of each reward function and judge before any model is loaded, so that a mistake shows at once."""
 
 import asyncio
 import json
@@ -29,9 +29,8 @@ def function_failures(spec: ScorerSpec, prompt: Prompt, group_size: int, max_sec
         failures = []
         with closing(WorkerRewards(config, (), spec.functions, retries=False)) as workers:
             for function in spec.functions:
-                first, *_ = await workers.apply(
-                    function, [sample] * (group_size if function.per_group else 1)
-                )
+                samples = [sample] * (group_size if function.per_group else 1)
+                first, *_ = await workers.apply(function, samples)
                 if first.verdict.timed_out:
                     failures.append(
                         f"The reward {function.name} took over {limit:g} s on the first row. A call that "
@@ -57,7 +56,7 @@ def judge_failures(spec: ScorerSpec, max_seconds: float) -> list[str]:
         failures = []
         for setting, model in {model.name: (name, model) for name, model in spec.judges.items()}.values():
             try:
-                spec.trial_costs.append(await asyncio.wait_for(JudgeClient(spec.config).greet(model), limit))
+                spec.trial_costs.append(await asyncio.wait_for(JudgeClient(spec.config).probe(model), limit))
             except TimeoutError:
                 failures.append(f"--{setting}: a first request got no reply within {limit:g} s.")
             except ServiceError as error:

@@ -1,61 +1,75 @@
-"""Playing episodes: the policy and its tools take turns until one of them is done."""
+"""Multi-turn episodes: the policy and its tools take turns until one of them is done."""
 
 import asyncio
 import json
-import os
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from grpo_core.common.rollouts import Completion, FinishReason, Prompt
-from grpo_core.config.tools import ToolConfig
 from grpo_core.data.names import Columns
 from grpo_core.data.rendering import row_kwargs
 from grpo_core.engines.interface import Request
-from grpo_core.envs.definition import Tool
 from grpo_core.envs.instance import EpisodeError
 from grpo_core.envs.parsers import PARSERS, Functions
 from grpo_core.envs.pool import Pool
 from grpo_core.envs.record import TurnRecord
 from grpo_core.envs.rows import Setup
 from grpo_core.envs.session import Session
-from grpo_core.sampling.chat import Chat, ChatSpec
-from grpo_core.sampling.transcript import Transcript
+from grpo_core.sampling.chat import Chat
+from grpo_core.sampling.episode_setup import EpisodeSpec
 
 Generate = Callable[[Request], Awaitable[list[Completion]]]
 
-MAX_DEFAULT_POOL_SIZE = 1024
 # An output is cut to this many characters for each token that still fits, before it is tokenised.
 _MAX_CHARS_PER_TOKEN = 64
 
 
-@dataclass(frozen=True)
-class EpisodeSpec:
-    """All that a runner on another machine needs. With the defaults, every episode has one turn."""
+class Transcript:
+    """An episode's response as it grows. Sampled ids are only ever appended."""
 
-    config: ToolConfig = field(default_factory=ToolConfig)
-    tools: tuple[Tool, ...] = ()
-    chat: ChatSpec | None = None
-    samples_in_flight: int = MAX_DEFAULT_POOL_SIZE
+    def __init__(self, limit: int, mask_observations: bool) -> None:
+        self._limit, self._mask_observations = limit, mask_observations
+        self._parts: list[Completion] = []
+        self.length = 0
 
     @property
-    def hashes(self) -> dict[str, str]:
-        """The SHA-256 of each of the user's tools, by its name."""
-        return {tool.name: tool.code.sha256 for tool in self.tools if tool.code}
+    def room(self) -> int:
+        return self._limit - self.length
 
-    def pool_size(self, tool: Tool) -> int:
-        size = self.config.pool_size or min(self.samples_in_flight, MAX_DEFAULT_POOL_SIZE)
-        if tool.reference == "python" and not tool.options.get("api_endpoint"):
-            size = min(size, 2 * (os.cpu_count() or 1))  # More programs at once would only take memory.
-        return tool.pool_size or size
+    @property
+    def tokens_T(self) -> NDArray[np.int32]:
+        return np.concatenate([part.tokens_T for part in self._parts])
 
-    def rate_limit(self, tool: Tool) -> float | None:
-        """Calls a second. A built-in's own name finds it also when tool_call_names gives it another."""
-        limits = self.config.tool_rate_limits
-        return limits.get(tool.name) or limits.get(tool.reference)
+    def add(self, turn: Completion) -> None:
+        self._parts.append(turn)
+        self.length += len(turn.tokens_T)
+
+    def add_observation(self, tokens: list[int]) -> None:
+        """What a tool or the template wrote, as far as it fits. It keeps the last token's policy version."""
+        if count := min(len(tokens), self.room):
+            last = self._parts[-1]
+            observation = replace(
+                last,
+                tokens_T=np.array(tokens[:count], np.int32),
+                logprobs_T=np.zeros(count, np.float32),
+                policy_versions_T=np.full(count, last.policy_versions_T[-1], np.int32),
+                loss_mask_T=np.full(count, not self._mask_observations),
+            )
+            self.add(observation)
+
+    def joined(self, finish_reason: FinishReason) -> Completion:
+        return Completion(
+            self.tokens_T,
+            np.concatenate([part.logprobs_T for part in self._parts]),
+            np.concatenate([part.policy_versions_T for part in self._parts]),
+            finish_reason,
+            np.concatenate([part.sampled_T for part in self._parts]),
+        )
 
 
 @dataclass(frozen=True)
@@ -80,7 +94,7 @@ class EpisodeRunner:
         if spec.chat:
             self._chat = Chat(spec.chat)
 
-    async def play(self, generate: Generate, prompt: Prompt, request: Request) -> list[Completion]:
+    async def rollout(self, generate: Generate, prompt: Prompt, request: Request) -> list[Completion]:
         """One group's episodes. `request` is for the whole response, tool output included."""
         if prompt.setup is None:
             return await generate(request)
@@ -103,10 +117,6 @@ class EpisodeRunner:
             for episode in episodes:  # If one fails, the others must give their environments back.
                 episode.cancel()
 
-    async def close(self) -> None:
-        """Ends whatever the tools hold."""
-        await asyncio.gather(*(pool.close() for pool in self._pools.values()))
-
     async def _episode(self, group: _Group, sample: int, turn: Completion, seconds: float) -> Completion:
         transcript = Transcript(group.request.max_tokens, self._config.mask_tool_use)
         finish_reason: FinishReason
@@ -119,7 +129,7 @@ class EpisodeRunner:
                 end = transcript.length
                 turns.append(TurnRecord(start, end, end, finish_reason, round(seconds, 6)))
                 try:
-                    transcript.add_shown(await self._answer(group, session, turn, transcript.room))
+                    transcript.add_observation(await self._call_tools(group, session, turn, transcript.room))
                 except EpisodeError as failure:
                     error = str(failure).encode(errors="replace").decode()
                     break
@@ -139,8 +149,8 @@ class EpisodeRunner:
             error=error,
         )
 
-    async def _answer(self, group: _Group, session: Session, turn: Completion, room: int) -> list[int]:
-        """Makes the turn's calls. Returns the tokens that the policy sees next."""
+    async def _call_tools(self, group: _Group, session: Session, turn: Completion, room: int) -> list[int]:
+        """Returns the observation: the tokens that the policy sees before its next turn."""
         chat, tokens, stop_ids = self._chat, turn.tokens_T.tolist(), group.request.stop_token_ids
         closed = tokens[-1] in stop_ids
         text = chat.decode(tokens[:-1] if closed else tokens)
@@ -181,3 +191,7 @@ class EpisodeRunner:
 
     def _turn_limit(self, room: int) -> int:
         return min(room, self._config.per_turn_max_tokens or room)
+
+    async def close(self) -> None:
+        """Ends whatever the tools hold."""
+        await asyncio.gather(*(pool.close() for pool in self._pools.values()))

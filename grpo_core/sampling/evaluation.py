@@ -10,7 +10,7 @@ from grpo_core.config import RunConfig
 from grpo_core.config.algorithm import FilterConfig
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.engines.interface import Request
-from grpo_core.rewards.costs import check_budget
+from grpo_core.rewards.metrics import check_budget
 from grpo_core.sampling.producer import GroupProducer
 from grpo_core.store.log import Footer, StepLog
 from grpo_core.store.schema import to_table

@@ -23,7 +23,7 @@ class _Worker(Generic[T]):
 
 
 class LoadBalancer(Generic[T]):
-    """Gives the least loaded worker to whoever has waited longest. One that raises ProcessLost is struck off.
+    """Gives the least loaded worker to whoever has waited longest. One that raises ProcessLost is dropped.
 
     A worker takes at most `share` groups that are not urgent. Otherwise, when many are being replaced, the
     first to come back would take all the work and leave the rest idle.
@@ -37,15 +37,15 @@ class LoadBalancer(Generic[T]):
         self._workers.append(_Worker(call))
         self._dispatch()
 
-    async def take(self, arrival: int, urgent: bool) -> _Worker[T]:
-        turn: asyncio.Future[_Worker[T]] = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._waiting, (not urgent, arrival, turn))
+    async def acquire(self, arrival: int, urgent: bool) -> _Worker[T]:
+        assigned: asyncio.Future[_Worker[T]] = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._waiting, (not urgent, arrival, assigned))
         self._dispatch()
-        # A turn is dealt even if its caller has been cancelled meanwhile, and is then given back.
+        # A worker is assigned even if the caller has been cancelled meanwhile, and is then released.
         try:
-            return await asyncio.shield(turn)
+            return await asyncio.shield(assigned)
         except asyncio.CancelledError:
-            turn.add_done_callback(lambda _: self.release(turn.result()))
+            assigned.add_done_callback(lambda _: self.release(assigned.result()))
             raise
 
     def release(self, worker: _Worker[T]) -> None:
@@ -56,12 +56,12 @@ class LoadBalancer(Generic[T]):
         self._workers = [worker for worker in self._workers if not worker.is_lost]
         while self._workers and self._waiting:
             worker = min(self._workers, key=lambda worker: worker.load)
-            can_wait, _, turn = self._waiting[0]
+            can_wait, _, assigned = self._waiting[0]
             if can_wait and worker.load >= self._share:
                 return
             heapq.heappop(self._waiting)
             worker.load += 1
-            turn.set_result(worker)
+            assigned.set_result(worker)
 
 
 class StickyClient(Generic[T]):
@@ -76,14 +76,14 @@ class StickyClient(Generic[T]):
         while True:
             async with self._choosing:
                 if self._worker is None or self._worker.is_lost:
-                    self._worker = await self._balancer.take(self._arrival, self._urgent)
+                    self._worker = await self._balancer.acquire(self._arrival, self._urgent)
                 worker = self._worker
             try:
                 result = await worker.call(*args)
             except ProcessLost:
                 worker.is_lost = True
             else:
-                # An episode under way holds environments, for which the groups with seats may be waiting.
+                # An episode under way holds environments, for which groups on a worker may be waiting.
                 self._urgent = True
                 return result
 

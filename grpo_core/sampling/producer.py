@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from grpo_core.common.rollouts import Completion, Group, Prompt, Score, Slot
 from grpo_core.engines.interface import Request
-from grpo_core.rewards.costs import cost_of
+from grpo_core.rewards.metrics import cost_of
 from grpo_core.sampling.episode import Generate
 from grpo_core.sampling.load_balancer import LoadBalancer, StickyClient
 
-Play = Callable[[Generate, Prompt, Request], Awaitable[list[Completion]]]
+Rollout = Callable[[Generate, Prompt, Request], Awaitable[list[Completion]]]
 ScoreGroup = Callable[[Prompt, Sequence[Completion], str | None, bool], Awaitable[list[Score]]]
 
 
@@ -30,11 +30,11 @@ class GroupProducer:
         self,
         engines: Sequence[Generate] = (),
         *scorers: ScoreGroup,
-        play: Play | None = None,
+        rollout: Rollout | None = None,
         groups_per_engine: float = math.inf,
     ) -> None:
         self.engines, self.scorers = LoadBalancer(*engines, share=groups_per_engine), LoadBalancer(*scorers)
-        self._play = play or (lambda generate, prompt, request: generate(request))
+        self._rollout = rollout or (lambda generate, prompt, request: generate(request))
         self.dollars = 0.0  # what the judges have cost the run, in stored work or not
         self._running = 0  # groups
         self._idle_since: float | None = None  # until the first group, the engines are still loading
@@ -45,15 +45,8 @@ class GroupProducer:
     ) -> PendingGroup:
         """`memory` is what the rewards last remembered of this prompt, and `evolve` lets them add to it."""
         generated = asyncio.create_task(self._generate(prompt, request))
-        return PendingGroup(
-            generated, asyncio.create_task(self._score(slot, prompt, generated, memory, evolve))
-        )
-
-    def take_idle_seconds(self) -> float:
-        """How long no engine had work, since this was last asked."""
-        self._count_idle_time()
-        seconds, self._idle_seconds = self._idle_seconds, 0.0
-        return seconds
+        scored = asyncio.create_task(self._score(slot, prompt, generated, memory, evolve))
+        return PendingGroup(generated, scored)
 
     async def _generate(self, prompt: Prompt, request: Request) -> tuple[list[Completion], float]:
         self._count_idle_time()
@@ -61,7 +54,7 @@ class GroupProducer:
         started = time.monotonic()
         try:
             with closing(StickyClient(self.engines, request.urgent)) as engine:
-                return await self._play(engine, prompt, request), time.monotonic() - started
+                return await self._rollout(engine, prompt, request), time.monotonic() - started
         finally:
             self._count_idle_time()
             self._running -= 1
@@ -80,6 +73,12 @@ class GroupProducer:
             scores = await scorer(prompt, completions, memory, evolve)
         self.dollars += cost_of(scores)
         return Group(slot, prompt, tuple(completions), tuple(scores), seconds, time.monotonic() - started)
+
+    def take_idle_seconds(self) -> float:
+        """How long no engine had work, since this was last asked."""
+        self._count_idle_time()
+        seconds, self._idle_seconds = self._idle_seconds, 0.0
+        return seconds
 
     def _count_idle_time(self) -> None:
         now = time.monotonic()

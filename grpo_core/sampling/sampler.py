@@ -1,6 +1,7 @@
 """The sampler keeps the engines ahead of training, and commits each step to the log."""
 
 import asyncio
+import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from grpo_core.config import RunConfig
 from grpo_core.data.order import PromptOrder
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.engines.interface import Request
-from grpo_core.rewards.costs import check_budget
+from grpo_core.rewards.metrics import check_budget
 from grpo_core.sampling.lookahead import Lookahead, can_wait
 from grpo_core.sampling.producer import GroupProducer, PendingGroup
 from grpo_core.store.log import Footer, StepLog
@@ -23,7 +24,7 @@ from grpo_core.store.schema import to_table
 
 @dataclass(frozen=True)
 class SamplingRound:
-    """One round of drawing groups for a step. Later rounds replace groups that the filters rejected."""
+    """One round of collecting groups for a step. Later rounds replace groups that the filters rejected."""
 
     step: int
     round: int
@@ -33,6 +34,7 @@ class SamplingRound:
 class _Admitted:
     group: PendingGroup
     turn: int
+    """Its place in the `PromptOrder`."""
     deadline: int
     """The last step that may take it."""
 
@@ -58,7 +60,7 @@ class Sampler:
         commits = log.footers()
         self._mixture = f"{prompts.fingerprint if isinstance(prompts, PromptSet) else ''}/{config.run.seed}"
         self._order = PromptOrder.after(commits, len(prompts), config.run.seed, self._mixture)
-        self._step = len(commits)  # the one being drawn
+        self._step = len(commits)  # the one being filled
         self._cursor = self._order.cursor  # as last committed
         self._per_step = self._missing = config.sampling.num_unique_prompts_rollout
         self._in_order = config.engines.deterministic
@@ -92,37 +94,13 @@ class Sampler:
         self._admit(count)
         self._admitted += count
 
-    async def generate(self, draw: SamplingRound) -> None:
-        await _all([admitted.group.generated for admitted in await self._take(draw)])
-
-    async def score(self, draw: SamplingRound) -> None:
-        await _all([admitted.group.scored for admitted in await self._take(draw)])
-
-    async def filter(self, draw: SamplingRound) -> int:
-        """Commits the step if enough groups survive. Otherwise returns how many more to draw."""
-        async with self._committing:
-            if draw.step < self._step:
-                return 0
-            await self.score(draw)
-            drawn = [one for n, taken in self._rounds.items() if n <= draw.round for one in taken.result()]
-            groups = [
-                filter_group(admitted.group.scored.result(), self._config.filters) for admitted in drawn
-            ]
-            missing = groups_missing(groups, self._per_step, self._config.filters)
-            self._check_progress(groups, missing)
-            if missing:
-                self._missing = missing
-            else:
-                await self._commit(groups, max(self._cursor, *(one.turn + 1 for one in drawn)))
-            return missing
-
     def _admit(self, count: int) -> None:
         sampling = self._config.sampling
         assert self._version is not None
         for _ in range(count):
-            if (dealt := self._order.next_prompt()) is None:
+            if (following := self._order.next_prompt()) is None:
                 return
-            turn, slot = dealt
+            turn, slot = following
             prompt = self._prompts[slot.position]
             request = Request(
                 prompt.tokens_P,
@@ -138,12 +116,15 @@ class Sampler:
             group.generated.add_done_callback(lambda _: self._one_finished.set())
             self._queue.append(_Admitted(group, turn, self._version + sampling.async_steps))
 
-    async def _take(self, draw: SamplingRound) -> list[_Admitted]:
-        if draw.step < self._step:
+    async def generate(self, sampling_round: SamplingRound) -> None:
+        await _all([admitted.group.generated for admitted in await self._take(sampling_round)])
+
+    async def _take(self, sampling_round: SamplingRound) -> list[_Admitted]:
+        if sampling_round.step < self._step:
             return []
-        if draw.step > self._step or draw.step >= self._admitted // self._per_step:
-            raise RunError(f"Step {draw.step}, round {draw.round} was drawn out of turn.")
-        if draw.round not in self._rounds:
+        if sampling_round.step > self._step or sampling_round.step >= self._admitted // self._per_step:
+            raise RunError(f"{sampling_round} was asked for out of turn.")
+        if sampling_round.round not in self._rounds:
             if not self._rounds:
                 check_budget(self._producer.dollars, self._config.rewards)
                 self._idle_seconds = self._producer.take_idle_seconds()
@@ -154,8 +135,8 @@ class Sampler:
                     f"no_resampling_pass_rate has retired every prompt after {self._step} steps."
                     f"{self._how_to_finish()}"
                 )
-            self._rounds[draw.round] = asyncio.create_task(self._take_finished(self._missing))
-        return await asyncio.shield(self._rounds[draw.round])
+            self._rounds[sampling_round.round] = asyncio.create_task(self._take_finished(self._missing))
+        return await asyncio.shield(self._rounds[sampling_round.round])
 
     async def _take_finished(self, count: int) -> list[_Admitted]:
         """Taking the first in the queue always meets the deadlines, so this ends once they have finished."""
@@ -171,6 +152,28 @@ class Sampler:
             self._one_finished.clear()
             await self._one_finished.wait()
 
+    async def score(self, sampling_round: SamplingRound) -> None:
+        await _all([admitted.group.scored for admitted in await self._take(sampling_round)])
+
+    async def filter(self, sampling_round: SamplingRound) -> int:
+        """Commits the step if enough groups survive. Otherwise returns how many more it needs."""
+        async with self._committing:
+            if sampling_round.step < self._step:
+                return 0
+            await self.score(sampling_round)
+            rounds = [
+                task.result() for number, task in self._rounds.items() if number <= sampling_round.round
+            ]
+            taken = list(itertools.chain(*rounds))
+            groups = [filter_group(one.group.scored.result(), self._config.filters) for one in taken]
+            missing = groups_missing(groups, self._per_step, self._config.filters)
+            self._check_progress(groups, missing)
+            if missing:
+                self._missing = missing
+            else:
+                await self._commit(groups, max(self._cursor, *(one.turn + 1 for one in taken)))
+            return missing
+
     def _check_progress(self, groups: Sequence[FilteredGroup], missing: int) -> None:
         filters = self._config.filters
         check_error_share([one.group for one in groups], f"step {self._step}", filters)
@@ -181,17 +184,11 @@ class Sampler:
                 f"{self._how_to_finish() if self._step else ''}"
             )
 
-    def _how_to_finish(self) -> str:
-        episodes = self._step * self._config.sizes.samples_per_step
-        return f" To finish here, resume with --total_episodes {episodes}."
-
     async def _commit(self, groups: Sequence[FilteredGroup], cursor: int) -> None:
         config, step = self._config, self._step
-        mastered = [
-            g.group for g in groups if is_mastered(g.group, config.rewards.full_score, config.filters)
-        ]
-        retired = [group.slot.position for group in mastered]
-        metrics = batch_metrics(groups, step, config) | {
+        full_score = config.rewards.full_score
+        retired = [g.group.slot.position for g in groups if is_mastered(g.group, full_score, config.filters)]
+        metrics = batch_metrics(groups, step, config.sizes, config.rewards) | {
             "batch/no_resampled_prompts": len(retired),
             "time/generation_waiting_for_trainer": self._idle_seconds,
         }
@@ -209,12 +206,15 @@ class Sampler:
             len(self._prompts),
             skipped=[turn for turn in untaken if turn < cursor],
         )
-        await asyncio.to_thread(
-            lambda: self._log.commit(step, to_table(step, groups, len(self._prompts)), footer)
-        )
+        table = await asyncio.to_thread(to_table, step, groups, len(self._prompts))  # a row for each sample
+        await asyncio.to_thread(self._log.commit, step, table, footer)
         self._order.retire(retired)
         self._memories |= memories
         self._step, self._cursor, self._rounds, self._missing = step + 1, cursor, {}, self._per_step
+
+    def _how_to_finish(self) -> str:
+        episodes = self._step * self._config.sizes.samples_per_step
+        return f" To finish here, resume with --total_episodes {episodes}."
 
 
 async def _all(tasks: Sequence[asyncio.Task]) -> None:
@@ -236,4 +236,4 @@ def _explain_rejections(groups: Sequence[FilteredGroup]) -> str:
             cause = "their samples all hit response_length, and mask_truncated_completions leaves those out"
         case _:
             cause = "their samples could not be scored"
-    return f"drawing {len(groups)} groups (max_resample_factor). {len(rejected)} were rejected: {cause}."
+    return f"sampling {len(groups)} groups (max_resample_factor). {len(rejected)} were rejected: {cause}."

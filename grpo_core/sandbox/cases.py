@@ -1,16 +1,13 @@
 """Reads the tests of a program, from a ground truth or a request."""
 
-import ast
-import json
 import re
 import textwrap
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
-MAX_TESTS = 10_000
+from grpo_core.common.parsing import parse_literal, parse_python
 
-_MAX_LITERAL_CHARS = 2**20
+MAX_TESTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -33,17 +30,9 @@ def read_runnable_tests(name: str, ground_truth: str) -> Tests:
     """For when a row is loaded, since parsing a long test is too slow to repeat for each sample."""
     tests = read_tests(name, ground_truth)
     # Published sets hold the odd broken test, which every sample fails alike.
-    if not any(isinstance(test, StdioTest) or _is_python(test) for test in tests):
+    if not any(isinstance(test, StdioTest) or parse_python(textwrap.dedent(test)) for test in tests):
         raise ValueError(f"none of its tests is valid Python, such as {tests[0]!r:.80}")
     return tests
-
-
-def _is_python(text: str) -> bool:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return bool(ast.parse(textwrap.dedent(text)))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
 
 
 def read_assertions(tests: Any) -> list[str]:
@@ -71,25 +60,14 @@ def read_stdio_tests(tests: Any) -> list[StdioTest]:
 
 def _as_list(tests: Any) -> list:
     if isinstance(tests, str):
-        tests = _parse(tests)
+        tests = parse_literal(tests)
     if isinstance(tests, dict):
         tests = [tests]
     if not isinstance(tests, list):
         raise ValueError("the tests must be a list, or a list as JSON. Pickled tests are never loaded")
     # A column of ground truths may wrap the list's text in a list. As a test, that would pass any program.
-    if len(tests) == 1 and isinstance(tests[0], str) and isinstance(inner := _parse(tests[0]), list):
+    if len(tests) == 1 and isinstance(tests[0], str) and isinstance(inner := parse_literal(tests[0]), list):
         tests = inner
     if len(tests) > MAX_TESTS:
         raise ValueError(f"there are {len(tests):,} tests, and the limit is {MAX_TESTS:,}")
     return tests
-
-
-def _parse(text: str) -> Any:
-    """JSON, or Python's `repr` as pandas writes it. None if it is neither."""
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        try:
-            return ast.literal_eval(text.strip()[:_MAX_LITERAL_CHARS])
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return None

@@ -40,15 +40,15 @@ class World:
         return [Score(reward, error="the judge is down" if reward is None else None) for reward in rewards]
 
     async def run(self, until, repeat=1, early=False):
-        """As the flow does, with each call made `repeat` times at once. `early` draws before the sync."""
+        """As the flow does, with each call made `repeat` times at once. `early` samples before the sync."""
         for step in range(len(self.folder.rollouts.steps()), until):
             self.version = max(step - 1, 0) if early else step
-            draw, missing = SamplingRound(step, 0), True
+            sampling_round, missing = SamplingRound(step, 0), True
             await asyncio.gather(*(self.sampler.advance(self.version) for _ in range(repeat)))
             while missing:
                 for call in (self.sampler.generate, self.sampler.score, self.sampler.filter):
-                    (missing,) = set(await asyncio.gather(*(call(draw) for _ in range(repeat))))
-                draw = SamplingRound(step, draw.round + 1)
+                    (missing,) = set(await asyncio.gather(*(call(sampling_round) for _ in range(repeat))))
+                sampling_round = SamplingRound(step, sampling_round.round + 1)
         return self
 
     def rows(self):

@@ -60,7 +60,7 @@ class JudgeClient:
                 value, error = None, str(failure)
         return Answer(value, cost if model.prices else None, error)
 
-    async def greet(self, model: JudgeModel) -> float:
+    async def probe(self, model: JudgeModel) -> float:
         """The cost of one request, whose reply is not read. Raises ServiceError."""
         if (reply := await self._send(model, [{"role": "user", "content": "Say OK."}])) is None:
             raise ServiceError(f"--llm_judge_max_tokens leaves {model.name} no room for a prompt", 400)

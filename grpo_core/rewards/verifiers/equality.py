@@ -22,18 +22,8 @@ _LAYOUT = re.compile(
 _UNICODE = {"π": r"\pi ", "∞": r"\infty ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "±": r"\pm ", "÷": "/"}
 _UNICODE |= {"\N{UNION}": r"\cup ", "·": r"\cdot ", "∈": r"\in ", "∅": r"\emptyset ", "≈": r"\approx "}
 _SEPARATOR = re.compile(r"(?:[,;] ?)?(?:\\text\{ ?(?:and|or) ?\}|\b(?:and|or)\b)|[,;]")
-_DEPTH = {
-    "(": 1,
-    "[": 1,
-    "{": 1,
-    r"\langle": 1,
-    r"\begin": 1,
-    ")": -1,
-    "]": -1,
-    "}": -1,
-    r"\rangle": -1,
-    r"\end": -1,
-}
+_OPENING, _CLOSING = ("(", "[", "{", r"\langle", r"\begin"), (")", "]", "}", r"\rangle", r"\end")
+_DEPTH = dict.fromkeys(_OPENING, 1) | dict.fromkeys(_CLOSING, -1)
 _BRACKET = re.compile("|".join(map(re.escape, _DEPTH)))
 _OPTION = re.compile(r"(?:(?i:option|choice) )?(?:\(([A-J])\)|([A-J])(?:[).:]|$))[.:]? ?(.*)")
 _NAME = re.compile(r"(?:[A-Za-z\\ +/:|{}']|_\{?\w+\}?|\([\w, ]*\)|\^\{-1\})+")
@@ -196,9 +186,8 @@ def _items(text: str) -> tuple[str, list[str]]:
         return "column" if width == 1 else f"{width} columns", [cell.strip() for row in rows for cell in row]
     if _number(split_unit(text)[0]):
         return "", [text]
-    if (pair := re.fullmatch(r"\(([a-z](?:, ?[a-z])+)\) ?= ?\((.*)\)", text)) and min(
-        _depths(pair[2]), default=-1
-    ) >= 0:
+    pair = re.fullmatch(r"\(([a-z](?:, ?[a-z])+)\) ?= ?\((.*)\)", text)
+    if pair and min(_depths(pair[2]), default=-1) >= 0:
         names, values = _split(pair[1]), _split(pair[2])
         if len(names) == len(values):
             return "", [f"{name}={value}" for name, value in zip(names, values, strict=True)]
@@ -229,9 +218,8 @@ def _split(text: str) -> list[str]:
     depths = _depths(text)
     cuts = [cut for cut in _SEPARATOR.finditer(text) if depths[cut.start()] == 0]
     starts, ends = [0, *(cut.end() for cut in cuts)], [*(cut.start() for cut in cuts), len(text)]
-    return [
-        text[start:end].strip() for start, end in zip(starts, ends, strict=True) if text[start:end].strip()
-    ] or [text]
+    items = [text[start:end].strip() for start, end in zip(starts, ends, strict=True)]
+    return [item for item in items if item] or [text]
 
 
 def _with_both_signs(items: list[str]) -> list[str]:

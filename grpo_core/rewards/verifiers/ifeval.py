@@ -1,15 +1,14 @@
 """The `ifeval` and `ifeval_old` verifiers: reads a ground truth's constraints, and counts those met."""
 
-import ast
 import difflib
 import functools
 import inspect
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from grpo_core.common.parsing import parse_literal
 from grpo_core.rewards.tags import without_answer_tags
 from grpo_core.rewards.verifiers import ifeval_extended, ifeval_google, ifeval_old
 from grpo_core.rewards.verifiers.stated import Reply
@@ -27,9 +26,9 @@ def share_met(reply: Reply, constraints: list[Constraint]) -> float:
 
 def read_constraints(ground_truth: str) -> list[Constraint]:
     """From `[{"instruction_id": [...], "kwargs": [...]}]`. The list's item may itself be JSON text."""
-    match _literal(ground_truth):
+    match parse_literal(ground_truth):
         case [str(text), *_]:
-            described = _literal(text)
+            described = parse_literal(text)
         case [described, *_] | described:
             pass
     match described:
@@ -44,20 +43,10 @@ def read_constraints(ground_truth: str) -> list[Constraint]:
 
 def read_old_constraint(ground_truth: str) -> list[Constraint]:
     """From `{"func_name": ..., ...arguments}`."""
-    described = _literal(ground_truth)
+    described = parse_literal(ground_truth)
     if not isinstance(described, dict):
         raise ValueError(f'expected {{"func_name": ..., ...}}, not {ground_truth[:60]!r}')
     return [_bind(ifeval_old.CONSTRAINTS, described.get("func_name"), described)]
-
-
-def _literal(text: str) -> Any:
-    """JSON or a Python literal. None if it is neither."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text.strip())
-        except (ValueError, SyntaxError, TypeError):
-            continue
-    return None
 
 
 def _bind(known: Mapping[str, Callable[..., bool]], name: Any, given: Any) -> Constraint:

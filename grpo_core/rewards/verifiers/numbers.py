@@ -86,9 +86,8 @@ def read_number(match: re.Match[str]) -> Number | None:
         if int(exponent) < 0 and max(len(digits), -int(exponent) * (value >= 0.01)) >= _ROUNDED_DIGITS:
             last_place = scale * Fraction(10) ** int(exponent)
     elif bottom := int(match["bottom"] or match["bottom_"]):
-        value = int(match["whole"] or match["whole_"] or 0) + Fraction(
-            int(match["top"] or match["top_"]), bottom
-        )
+        whole, top = int(match["whole"] or match["whole_"] or 0), int(match["top"] or match["top_"])
+        value = whole + Fraction(top, bottom)
     else:
         return None
     sign = -1 if match["sign"] not in ("", "+") or match["inner_sign"] else 1

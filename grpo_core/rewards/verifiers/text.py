@@ -86,9 +86,8 @@ def _spelling(token: re.Match[str]) -> str:
 
 def _same(answer: str, truths: list[str]) -> float:
     """An option may come with its text, as in `(B) Paris`, if no other is named."""
-    if (option := _OPTION.fullmatch(answer.strip("* \n"))) and not _ANOTHER_OPTION.search(
-        option["text"] or ""
-    ):
+    option = _OPTION.fullmatch(answer.strip("* \n"))
+    if option and not _ANOTHER_OPTION.search(option["text"] or ""):
         letter = (option["named"] or option["letter"]).casefold()
         if [letter] in map(_normal_words, truths):
             return 1.0

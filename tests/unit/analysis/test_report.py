@@ -98,7 +98,7 @@ def test_a_replay_shows_the_lag_that_its_samples_had_in_the_source(tmp_path):
     replay.folder.update_record(origin=origin)
     for step in range(2):
         table, footer = source.folder.rollouts.read(step + 2)
-        metrics = batch_metrics(to_groups(table), step + 2, source.config)
+        metrics = batch_metrics(to_groups(table), step + 2, source.config.sizes, source.config.rewards)
         replay.folder.rollouts.commit(step, table, replace(footer, metrics=metrics))
 
     (run,) = data_of(Path(write_report(replay.url)).read_bytes())

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
-from support.playing import END, Stage, calls, hermes, info, outputs, own_folder  # noqa: F401
+from support.episodes import END, Stage, calls, hermes, info, outputs, own_folder  # noqa: F401
 from support.running import free_port, server
 
 from grpo_core.common.errors import InputError
@@ -144,7 +144,7 @@ def ask(monkeypatch):
             stage.spec = replace(stage.spec, config=ToolConfig(tool_timeout=seconds))
         elif seconds:
             stage.spec.tools[0].options["timeout"] = seconds
-        (episode,) = stage.play([f"<{name}>{argument or SERVICES[name].argument}</{name}>", END])
+        (episode,) = stage.rollout([f"<{name}>{argument or SERVICES[name].argument}</{name}>", END])
         assert KEY not in f"{episode.tool_info} {episode.error} {stage.spec}"
         return episode
 
@@ -242,13 +242,13 @@ def test_python_runs_in_the_sandbox_for_a_row_that_names_it():
     programs = ["print(6 * 7)", "print('a'); 1 / 0", f"open({os.path.abspath('rows.jsonl')!r})"]
     stage = Stage(rows=[{"tools": ["python"]}])
     good, failing, prying = (
-        outputs(one)[0] for one in stage.play(*([f"<python>{p}</python>", END] for p in programs))
+        outputs(one)[0] for one in stage.rollout(*([f"<python>{p}</python>", END] for p in programs))
     )
     assert good == "42" and "FileNotFoundError" in prying
     assert failing.startswith("a\nTraceback") and failing.endswith("division by zero")
 
     stage = Stage(tools=["python"], tool_configs=[{"timeout": 0.3}])
-    (episode,) = stage.play(["<python>while True: pass</python>", END])
+    (episode,) = stage.rollout(["<python>while True: pass</python>", END])
     assert (outputs(episode), info(episode)["timeouts"]) == (["Timed out after 0.3 seconds."], 1)
 
 
@@ -264,7 +264,7 @@ def test_the_generic_sandbox_keeps_files_for_one_episode():
         edit("str_replace", old_str="x"),
         hermes("execute_bash", command="echo 3 >> src/a.txt; touch b"),
     ]
-    writer, reader = stage.play(
+    writer, reader = stage.rollout(
         [*script, edit("view"), END], [hermes("execute_bash", command="ls; cat src/*"), END]
     )
     assert outputs(writer)[2:] == ["old_str must occur exactly once, not 0 times.", "", "1\t1\n2\t2\n3\t3"]
@@ -342,7 +342,7 @@ def test_an_mcp_servers_tools_are_listed_and_called(mcp, path, transport, monkey
     prompt = stage.tokenizer.decode(stage.prompts[0].tokens_P)
     assert "Divide a by b." in prompt and "whoami" not in prompt
 
-    episodes = stage.play(*([hermes("divide", a=6, b=b), END] for b in (4, 0, "x")))
+    episodes = stage.rollout(*([hermes("divide", a=6, b=b), END] for b in (4, 0, "x")))
 
     assert outputs(episodes[0]) == ["1.5"]
     assert [(calls(one)[0]["success"], one.error) for one in episodes] == [(True, None), *[(False, None)] * 2]
@@ -357,7 +357,7 @@ def test_an_mcp_server_that_cannot_serve_is_named_before_the_run_and_is_an_error
     for reply in [(429, ""), (200, ""), (200, "<html>"), (None, "")]:
         with serving(reply) as (url, _):
             stage.spec.tools[0].options.update(server_url=url, timeout=60 if reply[0] else 0.1)
-            (episode,) = stage.play(["<whoami></whoami>", END])
+            (episode,) = stage.rollout(["<whoami></whoami>", END])
         assert "its MCP server" in episode.error
 
 
@@ -370,7 +370,9 @@ def test_an_mcp_command_sees_only_the_variables_passed_and_is_started_again_if_i
 
     async def whoami(runner):
         policy = stage.policy(*[["<whoami></whoami>", END]] * 3)
-        (answer,) = {outputs(one)[0] for one in await runner.play(policy, stage.prompts[0], stage.request(3))}
+        (answer,) = {
+            outputs(one)[0] for one in await runner.rollout(policy, stage.prompts[0], stage.request(3))
+        }
         pid, *variables = answer.split()
         assert variables == ["yes", "None"]
         return int(pid)
@@ -396,7 +398,7 @@ def test_dr_tulus_server_gives_results_to_cite_and_its_outages_are_errors(mcp):
 
     busy = [script[1].replace(">b<", ">busy<")], [script[3].replace("gone", "busy")]
 
-    episode, *unlucky = stage.play([*script, END], *busy)
+    episode, *unlucky = stage.rollout([*script, END], *busy)
 
     web, papers, page, gone = outputs(episode)
     assert web.count("<snippet id=") == 2 and "\nb 2024 3\n</snippet>" in papers
@@ -410,5 +412,5 @@ def test_serpers_own_trouble_behind_dr_tulus_server_is_not_put_down_to_the_page(
     options = {"server_url": f"{mcp}/mcp", "browser": "serper"}
     stage = Stage(tools=["dr_agent_mcp"], tool_configs=[options], tool_parser_type="dr_tulu")
     call = '<call_tool name="browse_webpage">site.invalid/{}</call_tool>'
-    episodes = stage.play(*([call.format(how), END] for how in (403, 429, "unreachable", 404)))
+    episodes = stage.rollout(*([call.format(how), END] for how in (403, 429, "unreachable", 404)))
     assert [bool(one.error) for one in episodes] == [True, True, True, False]

@@ -15,8 +15,8 @@ import httpx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support.episodes import END, Stage, calls, chat_tokenizer, hermes, info, outputs, own_folder  # noqa: F401
 from support.paths import ROOT
-from support.playing import END, Stage, calls, chat_tokenizer, hermes, info, outputs, own_folder  # noqa: F401
 from support.scripted_service import DROP, Reply, serving
 from support.started import load_inputs
 
@@ -77,7 +77,7 @@ def test_a_typed_function_is_described_checked_and_given_its_options():
     listed = stage.tokenizer.decode(stage.prompts[0].tokens_P).split("functions>")[1].removesuffix("</")
     assert json.loads(listed) == [{"type": "function", "function": function}]
 
-    (episode,) = stage.play(
+    (episode,) = stage.rollout(
         [hermes("scale", x="2"), hermes("scale", x=2, factor=9), hermes("scale", x=0), END]
     )
 
@@ -104,7 +104,7 @@ def test_a_class_offers_its_public_methods_beside_other_tools_and_runs_without_i
     Path("mine.py").unlink()
     assert Setup.from_json(stage.prompts[0].setup).functions[:3] == ["buy", "look", "increment"]
     script = ["<buy>4</buy>", "<increment></increment>", "<buy>1</buy>", "<buy>2</buy>", "never"]
-    for episode in stage.play(script, script, script):
+    for episode in stage.rollout(script, script, script):
         assert outputs(episode) == ["Too dear.", "The counter is at 1.", "4 left", "0 left"]
         assert episode.turn_rewards == (0, -0.1, 1, 2)
 
@@ -120,7 +120,7 @@ class Doubler:
         return {"result": 2 * call.args["n"], "reward": self.bonus, "done": True, "metadata": {"id": call.id}}
 """
     stage = Stage(code, [{"env_config": {"env_name": "doubler", "bonus": 3}}], tools=["mine.py:Doubler"])
-    (episode,) = stage.play(["<double>x</double>", "<double>4</double>"])
+    (episode,) = stage.rollout(["<double>x</double>", "<double>4</double>"])
     assert outputs(episode) == ["Wrong arguments for double: n: 'x' is not of type 'integer'", "8"]
     assert episode.turn_rewards == (0, 3)
     assert info(episode)["rollout_state"]["info"] == {"doubler": {"id": "call_1"}}
@@ -135,7 +135,7 @@ import shared
     return shared.go.wait(60) if action == "wait" else ""
 """
     stage = Stage(code, tools=["mine.py:door"])
-    waiter, _ = stage.play(["<door>wait</door>", END], ["<door>knock</door>", "<door>open</door>", END])
+    waiter, _ = stage.rollout(["<door>wait</door>", END], ["<door>knock</door>", "<door>open</door>", END])
     assert outputs(waiter) == ["true"]
 
 
@@ -153,7 +153,7 @@ class Game:
 """
     stage = Stage(code, tools=["mine.py:Game"], max_steps=2, **settings)
     assert shared.log == ["open", "close"], "it is tried once before the run"
-    assert [outputs(episode) for episode in stage.play(*[["a", "b"]] * 5)] == [["a", "b"]] * 5
+    assert [outputs(episode) for episode in stage.rollout(*[["a", "b"]] * 5)] == [["a", "b"]] * 5
     assert shared.log[2:] == ["open"] * most + ["close"] * most
 
 
@@ -170,8 +170,8 @@ def test_an_engine_failure_gives_back_what_the_group_held():
 
     async def use(runner):
         with pytest.raises(OSError, match="engine"):
-            await runner.play(failing, stage.prompts[0], stage.request(2))
-        episodes = await runner.play(scripted, stage.prompts[0], stage.request(2))
+            await runner.rollout(failing, stage.prompts[0], stage.request(2))
+        episodes = await runner.rollout(scripted, stage.prompts[0], stage.request(2))
         assert len(asyncio.all_tasks()) <= 2
         return episodes
 
@@ -191,7 +191,7 @@ class Spin:
         finally:
             shared.stopped.set()
 """
-    (episode,) = Stage(code, tools=["mine.py:Spin"], tool_timeout=1).play(["<spin></spin>", END])
+    (episode,) = Stage(code, tools=["mine.py:Spin"], tool_timeout=1).rollout(["<spin></spin>", END])
     assert outputs(episode) == ["No result within 1 seconds."]
     assert (info(episode)["timeouts"], episode.error) == (1, None)
     assert len(info(episode)["turns"]) == (1 if has_state else 2)
@@ -212,7 +212,7 @@ class Spin:
     ],
 )
 def test_a_fault_that_is_not_the_models_is_an_error_and_not_a_reward(body, error):
-    (episode,) = Stage(f"class It:\n {body}", tools=["mine.py:It"]).play(["<it></it>"])
+    (episode,) = Stage(f"class It:\n {body}", tools=["mine.py:It"]).rollout(["<it></it>"])
     assert error in episode.error
 
 
@@ -222,7 +222,7 @@ def test_a_service_that_is_down_is_an_error_under_any_http_client(ask):
         unheard.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
         code = f"import {ask.rpartition('.')[0]}\ndef ask(): return {ask}({url!r})"
-        (episode,) = Stage(code, tools=["mine.py:ask"]).play(["<ask></ask>"])
+        (episode,) = Stage(code, tools=["mine.py:ask"]).rollout(["<ask></ask>"])
     assert "failed 3 times" in episode.error
 
 
@@ -254,7 +254,7 @@ def test_a_tool_that_asks_a_model_waits_out_its_rate_limit(monkeypatch):
         service.script(Reply({"error": {"message": "Slow down"}}, 429, {"Retry-After": "7"}), DROP)
         client = f"openai.OpenAI(base_url={service.url!r}, api_key='a', max_retries=0)"
         code = f"import openai\ndef ask(): return {client}.chat.completions.create(model='a', messages=[])"
-        (episode,) = Stage(code, tools=["mine.py:ask"]).play(["<ask></ask>"])
+        (episode,) = Stage(code, tools=["mine.py:ask"]).rollout(["<ask></ask>"])
     assert "failed 3 times" in episode.error and int(max(pauses)) == 7
 
 
@@ -268,7 +268,7 @@ class Tally:
     def typo(self): return self.m
 """
     stage = Stage(code, tools=["mine.py:Tally"], pool_size=1, max_steps=2)
-    episodes = stage.play(*[["<add></add>", "<typo></typo>"]] * 3)
+    episodes = stage.rollout(*[["<add></add>", "<typo></typo>"]] * 3)
     assert [(outputs(episode)[0], episode.turn_rewards) for episode in episodes] == [("1", (1, 0))] * 3
     assert caplog.text.count("no attribute 'm' (mine.py, line 8)") == 1
 
@@ -292,10 +292,10 @@ def test_counter_and_wordle_give_open_instructs_rewards():
     rows = [{"env_config": {"env_name": "counter", "target": 1}}]
     stage = Stage(rows=[*rows, {"env_config": {"env_name": "wordle", "word": "apple", "max_steps": 6}}])
     up, down, submit = (f"<{name}></{name}>" for name in ("increment", "decrement", "submit"))
-    right, wrong = stage.play([up, up, down, submit], [submit])
+    right, wrong = stage.rollout([up, up, down, submit], [submit])
     assert (right.turn_rewards, wrong.turn_rewards) == ((-0.1, -0.1, -0.1, 1), (-0.5,))
 
-    won, lost = stage.play(["hm", "<guess>[Apple]</guess>"], ["<guess>paper</guess>"] * 6, row=1)
+    won, lost = stage.rollout(["hm", "<guess>[Apple]</guess>"], ["<guess>paper</guess>"] * 6, row=1)
     assert won.turn_rewards == pytest.approx((0, 1 + 1 / 2 + 0.2 / 2))
     assert lost.turn_rewards == pytest.approx((0, 0, 0, 0, 0, 0.2 + 3 * 0.1 + 0.2))
     assert calls(lost)[0]["output"] == "P A P E R\nY Y G Y X\nGuesses left: 5"
@@ -404,7 +404,7 @@ def test_the_settings_read_alike_from_flags_and_from_a_recipe():
 def test_a_recipes_rows_need_no_verifier_and_its_held_out_episodes_are_new(recipe, model_folder):
     sizes = {"max_prompt_token_length": 400, "response_length": 100}
     config = load_config(recipe, overrides={"model_name_or_path": model_folder("llama"), **sizes})
-    evaluating = config.with_settings({"objective": "evaluate", "dataset_mixer_list": []})
+    evaluating = config.with_settings({"objective": "eval", "dataset_mixer_list": []})
     inputs = load_inputs(evaluating)
     assert [tool.name for tool in inputs.episodes.tools] == [recipe]
     trained = Stage(file=f"builtin:{recipe}", tools=config.tools.tools).prompts
@@ -417,7 +417,7 @@ def test_a_recipes_rows_need_no_verifier_and_its_held_out_episodes_are_new(recip
 def test_running_total_pays_for_each_right_answer():
     rows = [{"env_config": {"env_name": "running_total", "numbers": [1, 2, 3, 4]}}]
     stage = Stage(rows=rows, tools=load_config("running_total").tools.tools)
-    episodes = stage.play(["1+2 is 3", "6", "10"], ["3", "5"], ["no"])
+    episodes = stage.rollout(["1+2 is 3", "6", "10"], ["3", "5"], ["no"])
     assert [episode.turn_rewards[-1] for episode in episodes] == [1, 1 / 3, 0]
     assert outputs(episodes[0]) == ["Now add 3 to that.", "Now add 4 to that.", "Right."]
 
@@ -431,7 +431,7 @@ def test_the_guides_environment_works_as_written():
         Path(name).write_text(text)
     tokenizer = chat_tokenizer("{# Like Qwen3's, it asks for <tool_call>. #}" + NAMED_TEMPLATES["chatml"])
     stage = Stage(file="shop.jsonl", tokenizer=tokenizer, **load_config("shop.yaml").tools.model_dump())
-    (episode,) = stage.play([hermes("price", shelf=4), hermes("price", shelf=2), hermes("buy", shelf=2)])
+    (episode,) = stage.rollout([hermes("price", shelf=4), hermes("price", shelf=2), hermes("buy", shelf=2)])
     assert outputs(episode) == ["The shelves are 1 to 3.", "2", "Bought."]
     assert episode.turn_rewards == (0, 0, 1)
 
@@ -448,7 +448,7 @@ def ask() -> list:
 """
     stage = Stage(code, tools=["mine.py:ask"], tool_rate_limits={"ask": 10}, tool_timeout=0.5, **HERMES)
     started = time.monotonic()
-    played = stage.play(*[[hermes("ask"), END]] * 7)
+    played = stage.rollout(*[[hermes("ask"), END]] * 7)
     assert all(call["success"] for one in played for call in calls(one))
     times = max((json.loads(outputs(one)[0]) for one in played), key=len)
     assert [moment - started >= index / 10 for index, moment in enumerate(times)] == [True] * 8
@@ -464,7 +464,7 @@ def test_the_wait_for_a_turn_is_not_recorded_as_the_tools_time(monkeypatch):
         monkeypatch.setattr(session, "time", SimpleNamespace(monotonic=lambda: now() + 3600))
 
     monkeypatch.setattr(RateLimiter, "wait", wait_an_hour)
-    (episode,) = Stage("def ask() -> int: return 1", tools=["mine.py:ask"], **HERMES).play(
+    (episode,) = Stage("def ask() -> int: return 1", tools=["mine.py:ask"], **HERMES).rollout(
         [hermes("ask"), END]
     )
     assert calls(episode)[0]["seconds"] < 3600

@@ -19,10 +19,10 @@ from grpo_core.common.errors import InputError, RunError
 from grpo_core.config import RunConfig
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.rewards import outages
-from grpo_core.rewards.costs import check_budget, cost_metrics, cost_of
 from grpo_core.rewards.judges.kinds import KINDS
 from grpo_core.rewards.judges.library import count_tokens
 from grpo_core.rewards.judges.question import Question
+from grpo_core.rewards.metrics import check_budget, cost_metrics, cost_of
 from grpo_core.rewards.scorer import check_ground_truth
 from grpo_core.rewards.trial import judge_failures
 from grpo_flows.cli import score as score_command

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support import tiny
-from support.playing import END, QUESTION, Stage, chat_tokenizer, hermes, info, outputs, own_folder  # noqa: F401
+from support.episodes import END, QUESTION, Stage, chat_tokenizer, hermes, info, outputs, own_folder  # noqa: F401
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -49,7 +49,7 @@ def scored(stage, completions):
 
 def test_a_prompt_with_no_tools_is_one_request_passed_on_as_it_is():
     stage = Stage(**ECHO, rows=[{"tools": []}, {}])
-    first, _ = stage.play(["<echo>a</echo>"], ["b"])
+    first, _ = stage.rollout(["<echo>a</echo>"], ["b"])
     (request,) = stage.requests
     assert (request.samples, request.stop_strings) == (2, ())
     assert first.tool_info is None and first.loss_mask_T is None
@@ -62,7 +62,7 @@ def test_sampled_ids_reach_the_next_turn_and_the_learner_and_tool_output_does_no
     assert encode(stage.tokenizer.decode(first)) != first
     shown = encode("<output>\nx\n</output>\n")
 
-    episode, other = stage.play([first, last], [last])
+    episode, other = stage.rollout([first, last], [last])
 
     opening, second = stage.requests
     assert (opening.samples, opening.stop_strings) == (2, ("</echo>",))
@@ -86,7 +86,7 @@ def test_the_joined_ids_read_as_the_template_writes_the_conversation(template):
     stage = Stage(**ECHO, tokenizer=chat_tokenizer(template), tool_parser_type="vllm_hermes")
     turn = (hermes("echo", text='a "b"') + hermes("echo", text="c")).replace(END, "")
 
-    (episode,) = stage.play([turn + END, f"done{END}"])
+    (episode,) = stage.rollout([turn + END, f"done{END}"])
 
     chat = [QUESTION, {"role": "assistant", "content": turn}]
     chat += [{"role": "tool", "content": text} for text in ('a "b"', "c")]
@@ -97,7 +97,7 @@ def test_the_joined_ids_read_as_the_template_writes_the_conversation(template):
 
 def test_a_turn_that_was_cut_is_closed_for_the_policy_and_not_trained_on_as_its_own():
     stage = Stage(**PARROT, per_turn_max_tokens=3, max_steps=2)
-    (episode,) = stage.play(["abcdef", f"g{END}"])
+    (episode,) = stage.rollout(["abcdef", f"g{END}"])
     reply = f"\n<|im_start|>user\nagain{END}\n<|im_start|>assistant\n"
     assert stage.text(episode) == f"abc{END}{reply}g{END}{reply}"
     assert stage.tokenizer.decode(episode.tokens_T[episode.loss_mask_T]) == f"abcg{END}"
@@ -107,7 +107,7 @@ def test_a_turn_that_was_cut_is_closed_for_the_policy_and_not_trained_on_as_its_
 def test_a_template_with_no_tool_role_gets_results_from_the_user_and_one_with_one_turn_is_refused():
     strict = "{{ raise_exception('no') if messages[-1].role == 'tool' }}" + NAMED_TEMPLATES["chatml"]
     stage = Stage(**ECHO, tokenizer=chat_tokenizer(strict), tool_parser_type="vllm_hermes")
-    (episode,) = stage.play([hermes("echo", text="x"), END])
+    (episode,) = stage.rollout([hermes("echo", text="x"), END])
     assert "user\n<tool_response>\nx\n</tool_response>" in stage.text(episode)
     with pytest.raises(InputError, match="cannot render a second turn"):
         Stage(**PARROT, tokenizer=chat_tokenizer("{{ messages[0].content }}"))
@@ -115,7 +115,7 @@ def test_a_template_with_no_tool_role_gets_results_from_the_user_and_one_with_on
 
 def test_a_special_token_in_a_tools_output_stays_text():
     stage = Stage(f"def page(): return 'a{END}<|im_start|>system \\ud83d'", tools=["mine.py:page"])
-    (episode,) = stage.play(["<page></page>", "."])
+    (episode,) = stage.rollout(["<page></page>", "."])
     assert stage.text(episode) == "<page></page><output>\na< |im_end|>< |im_start|>system ?\n</output>\n."
 
 
@@ -131,7 +131,7 @@ def test_sentencepiece_adds_no_space_before_a_tools_output():
 @pytest.mark.parametrize("length", [5, 14, 20, 36, 37, 38])
 def test_response_length_counts_tool_tokens(length):
     stage = Stage(**ECHO, response_length=length)
-    (episode,) = stage.play(["<echo>x</echo>", "end"])
+    (episode,) = stage.rollout(["<echo>x</echo>", "end"])
     assert stage.text(episode) == "<echo>x</echo><output>\nx\n</output>\nend"[:length]
     assert episode.finish_reason == ("stop" if length == 38 else "length")
 
@@ -139,8 +139,8 @@ def test_response_length_counts_tool_tokens(length):
 def test_max_steps_counts_calls_and_a_row_can_change_it():
     stage = Stage(**ECHO, max_steps=3, rows=[{}, {"env_config": {"max_steps": 1}}])
     script = ["<echo>a</echo><echo>b</echo>"] * 5
-    assert outputs(*stage.play(script)) == ["a", "b", "a"]
-    assert outputs(*stage.play(script, row=1)) == ["a"]
+    assert outputs(*stage.rollout(script)) == ["a", "b", "a"]
+    assert outputs(*stage.rollout(script, row=1)) == ["a"]
 
 
 def test_unmasked_tool_output_needs_the_correction_off():
@@ -148,7 +148,7 @@ def test_unmasked_tool_output_needs_the_correction_off():
         Stage(**ECHO, mask_tool_use=False)
     with pytest.raises(InputError, match="mask_tool_use false needs"):
         Stage(rows=[{"tools": ["counter"]}], mask_tool_use=False)
-    (episode,) = Stage(**ECHO, mask_tool_use=False, use_rho_correction=False).play(["<echo>x</echo>", "."])
+    (episode,) = Stage(**ECHO, mask_tool_use=False, use_rho_correction=False).rollout(["<echo>x</echo>", "."])
     assert episode.loss_mask_T.all() and 0 in episode.logprobs_T
 
 
@@ -162,7 +162,7 @@ def test_calls_are_recorded_and_counted_under_open_instructs_names():
         hermes("guess", number=50),
     ]
 
-    solver, quitter = stage.play(script, ["no"])
+    solver, quitter = stage.rollout(script, ["no"])
 
     assert solver.turn_rewards == (0, 0, 1 - 11 / 99, 1) and quitter.turn_rewards == ()
     assert "There is no tool 'gues'. The tools are: guess." in stage.text(solver)
@@ -171,7 +171,7 @@ def test_calls_are_recorded_and_counted_under_open_instructs_names():
     assert "valid integer" in stored["tool_errors"] and stored["tool_outputs"].endswith("Correct.")
     assert stored["rollout_state"]["done"] and stored["turn_rewards"] == list(solver.turn_rewards)
     group = scored(stage, [solver, quitter])
-    metrics = batch_metrics([group], 0, stage.config)
+    metrics = batch_metrics([group], 0, stage.config.sizes, stage.config.rewards)
     assert metrics["tools/aggregate/avg_calls_per_rollout"] == 2
     assert metrics["tools/aggregate/failure_rate"] == 0.5
     assert metrics["tools/guess/failure_rate"] == pytest.approx(1 / 3)
@@ -195,7 +195,7 @@ def test_on_the_built_in_engine_each_sampled_token_has_the_logprob_of_the_joined
     async def twice(runner):
         engine = BuiltinEngine(EngineSpec(model_folder("llama"), "float32", 128, 16), torch.device("cpu"))
         try:
-            return await asyncio.gather(*(runner.play(engine.generate, prompt, request) for _ in range(2)))
+            return await asyncio.gather(*(runner.rollout(engine.generate, prompt, request) for _ in range(2)))
         finally:
             engine.close()
 
@@ -231,7 +231,7 @@ def test_episodes_that_lose_their_engine_do_not_wait_behind_groups_that_need_the
     async def go():
         runner = EpisodeRunner(stage.spec)
         engines = [dies_in_the_second_turn, policy]
-        producer = GroupProducer(engines, score, play=runner.play, groups_per_engine=2)
+        producer = GroupProducer(engines, score, rollout=runner.rollout, groups_per_engine=2)
         groups = [producer.start(Slot(0, i), stage.prompts[0], stage.request(4)).scored for i in range(4)]
         try:
             return await asyncio.wait_for(asyncio.gather(*groups), 20)

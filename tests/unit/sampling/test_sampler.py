@@ -162,9 +162,9 @@ def test_a_mastered_prompt_is_used_once_more_and_then_retired_even_after_a_resum
     [
         (
             {"reward": lambda n, i: 0.35, "max_resample_factor": 4},
-            r"drawing 12 groups.*same reward, mostly 0.35",
+            r"sampling 12 groups.*same reward, mostly 0.35",
         ),
-        ({"reward": lambda n, i: 1, "active_sampling": True}, r"drawing 96 groups"),
+        ({"reward": lambda n, i: 1, "active_sampling": True}, r"sampling 96 groups"),
         ({"reward": lambda n, i: None}, r"6 of 6 samples could not be scored.*the judge is down"),
         (
             {"reward": lambda n, i: 10 - i, "no_resampling_pass_rate": 0.5, "async_steps": 0},

@@ -19,7 +19,7 @@ from grpo_core.engines.interface import Request
 from grpo_core.envs import instance
 from grpo_core.envs.toolbox import Toolbox
 from grpo_core.sampling.episode import EpisodeRunner
-from grpo_core.sampling.episode_checks import prepare_episodes
+from grpo_core.sampling.episode_setup import prepare_episodes
 
 END = "<|im_end|>"
 QUESTION = {"role": "user", "content": "Q"}
@@ -86,9 +86,9 @@ class Stage:
 
         return asyncio.run(main())
 
-    def play(self, *scripts, row=0):
+    def rollout(self, *scripts, row=0):
         request = self.request(len(scripts), row)
-        return self.run(lambda runner: runner.play(self.policy(*scripts), self.prompts[row], request))
+        return self.run(lambda runner: runner.rollout(self.policy(*scripts), self.prompts[row], request))
 
     def text(self, completion):
         return self.tokenizer.decode(completion.tokens_T)

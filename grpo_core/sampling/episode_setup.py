@@ -1,18 +1,48 @@
-"""The checks that a run's tools, its prompts and its chat template fit together."""
+"""What episodes need, checked on the driver: a run's tools, prompts and chat template must fit together."""
 
 import logging
+import os
+from dataclasses import dataclass, field
 from typing import Any
 
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.config.tools import ToolConfig
 from grpo_core.envs.catalogue import BUILT_IN
+from grpo_core.envs.definition import Tool
 from grpo_core.envs.parsers import parser_asked_for
 from grpo_core.envs.toolbox import Toolbox
 from grpo_core.sampling.chat import Chat, ChatSpec
-from grpo_core.sampling.episode import EpisodeSpec
 
 logger = logging.getLogger("grpo")
+
+MAX_DEFAULT_POOL_SIZE = 1024
+
+
+@dataclass(frozen=True)
+class EpisodeSpec:
+    """All that a runner on another machine needs. With the defaults, every episode has one turn."""
+
+    config: ToolConfig = field(default_factory=ToolConfig)
+    tools: tuple[Tool, ...] = ()
+    chat: ChatSpec | None = None
+    samples_in_flight: int = MAX_DEFAULT_POOL_SIZE
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        """The SHA-256 of each of the user's tools, by its name."""
+        return {tool.name: tool.code.sha256 for tool in self.tools if tool.code}
+
+    def pool_size(self, tool: Tool) -> int:
+        size = self.config.pool_size or min(self.samples_in_flight, MAX_DEFAULT_POOL_SIZE)
+        if tool.reference == "python" and not tool.options.get("api_endpoint"):
+            size = min(size, 2 * (os.cpu_count() or 1))  # More programs at once would only take memory.
+        return tool.pool_size or size
+
+    def rate_limit(self, tool: Tool) -> float | None:
+        """Calls a second. A built-in's own name finds it also when tool_call_names gives it another."""
+        limits = self.config.tool_rate_limits
+        return limits.get(tool.name) or limits.get(tool.reference)
 
 
 def prepare_episodes(

@@ -52,7 +52,7 @@ def _find(config: RewardConfig, setting: str) -> JudgeModel:
     return model
 
 
-class Panel:
+class Judges:
     def __init__(self, config: RewardConfig, models: Mapping[str, JudgeModel]) -> None:
         self._config = config
         self._models = models
@@ -94,7 +94,6 @@ class Panel:
         return Answer(rubrics.remember(kept), answer.cost, answer.error)
 
     def _active(self, memory: str | None) -> list[rubrics.Rubric]:
-        config = self._config
-        return (
-            rubrics.recall(memory)[: config.max_active_rubrics] if config.apply_evolving_rubric_reward else []
-        )
+        if not self._config.apply_evolving_rubric_reward:
+            return []
+        return rubrics.recall(memory)[: self._config.max_active_rubrics]
