@@ -4,12 +4,11 @@ import json
 
 import numpy as np
 import torch
-from olmo_core.config import DType
 from transformers import Qwen3Config
 
 from grpo_core.common.rollouts import Sample
+from grpo_core.learner.backends.olmo_core.policy import OlmoPolicy
 from grpo_core.learner.packing import collate
-from grpo_core.learner.policy import Policy
 
 PROMPT, RESPONSE, SAMPLES = 16_384, 1024, 8
 
@@ -17,7 +16,7 @@ PROMPT, RESPONSE, SAMPLES = 16_384, 1024, 8
 def peak_gib(vocabulary: int) -> float:
     """Less the weights and their gradients. The model is narrow, so that its own activations hide nothing."""
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1}
-    policy = Policy(Qwen3Config(vocab_size=vocabulary, num_hidden_layers=1, **sizes), DType.bfloat16)
+    policy = OlmoPolicy(Qwen3Config(vocab_size=vocabulary, num_hidden_layers=1, **sizes), torch.bfloat16)
     device = torch.device("cuda")
     policy.init_weights(device=device)
     for parameter in policy.parameters():

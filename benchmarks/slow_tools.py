@@ -21,11 +21,13 @@ from grpo_core import RunConfig
 from grpo_core.common.rollouts import Prompt
 from grpo_core.config.loading import load_config
 from grpo_core.engines.interface import Engine, Request
-from grpo_core.engines.starting import start_engine
+from grpo_core.engines.starting import own_gpu, start_engine
 from grpo_core.envs.rows import Setup
 from grpo_core.envs.toolbox import Toolbox
+from grpo_core.learner.pretrained import resolve_model
 from grpo_core.models.shape import ModelShape
-from grpo_core.models.source import resolve_model
+from grpo_core.planning.hardware import Hardware
+from grpo_core.planning.plan import plan
 from grpo_core.sampling.episode import EpisodeRunner
 from grpo_core.sampling.episode_setup import prepare_episodes
 
@@ -80,7 +82,8 @@ async def main() -> None:
     spec = prepare_episodes(config, Toolbox(config.tools), frozenset(["waiting"]), source.tokenizer())
     on_gpu, runner = torch.cuda.is_available(), EpisodeRunner(spec)
     shape = ModelShape.of(source.hf_config().get_text_config())
-    engine = await start_engine(config, source, shape, "vllm" if on_gpu else "builtin", on_gpu)
+    hardware = Hardware(2, own_gpu()) if on_gpu else Hardware(0)  # with two, the engine has a GPU to itself
+    engine = await start_engine(config, source, shape, plan(config, shape, hardware))
     try:
         instant, slow = [await speed(config, engine, runner, delay, options.window) for delay in (0, 1)]
     finally:

@@ -21,8 +21,9 @@ import pyarrow.compute as pc
 from kernel_trace import Trace
 from workloads import WORKLOADS, write_prompts
 
-from grpo_core.models.sizes import shape_at_hand
-from grpo_core.planning.memory import GIB, learner_bytes, plan_rows
+from grpo_core.models.shape import shape_at_hand
+from grpo_core.planning.hardware import GIB, Gpu, Hardware
+from grpo_core.planning.plan import plan
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.metrics import MetricsTable
 from grpo_core.store.storage import Storage
@@ -94,12 +95,13 @@ def run_ours(
     table, config = MetricsTable(storage), RunFolder(storage).stored_config()
     rows = [table.row(step) for step in range(warm_up, warm_up + steps)]
     shape, on_gpu = shape_at_hand(config.model), bool(shutil.which("nvidia-smi"))
-    planned = plan_rows(shape, config, int(_ask_gpu("memory.total") * 2**20) if on_gpu else None, shared=True)
+    hardware = Hardware(1, Gpu(int(_ask_gpu("memory.total") * 2**20))) if on_gpu else Hardware(0)
+    planned = plan(config, shape, hardware)
     figures = summarise(rows) | {
         "first_step_ends": first_step,
         "token_age": _mean_token_age(RunFolder(storage), range(warm_up, warm_up + steps)),
-        "row_tokens": planned.tokens,
-        "learner_planned_gib": learner_bytes(shape, config, planned) / GIB,
+        "row_tokens": planned.rows.tokens,
+        "learner_planned_gib": planned.learner_bytes / GIB,
         "gpu_busy_percent": fmean(busy) if busy else None,
     }
     if not config.sampling.async_steps:  # or the parts overlap

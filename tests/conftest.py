@@ -68,7 +68,7 @@ def one_rank():
     import torch
 
     from grpo_core.learner.learner import join_ranks
-    from grpo_core.weights.rendezvous import host_store
+    from grpo_core.weights.process_groups import host_store
 
     store, address = host_store("127.0.0.1", timedelta(minutes=1))
     join_ranks(

@@ -13,7 +13,7 @@ from grpo_core.config.loading import REQUIRED_TO_TRAIN, resolve
 from grpo_core.config.lookups import missing_files
 from grpo_core.config.naming import run_url
 from grpo_core.config.reference import as_words
-from grpo_core.models.sizes import shape_at_hand
+from grpo_core.models.shape import shape_at_hand
 from grpo_core.planning.layouts import check_layout
 from grpo_core.planning.needs import Cluster, Needs, as_placed, misfits, needs_of
 from grpo_core.tracking.trackers import tracking_problems
@@ -40,7 +40,6 @@ def command(recipe: str | None, flags: Sequence[str]) -> None:
     check_layout(
         config,
         shape,
-        with_learners=config.objective.trains,
         with_engines=config.objective.needs_engines,
         gpus=gpus,
     )

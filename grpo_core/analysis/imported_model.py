@@ -15,7 +15,8 @@ from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.config.data import DataConfig
 from grpo_core.data.templates import apply_template_settings, render
-from grpo_core.models.source import ModelSource, resolve_model
+from grpo_core.learner.pretrained import resolve_model
+from grpo_core.models.source import ModelSource
 from grpo_core.store.folder import MODEL_CONFIGS
 
 logger = logging.getLogger("grpo")

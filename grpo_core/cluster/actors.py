@@ -8,6 +8,7 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -17,18 +18,18 @@ from numpy.typing import NDArray
 from ray.actor import ActorHandle
 from ray.exceptions import RayActorError
 
-from grpo_core.cluster.placement import Hardware
 from grpo_core.cluster.shell import HeartbeatActor, prepare_for_torch
 from grpo_core.common.errors import InputError, ProcessLost
 from grpo_core.common.rollouts import Completion, Prompt, Sample, Score, TopTokens
 from grpo_core.config import RunConfig
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.engines.interface import Engine, Progress, Request
-from grpo_core.engines.starting import start_engine
+from grpo_core.engines.starting import own_gpu, start_engine
+from grpo_core.learner.pretrained import ensure_converted
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
 from grpo_core.objectives.catalogue import objective_class
-from grpo_core.planning.gpus import with_supported_dtype
+from grpo_core.planning.plan import Plan, plan
 from grpo_core.rewards.scorer import Scorer, ScorerSpec
 from grpo_core.sampling.episode import EpisodeRunner
 from grpo_core.sampling.episode_setup import EpisodeSpec
@@ -46,15 +47,14 @@ class EngineActor(HeartbeatActor):
             asyncio.run_coroutine_threadsafe(self._engine.check(), self._loop).result()
 
     async def start(
-        self, config: RunConfig, source: ModelSource, shape: ModelShape, hardware: Hardware, seed: int
+        self, config: RunConfig, source: ModelSource, shape: ModelShape, planned: Plan, seed: int
     ) -> list[str]:
         """Returns warnings, since only the driver's log reaches the terminal and the UI."""
         prepare_for_torch(_processes_on_cores(config, config.engines.vllm_num_engines))
-        assert hardware.engine
         self._loop = asyncio.get_running_loop()
-        self._engine = await start_engine(
-            config, source, shape, hardware.engine, hardware.on_gpu, hardware.shared, seed
-        )
+        if planned.layout.on_gpu:
+            planned = plan(config, shape, replace(planned.hardware, gpu=own_gpu()))
+        self._engine = await start_engine(config, ensure_converted(source), shape, planned, seed)
         return await self._engine.warnings()
 
     async def generate(self, request: Request) -> list[Completion]:
@@ -142,11 +142,12 @@ class SamplerActor(HeartbeatActor):
 class LearnerActor(HeartbeatActor):
     """Not async, so a repeated call queues behind the first and then finds its work done."""
 
-    def __init__(self, config: RunConfig, hardware: Hardware) -> None:
+    def __init__(self, config: RunConfig, shape: ModelShape, planned: Plan) -> None:
         super().__init__()
         per_node = config.learners.num_learners_per_node  # without GPUs, they may all be on one node
-        prepare_for_torch(_processes_on_cores(config, max(per_node) if hardware.on_gpu else sum(per_node)))
-        self._config, self._hardware = config, hardware
+        peers = max(per_node) if planned.layout.on_gpu else sum(per_node)
+        prepare_for_torch(_processes_on_cores(config, peers))
+        self._config, self._shape, self._plan = config, shape, planned
         self._timeout = timedelta(seconds=config.cluster.task_timeout)
 
     def location(self) -> tuple[str, str]:
@@ -154,7 +155,7 @@ class LearnerActor(HeartbeatActor):
         return ray.get_runtime_context().get_node_id(), "".join(map(str, ray.get_gpu_ids()))
 
     def host_rendezvous(self) -> tuple[str, int]:
-        from grpo_core.weights.rendezvous import host_store
+        from grpo_core.weights.process_groups import host_store
 
         self._store, address = host_store(ray.util.get_node_ip_address(), self._timeout)
         return address
@@ -165,20 +166,20 @@ class LearnerActor(HeartbeatActor):
         """Returns the version of the checkpoint that was loaded, and the faults of any passed over."""
         import torch
 
-        from grpo_core.learner.learner import Learner, join_ranks
+        from grpo_core.learner.learner import Learner, join_ranks, smallest_gpu
 
         if not folder.storage.exists("run.json"):
             raise InputError(
                 f"Learner {rank} cannot see {folder.url}. --output_dir must be shared by all nodes."
             )
-        device = torch.device("cuda:0" if self._hardware.on_gpu else "cpu")  # Ray shows each rank one GPU
-        config = self._config
-        if self._hardware.on_gpu:
-            gpu = torch.cuda.get_device_properties(device)
-            config = with_supported_dtype(config, gpu.name, gpu.major)
-        join_ranks(address, rank, self._config.learners.world_size, device, self._timeout)
+        config, planned, layout = self._config, self._plan, self._plan.layout
+        device = torch.device("cuda:0" if layout.on_gpu else "cpu")  # Ray shows each rank one GPU
+        join_ranks(address, rank, config.learners.world_size, device, self._timeout)
+        if layout.on_gpu:
+            hardware = replace(planned.hardware, gpu=smallest_gpu(device))
+            planned = plan(config, self._shape, hardware, with_engines=layout.engine is not None)
         update = objective_class(config).update()
-        self._learner = Learner(config, update, source, folder, device, at_most, self._hardware.shared)
+        self._learner = Learner(config, update, ensure_converted(source), folder, device, planned, at_most)
         return self._learner.version, self._learner.damaged_checkpoints
 
     def connect(self, engines: Sequence[ActorHandle]) -> None:
@@ -193,7 +194,7 @@ class LearnerActor(HeartbeatActor):
         workers = [self._config.engines.vllm_tensor_parallel_size] * len(engines)
         limit = timedelta(seconds=self._config.cluster.transfer_timeout)
         host = ray.util.get_node_ip_address()
-        self._sender = WeightSender(self._hardware.transport, self._buffer, deliver, workers, host, limit)
+        self._sender = WeightSender(self._plan.layout.transport, self._buffer, deliver, workers, host, limit)
 
     def send_weights(self, version: int) -> None:
         self._learner.gather(version, lambda weights: self._sender.send(weights))

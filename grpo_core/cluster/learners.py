@@ -75,8 +75,8 @@ class Learners:
             return group.wait_or_replace(what, group.submit(method, *args))[0]
 
     def _spawn(self) -> list[ActorHandle]:
-        config, hardware = self._setup.config, self._placement.hardware
-        return [spawn(LearnerActor, options, config, hardware) for options in self._placement.learners]
+        args = (self._setup.config, self._setup.inputs.shape, self._placement.plan)
+        return [spawn(LearnerActor, options, *args) for options in self._placement.learners]
 
     def _start(self, group: WorkerGroup) -> None:
         what, setup = "the start of the learner", self._setup

@@ -6,7 +6,7 @@ from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import Any, Self
+from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
@@ -16,7 +16,9 @@ from grpo_core.common.errors import InputError, RunError
 from grpo_core.common.threads import in_background
 from grpo_core.config import RunConfig
 from grpo_core.engines.interface import check_vllm_installed
-from grpo_core.planning.layouts import engine_kind, engine_problems, shares_a_gpu
+from grpo_core.models.shape import ModelShape
+from grpo_core.planning.hardware import Hardware
+from grpo_core.planning.plan import Plan, plan
 
 logger = logging.getLogger("grpo")
 
@@ -24,41 +26,9 @@ ActorOptions = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Hardware:
-    """The `auto` settings, resolved."""
-
-    on_gpu: bool
-    shared: bool
-    """The learner and the engine are on one GPU."""
-    engine: str | None
-    transport: str
-
-    @classmethod
-    def detect(
-        cls, config: RunConfig, gpus: int, with_learners: bool = True, with_engines: bool = True
-    ) -> Self:
-        on_gpu = gpus > 0 if config.cluster.device == "auto" else config.cluster.device == "gpu"
-        if not with_engines:
-            return cls(on_gpu, False, None, "cpu")
-        shared = with_learners and on_gpu and shares_a_gpu(config, gpus)
-        if problems := engine_problems(config, on_gpu, shared, with_learners):
-            raise InputError("\n".join(problems))
-        engine, transport = engine_kind(config, on_gpu), config.engines.weight_transport
-        if engine == "vllm":
-            check_vllm_installed()
-        if transport == "auto":
-            transport = "ipc" if shared else "broadcast"
-        return cls(on_gpu, shared, engine, transport)
-
-    def __str__(self) -> str:
-        place = "one shared GPU" if self.shared else "GPUs" if self.on_gpu else "the CPU"
-        engine = {"vllm": "vLLM", "builtin": "the built-in engine", None: "no engine"}[self.engine]
-        return f"{place}, with {engine}"
-
-
-@dataclass(frozen=True)
 class Placement:
-    hardware: Hardware
+    plan: Plan
+    """Its layout is final. Its sizes are for an assumed card."""
     learners: list[ActorOptions]
     engines: list[ActorOptions]
     beside_driver: ActorOptions
@@ -67,24 +37,27 @@ class Placement:
 
 @contextmanager
 def reserve(
-    config: RunConfig, is_private: bool, with_learners: bool, with_engines: bool
+    config: RunConfig, shape: ModelShape, is_private: bool, with_engines: bool
 ) -> Iterator[Placement]:
     """All of a run's GPUs are reserved at once, so two runs cannot each hold half and wait."""
     gpus = _count_gpus(ray.cluster_resources())
     if not (gpus or is_private) and config.cluster.device == "auto":
         logger.warning("The cluster has no GPUs, so the run uses its CPUs. To wait for some: --device gpu.")
-    hardware = Hardware.detect(config, gpus, with_learners, with_engines)
+    planned = plan(config, shape, Hardware(gpus), with_engines)
+    layout, with_learners = planned.layout, config.objective.trains
+    if layout.engine == "vllm":
+        check_vllm_installed()
     per_node = config.learners.num_learners_per_node if with_learners else []
     count, width = config.engines.vllm_num_engines * with_engines, config.engines.vllm_tensor_parallel_size
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     beside_driver = {"scheduling_strategy": here}
-    if not hardware.on_gpu:
+    if not layout.on_gpu:
         places = _nodes_in_turn()
         learners = [place for ranks, place in zip(per_node, places, strict=False) for _ in range(ranks)]
-        yield Placement(hardware, learners, list(islice(places, count)), beside_driver)
+        yield Placement(planned, learners, list(islice(places, count)), beside_driver)
         return
 
-    bundles = [1] if hardware.shared else [*per_node, *[width] * count]
+    bundles = [1] if layout.shared else [*per_node, *[width] * count]
     wanted = (
         f"The run needs {sum(bundles)} GPUs ({sum(per_node)} for learners, {count} x {width} for engines)"
     )
@@ -92,7 +65,7 @@ def reserve(
         raise InputError(f"{wanted}, but this machine has {gpus}.")
     if is_private and sum(bundles) < gpus:
         flags = ["--num_learners_per_node"] * with_learners + ["--vllm_num_engines"] * with_engines
-        cause = "--single_gpu_mode" if hardware.shared else " and ".join(flags)
+        cause = "--single_gpu_mode" if layout.shared else " and ".join(flags)
         logger.warning("The run uses %d of %d GPUs. See %s.", sum(bundles), gpus, cause)
     group = placement_group([{"GPU": size} for size in bundles], strategy="PACK")
 
@@ -106,12 +79,12 @@ def reserve(
                 f"{wanted}, but after {config.cluster.resource_timeout:g} s (--resource_timeout) Ray has "
                 f"{_count_gpus(ray.available_resources())} free of {_count_gpus(ray.cluster_resources())}."
             )
-        if hardware.shared:
-            yield Placement(hardware, [within(0, 0.5)], [within(0, 0.5)], beside_driver)
+        if layout.shared:
+            yield Placement(planned, [within(0, 0.5)], [within(0, 0.5)], beside_driver)
         else:
             learners = [within(node, 1) for node, ranks in enumerate(per_node) for _ in range(ranks)]
             engines = [within(len(per_node) + index, width) for index in range(count)]
-            yield Placement(hardware, learners, engines, beside_driver)
+            yield Placement(planned, learners, engines, beside_driver)
     finally:
         futures.wait([in_background("release GPUs", lambda: remove_placement_group(group))], 2)
 

@@ -84,7 +84,7 @@ class Sampling:
         """
         sampling = self._setup.config.sampling
         has_gaps = self._setup.inputs.episodes.tools or sampling.stop_strings
-        if self._placement.hardware.shared and sampling.inflight_updates and not has_gaps:
+        if self._placement.plan.layout.shared and sampling.inflight_updates and not has_gaps:
             for engine in self.engines():
                 engine.submit("give_way")
 
@@ -146,7 +146,7 @@ class Sampling:
         config, inputs = self._setup.config, self._setup.inputs
         steps = max(self._setup.stored_steps, self._supervisor.step)
         seed = config.run.seed + steps * len(self._engines) + index  # a new engine repeats no stream
-        args = (config, inputs.source, inputs.shape, self._placement.hardware, seed)
+        args = (config, inputs.source, inputs.shape, self._placement.plan, seed)
         for warning in group.call(f"the start of {group.name}", "start", *args):
             logger.warning(warning)
 

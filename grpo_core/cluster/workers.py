@@ -47,11 +47,11 @@ def start_workers(setup: RunSetup, *alarms: Future) -> Iterator[Workers]:
     config, sync_wanted = setup.config, threading.Event()
     with (
         connect(config.cluster.ray_address) as is_private,
-        reserve(config, is_private, setup.objective.trains, setup.objective.needs_engines) as placement,
+        reserve(config, setup.inputs.shape, is_private, setup.objective.needs_engines) as placement,
         closing(Supervisor(config.cluster)) as supervisor,
         closing(Sampling(setup, placement, supervisor, sync_wanted.set)) as sampling,
     ):
-        logger.info("Loading %s on %s.", setup.inputs.source.name, placement.hardware)
+        logger.info("Loading %s on %s.", setup.inputs.source.name, placement.plan.layout)
         for alarm in alarms:
             supervisor.stop_on_failure_of(alarm)
         learners = Learners(setup, placement, supervisor, sync_wanted.set)

@@ -7,7 +7,7 @@ B counts samples, U distinct prompts, L cached tokens and V the vocabulary.
 import asyncio
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -20,10 +20,9 @@ from grpo_core.common.rollouts import Completion, FinishReason, TopTokens
 from grpo_core.engines.interface import Engine, EngineSpec, Request
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.tensor_names import tensor_in
+from grpo_core.planning.memory import BUILTIN_CACHE_BYTES
 from grpo_core.weights.transports import WeightReceiver
 
-CACHE_BYTES = 4 * 2**30
-MAX_BATCH = 128
 GATHER_SECONDS = 0.05  # the groups of a step arrive one by one, and are quicker as one batch
 
 
@@ -54,8 +53,7 @@ class BuiltinEngine(Engine):
         self._model.to(device).requires_grad_(False)
         self._tokenizer = AutoTokenizer.from_pretrained(spec.model_folder, **trust)
         shape = ModelShape.of(self._model.config.get_text_config())
-        cache_tokens = CACHE_BYTES // (shape.cache_per_token * self._model.dtype.itemsize)
-        spec = replace(spec, max_samples=min(spec.max_samples, MAX_BATCH))
+        cache_tokens = BUILTIN_CACHE_BYTES // (shape.cache_per_token * self._model.dtype.itemsize)
         super().__init__(spec, cache_tokens, shares_prompts=False)
         self._gather_seconds = 0 if spec.deterministic else GATHER_SECONDS
         self._receiver = WeightReceiver(self._load, device)

@@ -77,7 +77,7 @@ class Engine(ABC):
 
     def __init__(self, spec: EngineSpec, cache_tokens: int, shares_prompts: bool) -> None:
         self.version, self._top_k = 0, spec.top_k
-        self._gate = RequestQueue(0 if spec.deterministic else cache_tokens, spec.max_samples)
+        self._queue = RequestQueue(0 if spec.deterministic else cache_tokens, spec.max_samples)
         self._requests: set[asyncio.Task] = set()
         self._shares_prompts = shares_prompts
         self._usual_length: float | None = None
@@ -104,11 +104,11 @@ class Engine(ABC):
     async def top_tokens(self, sample: Sample) -> TopTokens:
         """The likeliest first, at each token in the sample's loss."""
         tokens_S = np.concatenate([sample.prompt_P, sample.response_T])
-        await self._gate.enter(lambda: len(tokens_S), 1, False)
+        await self._queue.enter(lambda: len(tokens_S), 1, False)
         try:
             return await self._read(tokens_S, len(sample.prompt_P) + np.flatnonzero(sample.loss_mask_T))
         finally:
-            self._gate.leave(len(tokens_S), 1)
+            self._queue.leave(len(tokens_S), 1)
 
     async def abandon(self) -> None:
         """Drop every request, because whoever made them has died."""
@@ -124,7 +124,7 @@ class Engine(ABC):
             response = int(min(self._usual_length or request.max_tokens, request.max_tokens))
             return once + (prompt - once + response) * request.samples
 
-        each = (await self._gate.enter(room, request.samples, request.urgent) - once) // request.samples
+        each = (await self._queue.enter(room, request.samples, request.urgent) - once) // request.samples
 
         async def sample(index: int) -> Completion:
             completion = await self._sample(request, index)
@@ -135,17 +135,17 @@ class Engine(ABC):
 
         samples = [asyncio.create_task(sample(index)) for index in range(request.samples)]
         for task in samples:
-            task.add_done_callback(lambda _: self._gate.leave(each, 1))
+            task.add_done_callback(lambda _: self._queue.leave(each, 1))
         try:
             return await asyncio.gather(*samples)
         finally:
-            self._gate.leave(once, 0)
+            self._queue.leave(once, 0)
 
     async def begin_update(self, drain: bool) -> None:
         """With `drain`, running requests finish first. Otherwise they go on under the new weights."""
-        self._gate.close()
+        self._queue.close()
         if drain:
-            await self._gate.drained()
+            await self._queue.drained()
         self._paused_at = time.monotonic()
         self._pausing = self._pausing or asyncio.create_task(self._pause())
         await asyncio.shield(self._pausing)
@@ -158,8 +158,8 @@ class Engine(ABC):
         if self._running_tokens():
             self._pause_timer = asyncio.create_task(self._seconds_until_more(tokens))
         await self._resume()
-        self._gate.open()
-        return Progress(tokens, pause_seconds, self._gate.queued)
+        self._queue.open()
+        return Progress(tokens, pause_seconds, self._queue.queued)
 
     async def _seconds_until_more(self, tokens: int) -> float:
         started = self._paused_at

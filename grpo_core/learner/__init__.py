@@ -1,1 +1,1 @@
-"""The OLMo-core model and everything that updates, saves and exports it."""
+"""The model and everything that updates, saves and exports it."""

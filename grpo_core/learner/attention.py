@@ -25,7 +25,7 @@ TILE = 128  # tokens; FlexAttention skips whole tiles of the score matrix
 # Uncompiled, FlexAttention builds the whole score matrix.
 _flex_attention = torch.compile(flex_attention)
 # Bytes of shared memory for a block on an A100. An L4, 4090, L40S or 5090 has 101,376.
-ROOMY_SHARED_MEMORY = 166_912
+A100_SHARED_MEMORY = 166_912
 SMALL_TILES = {f"BLOCK_{side}": 32 for side in ("M", "N", "M1", "N1", "M2", "N2")} | {
     "num_stages": 1,
     "num_warps": 4,
@@ -85,18 +85,18 @@ class Visibility:
         )
         for tensor in (*lists, self.own_start_S, self.prompt_start_S, self.prompt_end_S):
             maybe_mark_dynamic(tensor, [dim for dim, size in enumerate(tensor.shape) if size > 1])
-        return Tiles(self, lists, _is_cramped(device))
+        return Tiles(self, lists, _needs_small_tiles(device))
 
 
 @dataclass(frozen=True)
 class Tiles:
-    """The makings of a `BlockMask`, which holds its length as a number that would be compiled in."""
+    """The parts of a `BlockMask`, which holds its length as a number that would be compiled in."""
 
     visibility: Visibility
     lists: tuple[Tensor, ...]
     """For each tile of queries, the count and the indices of the key tiles that it sees in part, and of those
     that it sees in full. Then the same for each tile of keys."""
-    is_cramped: bool
+    small_tiles: bool
 
     def block_mask(self, length: int) -> BlockMask:
         sees = self.visibility.sees
@@ -104,16 +104,16 @@ class Tiles:
         return BlockMask(*parts)
 
 
-def kernel_options(head_bytes: int, is_cramped: bool) -> Any:
+def kernel_options(head_bytes: int, small_tiles: bool) -> Any:
     """FlexAttention's own tiles for the widest heads do not fit in the smaller GPUs' shared memory."""
-    return {"IS_DIVISIBLE": True, **(SMALL_TILES if is_cramped and head_bytes > 256 else {})}
+    return {"IS_DIVISIBLE": True, **(SMALL_TILES if small_tiles and head_bytes > 256 else {})}
 
 
-def _is_cramped(device: torch.device) -> bool:
+def _needs_small_tiles(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     gpu: Any = torch.cuda.get_device_properties(device)
-    return gpu.shared_memory_per_block_optin < ROOMY_SHARED_MEMORY
+    return gpu.shared_memory_per_block_optin < A100_SHARED_MEMORY
 
 
 def uses_flex(backend: str, device: torch.device) -> bool:
@@ -131,10 +131,7 @@ def attention_mask(row: PackedRow, window: int | None, flex: bool) -> Tiles | Te
 
 
 class PackedAttention(nn.Module):
-    """Takes the place of an OLMo-core attention backend.
-
-    OLMo-core's layers cannot pass a mask down, so the model sets `mask` before each forward pass.
-    """
+    """Stands in for a layer's attention kernel. The model sets `mask` before each forward pass."""
 
     cp_enabled = False
     group: dist.ProcessGroup
@@ -160,7 +157,7 @@ class PackedAttention(nn.Module):
                 *(q_1HSK, k_1HSK, v_1HSK),
                 block_mask=self.mask.block_mask(length),
                 enable_gqa=True,
-                kernel_options=kernel_options(width * q_1HSK.element_size(), self.mask.is_cramped),
+                kernel_options=kernel_options(width * q_1HSK.element_size(), self.mask.small_tiles),
             )
         elif q_1HSK.is_cuda:
             # The one GPU kernel that takes a mask, and never builds the scores, wants a key head per query.

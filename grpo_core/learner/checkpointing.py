@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from grpo_core.common.errors import GrpoError
-from grpo_core.config import RunConfig
+from grpo_core.config.recovery import CheckpointConfig, ClusterConfig
 from grpo_core.store.folder import RunFolder
 
 T = TypeVar("T")
@@ -22,12 +22,12 @@ T = TypeVar("T")
 class Checkpointer:
     """Every method is a collective. Training waits only for the shards to reach a local disk."""
 
-    def __init__(self, folder: RunFolder, config: RunConfig) -> None:
+    def __init__(self, folder: RunFolder, config: CheckpointConfig, cluster: ClusterConfig) -> None:
         self._storage, self._checkpoints = folder.storage, folder.checkpoints
-        self._keep = config.checkpoints.keep_last_n_checkpoints
+        self._keep = config.keep_last_n_checkpoints
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
         # The upload's thread cannot share a process group with training.
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=config.cluster.task_timeout))
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=cluster.task_timeout))
         self._thread = ThreadPoolExecutor(1, "upload")
         self._upload: Future[None] | None = None
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from itertools import groupby
 
 import torch
 from torch import Tensor, nn
@@ -10,48 +9,18 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from grpo_core.common.errors import InputError
+from grpo_core.learner.backends.catalogue import backend_for
+from grpo_core.learner.backends.interface import Policy
 from grpo_core.learner.lora import first_value, is_adapter, merged
-from grpo_core.learner.policy import CHECKPOINTED, RECURRENT, Policy
-from grpo_core.learner.shards import load_shards
+from grpo_core.learner.shards import load_blocks
 from grpo_core.models.source import ModelSource
 from grpo_core.models.stored_weights import StoredWeights
-from grpo_core.models.tensor_names import TEXT_PREFIX, tensor_in
-
-_ROOT_MODULES = {"embeddings": "model.embed_tokens", "lm_head.norm": "model.norm", "lm_head.w_out": "lm_head"}
-_BLOCK_MODULES = {
-    "attention.w_q": "self_attn.q_proj",
-    "attention.w_k": "self_attn.k_proj",
-    "attention.w_v": "self_attn.v_proj",
-    "attention.w_out": "self_attn.o_proj",
-    "attention.q_norm": "self_attn.q_norm",
-    "attention.k_norm": "self_attn.k_norm",
-    "feed_forward.w1": "mlp.gate_proj",
-    "feed_forward.w2": "mlp.down_proj",
-    "feed_forward.w3": "mlp.up_proj",
-}
-_NORMS_BEFORE = {"attention_norm": "input_layernorm", "feed_forward_norm": "post_attention_layernorm"}
-_NORMS_AFTER = {
-    "attention_norm": "post_attention_layernorm",
-    "feed_forward_norm": "post_feedforward_layernorm",
-}
-
-
-def hf_name(name: str, policy: Policy) -> str:
-    module, _, leaf = name.replace(f"{CHECKPOINTED}.", "").rpartition(".")
-    if module in _ROOT_MODULES:
-        path = _ROOT_MODULES[module]
-    else:
-        _, layer, inner = module.split(".", 2)
-        is_recurrent = policy.layer_types[int(layer)] == RECURRENT
-        norms = _NORMS_AFTER if policy.family.norm_after and not is_recurrent else _NORMS_BEFORE
-        theirs = (_BLOCK_MODULES | norms).get(inner) or inner.replace("attention", "linear_attn", 1)
-        path = f"model.layers.{layer}.{theirs}"
-    return f"{path}.{leaf}".replace("model.", TEXT_PREFIX if policy.has_other_towers else "model.", 1)
+from grpo_core.models.tensor_names import tensor_in
 
 
 def hf_parameters(policy: Policy) -> dict[str, nn.Parameter]:
     """Every parameter under its Hugging Face name, in order. A tied head appears once, as the embedding."""
-    return {hf_name(name, policy): parameter for name, parameter in policy.named_parameters()}
+    return {policy.hf_name(name): parameter for name, parameter in policy.named_parameters()}
 
 
 @torch.no_grad()
@@ -89,18 +58,15 @@ def checkpoint_weights(
     config: PreTrainedConfig, url: str, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
     """The same from a checkpoint, with no process group, and a block's worth in memory at a time."""
-    policy = Policy(config)
-    names = dict(zip(dict(policy.named_parameters()), hf_parameters(policy), strict=True))
-    for _, block in groupby(names, key=lambda name: name.split(".")[:2]):
-        tensors = {name: torch.empty(policy.get_parameter(name).shape) for name in block}
-        load_shards({"model": tensors}, url, alone=True)
-        yield from ((names[name], tensor.to(dtype)) for name, tensor in tensors.items())
+    policy = backend_for(config).build()
+    for block in load_blocks(policy, url):
+        yield from ((policy.hf_name(name), tensor.to(dtype)) for name, tensor in block.items())
 
 
 def check_round_trip(source: ModelSource) -> None:
     """Prove, with no weights in memory, that the model will load now and export after training."""
     config = source.hf_config()
-    ours = {name: tuple(parameter.shape) for name, parameter in hf_parameters(Policy(config)).items()}
+    ours = {name: tuple(p.shape) for name, p in hf_parameters(backend_for(config).build()).items()}
     with torch.device("meta"):
         hf_model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     stored = StoredWeights(source)
@@ -114,4 +80,4 @@ def check_round_trip(source: ModelSource) -> None:
     except AttributeError:
         is_same = False
     if not is_same or sum(map(math.prod, ours.values())) != hf_model.num_parameters():
-        raise InputError(f"The model {source.name} could not be exported: OLMo-core's has other tensors.")
+        raise InputError(f"The model {source.name} could not be exported: the learner's has other tensors.")

@@ -1,6 +1,6 @@
 """Logprobs of chosen tokens, a chunk of logits at a time, so memory need not grow as tokens x vocabulary.
 
-T counts tokens, C the tokens in a chunk, D the model's width, V the vocabulary and R ranks.
+T counts tokens, C those in a chunk, D the model's width, V the vocabulary, R ranks and K a teacher's tokens.
 """
 
 from collections import deque
@@ -12,9 +12,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.nn.functional import embedding_bag
+
+from grpo_core.learner.packing import PackedRow
 
 # A chunk is 0.5 GiB of bfloat16 on a GPU, and 64 MiB of float32 on a CPU.
 LOGITS_PER_CHUNK = {"cuda": 2**28, "cpu": 2**24}
+
+Extra = Callable[[Tensor, Tensor, PackedRow, Tensor], Tensor]
+"""From the hidden states, the head's weight, the row and the targets' logprobs, to a value a token."""
 
 
 def token_logprobs(
@@ -29,9 +35,9 @@ def token_logprobs(
 
     With `keep`, the backward pass reuses the logits, which takes memory and saves a quarter of the work.
     Under tensor parallelism each rank has some of the vocabulary, and gives `hidden_TD` only the gradient
-    that comes through those words.
+    that comes through that shard.
     """
-    weight_VD, first, group = own_words(weight_VD)
+    weight_VD, first, group = _vocabulary_shard(weight_VD)
     return _ChunkedHead.apply(
         hidden_TD,
         weight_VD,
@@ -43,7 +49,32 @@ def token_logprobs(
     )
 
 
-def own_words(weight_VD: Tensor) -> tuple[Tensor, int, dist.ProcessGroup | None]:
+@torch.no_grad()
+def log_sum_of_squares(hidden_TD: Tensor, weight_VD: Tensor, row: PackedRow, logprobs_T: Tensor) -> Tensor:
+    """log(sum of p²). At temperature 1/2 a token's probability is its p² over that sum."""
+    return 2 * logprobs_T - token_logprobs(hidden_TD, weight_VD, row.targets_T, 0.5)[0]
+
+
+def teacher_logprob_gap(hidden_TD: Tensor, weight_VD: Tensor, row: PackedRow, logprobs_T: Tensor) -> Tensor:
+    """The teacher's mean of our logprobs, less the target's logprob.
+
+    Logprobs differ as logits do, and logits are linear in the head's rows, so this takes one dot product.
+    """
+    ids_TK = torch.cat((row.teacher_tokens_TK, row.targets_T[:, None]), dim=1)
+    shares_TK = torch.cat((row.teacher_probs_TK, -row.teacher_probs_TK.sum(dim=1, keepdim=True)), dim=1)
+    weight_VD, first, group = _vocabulary_shard(weight_VD)
+    own_TK = (ids_TK - first).clamp(0, len(weight_VD) - 1)
+    shares_TK = (shares_TK * (own_TK == ids_TK - first)).to(weight_VD.dtype)
+    direction_TD = embedding_bag(own_TK, weight_VD, mode="sum", per_sample_weights=shares_TK)
+    gap_T = (hidden_TD.float() * direction_TD.float()).sum(dim=1)
+    if group is None:
+        return gap_T
+    whole_T = gap_T.detach().clone()
+    dist.all_reduce(whole_T, group=group)
+    return gap_T + (whole_T - gap_T.detach())
+
+
+def _vocabulary_shard(weight_VD: Tensor) -> tuple[Tensor, int, dist.ProcessGroup | None]:
     """This rank's rows of the head, the id of the first, and the ranks that hold the others."""
     if not isinstance(weight_VD, DTensor):
         return weight_VD, 0, None
@@ -63,10 +94,10 @@ def _normalise(
     return logprobs_C, log_sum_C, entropy_C
 
 
-def _over_all_words(
+def _join_shards(
     logprobs_T: Tensor, log_sum_T: Tensor, entropy_T: Tensor, is_own_T: Tensor, group: dist.ProcessGroup
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Joins what `_normalise` gave for each rank's words."""
+    """Joins what `_normalise` gave for each rank's shard of the vocabulary."""
     own_3T = torch.stack((torch.where(is_own_T, logprobs_T + log_sum_T, 0), log_sum_T, entropy_T))
     parts = [torch.empty_like(own_3T) for _ in range(group.size())]
     dist.all_gather(parts, own_3T, group)
@@ -123,16 +154,16 @@ class _ChunkedHead(torch.autograd.Function):
         logprobs_T, log_sum_T, entropy_T = (
             torch.empty_like(targets_T, dtype=torch.float32) for _ in range(3)
         )
-        words_T = targets_T if group is None else targets_T.clamp(0, len(weight_VD) - 1)
+        ids_T = targets_T if group is None else targets_T.clamp(0, len(weight_VD) - 1)
         ctx.logits = deque()
         for chunk in _chunks(hidden_TD, weight_VD):
             ctx.logits.append(hidden_TD[chunk] @ weight_VD.T)
             logprobs_T[chunk], log_sum_T[chunk], entropy_T[chunk] = _fused(
-                _normalise, ctx.logits[-1] if keep else ctx.logits.pop(), words_T[chunk], temperature, entropy
+                _normalise, ctx.logits[-1] if keep else ctx.logits.pop(), ids_T[chunk], temperature, entropy
             )
         if group is not None:
-            logprobs_T, log_sum_T, joined_T = _over_all_words(
-                logprobs_T, log_sum_T, entropy_T, words_T == targets_T, group
+            logprobs_T, log_sum_T, joined_T = _join_shards(
+                logprobs_T, log_sum_T, entropy_T, ids_T == targets_T, group
             )
             entropy_T = joined_T if entropy else entropy_T
         ctx.save_for_backward(hidden_TD, weight_VD, targets_T, log_sum_T)

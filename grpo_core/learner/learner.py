@@ -24,10 +24,12 @@ from grpo_core.learner.state import TrainState
 from grpo_core.learner.supervised import sample_logprobs
 from grpo_core.models.source import ModelSource
 from grpo_core.models.stored_weights import StoredWeights
+from grpo_core.planning.hardware import Gpu
 from grpo_core.planning.memory import MEMORY_ADVICE
+from grpo_core.planning.plan import Plan
 from grpo_core.store.folder import RunFolder
-from grpo_core.weights.buckets import BUCKET_BYTES
-from grpo_core.weights.rendezvous import Address, join_store
+from grpo_core.weights.process_groups import Address, join_store
+from grpo_core.weights.transports import BUCKET_BYTES
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 
@@ -52,11 +54,19 @@ def join_ranks(
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    # The groups of OLMo-core's mesh are made with no timeout, and would get torch's 10 or 30 minutes.
+    # The groups of a device mesh are made with no timeout, and would get torch's 10 or 30 minutes.
     c10d: Any = dist.distributed_c10d
     c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
     store = join_store(address, timeout)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+
+
+def smallest_gpu(device: torch.device) -> Gpu:
+    """This rank's card, with the least memory that any rank has: all must cut a step into the same rows."""
+    card = torch.cuda.get_device_properties(device)
+    size = torch.tensor(card.total_memory)
+    dist.all_reduce(size, dist.ReduceOp.MIN)
+    return Gpu(int(size), card.major, card.name)
 
 
 class Learner:
@@ -69,12 +79,13 @@ class Learner:
         source: ModelSource,
         folder: RunFolder,
         device: torch.device,
+        plan: Plan,
         version: int = 0,
-        shares_gpu: bool = False,
     ) -> None:
         """Starts from the newest sound checkpoint up to `version`, or failing that from `source`."""
-        self._update, self._folder, self._checkpointer = update, folder, Checkpointer(folder, config)
-        self.state = TrainState(config, source, device, shares_gpu)
+        self._update, self._folder = update, folder
+        self._checkpointer = Checkpointer(folder, config.checkpoints, config.cluster)
+        self.state = TrainState(config, source, device, plan)
         version, self.damaged_checkpoints = self._checkpointer.choose(version)
         if version:
             self.state.load(folder.checkpoints.url(version))

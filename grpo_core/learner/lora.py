@@ -1,31 +1,18 @@
 """LoRA (arXiv:2106.09685): a frozen matrix W acts as W + (alpha / r) B A, and only A and B are trained."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 
 import torch
 import torch.nn.functional as F
-from olmo_core.nn.transformer import Transformer
 from torch import Tensor, nn
 
 from grpo_core.config.algorithm import OptimizerConfig
 
-# From Hugging Face's names, which `lora_target_modules` uses, to a block's.
-_TARGETS = {
-    "q_proj": "attention.w_q",
-    "k_proj": "attention.w_k",
-    "v_proj": "attention.w_v",
-    "o_proj": "attention.w_out",
-    "gate_proj": "feed_forward.w1",
-    "down_proj": "feed_forward.w2",
-    "up_proj": "feed_forward.w3",
-}
-
 
 class LoraLinear(nn.Linear):
-    """Still a Linear, with `weight` where it was, so that OLMo-core's plans shard it as before."""
+    """Still a Linear, with `weight` where it was, so that a back end's plans shard it as one."""
 
     def __init__(self, base: nn.Linear, options: OptimizerConfig) -> None:
         super().__init__(base.in_features, base.out_features, bias=False, device="meta")
@@ -40,21 +27,17 @@ class LoraLinear(nn.Linear):
         return out + F.linear(F.linear(x, self.lora_A) * self.scale, self.lora_B) if self.enabled else out
 
 
-def add_adapters(model: Transformer, options: OptimizerConfig) -> list[LoraLinear]:
-    """To a model on the meta device, all of whose own parameters are then frozen."""
+def add_adapters(
+    model: nn.Module, hf_name: Callable[[str], str], options: OptimizerConfig
+) -> list[LoraLinear]:
+    """To a model on the meta device, whose own parameters are then frozen. Targets are named as in PEFT."""
     model.requires_grad_(False)
     adapters = []
-    for block in model.blocks.values():
-        present = dict(block.named_modules())
-        chosen = [
-            (path, f"attention.{name}")
-            for name, path in _TARGETS.items()
-            if name in options.lora_target_modules
-        ]
-        # A recurrent layer's matrices have Hugging Face's names, and are adapted if PEFT would take them.
-        for path in filter(present.__contains__, chain.from_iterable(chosen)):
-            adapters.append(LoraLinear(block.get_submodule(path), options))
-            block.set_submodule(path, adapters[-1])
+    linears = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear)}
+    for path, linear in linears.items():
+        if hf_name(f"{path}.weight").split(".")[-2] in options.lora_target_modules:
+            adapters.append(LoraLinear(linear, options))
+            model.set_submodule(path, adapters[-1])
     return adapters
 
 
@@ -76,7 +59,7 @@ def merged(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
 
 
 @contextmanager
-def switched_off(adapters: list[LoraLinear]) -> Iterator[None]:
+def switched_off(adapters: Sequence[LoraLinear]) -> Iterator[None]:
     """The model is then its base."""
     for adapter in adapters:
         adapter.enabled = False

@@ -10,10 +10,12 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from grpo_core.common.errors import InputError
-from grpo_core.learner.conversion import hf_name, hf_parameters
+from grpo_core.learner.backends.catalogue import backend_for
+from grpo_core.learner.backends.interface import Policy
+from grpo_core.learner.conversion import hf_parameters
 from grpo_core.learner.export import copy_tokenizer
 from grpo_core.learner.lora import is_adapter, merged
-from grpo_core.learner.policy import Policy
+from grpo_core.learner.pretrained import ensure_converted
 from grpo_core.learner.shards import load_shards
 from grpo_core.models.source import ModelSource
 from grpo_core.models.stored_weights import StoredWeights
@@ -66,15 +68,18 @@ def merged_weights(run: RunFolder, version: int, dtype: torch.dtype) -> Iterator
 
 def starting_model(run: RunFolder) -> ModelSource:
     model = run.stored_config().model
-    return ModelSource(model.model_name_or_path, model.model_revision, model.trust_remote_code)
+    source = ModelSource(model.model_name_or_path, model.model_revision, model.trust_remote_code)
+    return ensure_converted(source)
 
 
 def _policy(run: RunFolder) -> Policy:
     config = AutoConfig.for_model(**json.loads(run.storage.read("tokenizer/config.json")))
-    return Policy(config, lora=run.stored_config().optimizer)
+    policy = backend_for(config).build()
+    policy.add_lora(run.stored_config().optimizer)
+    return policy
 
 
 def _adapters(run: RunFolder, version: int, policy: Policy) -> dict[str, Tensor]:
     tensors = {name: torch.empty(parameter.shape) for name, parameter in policy.trained().items()}
     load_shards({"model": tensors}, run.checkpoints.url(version), alone=True)
-    return {hf_name(name, policy): tensor for name, tensor in tensors.items()}
+    return {policy.hf_name(name): tensor for name, tensor in tensors.items()}

@@ -5,16 +5,17 @@ refuses tensor parallelism.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from olmo_core.optim import OptimConfig
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import distribute_tensor
 from torch.optim.adamw import adamw
 
+from grpo_core.learner.backends.interface import Policy
+
+ADAM: dict[str, Any] = {"betas": (0.9, 0.999), "eps": 1e-8}  # also of a run without Muon
 MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
@@ -22,11 +23,10 @@ _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 class Muon(torch.optim.Optimizer):
     """Its state is sharded like the parameters, so a checkpoint loads on any number of ranks."""
 
-    def __init__(
-        self, groups: list[dict[str, Any]], betas: tuple[float, float], eps: float, dtype: str
-    ) -> None:
+    def __init__(self, groups: list[dict[str, Any]], dtype: str) -> None:
+        """`dtype` is that of the orthogonalisation."""
         super().__init__(groups, {"lr": 0.0, "weight_decay": 0.0})
-        self._betas, self._eps, self._dtype = betas, eps, getattr(torch, dtype)
+        self._dtype = getattr(torch, dtype)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -70,7 +70,7 @@ class Muon(torch.optim.Optimizer):
         means, squares, steps = (
             [self.state[p][key] for p in parameters] for key in ("exp_avg", "exp_avg_sq", "step")
         )
-        options: dict[str, Any] = {"beta1": self._betas[0], "beta2": self._betas[1], "eps": self._eps}
+        options: dict[str, Any] = {"beta1": ADAM["betas"][0], "beta2": ADAM["betas"][1], "eps": ADAM["eps"]}
         options |= {"lr": rate, "weight_decay": decay, "fused": True, "amsgrad": False, "maximize": False}
         adamw(parameters, [p.grad for p in parameters], means, squares, [], steps, **options)
 
@@ -87,21 +87,9 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     return x
 
 
-@dataclass
-class MuonConfig(OptimConfig):
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-    dtype: str = "bfloat16"
-    """Of the orthogonalisation."""
-
-    @classmethod
-    def optimizer(cls) -> type[Muon]:
-        return Muon
-
-    def build_groups(self, model: nn.Module, strict: bool = True) -> list[dict[str, Any]]:
-        matrices: list[Tensor] = []
-        others: list[Tensor] = []
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
-                (matrices if name.startswith("blocks.") and parameter.ndim == 2 else others).append(parameter)
-        return [{"params": group} for group in (matrices, others) if group]
+def parameter_groups(policy: Policy) -> list[dict[str, Any]]:
+    """The blocks' matrices, and then any other parameters."""
+    in_blocks = {id(parameter) for parameter in policy.blocks.parameters() if parameter.ndim == 2}
+    trained = policy.trained().values()
+    groups = [p for p in trained if id(p) in in_blocks], [p for p in trained if id(p) not in in_blocks]
+    return [{"params": group} for group in groups if group]

@@ -1,7 +1,7 @@
-"""Sequence parallelism (Ulysses, arXiv:2309.14509): each rank of a group holds one stretch of a row.
+"""Sequence parallelism (Ulysses, arXiv:2309.14509): each rank of a group holds one shard of a row.
 
 For attention they trade, so that each has the whole row for some of the heads. S counts a row's tokens and
-L a stretch's; T counts the tokens in the loss, H heads, K a head's width and R ranks. OLMo-core's own
+L a shard's; T counts the tokens in the loss, H heads, K a head's width and R ranks. OLMo-core's own
 exchanges are not used, because torch refuses to compile them.
 """
 
@@ -26,7 +26,7 @@ def split_heads(x_1LHK: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 
 def split_tokens(x_1SHK: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """This rank's stretch again, with every head."""
+    """This rank's shard again, with every head."""
     x_RLHK = _exchange(x_1SHK[0].unflatten(0, (group.size(), -1)), group)
     return x_RLHK.transpose(0, 1).flatten(1, 2)[None]
 
@@ -36,7 +36,7 @@ def _exchange(x_RLHK: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class SequenceShard:
     """This rank's part of a row, and of its targets."""
 
     row: PackedRow
@@ -45,7 +45,7 @@ class Stretch:
     group: dist.ProcessGroup
 
     @classmethod
-    def of(cls, row: PackedRow, group: dist.ProcessGroup) -> "Stretch":
+    def of(cls, row: PackedRow, group: dist.ProcessGroup) -> "SequenceShard":
         length = len(row.tokens_S) // group.size()
         start = group.rank() * length
         own_T = (row.predictors_T >= start) & (row.predictors_T < start + length)
@@ -63,7 +63,7 @@ class Stretch:
     def joined(self, values: Tensor) -> Tensor:
         """A value for every target of the row, since a loss may need whole samples.
 
-        Each rank then computes the same loss, and sends the gradient into its own stretch only.
+        Each rank then computes the same loss, and sends the gradient into its own shard only.
         """
         own_T = values.new_zeros(len(self.own_T)).masked_scatter(self.own_T, values)
         whole_T = own_T.detach().clone()

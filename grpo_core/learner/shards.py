@@ -5,6 +5,8 @@ import io
 import os
 import pickle
 import shutil
+from collections.abc import Iterator
+from itertools import groupby
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -53,6 +55,14 @@ def load_shards(
     except dcp.CheckpointException as error:
         cause = reader.metadata_failure or _first_cause(error)
         raise RunError(f"Could not load {url}: {type(cause).__name__}: {cause}") from error
+
+
+def load_blocks(model: torch.nn.Module, url: str) -> Iterator[dict[str, torch.Tensor]]:
+    """The model's parameters in float32, a block at a time, with no process group."""
+    for _, block in groupby(model.named_parameters(), key=lambda item: item[0].split(".")[:2]):
+        tensors = {name: torch.empty(parameter.shape) for name, parameter in block}
+        load_shards({"model": tensors}, url, alone=True)
+        yield tensors
 
 
 class _MetadataUnpickler(pickle.Unpickler):

@@ -2,75 +2,54 @@
 
 import gc
 import math
-from contextlib import AbstractContextManager
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from olmo_core.config import DType
-from olmo_core.optim import AdamWConfig
-from olmo_core.train.train_module import TransformerTrainModule
-from olmo_core.train.train_module.transformer.common import parallelize_model
 from torch import Tensor
 from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
     get_model_state_dict,
     get_optimizer_state_dict,
+    set_model_state_dict,
     set_optimizer_state_dict,
 )
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from grpo_core.common.cpu_kernels import choose_cpu_kernels
 from grpo_core.config import RunConfig
 from grpo_core.config.algorithm import OptimizerConfig
+from grpo_core.learner.backends.catalogue import backend_for
+from grpo_core.learner.backends.interface import Policy
 from grpo_core.learner.conversion import load_pretrained
-from grpo_core.learner.layout import layout_options
-from grpo_core.learner.lone_rank import LoneRank
 from grpo_core.learner.lora import switched_off
-from grpo_core.learner.muon import MuonConfig
 from grpo_core.learner.packing import PackedRow
-from grpo_core.learner.policy import Policy
 from grpo_core.learner.shards import load_shards, save_shards
-from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
-from grpo_core.planning.gpus import dtype_name
-from grpo_core.planning.memory import plan_rows
+from grpo_core.planning.plan import Plan
 
 
 class TrainState:
     """Needs the default process group. Every method is a collective."""
 
-    def __init__(
-        self, config: RunConfig, source: ModelSource, device: torch.device, shares_gpu: bool = False
-    ) -> None:
+    def __init__(self, config: RunConfig, source: ModelSource, device: torch.device, plan: Plan) -> None:
         choose_cpu_kernels()
-        self.config, self.device = config, device
-        on_gpu = device.type == "cuda"
-        compute = DType(dtype_name(config, on_gpu))
-        self.dtype = compute.as_pt()
-        hf, attention = source.hf_config(), config.learners.attention_backend
-        layout = layout_options(config.learners, compute, device)
-        adam: dict[str, Any] = {"betas": (0.9, 0.999), "eps": 1e-8}
-        is_muon = config.optimizer.optimizer_type == "muon"
-        frozen = config.optimizer.use_peft  # weights that never move need no float32 master
-        gpu_bytes = _least_gpu_bytes(device) if on_gpu else None
-        rows = plan_rows(ModelShape.of(hf.get_text_config()), config, gpu_bytes, shares_gpu)
-        self.row_tokens = rows.tokens
-        self._module = TransformerTrainModule(
-            Policy(hf, compute if frozen else DType.float32, attention, config.optimizer),
-            optim=MuonConfig(**adam, dtype=compute.value) if is_muon else AdamWConfig(**adam, fused=True),
-            rank_microbatch_size=rows.tokens,
-            max_sequence_length=rows.tokens,
-            **layout,
-        )
-        self.policy: Policy = self._module.model
-        self.policy.keeps_logits = rows.keeps_logits
-        self.optimizer: torch.optim.Optimizer = self._module.optim
+        self.config, self.source, self.device, self.rows = config, source, device, plan.rows
+        self.dtype: torch.dtype = getattr(torch, plan.dtype)
+        self.backend = backend_for(source.hf_config())
+        learners, options = config.learners, config.optimizer
+        frozen = options.use_peft  # weights that never move need no float32 master
+        self.policy = self.backend.build(self.dtype if frozen else torch.float32, learners.attention_backend)
+        if frozen:
+            self.policy.add_lora(options)
+        self.optimizer = self.backend.shard(self.policy, learners, options, self.dtype, device)
+        self.policy.keeps_logits = plan.rows.keeps_logits
         load_pretrained(self.policy, source, config.run.seed)
         # Frozen weights need no cast, and would only be held twice.
-        self._lone_rank = LoneRank(self.policy) if dist.get_world_size() == 1 and not frozen else None
-
-        # A recurrent layer reads the row in order, so one response would see the one before.
-        self.shares_prompts = config.learners.share_prompts and not self.policy.family.delta_net
-        self.source, self._layout = source, layout
+        self._masters = _skip_fsdp_copies(self.policy) if dist.get_world_size() == 1 and not frozen else []
+        self.shares_prompts = learners.share_prompts and self.policy.can_share_prompts
         self.reference: Policy | None = None
         if config.keeps_reference:
             self.load_reference()
@@ -79,12 +58,11 @@ class TrainState:
         """A second copy of the starting model. Under LoRA the frozen weights are that already."""
         if self.reference is not None or self.policy.adapters:
             return
-        config = self.config
         # Small moves would be rounded away in bfloat16; a reference that never moves loses nothing.
-        dtype = DType.float32 if config.loss.ref_policy_update_freq else DType.from_pt(self.dtype)
-        reference = Policy(self.source.hf_config(), dtype, config.learners.attention_backend)
-        self.reference = parallelize_model(reference, world_mesh=self._module.world_mesh, **self._layout)
-        load_pretrained(reference, self.source)
+        dtype = torch.float32 if self.config.loss.ref_policy_update_freq else self.dtype
+        self.reference = self.backend.build(dtype, self.config.learners.attention_backend)
+        self.backend.shard_reference(self.reference)
+        load_pretrained(self.reference, self.source)
 
     def release_reference(self) -> None:
         self.reference = None
@@ -99,22 +77,32 @@ class TrainState:
         for unit in self.policy.fsdp_units():
             unit.reshard()
 
-    def micro_batch(self, index: int, count: int) -> AbstractContextManager[None]:
-        """Wraps a forward and backward pass, so that replicas exchange gradients only after the last."""
-        if self._lone_rank:
-            self._lone_rank.before_row(index, count)
-        return self._module._train_microbatch_context(index, count)
+    def begin_micro_batch(self, index: int, count: int) -> None:
+        """Before each forward and backward pass, so that replicas exchange gradients only after the last."""
+        root, is_last = cast(FSDPModule, self.policy), index == count - 1
+        if self._masters:
+            if index == 0:  # before any activation, or gradients would break up the memory that those free
+                for master in self._masters:
+                    master.grad = torch.zeros_like(master)
+            root.set_reshard_after_backward(is_last)
+        root.set_is_last_backward(is_last)
+        if dist.get_world_size() // self.config.learners.shard_degree > 1:
+            root.set_requires_all_reduce(is_last)
 
     def apply_gradient(self, learning_rate: float, options: OptimizerConfig, loss: Tensor) -> float:
         """Returns the gradient's norm before clipping. Unless that is finite, the update is skipped."""
-        norm = self._module._clip_grad_norm(options.max_grad_norm).item()
+        parameters = list(self.policy.parameters())
+        total = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+        total = total.full_tensor() if isinstance(total, DTensor) else total
+        torch.nn.utils.clip_grads_with_norm_(parameters, options.max_grad_norm, total)
+        norm = total.item()
         if not math.isfinite(loss.item()):
             norm = math.nan
         if math.isfinite(norm):
             for group in self.optimizer.param_groups:
                 group.update(lr=learning_rate, weight_decay=options.weight_decay)
-            self._module.optim_step()
-        self._module.zero_grads()
+            self.optimizer.step()
+        self.optimizer.zero_grad()
         return norm
 
     @torch.no_grad()
@@ -126,43 +114,57 @@ class TrainState:
     def matmul_flops(self, row_tokens: int, loss_tokens: int) -> float:
         """Of one forward and backward pass through the weights; attention scores are not counted."""
 
-        def per_token(module: torch.nn.Module) -> float:
-            return sum((6.0 if p.requires_grad else 4.0) * p.numel() for p in module.parameters())
+        def per_token(*parameters: Tensor) -> float:
+            return sum((6.0 if p.requires_grad else 4.0) * p.numel() for p in parameters)
 
-        return per_token(self.policy.blocks) * row_tokens + per_token(self.policy.lm_head.w_out) * loss_tokens
+        blocks, head = per_token(*self.policy.blocks.parameters()), per_token(self.policy.head_weight())
+        return blocks * row_tokens + head * loss_tokens
 
     def save(self, url: str) -> None:
-        state = self._adapter_state() if self.policy.adapters else self._module.state_dict_to_save()
-        save_shards(state | self._reference_state(), url)
+        options = StateDictOptions(flatten_optimizer_state_dict=True, cpu_offload=not self.policy.adapters)
+        save_shards(self._state_dict(options), url)
 
     def load(self, url: str) -> None:
         """From any number of ranks."""
-        options, patience = self._module.state_dict_load_opts, self.config.cluster.storage_timeout
+        options = StateDictOptions(flatten_optimizer_state_dict=True)
+        state = self._state_dict(options)
+        load_shards(state, url, patience=self.config.cluster.storage_timeout)
+        if not self.policy.adapters:
+            set_model_state_dict(self.policy, state["model"], options=options)
+        set_optimizer_state_dict(self.policy, self.optimizer, state["optim"], options=options)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _state_dict(self, options: StateDictOptions) -> dict[str, Any]:
+        """All that training changes. Loading into an adapter's or the reference's tensors fills its own."""
+        state: dict[str, Any] = {}
         if self.policy.adapters:
-            load_shards(state := self._adapter_state(), url, patience=patience)
-            set_optimizer_state_dict(self.policy, self.optimizer, state["optim"], options=options)
-            return
-        state = self._module._get_state_dict(options)
-        load_shards(state | self._reference_state(), url, patience=patience)
-        self._module.load_state_dict(state)
-
-    def _adapter_state(self) -> dict[str, Any]:
-        """All that changes under LoRA. Loading into these tensors fills the model's own."""
-        options = self._module.state_dict_load_opts
-        return {
-            "model": {name: parameter.detach() for name, parameter in self.policy.trained().items()},
-            "optim": get_optimizer_state_dict(self.policy, self.optimizer, options=options),
-        }
-
-    def _reference_state(self) -> dict[str, Any]:
-        """A reference that never moves is the starting model, and needs no saving."""
-        if self.reference is None or not self.config.loss.ref_policy_update_freq:
-            return {}
-        return {"reference": get_model_state_dict(self.reference)}
+            state["model"] = {name: parameter.detach() for name, parameter in self.policy.trained().items()}
+        else:
+            state["model"] = get_model_state_dict(self.policy, options=options)
+        state["optim"] = get_optimizer_state_dict(self.policy, self.optimizer, options=options)
+        if self.reference is not None and self.config.loss.ref_policy_update_freq:
+            state["reference"] = get_model_state_dict(self.reference)
+        return state
 
 
-def _least_gpu_bytes(device: torch.device) -> int:
-    """Over all ranks, since they must cut a step into the same rows."""
-    size = torch.tensor(torch.cuda.get_device_properties(device).total_memory)
-    dist.all_reduce(size, dist.ReduceOp.MIN)
-    return int(size)
+def _skip_fsdp_copies(policy: Policy) -> list[torch.nn.Parameter]:
+    """For a learner of one rank. Returns the master weights.
+
+    For each row FSDP would cast every weight again, and copy every gradient twice on its way to the master's.
+    Now the weights are cast once an update, and each gradient is added where it belongs.
+    """
+    masters, units = list(policy.parameters()), policy.fsdp_units()
+    cast(FSDPModule, policy).set_reshard_after_forward(False)
+    for unit in units:
+        unit.unshard()
+    for master, copy in zip(masters, policy.parameters(), strict=True):
+        copy.register_post_accumulate_grad_hook(partial(_add_to_master, master))
+    for unit in units:
+        unit.reshard()
+    return masters
+
+
+def _add_to_master(master: Any, copy: Tensor) -> None:
+    master.grad.to_local().add_(copy.grad)
+    copy.grad = None  # so FSDP finds nothing to reduce

@@ -14,7 +14,6 @@ from grpo_core.learner.attention import TILE
 from grpo_core.learner.packing import PackedRow, Row, collate, row_length, rows_of_rank
 from grpo_core.learner.state import TrainState
 from grpo_core.learner.statistics import gpu_metrics
-from grpo_core.planning.memory import micro_batch_tokens
 
 T = TypeVar("T")
 
@@ -25,8 +24,7 @@ def row_capacity(state: TrainState, longest: int, total: int) -> int:
     """For `total` tokens, whose `longest` sample must fit even if the length limit has since been lowered."""
     # A small step is cut short enough to give every rank a row.
     ranks = dist.get_world_size() // state.config.learners.ranks_per_row
-    least = micro_batch_tokens(state.config, state.device.type == "cuda")
-    return max(min(state.row_tokens, total // ranks + longest), least, longest)
+    return max(min(state.rows.tokens, total // ranks + longest), state.rows.least_tokens, longest)
 
 
 def own_rows(state: TrainState, rows: Sequence[Row], capacity: int) -> list[tuple[Row, PackedRow]]:
@@ -50,9 +48,9 @@ def accumulate_gradient(state: TrainState, parts: Sequence[T], loss_of: Callable
     averaged = dist.get_world_size() // state.config.learners.tensor_parallel_size
     total = torch.zeros((), device=state.device)
     for index, part in enumerate(parts):
-        with state.micro_batch(index, len(parts)):
-            loss = loss_of(part)
-            (loss * averaged).backward()
+        state.begin_micro_batch(index, len(parts))
+        loss = loss_of(part)
+        (loss * averaged).backward()
         total += loss.detach()
     dist.all_reduce(total)
     return total / state.config.learners.ranks_per_row

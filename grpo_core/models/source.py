@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
-from grpo_core.common.errors import InputError
+from grpo_core.common.errors import InputError, RunError
+from grpo_core.common.files import cache_root
 from grpo_core.common.retries import with_hub_retries
-from grpo_core.config.run_config import ModelConfig
 from grpo_core.models.families import FAMILIES
-from grpo_core.models.native import converted, is_native
 from grpo_core.models.tied_head import has_own_head, untied
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+NATIVE_SHARDS = "model_and_optim"  # the folder that marks an OLMo-core checkpoint
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.py"]
 _WEIGHTS = "model*.safetensors"
 
@@ -40,11 +40,25 @@ class ModelSource:
             return untied(folder, self.read_json("config.json"))
         return folder
 
+    def converted_folder(self) -> Path | None:
+        """For an OLMo-core checkpoint: where this machine keeps it in Hugging Face's layout."""
+        checkpoint = Path(self.name)
+        if not (shards := checkpoint / NATIVE_SHARDS).is_dir():
+            return None
+        try:
+            described = (checkpoint / "config.json").read_bytes()
+            stamps = sorted((f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in shards.iterdir())
+        except OSError as error:
+            raise InputError(f"The OLMo-core checkpoint {checkpoint} cannot be read: {error}") from error
+        own_tokenizer = [file.read_bytes() for file in sorted(checkpoint.glob("tokenizer/*.j*"))]
+        key = hashlib.sha256(repr((str(checkpoint), described, stamps, own_tokenizer)).encode()).hexdigest()
+        return cache_root().with_name("models") / key[:32]
+
     def _as_stored(self, weights: bool) -> Path:
-        if is_native(Path(self.name)):
-            return converted(
-                Path(self.name), lambda name: replace(self, name=name, revision=None).tokenizer()
-            )
+        if folder := self.converted_folder():
+            if not folder.exists():
+                raise RunError(f"The converted copy of {self.name} is missing from {folder.parent}.")
+            return folder
         return Path(self.name) if Path(self.name).is_dir() else _download(self.name, self.revision, weights)
 
     def _says_tied(self) -> bool:
@@ -66,6 +80,8 @@ class ModelSource:
     def tokenizer(self) -> "PreTrainedTokenizerBase":
         from transformers import AutoTokenizer
 
+        if (converted := self.converted_folder()) and not converted.exists():
+            return replace(self, name=_native_tokenizer(Path(self.name)), revision=None).tokenizer()
         folder = self.folder(weights=False)
         if "auto_map" in self.read_json("tokenizer_config.json") and not self.trust_remote_code:
             raise InputError(
@@ -127,6 +143,17 @@ class ModelSource:
             raise InputError(f"{path} is not valid JSON: {error}") from error
 
 
+def _native_tokenizer(checkpoint: Path) -> str:
+    """A folder or a Hub id."""
+    if (checkpoint / "tokenizer").is_dir():
+        return str(checkpoint / "tokenizer")
+    with suppress(ValueError, LookupError, TypeError):
+        experiment = json.loads((checkpoint / "config.json").read_bytes())
+        if named := experiment["dataset"]["tokenizer"]["identifier"]:
+            return named
+    raise InputError(f"{checkpoint}/config.json names no tokenizer. Save one in {checkpoint}/tokenizer.")
+
+
 @cache
 def _download(name: str, revision: str | None, weights: bool) -> Path:
     patterns = [*_SMALL_FILES, _WEIGHTS] if weights else _SMALL_FILES
@@ -153,17 +180,3 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
             f"--model_name_or_path {name} is not a folder, and could not be fetched from the "
             f"Hugging Face Hub: {' '.join(str(error).split())}"
         ) from error
-
-
-def resolve_model(config: ModelConfig) -> ModelSource:
-    """Pin the model to an absolute path or a commit. Its weights are not fetched yet."""
-    path = Path(config.model_name_or_path).expanduser()
-    if path.is_dir():
-        source = ModelSource(str(path.resolve()), None, config.trust_remote_code)
-    else:
-        source = ModelSource(config.model_name_or_path, config.model_revision, config.trust_remote_code)
-        source = replace(source, revision=source.folder(weights=False).name)
-    if not source.read_json("config.json"):
-        hint = f" It is a run, whose trained model is {path / 'model'}." * (path / "run.json").exists()
-        raise InputError(f"--model_name_or_path {source.name} has no config.json.{hint}")
-    return source

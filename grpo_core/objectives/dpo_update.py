@@ -9,7 +9,7 @@ from torch import Tensor
 from grpo_core.algorithm.preference import preference_losses, wpo_weights
 from grpo_core.common.rollouts import Sample
 from grpo_core.config import RunConfig
-from grpo_core.learner.head_extras import log_sum_of_squares
+from grpo_core.learner.head import log_sum_of_squares
 from grpo_core.learner.learner import Update
 from grpo_core.learner.packing import PackedRow, Row
 from grpo_core.learner.state import TrainState

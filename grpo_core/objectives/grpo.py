@@ -67,7 +67,7 @@ class Grpo(Objective):
         episodes = prepare_episodes(config, toolbox, prompts.tools | eval_prompts.tools, tokenizer)
 
         shape = check_weights(config, source, trains, has_engines=True)
-        uses_vllm = engine_kind(config, on_gpu=config.cluster.device != "cpu") == "vllm"
+        uses_vllm = engine_kind(config.engines, on_gpu=config.cluster.device != "cpu") == "vllm"
         if shape.is_recurrent and uses_vllm and vllm_keeps_old_state():
             _check_no_lone_tokens(config.data.sources("train"), prompts)
             _check_no_lone_tokens(config.data.sources("eval"), eval_prompts)

@@ -16,10 +16,11 @@ from grpo_core.data.example_set import ExampleSet
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.data.templates import read_system_prompt
 from grpo_core.engines.interface import check_vllm_installed
+from grpo_core.learner.pretrained import resolve_model
 from grpo_core.models.families import check_supported
 from grpo_core.models.served_template import with_training_defaults
 from grpo_core.models.shape import ModelShape
-from grpo_core.models.source import ModelSource, resolve_model
+from grpo_core.models.source import ModelSource
 from grpo_core.objectives.lengths import TokenBudget
 from grpo_core.planning.layouts import check_layout
 from grpo_core.rewards.scorer import ScorerSpec, prepare_scoring
@@ -93,11 +94,11 @@ def open_model(config: RunConfig, trains: bool) -> tuple[ModelSource, Any, Token
 
 def check_weights(config: RunConfig, source: ModelSource, trains: bool, has_engines: bool) -> ModelShape:
     shape = ModelShape.of(source.hf_config().get_text_config())
-    check_layout(config, shape, with_learners=trains, with_engines=has_engines)
+    check_layout(config, shape, with_engines=has_engines)
     if not trains:
         source.weight_files()  # fetches them, and refuses any that cannot be read
         return shape
-    # OLMo-core takes seconds to import, which an evaluation or an earlier mistake need not wait for.
+    # The back end takes seconds to import, which an evaluation or an earlier mistake need not wait for.
     from grpo_core.learner.conversion import check_round_trip
 
     check_round_trip(source)

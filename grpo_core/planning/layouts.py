@@ -1,34 +1,69 @@
-"""Which ways of running a model its shape or the hardware does not allow."""
+"""Where learners and engines run, and which ways a model's shape or the hardware does not allow."""
+
+from dataclasses import dataclass
 
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
+from grpo_core.config.hardware import EngineConfig, LearnerConfig
 from grpo_core.models.shape import ModelShape
 
 
+@dataclass(frozen=True)
+class Layout:
+    """The `auto` settings, resolved."""
+
+    on_gpu: bool
+    shared: bool
+    """The learner and the engine are on one GPU."""
+    engine: str | None
+    transport: str
+
+    def __str__(self) -> str:
+        place = "one shared GPU" if self.shared else "GPUs" if self.on_gpu else "the CPU"
+        engine = {"vllm": "vLLM", "builtin": "the built-in engine", None: "no engine"}[self.engine]
+        return f"{place}, with {engine}"
+
+
+def choose_layout(config: RunConfig, gpus: int, with_engines: bool = True) -> Layout:
+    on_gpu = gpus > 0 if config.cluster.device == "auto" else config.cluster.device == "gpu"
+    if not with_engines:
+        return Layout(on_gpu, False, None, "cpu")
+    shared = config.objective.trains and on_gpu and shares_a_gpu(config, gpus)
+    if problems := _engine_problems(config, on_gpu, shared):
+        raise InputError("\n".join(problems))
+    transport = config.engines.weight_transport
+    if transport == "auto":
+        transport = "ipc" if shared else "broadcast"
+    return Layout(on_gpu, shared, engine_kind(config.engines, on_gpu), transport)
+
+
 def check_layout(
-    config: RunConfig,
-    shape: ModelShape | None,
-    with_learners: bool = True,
-    with_engines: bool = True,
-    gpus: int | None = None,
+    config: RunConfig, shape: ModelShape | None, with_engines: bool = True, gpus: int | None = None
 ) -> None:
     """Without a `shape`, it checks what holds for every model, and without `gpus`, for every cluster."""
-    problems = _learner_problems(config, shape) if with_learners else []
+    problems = []
+    if config.objective.trains:
+        problems += _learner_model_problems(config.learners, shape) if shape else []
+        if config.optimizer.use_peft and config.loss.ref_policy_update_freq:
+            problems.append("ref_policy_update_freq cannot go with use_peft, whose reference is frozen.")
     if with_engines:
-        # Until the machine is known, suppose that it has GPUs, and as many as suit the transport.
         on_gpu = config.cluster.device != "cpu"
-        gpus = gpus or (1 if config.engines.weight_transport == "ipc" else 2)
-        shared = on_gpu and shares_a_gpu(config, gpus)
-        problems += _engine_model_problems(config, shape) if shape else []
-        problems += engine_problems(config, on_gpu, shared, with_learners)
+        shared = on_gpu and shares_a_gpu(config, gpus or assumed_gpus(config.engines))
+        problems += _engine_model_problems(config.engines, shape) if shape else []
+        problems += _engine_problems(config, on_gpu, shared)
     if problems:
         raise InputError("\n".join(problems))
 
 
-def engine_problems(config: RunConfig, on_gpu: bool, shared: bool, with_learners: bool) -> list[str]:
+def assumed_gpus(engines: EngineConfig) -> int:
+    """Until the machine is known, suppose that it has as many as suit the transport."""
+    return 1 if engines.weight_transport == "ipc" else 2
+
+
+def _engine_problems(config: RunConfig, on_gpu: bool, shared: bool) -> list[str]:
     """With any model. `shared` is for an engine on the learner's GPU."""
     engines, problems = config.engines, []
-    is_builtin = engine_kind(config, on_gpu) == "builtin"
+    is_builtin = engine_kind(engines, on_gpu) == "builtin"
     if engines.vllm_tensor_parallel_size > 1 and is_builtin:
         problems.append("vllm_tensor_parallel_size needs vLLM, but the engine is the built-in one.")
     if engines.vllm_grouped_decode:
@@ -38,7 +73,7 @@ def engine_problems(config: RunConfig, on_gpu: bool, shared: bool, with_learners
             problems.append("vllm_grouped_decode needs vllm_enable_prefix_caching.")
         if config.model.model_dtype == "float32":
             problems.append("vllm_grouped_decode cannot go with model_dtype float32.")
-    if with_learners:
+    if config.objective.trains:
         if engines.weight_transport == "ipc" and not shared:
             found = "they are apart" if on_gpu else "the run has no GPU"
             problems.append(
@@ -53,28 +88,20 @@ def engine_problems(config: RunConfig, on_gpu: bool, shared: bool, with_learners
     return problems
 
 
-def _engine_model_problems(config: RunConfig, shape: ModelShape) -> list[str]:
-    width, problems = config.engines.vllm_tensor_parallel_size, []
+def _engine_model_problems(engines: EngineConfig, shape: ModelShape) -> list[str]:
+    width, problems = engines.vllm_tensor_parallel_size, []
     heads, key_heads, mlp = shape.splits.values()
     if heads % width or mlp % width or (key_heads % width and width % key_heads):  # vLLM copies key heads
         problems.append(
             f"vllm_tensor_parallel_size ({width}) must divide the model's num_attention_heads ({heads}) and "
             f"intermediate_size ({mlp}), and divide or be a multiple of num_key_value_heads ({key_heads})."
         )
-    if config.engines.vllm_grouped_decode and shape.is_recurrent:
+    if engines.vllm_grouped_decode and shape.is_recurrent:
         problems.append("vllm_grouped_decode cannot go with recurrent layers, whose samples share no cache.")
     return problems
 
 
-def _learner_problems(config: RunConfig, shape: ModelShape | None) -> list[str]:
-    problems = _learner_splits(config, shape) if shape else []
-    if config.optimizer.use_peft and config.loss.ref_policy_update_freq:
-        problems.append("ref_policy_update_freq cannot go with use_peft, whose reference is frozen.")
-    return problems
-
-
-def _learner_splits(config: RunConfig, shape: ModelShape) -> list[str]:
-    learners = config.learners
+def _learner_model_problems(learners: LearnerConfig, shape: ModelShape) -> list[str]:
     tensor = ("tensor_parallel_size", learners.tensor_parallel_size)
     both = ("tensor_parallel_size x sequence_parallel_size", learners.ranks_per_row)
     needs = {"num_attention_heads": both, "num_key_value_heads": tensor, "intermediate_size": tensor}
@@ -88,9 +115,9 @@ def _learner_splits(config: RunConfig, shape: ModelShape) -> list[str]:
     return problems
 
 
-def engine_kind(config: RunConfig, on_gpu: bool) -> str:
+def engine_kind(engines: EngineConfig, on_gpu: bool) -> str:
     """`engine`, with `auto` resolved."""
-    return config.engines.engine if config.engines.engine != "auto" else "vllm" if on_gpu else "builtin"
+    return engines.engine if engines.engine != "auto" else "vllm" if on_gpu else "builtin"
 
 
 def shares_a_gpu(config: RunConfig, gpus: int) -> bool:

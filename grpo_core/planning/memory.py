@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
-from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
-from grpo_core.config.hardware import LearnerConfig
 from grpo_core.models.shape import ModelShape
-from grpo_core.planning.gpus import dtype_name
+from grpo_core.planning.hardware import GIB
 
-GIB = 2**30
 MAX_SAMPLES = 512  # decoded at once by one engine
+BUILTIN_CACHE_BYTES, BUILTIN_SAMPLES = 4 * GIB, 128  # of the built-in engine, on any device
 LONGEST_ROW = 16_384  # tokens; longer ones gain under 2%
 HEADROOM = GIB  # kept free on a shared GPU, if it can be spared, in case the estimates fall short
 CONTEXT_BYTES = GIB  # what a process costs before it allocates anything
+# The least of a decode step's reading that grouping must spare. On an H100, 3 GiB only paid for itself.
+GROUPING_BYTES = 6 * GIB
 
 MEMORY_ADVICE = {
     "engine": "Lower --vllm_gpu_memory_utilization, or raise --vllm_tensor_parallel_size. If the cache is "
@@ -32,6 +32,8 @@ class EngineMemory:
     cache_bytes: int | None = None
     """The KV cache's size. None lets vLLM measure what is left of its share."""
     max_samples: int = MAX_SAMPLES
+    misfit: str = ""
+    """Why vLLM would not fit, if it would not."""
 
 
 @dataclass(frozen=True)
@@ -39,149 +41,164 @@ class Rows:
     """The size of a learner's forward pass."""
 
     tokens: int
+    least_tokens: int
+    """A small step is cut into shorter rows, but none shorter than this."""
     keeps_logits: bool = False
     """For the backward pass, which otherwise computes them again."""
 
 
-def plan_rows(shape: ModelShape, config: RunConfig, gpu_bytes: int | None, shared: bool) -> Rows:
-    """Unless `pack_length` is set, as long as the memory allows. `gpu_bytes` is None on a CPU.
+class MemoryModel:
+    """Estimates, in bytes on one device, for a model that computes in `dtype`."""
 
-    Each row's gradient is added to the last's, which takes as long as training on about 400 tokens.
-    """
-    least, learners = Rows(micro_batch_tokens(config, on_gpu=gpu_bytes is not None)), config.learners
-    # In these cases a row is padded to its full length, or its memory is harder to foresee.
-    is_plain = learners.compile_model and learners.ranks_per_row == 1 and not shape.is_recurrent
-    is_plain = is_plain and learners.attention_backend != "sdpa" and _value_bytes(config, on_gpu=True) == 2
-    if gpu_bytes is None or learners.pack_length or not is_plain:
-        return least
-    needed = learner_bytes(shape, config, least)
-    if not shared:
-        room = 0.85 * gpu_bytes
-    elif asked := config.engines.vllm_gpu_memory_utilization:
-        room = (0.95 - asked) * gpu_bytes
-    else:  # a larger cache gains more than a longer row, until it holds a full batch
-        spare = gpu_bytes - needed - least_engine_bytes(shape, config)
-        room = needed + max(spare - _usual_cache_bytes(shape, config), spare / 8)
-    longer = (Rows(tokens, keeps_logits=True) for tokens in range(LONGEST_ROW, least.tokens - 1, -512))
-    return next((rows for rows in longer if learner_bytes(shape, config, rows) <= room), least)
+    def __init__(self, config: RunConfig, shape: ModelShape, dtype: str) -> None:
+        self._config, self._shape, self._sizes = config, shape, config.sizes
+        self._value = 2 if dtype == "bfloat16" else 4  # bytes
+        self._asked = config.engines.vllm_gpu_memory_utilization
+        self._engine_gpus = config.engines.vllm_tensor_parallel_size
 
+    def shortest_rows(self, on_gpu: bool = True) -> Rows:
+        learners = self._config.learners
+        row = learners.pack_length or max(self._sizes.max_sample_length, 4096 if on_gpu else 512)
+        tokens = row * learners.per_device_train_batch_size
+        return Rows(tokens, tokens)
 
-def learner_bytes(shape: ModelShape, config: RunConfig, rows: Rows | None = None) -> int:
-    """An estimate of one learner's peak on a GPU, by default with the shortest rows that it would take."""
-    learners, value = config.learners, _value_bytes(config, on_gpu=True)
-    tokens = rows.tokens if rows else micro_batch_tokens(config, on_gpu=True)
-    chunk = min(tokens * shape.vocabulary, 2**28)
-    # FSDP's buffers for its largest unit: two in float32, or for a frozen one two as it is kept.
-    gathered = 2 * value if config.optimizer.use_peft else 8
-    parts = (
-        _model_bytes(shape, config) / learners.shard_degree,
-        shape.activations_per_token * tokens * value * _share_kept(shape, learners) / learners.ranks_per_row,
-        gathered * shape.embedding_parameters / learners.tensor_parallel_size,
-        (tokens * shape.vocabulary if rows and rows.keeps_logits else chunk) * value,
-        chunk * value,  # the gradient of a chunk of logits
-        min(shape.parameters * value, GIB),  # the bucket that carries weights
-    )
-    return int(1.03 * sum(parts)) + CONTEXT_BYTES  # the allocator wastes a little
+    def longest_rows(self, gpu_bytes: int, shared: bool) -> Rows:
+        """Unless `pack_length` is set, as long as the memory allows.
 
+        Each row's gradient is added to the last's, which takes as long as training on about 400 tokens.
+        """
+        least, learners = self.shortest_rows(), self._config.learners
+        # In these cases a row is padded to its full length, or its memory is harder to foresee.
+        is_plain = learners.compile_model and learners.ranks_per_row == 1 and not self._shape.is_recurrent
+        is_plain = is_plain and learners.attention_backend != "sdpa" and self._value == 2
+        if learners.pack_length or not is_plain:
+            return least
+        needed = self.learner_bytes(least)
+        if not shared:
+            room = 0.85 * gpu_bytes
+        elif self._asked:
+            room = (0.95 - self._asked) * gpu_bytes
+        else:  # a larger cache gains more than a longer row, until it holds a full batch
+            spare = gpu_bytes - needed - sum(self.engine_parts())
+            room = needed + max(spare - self._usual_cache_bytes(), spare / 8)
+        lengths = range(LONGEST_ROW, least.tokens - 1, -512)
+        longer = (Rows(tokens, least.tokens, keeps_logits=True) for tokens in lengths)
+        return next((rows for rows in longer if self.learner_bytes(rows) <= room), least)
 
-def engine_memory(shape: ModelShape, config: RunConfig, gpu_bytes: int | None, shared: bool) -> EngineMemory:
-    """`gpu_bytes` is None on a CPU. On a shared GPU the cache's size is fixed in advance, since vLLM's
-    own measurement would count whatever the learner allocates meanwhile."""
-    asked = config.engines.vllm_gpu_memory_utilization
-    value = _value_bytes(config, on_gpu=gpu_bytes is not None)
-    longest = config.sizes.max_request_length
-    fixed, least = _engine_parts(shape, config, value)
-    per_sample = longest * shape.cache_per_token * value + shape.state_per_sample
-    most = max(config.sizes.samples_in_flight * per_sample, least, GIB // 4)
+    def learner_bytes(self, rows: Rows) -> int:
+        shape, learners, value, tokens = self._shape, self._config.learners, self._value, rows.tokens
+        chunk = min(tokens * shape.vocabulary, 2**28)
+        # FSDP's buffers for its largest unit: two in float32, or for a frozen one two as it is kept.
+        gathered = 2 * value if self._config.optimizer.use_peft else 8
+        parts = (
+            self._model_bytes() / learners.shard_degree,
+            shape.activations_per_token * tokens * value * self._share_kept() / learners.ranks_per_row,
+            gathered * shape.embedding_parameters / learners.tensor_parallel_size,
+            (tokens * shape.vocabulary if rows.keeps_logits else chunk) * value,
+            chunk * value,  # the gradient of a chunk of logits
+            min(shape.parameters * value, GIB),  # the bucket that carries weights
+        )
+        return int(1.03 * sum(parts)) + CONTEXT_BYTES  # the allocator wastes a little
 
-    def samples_in(cache: float) -> int:
+    def engine_parts(self) -> tuple[int, int]:
+        """All but the cache, and the least cache."""
+        weights = self._shape.parameters * self._value // self._engine_gpus
+        sampling = 8 * MAX_SAMPLES * self._shape.vocabulary * 4  # several float32 copies of the logits
+        context = CONTEXT_BYTES * 3 // 2  # CUDA graphs and activations too
+        cache = 2 * self._sample_bytes(self._sizes.max_request_length + 256)
+        return weights + sampling + context, cache // self._engine_gpus
+
+    def engine_on_cpu(self) -> EngineMemory:
+        cache = max(min(self._most_cache_bytes(), 4 * GIB), self.engine_parts()[1])
+        return EngineMemory(0.05, cache, self._samples_in(cache))
+
+    def engine_alone(self, gpu_bytes: int) -> EngineMemory:
+        share, weights = self._asked or 0.9, self._shape.parameters * self._value / self._engine_gpus
+        if weights <= share * gpu_bytes:
+            return EngineMemory(share, None, self._samples_in(share * gpu_bytes - self.engine_parts()[0]))
+        return EngineMemory(
+            share,
+            misfit=f"An engine's weights take {weights / GIB:.0f} GiB of each GPU, and it may use only "
+            f"{share * gpu_bytes / GIB:.0f}. Raise --vllm_tensor_parallel_size or "
+            "--vllm_gpu_memory_utilization.",
+        )
+
+    def engine_beside_learner(self, gpu_bytes: int, rows: Rows) -> EngineMemory:
+        """The cache's size is fixed in advance, since vLLM would measure what the learner allocates too."""
+        learner, (fixed, least) = self.learner_bytes(rows), self.engine_parts()
+        left = gpu_bytes - learner - fixed
+        if self._asked:
+            cache = int(self._asked * gpu_bytes) - fixed
+        else:
+            cache = min(max(left - HEADROOM, min(left, least)), self._most_cache_bytes())
+        if cache >= least:
+            return EngineMemory((fixed + cache) / gpu_bytes, cache, self._samples_in(cache))
+        per_parameter = self._value if self._config.optimizer.use_peft else 18
+        if self._asked:
+            advice = "Raise --vllm_gpu_memory_utilization."
+        elif per_parameter * self._shape.parameters + fixed + least > gpu_bytes:
+            advice = "The weights and optimiser alone are too large: use more GPUs, LoRA or a smaller model."
+        else:
+            advice = (
+                "Lower --pack_length or --activation_memory_budget, or set --vllm_gpu_memory_utilization."
+            )
+        return EngineMemory(
+            0,
+            misfit=f"The learner needs about {learner / GIB:.0f} GiB and the engine at least "
+            f"{(fixed + least) / GIB:.0f}, of a GPU with {gpu_bytes / GIB:.0f}. {advice} "
+            "Or pass --device cpu.",
+        )
+
+    def gains_from_groups(self) -> bool:
+        engines, sizes = self._config.engines, self._sizes
+        if not (self._config.objective.samples and engines.vllm_enable_prefix_caching):
+            return False
+        if self._shape.is_recurrent or self._value == 4:  # FlashAttention does not take float32
+            return False
+        if engines.vllm_enforce_eager or engines.deterministic:  # the GPU is not the limit then
+            return False
+        samples = min(sizes.samples_in_flight / engines.vllm_num_engines, MAX_SAMPLES)
+        repeats = samples * (1 - 1 / sizes.samples_per_group)
+        return repeats * self._sample_bytes(sizes.prompt_length) / self._engine_gpus > GROUPING_BYTES
+
+    def _sample_bytes(self, tokens: int) -> int:
+        """Of the cache."""
+        return tokens * self._shape.cache_per_token * self._value + self._shape.state_per_sample
+
+    def _most_cache_bytes(self) -> int:
+        full = self._sizes.samples_in_flight * self._sample_bytes(self._sizes.max_request_length)
+        return max(full, self.engine_parts()[1], GIB // 4)
+
+    def _usual_cache_bytes(self) -> float:
+        """Of a full batch, if a running response has a third of its limit on average."""
+        sizes = self._sizes
+        tokens = sizes.prompt_length / sizes.samples_per_group
+        tokens += max(sizes.response_length / 3, min(sizes.response_length, 256))
+        return min(sizes.samples_in_flight, MAX_SAMPLES) * tokens * self._shape.cache_per_token * 2
+
+    def _samples_in(self, cache: float) -> int:
         """vLLM will not start unless the cache has a state for every sample that it may decode."""
-        state = shape.state_per_sample // config.engines.vllm_tensor_parallel_size
+        state = self._shape.state_per_sample // self._engine_gpus
         return min(max(int(cache // state), 1), MAX_SAMPLES) if state else MAX_SAMPLES
 
-    if gpu_bytes is None:
-        cache = max(min(most, 4 * GIB), least)
-        return EngineMemory(0.05, cache, samples_in(cache))
-    if not shared:
-        share, weights = asked or 0.9, shape.parameters * value / config.engines.vllm_tensor_parallel_size
-        if weights > share * gpu_bytes:
-            raise InputError(
-                f"An engine's weights take {weights / GIB:.0f} GiB of each GPU, and it may use only "
-                f"{share * gpu_bytes / GIB:.0f}. Raise --vllm_tensor_parallel_size or "
-                "--vllm_gpu_memory_utilization."
-            )
-        return EngineMemory(share, None, samples_in(share * gpu_bytes - fixed))
+    def _model_bytes(self) -> int:
+        """Of the weights, gradients, optimiser and reference, over all the ranks of a replica."""
+        shape, options, value = self._shape, self._config.optimizer, self._value
+        if options.use_peft:
+            return shape.parameters * value + shape.adapter_parameters(options) * (16 + value)
+        per_parameter = 16 + value  # float32 weights, gradients and two moments; the copy that computes
+        if self._config.keeps_reference:
+            per_parameter += 4 if self._config.loss.ref_policy_update_freq else value
+        one_moment = shape.parameters - shape.embedding_parameters if options.optimizer_type == "muon" else 0
+        return shape.parameters * per_parameter - 4 * one_moment
 
-    learner = learner_bytes(shape, config, plan_rows(shape, config, gpu_bytes, shared))
-    left = gpu_bytes - learner - fixed
-    cache = int(asked * gpu_bytes) - fixed if asked else min(max(left - HEADROOM, min(left, least)), most)
-    if cache >= least:
-        return EngineMemory((fixed + cache) / gpu_bytes, cache, samples_in(cache))
-    if asked:
-        advice = "Raise --vllm_gpu_memory_utilization."
-    elif (value if config.optimizer.use_peft else 18) * shape.parameters + fixed + least > gpu_bytes:
-        advice = "The weights and optimiser alone are too large: use more GPUs, LoRA or a smaller model."
-    else:
-        advice = "Lower --pack_length or --activation_memory_budget, or set --vllm_gpu_memory_utilization."
-    raise InputError(
-        f"The learner needs about {learner / GIB:.0f} GiB and the engine at least "
-        f"{(fixed + least) / GIB:.0f}, of a GPU with {gpu_bytes / GIB:.0f}. {advice} "
-        "Or pass --device cpu."
-    )
-
-
-def least_engine_bytes(shape: ModelShape, config: RunConfig) -> int:
-    """On each of an engine's GPUs."""
-    return sum(_engine_parts(shape, config, _value_bytes(config, on_gpu=True)))
-
-
-def _engine_parts(shape: ModelShape, config: RunConfig, value: int) -> tuple[int, int]:
-    """For one GPU: all but the cache, and the least cache."""
-    width = config.engines.vllm_tensor_parallel_size
-    sampling = 8 * MAX_SAMPLES * shape.vocabulary * 4  # several float32 copies of the logits
-    context = CONTEXT_BYTES * 3 // 2  # CUDA graphs and activations too
-    cache = 2 * (
-        (config.sizes.max_request_length + 256) * shape.cache_per_token * value + shape.state_per_sample
-    )
-    return shape.parameters * value // width + sampling + context, cache // width
-
-
-def _usual_cache_bytes(shape: ModelShape, config: RunConfig) -> float:
-    """Of a full batch, if a running response has a third of its limit on average."""
-    tokens = config.sizes.prompt_length / config.sampling.num_samples_per_prompt_rollout
-    tokens += max(config.sizes.response_length / 3, min(config.sizes.response_length, 256))
-    return min(config.sizes.samples_in_flight, MAX_SAMPLES) * tokens * shape.cache_per_token * 2
-
-
-def _model_bytes(shape: ModelShape, config: RunConfig) -> int:
-    """Of the weights, gradients, optimiser and reference, over all the ranks of a replica."""
-    options, value = config.optimizer, _value_bytes(config, on_gpu=True)
-    if options.use_peft:
-        return shape.parameters * value + shape.adapter_parameters(options) * (16 + value)
-    per_parameter = 16 + value  # float32 weights, gradients and two moments; the copy that computes
-    if config.keeps_reference:
-        per_parameter += 4 if config.loss.ref_policy_update_freq else value
-    one_moment = shape.parameters - shape.embedding_parameters if options.optimizer_type == "muon" else 0
-    return shape.parameters * per_parameter - 4 * one_moment
-
-
-def _share_kept(shape: ModelShape, learners: LearnerConfig) -> float:
-    """Of the activations."""
-    least = shape.least_share_kept
-    if learners.compile_model and learners.activation_memory_budget < 1:
-        return least + learners.activation_memory_budget * (1 - least)
-    # Uncompiled norms and rotations keep their float32 intermediates as well.
-    whole = 1.0 if learners.compile_model else 2.0
-    if modules := set(learners.gradient_checkpointing_modules):
-        return least + (whole - least) * (1 - 0.3 * len(modules))
-    return least if learners.gradient_checkpointing else whole
-
-
-def _value_bytes(config: RunConfig, on_gpu: bool) -> int:
-    return 2 if dtype_name(config, on_gpu) == "bfloat16" else 4
-
-
-def micro_batch_tokens(config: RunConfig, on_gpu: bool) -> int:
-    """The fewest tokens that one forward pass of one learner has room for."""
-    row = config.learners.pack_length or max(config.sizes.max_sample_length, 4096 if on_gpu else 512)
-    return row * config.learners.per_device_train_batch_size
+    def _share_kept(self) -> float:
+        """Of the activations."""
+        least, learners = self._shape.least_share_kept, self._config.learners
+        if learners.compile_model and learners.activation_memory_budget < 1:
+            return least + learners.activation_memory_budget * (1 - least)
+        # Uncompiled norms and rotations keep their float32 intermediates as well.
+        whole = 1.0 if learners.compile_model else 2.0
+        if modules := set(learners.gradient_checkpointing_modules):
+            return least + (whole - least) * (1 - 0.3 * len(modules))
+        return least if learners.gradient_checkpointing else whole

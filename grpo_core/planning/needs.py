@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.models.shape import ModelShape
-from grpo_core.planning.layouts import shares_a_gpu
-from grpo_core.planning.memory import GIB, engine_memory, learner_bytes, least_engine_bytes
+from grpo_core.planning.hardware import GIB, Gpu, Hardware
+from grpo_core.planning.layouts import assumed_gpus, shares_a_gpu
+from grpo_core.planning.plan import Plan, plan
 
 BYTES_PER_STORED_TOKEN = 6  # with its logprob, as benchmarks/store.py measures it
 
@@ -50,12 +50,13 @@ def needs_of(config: RunConfig, shape: ModelShape | None, cluster: Cluster) -> N
     counts = (sum(learners), engines * width, nodes, _step_bytes(config))
     if shape is None:
         return Needs(*counts)
+    planned = _plan_on(cluster, config, shape)
     trained = shape.adapter_parameters(config.optimizer) if config.optimizer.use_peft else shape.parameters
     return Needs(
         *counts,
         shape.parameters,
-        learner_bytes(shape, config) if learners else 0,
-        least_engine_bytes(shape, config) if engines else 0,
+        planned.least_learner_bytes if learners else 0,
+        planned.least_engine_bytes if engines else 0,
         12 * trained if learners else 0,  # float32 weights and two moments
     )
 
@@ -78,11 +79,8 @@ def misfits(config: RunConfig, shape: ModelShape | None, cluster: Cluster) -> li
         if gpus > cluster.gpus_per_node
     ]
     if shape and config.engines.single_gpu_mode:
-        try:
-            engine_memory(shape, config, int(cluster.gpu_gib * GIB), shared=True)
-        except InputError as error:
-            found.append(str(error))
-        return found
+        misfit = _plan_on(cluster, config, shape).engine.misfit
+        return [*found, misfit] if misfit else found
     users = [
         ("A learner", needs.learner_gpu_bytes, "docs/parallelism.md lists what to set"),
         ("An engine", needs.engine_gpu_bytes, "Raise --vllm_tensor_parallel_size"),
@@ -92,6 +90,11 @@ def misfits(config: RunConfig, shape: ModelShape | None, cluster: Cluster) -> li
         for who, size, advice in users
         if size and size > cluster.gpu_gib * GIB
     ]
+
+
+def _plan_on(cluster: Cluster, config: RunConfig, shape: ModelShape) -> Plan:
+    gpus = cluster.nodes * cluster.gpus_per_node if cluster.nodes else assumed_gpus(config.engines)
+    return plan(config, shape, Hardware(gpus, Gpu(int(cluster.gpu_gib * GIB))))
 
 
 def _count_nodes(learners: list[int], engines: int, width: int, gpus_per_node: int) -> int:

@@ -7,7 +7,7 @@ from grpo_core.common.redaction import in_strings
 from grpo_core.config import RunConfig
 from grpo_core.config.naming import learning_identity, portable_paths, short_hash
 from grpo_core.config.objectives import EVAL, GRPO
-from grpo_core.models.source import resolve_model
+from grpo_core.learner.pretrained import resolve_model
 from grpo_core.store.folder import RunFolder
 
 

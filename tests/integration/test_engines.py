@@ -20,8 +20,8 @@ from grpo_core.common.rollouts import Sample
 from grpo_core.config.hardware import EngineConfig
 from grpo_core.engines.builtin import BuiltinEngine
 from grpo_core.engines.interface import EngineSpec, Request
+from grpo_core.learner.backends.olmo_core.policy import OlmoPolicy
 from grpo_core.learner.conversion import load_pretrained
-from grpo_core.learner.policy import Policy
 from grpo_core.models.source import ModelSource
 from grpo_core.planning.memory import EngineMemory
 
@@ -57,7 +57,7 @@ def started(request, tmp_path_factory, importing_vllm):
     Path(folder, "generation_config.json").write_text(json.dumps(ignored | {"eos_token_id": [1, 5, 6, 7]}))
     spec = EngineSpec(folder, "bfloat16" if ON_GPU else "float32", max_length=512, max_samples=64, top_k=5)
     spec, source = replace(spec, is_recurrent=variant in tiny.HYBRIDS), ModelSource(folder)
-    policy = Policy(source.hf_config())
+    policy = OlmoPolicy(source.hf_config())
     policy.init_weights(device=torch.device("cpu"))
 
     async def build():
@@ -261,6 +261,22 @@ def test_vllm_caches_prefixes_unless_told_not_to(model_folder):
         return engine_arguments(spec, EngineConfig(**settings), EngineMemory(0.1)).enable_prefix_caching
 
     assert caches() and not caches(vllm_enable_prefix_caching=False)
+
+
+def test_an_untested_release_of_vllm_keeps_its_own_scheduler_and_worker(tmp_path, importing_vllm):
+    with importing_vllm() as patch:
+        import vllm
+
+        from grpo_core.engines.vllm.engine import engine_arguments
+
+        def arguments(release):
+            patch.setattr(vllm, "__version__", release)
+            spec = EngineSpec(str(tmp_path), "float32", 64, 64)
+            return engine_arguments(spec, EngineConfig(), EngineMemory(0.1))
+
+        assert arguments("0.32.1").scheduler_cls == "grpo_core.engines.vllm.scheduler.build"
+        for release in ("0.27.0", "0.33.0", "0.320.0"):
+            assert (arguments(release).scheduler_cls, arguments(release).worker_cls) == (None, "auto")
 
 
 FULL, SLIDING = "full_attention", "sliding_attention"

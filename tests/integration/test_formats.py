@@ -19,8 +19,6 @@ from grpo_core import InputError, RunConfig, RunReader
 from grpo_core.analysis.report import write_report
 from grpo_core.config.loading import load_config
 from grpo_core.config.naming import default_name, run_name
-from grpo_core.learner.learner import Learner
-from grpo_core.objectives.catalogue import objective_class
 from grpo_core.run.branching import plan_branch
 from grpo_core.run.claim import record_run
 from grpo_core.run.setup import check_run
@@ -63,15 +61,7 @@ def test_its_inputs_are_still_recognised_and_its_checkpoint_leads_to_its_model(o
     setup = check_run(load_config(None, [*flags, "--total_episodes", "32"], base=folder.stored_config()))
     assert (setup.stored_steps, setup.total_steps) == (3, 4)
 
-    learning.forget_mesh()
-    learner = Learner(
-        setup.config,
-        objective_class(setup.config).update(),
-        setup.inputs.source,
-        folder,
-        learning.CPU,
-        version=3,
-    )
+    learner = learning.learner(setup.config, setup.inputs.source, folder, version=3)
     assert learner.version == 2
     learner.train(2)
 

@@ -23,13 +23,13 @@ from support.paths import ROOT
 from grpo_core.cluster.shell import prepare_for_torch
 from grpo_core.config.hardware import EngineConfig
 from grpo_core.engines.interface import EngineSpec
+from grpo_core.learner.backends.olmo_core.backend import layout_options
+from grpo_core.learner.backends.olmo_core.policy import OlmoPolicy
 from grpo_core.learner.conversion import load_pretrained
-from grpo_core.learner.layout import layout_options
 from grpo_core.learner.learner import join_ranks
-from grpo_core.learner.policy import Policy
 from grpo_core.models.source import ModelSource
 from grpo_core.planning.memory import EngineMemory
-from grpo_core.weights.rendezvous import host_store, join_store
+from grpo_core.weights.process_groups import host_store, join_store
 
 TIMEOUT = timedelta(minutes=7)
 SAMPLES = tiny.samples((20, [2, 40, 1, 30]), (7, [10, 19]))
@@ -52,9 +52,9 @@ def compiled_rank_main(rank, address, model):
     for settings in LAYOUTS:
         torch.compiler.reset()
         torch._dynamo.utils.counters.clear()
-        with mock.patch("grpo_core.learner.state.layout_options", compiled_layout):
+        with mock.patch("grpo_core.learner.backends.olmo_core.backend.layout_options", compiled_layout):
             state = learning.state(model, **SETTINGS, **settings)
-        for group in state._module.world_mesh.get_all_groups():
+        for group in state.backend.mesh.get_all_groups():
             assert group._get_backend(learning.CPU).options._timeout == TIMEOUT
         state.policy.apply_compile()  # which OLMo-core does only on a GPU
         got = gradient(state, SAMPLES)[0]
@@ -75,7 +75,7 @@ def test_two_compiled_ranks_give_the_plain_gradient(model_folder):
 def test_an_engine_of_two_workers_follows_the_learner_even_with_a_falsely_tied_head(tmp_path, importing_vllm):
     source, config = ModelSource(tiny.save(tiny.model("llama"), tmp_path)), tmp_path / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
-    policy = Policy(source.hf_config())
+    policy = OlmoPolicy(source.hf_config())
     policy.init_weights(device=learning.CPU)
     load_pretrained(policy, source)
 

@@ -12,8 +12,11 @@ from grpo_core.cluster.placement import rank_order, reserve
 from grpo_core.cluster.shell import spawn
 from grpo_core.cluster.startup import connect
 from grpo_core.cluster.supervisor import Supervisor, WorkerManager
+from grpo_core.models.shape import ModelShape
 
 pytestmark = pytest.mark.slow
+
+SHAPE = ModelShape(100, 10_000, 1000, activations_per_token=100, cache_per_token=10)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -32,9 +35,7 @@ def visible_gpus(**settings):
         def devices(self):
             return os.environ["CUDA_VISIBLE_DEVICES"].split(",")
 
-    with reserve(
-        RunConfig().with_settings(settings), True, with_learners=True, with_engines=True
-    ) as placement:
+    with reserve(RunConfig().with_settings(settings), SHAPE, True, with_engines=True) as placement:
         probes = [spawn(Probe, options) for options in placement.learners + placement.engines]
         return ray.get([probe.devices.remote() for probe in probes], timeout=120)
 
@@ -47,9 +48,9 @@ def test_learners_and_tensor_parallel_engines_get_gpus_of_their_own():
 
 def test_ranks_follow_their_gpus_in_whatever_order_ray_gave_those_out():
     config = RunConfig().with_settings({"num_learners_per_node": [3]})
-    with reserve(config, True, with_learners=True, with_engines=False) as placement:
-        learners = [spawn(LearnerActor, place, config, placement.hardware) for place in placement.learners]
-        places = ray.get([learner.whereabouts.remote() for learner in learners], timeout=120)[::-1]
+    with reserve(config, SHAPE, True, with_engines=False) as placement:
+        learners = [spawn(LearnerActor, place, config, SHAPE, placement.plan) for place in placement.learners]
+        places = ray.get([learner.location.remote() for learner in learners], timeout=120)[::-1]
     gpus = [int(places[index][1]) for index in rank_order(places)]
     assert gpus == sorted(set(gpus))
     assert rank_order([("b", "10"), ("a", "0"), ("b", "9")]) == [2, 0, 1]
@@ -63,11 +64,11 @@ def test_single_gpu_mode_puts_both_on_the_same_one(caplog):
 
 def test_too_few_gpus_are_reported_at_once_here_and_after_a_wait_on_a_shared_cluster():
     config = RunConfig().with_settings({"vllm_num_engines": 5, "resource_timeout": 0.5})
-    with pytest.raises(InputError, match=r"needs 6 GPUs.*has 5"), reserve(config, True, True, True):
+    with pytest.raises(InputError, match=r"needs 6 GPUs.*has 5"), reserve(config, SHAPE, True, True):
         pass
     with (
         pytest.raises(RunError, match=r"needs 6 GPUs.*after 0.5 s.*of 5"),
-        reserve(config, False, True, True),
+        reserve(config, SHAPE, False, True),
     ):
         pass
 

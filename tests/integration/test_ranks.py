@@ -13,12 +13,12 @@ from support.learning import gradient, moves, plain_gradient, relative_error
 from transformers import AutoModelForCausalLM
 
 from grpo_core.learner.conversion import gather_weights
-from grpo_core.learner.learner import Learner, join_ranks
+from grpo_core.learner.learner import join_ranks
 from grpo_core.learner.supervised import sample_logprobs
 from grpo_core.models.source import ModelSource
-from grpo_core.objectives.grpo_update import UPDATE, train_step
+from grpo_core.objectives.grpo_update import train_step
 from grpo_core.store.folder import RunFolder
-from grpo_core.weights.rendezvous import host_store
+from grpo_core.weights.process_groups import host_store
 
 pytestmark = pytest.mark.slow
 
@@ -65,9 +65,8 @@ RESUMES = {
 
 
 def learner_of(model, run, version=0, **settings):
-    learning.forget_mesh()
     config = learning.config(**SETTINGS, **settings)
-    return Learner(config, UPDATE, ModelSource(model), RunFolder(run), learning.CPU, version)
+    return learning.learner(config, ModelSource(model), RunFolder(run), version)
 
 
 def weights_after(state, step):

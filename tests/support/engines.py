@@ -9,9 +9,9 @@ import torch
 
 from grpo_core.common.rollouts import Sample
 from grpo_core.engines.interface import Engine, Request
+from grpo_core.learner.backends.olmo_core.policy import OlmoPolicy
 from grpo_core.learner.conversion import gather_weights
 from grpo_core.learner.packing import collate, row_length
-from grpo_core.learner.policy import Policy
 from grpo_core.models.source import ModelSource
 from grpo_core.weights.transports import WeightSender
 from support import tiny
@@ -28,7 +28,7 @@ class Rig:
     engine: Engine
     loop: asyncio.AbstractEventLoop
     source: ModelSource
-    policy: Policy
+    policy: OlmoPolicy
     sender: WeightSender | None = None
     absent: Future | None = None
     """The answer of a second engine, which never comes to a transfer."""

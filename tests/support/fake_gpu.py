@@ -30,8 +30,8 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource
 
 from grpo_core.learner import attention
+from grpo_core.learner.backends.olmo_core.policy import _at_any_length
 from grpo_core.learner.packing import collate
-from grpo_core.learner.policy import _at_any_length
 
 SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 120: 101_376}  # by compute capability
 GPU = torch.device("cuda:0")
@@ -89,7 +89,7 @@ def flex_kernels(dtype, width):
     """The forward and the backward kernel, as Inductor writes them for a row of any length."""
     layer, length = attention.PackedAttention(), 640
     tiles = attention.attention_mask(collate([], length), None, flex=True)
-    layer.mask = replace(tiles, is_cramped=attention._is_cramped(GPU))
+    layer.mask = replace(tiles, small_tiles=attention._needs_small_tiles(GPU))
 
     def block(hidden_1SD):
         return layer(hidden_1SD.unflatten(2, (-1, width)).split([16, 8, 8], dim=2))

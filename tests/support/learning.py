@@ -6,9 +6,13 @@ from olmo_core.distributed import parallel
 from grpo_core import RunConfig
 from grpo_core.algorithm.loss import LossInputs, grpo_loss, loss_denominator
 from grpo_core.learner.conversion import gather_weights, hf_parameters
+from grpo_core.learner.learner import Learner, smallest_gpu
 from grpo_core.learner.state import TrainState
+from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
 from grpo_core.objectives.catalogue import objective_class
+from grpo_core.planning.hardware import Hardware
+from grpo_core.planning.plan import plan
 from support import tiny
 
 CPU = torch.device("cpu")
@@ -26,9 +30,21 @@ def forget_mesh():
     parallel._WORLD_MESH = None
 
 
+def plan_for(settings, source, device):
+    hardware = Hardware(1, smallest_gpu(device)) if device.type == "cuda" else Hardware(0)
+    return plan(settings, ModelShape.of(source.hf_config().get_text_config()), hardware, with_engines=False)
+
+
 def state(folder, device=CPU, **settings):
     forget_mesh()
-    return TrainState(config(**settings), ModelSource(folder), device)
+    chosen, source = config(**settings), ModelSource(folder)
+    return TrainState(chosen, source, device, plan_for(chosen, source, device))
+
+
+def learner(settings, source, folder, version=0):
+    forget_mesh()
+    update = objective_class(settings).update()
+    return Learner(settings, update, source, folder, CPU, plan_for(settings, source, CPU), version)
 
 
 def weights(policy):

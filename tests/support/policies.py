@@ -2,14 +2,14 @@
 
 import torch
 
+from grpo_core.learner.backends.olmo_core.policy import OlmoPolicy
 from grpo_core.learner.conversion import load_pretrained
 from grpo_core.learner.packing import collate, pack, row_length
-from grpo_core.learner.policy import Policy
 from grpo_core.models.source import ModelSource
 
 
 def load(folder):
-    policy = Policy(ModelSource(folder).hf_config())
+    policy = OlmoPolicy(ModelSource(folder).hf_config())
     policy.init_weights(device=torch.device("cpu"))
     load_pretrained(policy, ModelSource(folder))
     return policy

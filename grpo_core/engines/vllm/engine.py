@@ -22,16 +22,16 @@ from grpo_core.common.errors import ProcessLost
 from grpo_core.common.rollouts import Completion, TopTokens
 from grpo_core.config.hardware import EngineConfig
 from grpo_core.engines.interface import Engine, EngineSpec, Request
-from grpo_core.engines.vllm.scheduler import is_multi_step
 from grpo_core.models.families import FAMILIES
 from grpo_core.models.source import ModelSource
 from grpo_core.planning.memory import EngineMemory
 
-PLAIN_NAMES = "plain_names"  # the loader that vllm_worker.py registers
+PLAIN_NAMES = "plain_names"  # the loader that worker.py registers
 REASONS_FILE = "GRPO_VLLM_REASONS"  # the variable that tells it where to say why vLLM did not start
 _WORKER = "grpo_core.engines.vllm.worker.WorkerExtension"
 _GROUPED_WORKER = "grpo_core.engines.vllm.grouped_attention.GroupedWorkerExtension"
-# Our scheduler and worker extend classes that vLLM does not keep stable. Other releases get vLLM's own.
+# Our scheduler and worker extend classes that vLLM does not keep stable. Other releases get vLLM's own,
+# so this module names ours and never imports them.
 TESTED_RELEASES = ("0.26.", "0.32.")
 
 
@@ -193,6 +193,11 @@ def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemor
 
 def _is_grouped(spec: EngineSpec, config: EngineConfig) -> bool:
     return spec.gains_from_groups if config.vllm_grouped_decode is None else config.vllm_grouped_decode
+
+
+def is_multi_step(vllm_config: Any) -> bool:
+    """Only vLLM's second model runner keeps on the device all that the next step needs."""
+    return vllm_config.use_v2_model_runner and not vllm_config.model_config.is_hybrid
 
 
 def _is_tested() -> bool:

@@ -1,4 +1,4 @@
-"""A vLLM worker that decodes as many steps as `vllm_scheduler.py` asks for, and answers once.
+"""A vLLM worker that decodes as many steps as `scheduler.py` asks for, and answers once.
 
 Each step is an ordinary one of vLLM's model runner, which takes the last step's tokens from the device. So
 the GPU never waits for the scheduler in between. B counts samples and N steps.
@@ -11,8 +11,9 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists
 from vllm.v1.worker.gpu.buffer_utils import set_default_max_concurrency
 from vllm.v1.worker.gpu_worker import Worker
 
+from grpo_core.engines.vllm.engine import is_multi_step
 from grpo_core.engines.vllm.sampler import TwoStageSampler
-from grpo_core.engines.vllm.scheduler import DECODE_STEPS, is_multi_step
+from grpo_core.engines.vllm.scheduler import DECODE_STEPS
 
 
 class MultiStep:
@@ -52,9 +53,7 @@ def _further(scheduled: Any, step: int) -> Any:
     running = further.scheduled_cached_reqs
     running.req_ids, running.new_block_ids = ids, [None] * len(ids)
     running.num_computed_tokens = [count + step for count in scheduled.computed_tokens]
-    running.num_output_tokens = [step + 1] * len(
-        ids
-    )  # at least; it only tells decoding from reading a prompt
+    running.num_output_tokens = [step + 1] * len(ids)  # at least; it only tells decoding from prefill
     return further
 
 

@@ -12,6 +12,8 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import Request
 
+from grpo_core.engines.vllm.engine import is_multi_step
+
 # A sample that ends is decoded for 1.5 times this many steps more, on average, before the worker hears of it.
 DECODE_STEPS = 8
 # An array of 256 bytes travels as a frame of its own, and vLLM 0.26 may overwrite a message of several frames
@@ -25,15 +27,10 @@ def build(vllm_config: Any, **options: Any) -> Scheduler:
     return kind(DECODE_STEPS if is_multi_step(vllm_config) else 1, vllm_config=vllm_config, **options)
 
 
-def is_multi_step(vllm_config: Any) -> bool:
-    """Only vLLM's second model runner keeps on the device all that the next step needs."""
-    return vllm_config.use_v2_model_runner and not vllm_config.model_config.is_hybrid
-
-
 class LeanScheduler(Scheduler):
     """Schedules several decode steps at once, and sends a sample's logprobs many at a time.
 
-    `vllm_multi_step.py` is the worker's half. Its logprobs have a row for each sample and a column for each
+    `multi_step.py` is the worker's half. Its logprobs have a row for each sample and a column for each
     step.
     """
 

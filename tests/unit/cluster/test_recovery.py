@@ -149,7 +149,7 @@ def test_abandoned_requests_give_their_room_back_whenever_they_are_dropped(turns
         await engine.abandon()
         assert all(isinstance(result, asyncio.CancelledError) for result in await orphans)
         await asyncio.sleep(0.001)
-        assert (engine._gate._tokens, engine._gate._samples) == (0, 0)
+        assert (engine._queue._tokens, engine._queue._samples) == (0, 0)
 
     asyncio.run(go())
 
@@ -163,7 +163,7 @@ def test_requests_that_were_queued_before_any_had_ended_take_only_the_room_of_a_
             await asyncio.sleep(0)
         engine.go.clear()
         await asyncio.sleep(0.001)
-        assert engine._gate._samples > 20  # at `max_tokens` each, two would fill the cache
+        assert engine._queue._samples > 20  # at `max_tokens` each, two would fill the cache
         engine.go.set()
         await groups
 

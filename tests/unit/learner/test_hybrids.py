@@ -13,13 +13,11 @@ from transformers import AutoModelForCausalLM
 
 from grpo_core import InputError
 from grpo_core.learner.conversion import check_round_trip
-from grpo_core.learner.learner import Learner
 from grpo_core.learner.lora_export import export_adapter
 from grpo_core.learner.supervised import sample_logprobs
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
 from grpo_core.models.tensor_names import tensor_in
-from grpo_core.objectives.catalogue import objective_class
 from grpo_core.planning.layouts import check_layout
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.metrics import MetricsTable
@@ -57,7 +55,7 @@ def test_packed_rows_give_the_gradient_of_samples_on_their_own(
     if path == "kernels":
         pytest.importorskip("fla", reason="needs flash-linear-attention")
     if path == "float32 torch":
-        monkeypatch.setattr("grpo_core.learner.delta_net.find_spec", lambda _: None)
+        monkeypatch.setattr("grpo_core.learner.backends.olmo_core.delta_net.find_spec", lambda _: None)
         settings = settings | {"model_dtype": "float32", "compile_model": False, "attention_backend": "sdpa"}
     check_round_trip(ModelSource(model_folder(variant)))
     state = learning.state(model_folder(variant), device, **settings)
@@ -95,8 +93,7 @@ def test_an_export_gives_our_logprobs_in_transformers(model_folder, with_vision,
         RunRecord.model_validate({"settings": config.model_dump(mode="json"), "stop_token_ids": [tiny.EOS]})
     )
     check_round_trip(ModelSource(start))
-    learning.forget_mesh()
-    learner = Learner(config, objective_class(config).update(), ModelSource(start), folder, learning.CPU)
+    learner = learning.learner(config, ModelSource(start), folder)
     gradient(learner.state, SAMPLES)
     learner.version = 1
 

@@ -10,8 +10,9 @@ from grpo_core.config.loading import load_config
 from grpo_core.learner.attention import uses_flex
 from grpo_core.models.shape import ModelShape
 from grpo_core.objectives.grpo_update import train_step
+from grpo_core.planning.hardware import Hardware
 from grpo_core.planning.layouts import check_layout
-from grpo_core.planning.memory import learner_bytes
+from grpo_core.planning.plan import plan
 
 SAMPLES = tiny.samples((6, [2, 19, 4]), (3, [18, 5]))
 SMALL = {"max_prompt_token_length": 6, "response_length": 19, "pack_length": 30}
@@ -91,7 +92,7 @@ def test_recomputing_keeps_fewer_activations_and_the_same_gradient(model_folder,
             got, _ = gradient(state, SAMPLES)
         deep = tiny.model("olmo2").config
         deep.num_hidden_layers = 16  # with two, the block being recomputed is half of them
-        return got, sum(saved), learner_bytes(ModelShape.of(deep), state.config)
+        return got, sum(saved), plan(state.config, ModelShape.of(deep), Hardware(2)).least_learner_bytes
 
     parts = [{"gradient_checkpointing_modules": m} for m in (["feed_forward"], ["attention", "feed_forward"])]
     gradients, *sizes = zip(

@@ -15,9 +15,7 @@ from grpo_core.engines.builtin import BuiltinEngine
 from grpo_core.engines.interface import EngineSpec
 from grpo_core.learner import export
 from grpo_core.learner.conversion import gather_weights
-from grpo_core.learner.learner import Learner
 from grpo_core.models.source import ModelSource
-from grpo_core.objectives.catalogue import objective_class
 from grpo_core.sampling.producer import GroupProducer
 from grpo_core.sampling.sampler import Sampler, SamplingRound
 from grpo_core.store.folder import RunFolder
@@ -57,9 +55,8 @@ def folder(tmp_path, model_folder):
 @pytest.fixture
 def new_learner(folder, model_folder):
     def build(version=0, variant="llama", **settings):
-        learning.forget_mesh()
         config, source = learning.config(**SETTINGS | settings), ModelSource(model_folder(variant))
-        return Learner(config, objective_class(config).update(), source, folder, learning.CPU, version)
+        return learning.learner(config, source, folder, version)
 
     return build
 

@@ -17,8 +17,9 @@ from grpo_core.learner.packing import collate
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
 from grpo_core.objectives.grpo_update import train_step
+from grpo_core.planning.hardware import GIB, Hardware
 from grpo_core.planning.layouts import check_layout
-from grpo_core.planning.memory import GIB, engine_memory
+from grpo_core.planning.plan import plan
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.record import RunRecord
 
@@ -141,9 +142,8 @@ def test_the_seed_draws_the_adapters_and_the_estimate_counts_them(model_folder, 
 def test_by_the_estimate_a_7b_model_shares_one_gpu_with_its_engine_only_under_lora():
     shape = ModelShape.of(Olmo3Config(vocab_size=100_278))
 
-    assert engine_memory(shape, learning.config(use_peft=True), 80 * GIB, shared=True).cache_bytes > 10 * GIB
-    with pytest.raises(InputError, match="LoRA"):
-        engine_memory(shape, learning.config(), 80 * GIB, shared=True)
+    assert plan(learning.config(use_peft=True), shape, Hardware(1)).engine.cache_bytes > 10 * GIB
+    assert "LoRA" in plan(learning.config(), shape, Hardware(1)).engine.misfit
 
 
 def test_settings_that_would_not_do_what_they_say_are_refused():

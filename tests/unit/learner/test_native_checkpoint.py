@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM
 from grpo_core import InputError
 from grpo_core.config.run_config import ModelConfig
 from grpo_core.learner.conversion import check_round_trip
+from grpo_core.learner.pretrained import ensure_converted, resolve_model
 from grpo_core.models.families import check_supported
-from grpo_core.models.source import resolve_model
 
 pytestmark = pytest.mark.slow
 
@@ -72,7 +72,8 @@ def test_the_learner_and_an_engine_get_olmo_cores_own_logprobs(tmp_path, sliding
 
     fingerprint = source.fingerprint()
     shutil.rmtree(source.folder())  # as on another machine
-    assert source.fingerprint() == fingerprint
+    assert source.tokenizer().chat_template == tiny.TEMPLATE
+    assert ensure_converted(source).fingerprint() == fingerprint
 
 
 @pytest.mark.parametrize(

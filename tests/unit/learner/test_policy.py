@@ -15,9 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo_core.learner import head
 from grpo_core.learner.attention import Visibility
+from grpo_core.learner.backends.olmo_core.policy import OlmoPolicy
 from grpo_core.learner.conversion import check_round_trip, gather_weights
 from grpo_core.learner.packing import collate, pack, row_length, rows_of_rank
-from grpo_core.learner.policy import Policy
 from grpo_core.models.source import ModelSource
 
 pytestmark = pytest.mark.slow
@@ -149,7 +149,7 @@ class LargestLogits(TorchDispatchMode):
 def test_logits_exist_only_for_a_chunk_of_response_tokens(model_folder, prompt, response, most_tokens):
     config = ModelSource(model_folder("llama")).hf_config()
     config.update({"vocab_size": 150_000, "hidden_size": 8, "num_hidden_layers": 1})
-    policy = Policy(config)
+    policy = OlmoPolicy(config)
     policy.init_weights(device=torch.device("cpu"))
     for parameter in policy.parameters():
         parameter.data.fill_(0.01)

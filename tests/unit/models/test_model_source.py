@@ -12,8 +12,8 @@ from support import tiny
 from transformers import AutoModelForCausalLM
 
 from grpo_core import InputError
+from grpo_core.learner.backends.olmo_core.policy import OlmoPolicy
 from grpo_core.learner.conversion import check_round_trip, hf_parameters
-from grpo_core.learner.policy import Policy
 from grpo_core.models.source import ModelSource
 
 COMMIT = "c" * 40
@@ -90,7 +90,7 @@ def test_a_stored_head_that_differs_from_the_embedding_is_not_tied_anywhere(tmp_
 
     check_round_trip(source)
 
-    engines, learners = AutoModelForCausalLM.from_pretrained(source.folder()), Policy(source.hf_config())
+    engines, learners = AutoModelForCausalLM.from_pretrained(source.folder()), OlmoPolicy(source.hf_config())
     assert engines.config.tie_word_embeddings != differs
     assert torch.equal(engines.lm_head.weight, model.lm_head.weight)
     assert ("lm_head.weight" in hf_parameters(learners)) == differs

@@ -17,14 +17,13 @@ from support.running import write_recipe
 from support.started import store_steps
 
 from grpo_core import InputError, RunConfig
-from grpo_core.cluster.placement import Hardware
 from grpo_core.config.loading import load_config, shipped_recipes
 from grpo_core.config.naming import run_name
 from grpo_core.models.shape import ModelShape
 from grpo_core.objectives.replay import Replay
-from grpo_core.planning.gpus import dtype_name, with_supported_dtype
-from grpo_core.planning.layouts import check_layout
-from grpo_core.planning.memory import GIB, engine_memory, learner_bytes, plan_rows
+from grpo_core.planning.hardware import GIB, Gpu, Hardware
+from grpo_core.planning.layouts import Layout, check_layout, choose_layout
+from grpo_core.planning.plan import plan
 from grpo_core.run.claim import record_run
 from grpo_core.run.evaluation import for_evaluation
 from grpo_core.run.setup import check_run
@@ -239,34 +238,36 @@ def test_a_folder_that_holds_something_else_is_left_alone(config):
 @pytest.mark.parametrize(
     ("gpus", "settings", "expected"),
     [
-        (0, {}, Hardware(False, False, "builtin", "broadcast")),
-        (1, {}, Hardware(True, True, "vllm", "ipc")),
-        (2, {}, Hardware(True, False, "vllm", "broadcast")),
-        (2, {"single_gpu_mode": True, "engine": "builtin"}, Hardware(True, True, "builtin", "ipc")),
-        (8, {"weight_transport": "cpu"}, Hardware(True, False, "vllm", "cpu")),
-        (0, {"device": "gpu"}, Hardware(True, False, "vllm", "broadcast")),
-        (1, {"device": "cpu"}, Hardware(False, False, "builtin", "broadcast")),
+        (0, {}, Layout(False, False, "builtin", "broadcast")),
+        (1, {}, Layout(True, True, "vllm", "ipc")),
+        (2, {}, Layout(True, False, "vllm", "broadcast")),
+        (2, {"single_gpu_mode": True, "engine": "builtin"}, Layout(True, True, "builtin", "ipc")),
+        (8, {"weight_transport": "cpu"}, Layout(True, False, "vllm", "cpu")),
+        (0, {"device": "gpu"}, Layout(True, False, "vllm", "broadcast")),
+        (1, {"device": "cpu"}, Layout(False, False, "builtin", "broadcast")),
     ],
 )
 def test_hardware_is_detected(gpus, settings, expected):
-    assert Hardware.detect(RunConfig().with_settings(settings), gpus) == expected
+    assert choose_layout(RunConfig().with_settings(settings), gpus) == expected
 
 
 @pytest.mark.parametrize(("transport", "suits", "clashes"), [("ipc", 1, 2), ("broadcast", 2, 1)])
 def test_a_transport_that_depends_on_the_machine_is_refused_only_there(transport, suits, clashes):
     config = RunConfig().with_settings({"weight_transport": transport})
     check_layout(config, None)
-    assert Hardware.detect(config, suits).transport == transport
+    assert choose_layout(config, suits).transport == transport
     with pytest.raises(InputError, match=f"weight_transport {transport}"):
-        Hardware.detect(config, clashes)
-    assert Hardware.detect(config, clashes, with_learners=False).engine == "vllm"  # no weights travel
+        choose_layout(config, clashes)
+    assert (
+        choose_layout(config.with_settings({"objective": "eval"}), clashes).engine == "vllm"
+    )  # no weights travel
 
 
 @pytest.mark.parametrize(("gpus", "engine"), [(0, "vllm"), (1, "builtin")])
 def test_grouped_decoding_needs_vllm_on_a_gpu(gpus, engine):
     config = RunConfig().with_settings({"vllm_grouped_decode": True, "engine": engine})
     with pytest.raises(InputError, match="vllm_grouped_decode needs vLLM on a GPU"):
-        Hardware.detect(config, gpus)
+        choose_layout(config, gpus)
 
 
 @pytest.mark.parametrize(
@@ -293,18 +294,19 @@ def test_a_shared_gpu_is_split_so_that_both_sides_fit():
         100_000, 1_500_000_000, 400_000_000, activations_per_token=700_000, cache_per_token=65_536
     )
 
-    def cache(gib=80, **settings):
+    def on_one_gpu(gib=80, **settings):
         config = RunConfig().with_settings({"response_length": 3000, **settings})
-        memory = engine_memory(large, config, gib * GIB, shared=True)
-        assert memory.utilization * gib * GIB + learner_bytes(large, config) <= gib * GIB + 1
-        return memory.cache_bytes
+        return plan(config, large, Hardware(1, Gpu(gib * GIB)))
+
+    def cache(**settings):
+        planned = on_one_gpu(**settings)
+        assert planned.engine.utilization * 80 * GIB + planned.least_learner_bytes <= 80 * GIB + 1
+        return planned.engine.cache_bytes
 
     assert cache(pack_length=16384) < cache(pack_length=16384, activation_memory_budget=0.5) < cache()
     assert cache(vllm_gpu_memory_utilization=0.2) < cache(vllm_gpu_memory_utilization=0.3)
-    with pytest.raises(InputError, match="--pack_length"):
-        cache(gib=40)
-    with pytest.raises(InputError, match="weights and optimiser alone"):
-        cache(gib=24)
+    assert "--pack_length" in on_one_gpu(40).engine.misfit
+    assert "weights and optimiser alone" in on_one_gpu(24).engine.misfit
 
 
 def test_an_engine_decodes_no_more_samples_than_it_has_recurrent_states_for():
@@ -312,16 +314,16 @@ def test_an_engine_decodes_no_more_samples_than_it_has_recurrent_states_for():
     hf.linear_key_head_dim = hf.linear_value_head_dim = 1024
     shape, config = ModelShape.of(hf), RunConfig().with_settings({"vllm_gpu_memory_utilization": 0.05})
     assert shape.state_per_sample > 4 * 1024 * 1024 * 4
-    memory = engine_memory(shape, config, 80 * GIB, shared=True)
+    memory = plan(config, shape, Hardware(1)).engine
     assert 1 < memory.max_samples == memory.cache_bytes // shape.state_per_sample < 512
-    assert engine_memory(shape, RunConfig(), 80 * GIB, shared=False).max_samples == 512
+    assert plan(RunConfig(), shape, Hardware(2)).engine.max_samples == 512
 
 
 def test_the_plan_shares_a_lone_gpu(capsys):
     command = "plan single_gpu --single_gpu_mode false --nodes 1 --gpus_per_node 1 --json"
     assert main(command.split()) == 0
-    plan = json.loads(capsys.readouterr().out)
-    assert (plan["nodes"], plan["settings"]["single_gpu_mode"]) == (1, True)
+    shown = json.loads(capsys.readouterr().out)
+    assert (shown["nodes"], shown["settings"]["single_gpu_mode"]) == (1, True)
 
 
 @pytest.mark.parametrize(
@@ -405,23 +407,25 @@ def test_rows_grow_into_the_memory_that_the_cache_does_not_need():
     config = RunConfig().with_settings({"max_prompt_token_length": 256, "response_length": 3072})
 
     def tokens(gib, shared=True, **settings):
-        return plan_rows(shape, config.with_settings(settings), gib * GIB, shared).tokens
+        return plan(
+            config.with_settings(settings), shape, Hardware(1 if shared else 2, Gpu(gib * GIB))
+        ).rows.tokens
 
     assert 4096 == tokens(56) < tokens(80) < tokens(80, shared=False) < tokens(140) == 16_384
     assert tokens(80, response_length=256) > tokens(80) > tokens(80, vllm_gpu_memory_utilization=0.4)
     assert tokens(80, pack_length=5000) == 5000 and tokens(80, compile_model=False) == 4096
     for gib in range(56, 141, 7):
-        learner = learner_bytes(shape, config, plan_rows(shape, config, gib * GIB, shared=True))
-        assert (
-            learner + engine_memory(shape, config, gib * GIB, True).utilization * gib * GIB <= gib * GIB + 1
-        )
+        planned = plan(config, shape, Hardware(1, Gpu(gib * GIB)))
+        assert not planned.engine.misfit
+        assert planned.learner_bytes + planned.engine.utilization * gib * GIB <= gib * GIB + 1
 
 
 def test_a_card_without_bfloat16_computes_in_float32():
-    assert dtype_name(with_supported_dtype(RunConfig(), "Tesla T4", 7), on_gpu=True) == "float32"
-    assert dtype_name(with_supported_dtype(RunConfig(), "NVIDIA L4", 8), on_gpu=True) == "bfloat16"
+    shape, old = ModelShape.of(tiny.model("llama").config), Hardware(1, Gpu(15 * GIB, 7, "Tesla T4"))
+    assert plan(RunConfig(), shape, old).dtype == "float32"
+    assert plan(RunConfig(), shape, Hardware(1, Gpu(22 * GIB, 8, "NVIDIA L4"))).dtype == "bfloat16"
     with pytest.raises(InputError, match=r"--model_dtype bfloat16 .* Tesla T4"):
-        with_supported_dtype(RunConfig().with_settings({"model_dtype": "bfloat16"}), "Tesla T4", 7)
+        plan(RunConfig().with_settings({"model_dtype": "bfloat16"}), shape, old)
 
 
 def test_an_old_vllm_gets_no_recurrent_prompt_of_one_token(config, tmp_path, model_folder, monkeypatch):

@@ -1,4 +1,4 @@
-"""An OLMo-core transformer, shaped by a Hugging Face config, that turns packed rows into logprobs."""
+"""An OLMo-core transformer, shaped by a Hugging Face config, that reads packed rows."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from olmo_core.config import DType
 from olmo_core.nn.attention import Attention
 from olmo_core.nn.feed_forward import FeedForwardConfig
@@ -14,41 +13,48 @@ from olmo_core.nn.transformer import Transformer, TransformerBlockType, Transfor
 from torch import Tensor, nn
 from torch._dynamo import maybe_mark_dynamic
 from torch.distributed import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Partial
 from transformers import PreTrainedConfig
 
-from grpo_core.config.algorithm import OptimizerConfig
 from grpo_core.learner.attention import PackedAttention, attention_mask, uses_flex
-from grpo_core.learner.delta_net import OlmoDeltaNet, QwenDeltaNet, Sequences
-from grpo_core.learner.gated import GatedAttention, centre_norms
-from grpo_core.learner.head import token_logprobs
-from grpo_core.learner.head_extras import Extra
-from grpo_core.learner.lora import add_adapters
+from grpo_core.learner.backends.interface import CHECKPOINTED, Policy
+from grpo_core.learner.backends.olmo_core.delta_net import OlmoDeltaNet, QwenDeltaNet, Sequences
+from grpo_core.learner.backends.olmo_core.layers import GatedAttention, centre_norms, rope_of
 from grpo_core.learner.packing import PackedRow
-from grpo_core.learner.rope import rope_of
-from grpo_core.learner.sequence import Stretch
 from grpo_core.models.families import FAMILIES
+from grpo_core.models.tensor_names import TEXT_PREFIX
 
-CHECKPOINTED = "_checkpoint_wrapped_module"  # what activation checkpointing adds to a module's path
 RECURRENT = "linear_attention"  # a layer's type
+# From OLMo-core's names to Hugging Face's.
+_ROOT_MODULES = {"embeddings": "model.embed_tokens", "lm_head.norm": "model.norm", "lm_head.w_out": "lm_head"}
+_BLOCK_MODULES = {
+    "attention.w_q": "self_attn.q_proj",
+    "attention.w_k": "self_attn.k_proj",
+    "attention.w_v": "self_attn.v_proj",
+    "attention.w_out": "self_attn.o_proj",
+    "attention.q_norm": "self_attn.q_norm",
+    "attention.k_norm": "self_attn.k_norm",
+    "feed_forward.w1": "mlp.gate_proj",
+    "feed_forward.w2": "mlp.down_proj",
+    "feed_forward.w3": "mlp.up_proj",
+}
+_NORMS_BEFORE = {"attention_norm": "input_layernorm", "feed_forward_norm": "post_attention_layernorm"}
+_NORMS_AFTER = {
+    "attention_norm": "post_attention_layernorm",
+    "feed_forward_norm": "post_feedforward_layernorm",
+}
 
 
-class Policy(Transformer):
+class OlmoPolicy(Policy, Transformer):
     """Built on the meta device; `init_weights` allocates it, and `load_pretrained` fills it."""
 
     def __init__(
-        self,
-        hf: PreTrainedConfig,
-        dtype: DType = DType.float32,
-        attention: str = "auto",
-        lora: OptimizerConfig | None = None,
+        self, hf: PreTrainedConfig, torch_dtype: torch.dtype = torch.float32, attention: str = "auto"
     ) -> None:
-        self._attention_backend = attention
-        self._sequence_group: dist.ProcessGroup | None = None
+        self._attention_backend, dtype = attention, DType.from_pt(torch_dtype)
         self.family = family = FAMILIES[hf.model_type]
-        self.takes_any_length = not family.delta_net  # otherwise a GPU's rows are all padded to one
-        self.keeps_logits = False
+        # A recurrent layer reads the row in order, so one response would see the one before.
+        self.can_share_prompts = self.takes_any_length = not family.delta_net
         self.has_other_towers = hf.get_text_config() is not hf
         is_tied, hf = hf.tie_word_embeddings, hf.get_text_config()
         self.layer_types = getattr(hf, "layer_types", None) or ["full_attention"] * hf.num_hidden_layers
@@ -73,7 +79,8 @@ class Policy(Transformer):
         )
         config.block.sequence_mixer.bias = family.qkv_bias or getattr(hf, "attention_bias", False)
         norm_first = replace(config.block, name=TransformerBlockType.default)
-        super().__init__(
+        Transformer.__init__(
+            self,
             d_model=config.d_model,
             vocab_size=config.vocab_size,
             n_layers=config.n_layers,
@@ -93,7 +100,6 @@ class Policy(Transformer):
             block.attention = self._mixer(block.attention, kind, hf, dtype)
         if family.gated:
             centre_norms(self)
-        self.adapters = add_adapters(self, lora) if lora and lora.use_peft else []
 
     def _mixer(self, attention: Attention, kind: str, hf: PreTrainedConfig, dtype: DType) -> nn.Module:
         """What a layer has in the place of OLMo-core's attention."""
@@ -107,35 +113,15 @@ class Policy(Transformer):
             attention.w_out.bias = None
         return GatedAttention(attention) if self.family.gated else attention
 
-    def forward(
-        self, row: PackedRow, temperature: float, with_entropy: bool = False, extra: Extra | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Logprobs of the row's targets, and their entropies or `extra`.
-
-        The head is in here so that FSDP gathers it.
-        """
+    def hidden_states(self, row: PackedRow, own: PackedRow) -> Tensor:
         masks: dict[str, Any] = {
             kind: attention_mask(row, window, self._flex) for kind, window in self.windows.items()
         }
         masks |= {RECURRENT: Sequences.of(row)} if self.family.delta_net else {}
-        if self._sequence_group is None:
-            return self._logprobs(row, masks, temperature, with_entropy, extra)
-        stretch = Stretch.of(row, self._sequence_group)
-        logprobs, others = self._logprobs(stretch.row, masks, temperature, with_entropy, extra)
-        return stretch.joined(logprobs), stretch.joined(others)
-
-    def _logprobs(
-        self,
-        row: PackedRow,
-        masks: dict[str, Any],
-        temperature: float,
-        with_entropy: bool,
-        extra: Extra | None,
-    ) -> tuple[Tensor, Tensor]:
-        hidden_1SD = self.embeddings(row.tokens_S[None])
+        hidden_1SD = self.embeddings(own.tokens_S[None])
         # FSDP would cast them for a block's forward pass, but not when that is recomputed.
         dtype = hidden_1SD.dtype
-        angles = {kind: rope.sin_cos(row.positions_S, dtype) for kind, rope in self.ropes.items() if rope}
+        angles = {kind: rope.sin_cos(own.positions_S, dtype) for kind, rope in self.ropes.items() if rope}
         if self.adapters and torch.is_grad_enabled():
             hidden_1SD.requires_grad_()  # or the first block would compile to a graph of its own
         for block, kind in zip(self.blocks.values(), self.layer_types, strict=True):
@@ -146,30 +132,30 @@ class Policy(Transformer):
             hidden_1SD = block(hidden_1SD, **angles.get(kind, {}))
         if isinstance(hidden_1SD, DTensor):  # between blocks, tensor parallelism splits the tokens
             whole_1SD = self.lm_head.norm(hidden_1SD).full_tensor(grad_placements=[Partial()])
-            hidden_TD = whole_1SD[0].index_select(0, row.predictors_T)
+            return whole_1SD[0].index_select(0, own.predictors_T)
+        return self.lm_head.norm(hidden_1SD[0].index_select(0, own.predictors_T))
+
+    def head_weight(self) -> Tensor:
+        return self.lm_head.w_out.weight
+
+    def hf_name(self, name: str) -> str:
+        module, _, leaf = name.replace(f"{CHECKPOINTED}.", "").rpartition(".")
+        if module in _ROOT_MODULES:
+            path = _ROOT_MODULES[module]
         else:
-            hidden_TD = self.lm_head.norm(hidden_1SD[0].index_select(0, row.predictors_T))
-        weight_VD = self.lm_head.w_out.weight
-        logprobs_T, entropy_T = token_logprobs(
-            hidden_TD, weight_VD, row.targets_T, temperature, with_entropy, self.keeps_logits
-        )
-        return logprobs_T, extra(hidden_TD, weight_VD, row, logprobs_T) if extra else entropy_T
-
-    def trained(self) -> dict[str, nn.Parameter]:
-        """The parameters that are not frozen, named as in a checkpoint."""
-        parameters = self.named_parameters()
-        return {name.replace(f"{CHECKPOINTED}.", ""): p for name, p in parameters if p.requires_grad}
-
-    def fsdp_units(self) -> list[FSDPModule]:
-        """The modules whose weights are gathered together."""
-        return [module for module in self.modules() if isinstance(module, FSDPModule)]
+            _, layer, inner = module.split(".", 2)
+            is_recurrent = self.layer_types[int(layer)] == RECURRENT
+            norms = _NORMS_AFTER if self.family.norm_after and not is_recurrent else _NORMS_BEFORE
+            theirs = (_BLOCK_MODULES | norms).get(inner) or inner.replace("attention", "linear_attn", 1)
+            path = f"model.layers.{layer}.{theirs}"
+        return f"{path}.{leaf}".replace("model.", TEXT_PREFIX if self.has_other_towers else "model.", 1)
 
     def init_weights(self, *, device: torch.device, **_: Any) -> None:
         """Allocate only: drawing random weights is slow, and they would be overwritten."""
         self._flex = uses_flex(self._attention_backend, device)
         self.to_empty(device=device)
         if self.tie_word_embeddings:
-            self._tie_weights()
+            self.lm_head.w_out.weight = self.embeddings.weight
 
     def apply_tp(self, tp_mesh: DeviceMesh, float8_enabled: bool | None = None) -> None:
         """Torch replaces the norms' parameters with trainable ones, even if they were frozen."""
@@ -180,7 +166,7 @@ class Policy(Transformer):
 
     def apply_cp(self, cp_mesh: DeviceMesh, **style: Any) -> None:
         super().apply_cp(cp_mesh, **style)
-        self._sequence_group, self.takes_any_length = cp_mesh.get_group(), False
+        self.sequence_group, self.takes_any_length = cp_mesh.get_group(), False
 
     def apply_compile(self) -> None:
         """One graph serves every block and step."""

@@ -1,6 +1,7 @@
-"""A broadcast from the first learner to the engines' workers, which a dead member cannot hang."""
+"""Starting a process group, and a broadcast to the engines' workers that a dead member cannot hang."""
 
 import os
+import socket
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from grpo_core.common.threads import in_background
 
+Address = tuple[str, int]
+
 POLL_SECONDS = 0.0002
 CHECK_SECONDS = 0.1
 _CALLED_OFF = "called off"
@@ -22,6 +25,25 @@ _NO_WATCHDOG = "TORCH_NCCL_BLOCKING_WAIT"
 
 # Destroying a gloo group would wait for its unfinished work.
 _abandoned: list[Any] = []
+
+
+def host_store(host: str, timeout: timedelta) -> tuple[dist.Store, Address]:
+    """Listen on a free port of `host` alone. Left to itself, TCPStore listens on every interface."""
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        host,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    return store, (host, port)
+
+
+def join_store(address: Address, timeout: timedelta) -> dist.Store:
+    return dist.TCPStore(*address, is_master=False, timeout=timeout)
 
 
 class BroadcastGroup:

@@ -1,0 +1,1 @@
+"""The libraries whose models can be trained, behind one interface."""

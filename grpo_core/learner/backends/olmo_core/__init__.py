@@ -1,0 +1,1 @@
+"""OLMo-core as a back end. No other package imports that library."""
