@@ -1,5 +1,4 @@
-from grpo_core.store.exports import set_model_aside
-from grpo_core.store.folder import export_name
+from grpo_core.store.folder import export_name, set_model_aside
 from grpo_tasks.support.decorator import run_task
 from grpo_tasks.support.run import Run, Weights
 

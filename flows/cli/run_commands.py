@@ -38,7 +38,7 @@ def resume(run: str, flags: list[str]) -> None:
     folder = RunFolder(run)
     if folder.require_record().imported:
         raise InputError(f"{run} holds imported traces. To train on them, run `grpo replay`.")
-    stored = folder.config_to_go_on_with()
+    stored = folder.config_to_resume()
     if stored.objective is EVAL:
         raise InputError(f"{run} holds an evaluation. To repeat it, run `grpo eval` again.")
     config = load_config(None, flags, base=stored)

@@ -7,7 +7,7 @@ import numpy as np
 from grpo_core.algorithm.pass_at_k import is_correct, pass_at_k_metrics, share_of_full
 from grpo_core.common.rollouts import FilteredGroup, Group, Status
 from grpo_core.config.rewards import RewardConfig
-from grpo_core.config.sizes import Sizes
+from grpo_core.config.run_config import Sizes
 from grpo_core.envs.record import episode_metrics
 from grpo_core.rewards.metrics import cost_metrics, reward_metrics
 

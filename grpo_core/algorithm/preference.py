@@ -6,7 +6,7 @@ N counts pairs. The last axis of size 2 is chosen, then rejected.
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from grpo_core.config.supervised import SupervisedConfig
+from grpo_core.config.objectives import SupervisedConfig
 
 
 def preference_losses(

@@ -16,7 +16,8 @@ from grpo_core.analysis.stored_run import spans
 from grpo_core.analysis.traces import NO_TOOLS
 from grpo_core.common.errors import InputError
 from grpo_core.common.rollouts import Completion
-from grpo_core.data.readers import Row, read_rows
+from grpo_core.data.readers import read_rows
+from grpo_core.data.rows import Row
 from grpo_core.store.storage import Storage
 
 _FILE = re.compile(r"(?P<run>.+)_(?P<kind>metadata|rollouts)(_(?P<shard>\d+))?\.jsonl(\.\w+)?")

@@ -17,7 +17,7 @@ from ray.actor import ActorHandle
 from grpo_core.cluster.health import Heartbeat
 from grpo_core.cluster.waiting import ActorDied, DeviceError, NodeLost, WaitTimeout, explained, wait_for
 from grpo_core.common.errors import ProcessLost
-from grpo_core.config.recovery import ClusterConfig
+from grpo_core.config.hardware import ClusterConfig
 
 
 class WorkerGroup:

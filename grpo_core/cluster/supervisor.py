@@ -15,7 +15,7 @@ from grpo_core.cluster.health import FailureTracker, Heartbeat
 from grpo_core.cluster.waiting import OutOfMemory, raise_any
 from grpo_core.common.errors import ProcessLost, RunError
 from grpo_core.common.threads import in_background
-from grpo_core.config.recovery import ClusterConfig
+from grpo_core.config.hardware import ClusterConfig
 from grpo_core.planning.memory import MEMORY_ADVICE
 
 logger = logging.getLogger("grpo")

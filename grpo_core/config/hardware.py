@@ -90,3 +90,25 @@ class EngineConfig(Section):
     """Put the learner and the engine on one GPU. Turns itself on when there is only one."""
     weight_transport: Literal["auto", "ipc", "broadcast", "cpu"] = "auto"
     """`auto` is CUDA IPC on a shared GPU, and otherwise a broadcast. `cpu` goes through Ray, slowly."""
+
+
+class ClusterConfig(Section):
+    """Ray, and how long to wait before giving something up."""
+
+    ray_address: str | None = None
+    """A Ray cluster to join. Unset, `RAY_ADDRESS` is used, or else a private one is started."""
+    device: Literal["auto", "gpu", "cpu"] = "auto"
+    """`auto` uses GPUs if Ray has any at the start. `gpu` waits for a cluster's, which may be yet to join."""
+    resource_timeout: float = Field(1200.0, gt=0)
+    """Seconds to wait for a cluster to free the GPUs that the run needs."""
+    task_timeout: float = Field(7200.0, gt=0)
+    """Seconds that any one task, or the start of the actors, may take."""
+    heartbeat_timeout: float = Field(120.0, ge=1)
+    """Seconds of silence after which an actor is replaced, or a driver loses the run."""
+    storage_timeout: float = Field(600.0, ge=0)
+    """Seconds for which a failing read or write of the run folder is tried again."""
+
+    @property
+    def transfer_timeout(self) -> float:
+        """Seconds for a bucket of weights. A frozen process is found sooner, and gets the blame."""
+        return 2 * self.heartbeat_timeout

@@ -6,18 +6,36 @@ import os
 from grpo_core.common.user_code import CodeReference
 from grpo_core.config.data import DataConfig
 from grpo_core.config.named_templates import NAMED_TEMPLATES
-from grpo_core.config.names import TOOL_NAMES, VERIFIER_NAMES, unknown_verifier
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.config.run_config import RunConfig
 
+# Their code is in the catalogues of `rewards` and `envs`, and takes much longer to import.
+VERIFIER_NAMES = tuple(
+    """gsm8k math strict_math ifeval ifeval_old flan string_matcher string_f1 puzzle
+    re_search re_search_f1 max_length up_to_max_length passthrough code code_stdio
+    general-quality general-quality_ref general-quality_rubric
+    general-web_instruct_general_verifier general-factuality general-safety
+    general-refusal general-creative_writing rubric""".split()  # noqa: SIM905
+)
+TOOL_NAMES = tuple(
+    """python generic_sandbox serper_search s2_search jina_browse crawl4ai_browse generic_mcp dr_agent_mcp
+    counter guess_number wordle""".split()  # noqa: SIM905
+)
+
+
+def unknown_verifier(name: str) -> str:
+    """What to tell the user who gave that name."""
+    if close := difflib.get_close_matches(name, VERIFIER_NAMES, n=1):
+        return f"unknown verifier {name!r}: did you mean {close[0]!r}?"
+    return f"unknown verifier {name!r}: choose from {', '.join(VERIFIER_NAMES)}"
+
 
 def unknown_names(config: RunConfig) -> list[str]:
-    return _verifier_problems(config) + _template_problems(config.data)
+    return _verifier_problems(config.rewards, config.data.verifier) + _template_problems(config.data)
 
 
 def own_reward_verifiers(rewards: RewardConfig) -> frozenset[str] | None:
     """The `verifiers` of `map_row`: their names if the user's own function gives a reward, and else None."""
-
     return frozenset(VERIFIER_NAMES) if any(rewards.reward_weights or rewards.reward_functions) else None
 
 
@@ -34,9 +52,8 @@ def _template_problems(data: DataConfig) -> list[str]:
     ]
 
 
-def _verifier_problems(config: RunConfig) -> list[str]:
+def _verifier_problems(rewards: RewardConfig, verifier: str | None) -> list[str]:
     """A line for each name that is not a verifier's."""
-    rewards, verifier = config.rewards, config.data.verifier
     named = [("remap_verifier", name) for name in rewards.remap.values()]
     if verifier and (name := verifier.strip().lower()) not in rewards.remap:
         named.insert(0, ("verifier", name))

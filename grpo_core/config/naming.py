@@ -55,8 +55,12 @@ def default_name(config: RunConfig, identity: Mapping[str, Any]) -> str:
     return f"{config.exp_name}__{config.run.seed}__{short_hash(identity)}"
 
 
+def json_hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
 def short_hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+    return json_hash(value)[:8]
 
 
 def learning_identity(config: RunConfig) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from grpo_core.common.errors import InputError
+from grpo_core.config.lookups import TOOL_NAMES
 from grpo_core.config.named_templates import NAMED_TEMPLATES
-from grpo_core.config.names import TOOL_NAMES
 from grpo_core.config.recipe_yaml import MAX_BYTES, parse_recipe
 from grpo_core.config.settings import Given
 

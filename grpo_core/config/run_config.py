@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -17,15 +18,12 @@ from grpo_core.config.algorithm import (
     SamplingConfig,
 )
 from grpo_core.config.data import DataConfig
-from grpo_core.config.hardware import EngineConfig, LearnerConfig
-from grpo_core.config.objectives import OBJECTIVES, ObjectiveSpec
-from grpo_core.config.recovery import CheckpointConfig, ClusterConfig
+from grpo_core.config.hardware import ClusterConfig, EngineConfig, LearnerConfig
+from grpo_core.config.objectives import ObjectiveSpec, SupervisedConfig
+from grpo_core.config.outputs import CheckpointConfig, TrackingConfig
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.config.section import Section
-from grpo_core.config.sizes import Sizes
-from grpo_core.config.supervised import SupervisedConfig
 from grpo_core.config.tools import ToolConfig
-from grpo_core.config.tracking import TrackingConfig
 
 
 class RunSection(Section):
@@ -45,7 +43,7 @@ class RunSection(Section):
     @field_validator("exp_name", "run_name")
     @classmethod
     def _names_a_folder(cls, name: str | None) -> str | None:
-        name = name and unicodedata.normalize("NFC", name)  # macOS writes an accent as a second character
+        name = name and unicodedata.normalize("NFC", name)  # an accent may be typed as a second character
         if name is not None and not re.fullmatch(r"[\w(][\w.+=@,()'&!~ -]*", name):
             raise ValueError(
                 "should be a folder name: a letter or digit, then also spaces or any of _.+=@,()'&!~-"
@@ -64,6 +62,32 @@ class ModelConfig(Section):
     """Let the model's repository run its own Python code, such as a tokenizer class."""
     model_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Precision of compute and export. `auto` is bfloat16 on a GPU. Master weights are always float32."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A limit that is unset is an estimate here, until the run has read its model and data."""
+
+    steps: int
+    samples_per_step: int
+    """Or conversations, or pairs."""
+    samples_per_group: int
+    groups_in_flight: int
+    """The most that are being sampled, or waiting to be, at once."""
+    prompt_length: int
+    """This and the rest are in tokens."""
+    response_length: int
+    eval_response_length: int
+    seq_length: int
+    """Of a conversation that the data gives."""
+    max_sample_length: int
+    """Of a training sample with its prompt, or of both sides of a pair."""
+    max_request_length: int
+    """The most positions that the model is asked for, in training and evaluation."""
+
+    @property
+    def samples_in_flight(self) -> int:
+        return self.groups_in_flight * self.samples_per_group
 
 
 class RunConfig(Section):
@@ -113,7 +137,7 @@ class RunConfig(Section):
 
     @property
     def objective(self) -> ObjectiveSpec:
-        return OBJECTIVES[self.supervised.objective]
+        return self.supervised.spec
 
     @property
     def exp_name(self) -> str:

@@ -6,15 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpo_core.config.data import DataConfig
-from grpo_core.data.cells import (
-    as_json,
-    as_text,
-    find_column,
-    is_blank,
-    list_from_text,
-    object_from_text,
-    row_id,
-)
 from grpo_core.data.messages import (
     PROMPT_COLUMNS,
     Message,
@@ -23,8 +14,17 @@ from grpo_core.data.messages import (
     with_system_column,
     with_system_prompt,
 )
-from grpo_core.data.names import fold_name
-from grpo_core.data.readers import Row
+from grpo_core.data.rows import (
+    Row,
+    as_json,
+    as_text,
+    find_column,
+    fold_name,
+    is_blank,
+    list_from_text,
+    object_from_text,
+    row_id,
+)
 
 _ANSWER_COLUMNS = ("ground_truth", "reward_model", "reward_model.ground_truth", "answer", "solution")
 _MATHS_VERIFIERS = {"gsm8k", "math", "strict_math"}
@@ -68,9 +68,9 @@ def map_row(
     `verifiers` are given if the user's own function rewards every row: any other `dataset` is then a label.
     """
     check_text_only(row)
-    reading = _Reading(row, config, remap or {}, verifiers)
-    messages = reading.conversation(system_prompt)
-    return reading.example(messages) if messages else None
+    reader = _RowReader(row, config, remap or {}, verifiers)
+    messages = reader.conversation(system_prompt)
+    return reader.example(messages) if messages else None
 
 
 def map_row_with_optional_prompt(
@@ -81,12 +81,12 @@ def map_row_with_optional_prompt(
     verifiers: Collection[str] | None = None,
 ) -> Example:
     """As `map_row`, but a prompt that is missing or blank gives no messages."""
-    reading = _Reading(row, config, remap, verifiers)
+    reader = _RowReader(row, config, remap, verifiers)
     has_prompt = config.prompt_key or row.find(config.sft_messages_key, *PROMPT_COLUMNS)
-    return reading.example(reading.conversation(system_prompt) if has_prompt else [])
+    return reader.example(reader.conversation(system_prompt) if has_prompt else [])
 
 
-class _Reading:
+class _RowReader:
     """Of one row."""
 
     def __init__(

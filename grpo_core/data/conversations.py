@@ -1,7 +1,6 @@
 """The conversation of an SFT row, and the two of a DPO row."""
 
 from grpo_core.config.data import DataConfig
-from grpo_core.data.cells import as_text, find_column, is_blank, list_from_text
 from grpo_core.data.messages import (
     PROMPT_COLUMNS,
     Message,
@@ -11,8 +10,7 @@ from grpo_core.data.messages import (
     with_system_column,
     without_nulls,
 )
-from grpo_core.data.names import fold_name
-from grpo_core.data.readers import Row
+from grpo_core.data.rows import Row, as_text, find_column, fold_name, is_blank, list_from_text
 from grpo_core.envs.interface import Schema
 
 _ANSWER_COLUMNS = ("completion", "response", "solution", "answer", "output")

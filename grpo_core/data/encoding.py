@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+Tokenizer: TypeAlias = "PreTrainedTokenizerBase"  # transformers takes seconds to import
 
 BREAK = "\ufdd0"
 """No token spans one of these, and it is not itself encoded. Unicode keeps it for programs' own use."""
@@ -18,7 +20,7 @@ class Encoded(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.values()
         special = [token.content for token in added if token.special and len(token.content) > 1]

@@ -1,62 +1,62 @@
 """From a source's rows to the tokens that SFT, DPO and distillation train on, and the rules for odd ones."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from grpo_core.common.errors import InputError
-from grpo_core.config import RunConfig
-from grpo_core.data.cells import as_json, row_id
+from grpo_core.config.data import DataConfig
+from grpo_core.config.objectives import SupervisedConfig
 from grpo_core.data.conversations import demonstration, preference, tool_schemas
+from grpo_core.data.encoding import Tokenizer
 from grpo_core.data.messages import Message, check_text_only, with_system_prompt
-from grpo_core.data.readers import Row
 from grpo_core.data.rendering import Renderer, with_row_kwargs
+from grpo_core.data.rows import Row, as_json, row_id
 from grpo_core.data.spans import AnswerFinder, Marked, Tokens
-from grpo_core.data.teacher_run import Teaching
+from grpo_core.data.teacher_run import TeacherLogprobs
 from grpo_core.data.templates import read_system_prompt
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 Record = dict[str, Any]
-Fate = tuple[str, list[Record]]
-"""A row's fate, and if it is kept its records: the columns of `example_set.SCHEMA`, or `teacher` for two."""
+StatusAndRecords = tuple[str, list[Record]]
+"""A row's status and, if kept, its records: the columns of `example_set.SCHEMA`, or `teacher` for two."""
 
 # Few tokens are this long. It keeps a giant cell from taking gigabytes to tokenise, only to be cut.
 _MAX_CHARS_PER_TOKEN = 64
 
 
-class Outcome(NamedTuple):
-    fate: str
+class TokenisedRow(NamedTuple):
+    status: str
     records: list[Record]
     place: str
     notes: set[str]
     """Keys of `notes.NOTES`."""
 
 
-class ExampleMaker:
-    def __init__(self, config: RunConfig, tokenizer: "PreTrainedTokenizerBase", limit: int) -> None:
+class ExampleTokeniser:
+    def __init__(
+        self, data: DataConfig, supervised: SupervisedConfig, tokenizer: Tokenizer, limit: int
+    ) -> None:
         """A conversation of more than `limit` tokens is cut only if `max_seq_length` asks for that."""
-        self._config, self._limit = config, limit
-        self._renderer = Renderer(tokenizer, config.data)
-        self._finder, self._vocabulary = AnswerFinder(tokenizer, config.data), len(tokenizer)
-        self.system_prompt = read_system_prompt(config.data)
+        self._data, self._supervised, self._limit = data, supervised, limit
+        self._renderer = Renderer(tokenizer, data)
+        self._finder, self._vocabulary = AnswerFinder(tokenizer, data), len(tokenizer)
+        self.system_prompt = read_system_prompt(data)
 
-    def make(self, rows: Sequence[Row]) -> list[Outcome]:
+    def make(self, rows: Sequence[Row]) -> list[TokenisedRow]:
         read = [self._read(row) for row in rows]
         tokens = iter(self._finder.tokenise([side for _, sides, _ in read for side in sides]))
-        outcomes = []
+        results = []
         for row, (shared, sides, notes) in zip(rows, read, strict=True):
             own = [next(tokens) for _ in sides]
-            fate, records = self._pair(*own) if len(own) == 2 else self._single(own[0], row)
-            if fate == "whole":
-                fate = next((side.doubt for side in sides if side.doubt), fate)
-            outcomes.append(Outcome(fate, [record | shared for record in records], row.place, notes))
-        return outcomes
+            status, records = self._pair(*own) if len(own) == 2 else self._single(own[0], row)
+            if status == "whole":
+                status = next((side.warning for side in sides if side.warning), status)
+            results.append(TokenisedRow(status, [record | shared for record in records], row.place, notes))
+        return results
 
     def _read(self, row: Row) -> tuple[Record, list[Marked], set[str]]:
-        data, is_pair = self._config.data, self._config.objective.rows == "pairs"
+        data, is_pair = self._data, self._supervised.spec.rows == "pairs"
         try:
             check_text_only(row)
             sides, tools = preference(row, data) if is_pair else [demonstration(row, data)], tool_schemas(row)
@@ -76,31 +76,31 @@ class ExampleMaker:
                 notes |= more
                 # To stop at once is a real answer to reject.
                 marked.append(finder.mark(turns, tools, first_turn + len(turns) - len(side), index == 1))
-            teaching = row.get("teaching")
-            shared = {"prompt_id": teaching.prompt_id if isinstance(teaching, Teaching) else row_id(row)}
+            teacher = row.get("teacher")
+            shared = {"prompt_id": teacher.prompt_id if isinstance(teacher, TeacherLogprobs) else row_id(row)}
         except ValueError as error:
             raise InputError(f"{row.where}: {error}") from error
-        if self._config.objective.is_teacher:  # for the student, whose template may be another
+        if self._supervised.spec.is_teacher:  # for the student, whose template may be another
             kwargs = {} if own is data else {"chat_template_kwargs": row.get("chat_template_kwargs")}
             shared["columns"] = as_json({"messages": sides[0], "tools": tools} | kwargs)
         most = (self._limit + 1) * _MAX_CHARS_PER_TOKEN
         return shared, [side._replace(text=side.text[:most]) for side in marked], notes
 
-    def _single(self, tokens: Tokens, row: Row) -> Fate:
+    def _single(self, tokens: Tokens, row: Row) -> StatusAndRecords:
         if not tokens.is_target_S.any() and len(tokens.ids_S) <= self._limit:
             return "no_answer", []
         targets = np.flatnonzero(tokens.is_target_S[: self._limit])
-        may_be_cut = self._config.supervised.max_seq_length or len(tokens.ids_S) <= self._limit
+        may_be_cut = self._supervised.max_seq_length or len(tokens.ids_S) <= self._limit
         if not (len(targets) and may_be_cut):
             return "too_long", []
         taught = {}
-        if isinstance(teaching := row.get("teaching"), Teaching):
-            targets = targets[: len(teaching.targets_T)]  # the teacher's limit may have been lower
-            taught = {"teacher": teaching.top_for(tokens.ids_S[targets], self._vocabulary, row.where)}
+        if isinstance(teacher := row.get("teacher"), TeacherLogprobs):
+            targets = targets[: len(teacher.targets_T)]  # the teacher's limit may have been lower
+            taught = {"teacher": teacher.top_for(tokens.ids_S[targets], self._vocabulary, row.where)}
         record = _record(tokens, targets[0], targets[-1] + 1, 0) | taught
         return "whole" if record["finish_reason"] == "stop" else "cut", [record]
 
-    def _pair(self, chosen: Tokens, rejected: Tokens) -> Fate:
+    def _pair(self, chosen: Tokens, rejected: Tokens) -> StatusAndRecords:
         sides = (chosen, rejected)
         if max(len(side.ids_S) for side in sides) > self._limit:
             return "too_long", []

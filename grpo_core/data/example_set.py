@@ -5,13 +5,12 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from grpo_core.data.joined import Joined
+from grpo_core.data.mixture import Mixture, TokenisedSource
 
 CHOSEN_FILE = "chosen.npy"
 ROWS_PER_PART = 1024
@@ -35,7 +34,7 @@ def part_file(folder: Path, index: int) -> Path:
     return folder / f"{index:06d}.arrow"
 
 
-class CachedExamples:
+class CachedExamples(TokenisedSource[pa.Table]):
     """One source. Each part holds so many of its distinct rows, and notes what became of each."""
 
     def __init__(self, folder: Path) -> None:
@@ -43,14 +42,14 @@ class CachedExamples:
         distinct, taken = np.unique(np.load(folder / CHOSEN_FILE), return_inverse=True)
         parts = [read_part(part_file(folder, i)) for i in range(-(-len(distinct) // ROWS_PER_PART))]
         notes = [json.loads(part.schema.metadata[b"notes"]) for part in parts]
-        fates = np.array([fate for note in notes for fate in note["fates"]], object)
-        is_kept = np.isin(fates, ["whole", "cut", "off_cue", "no_reasoning"])
-        self.fates: dict[str, int] = Counter(fates[taken].tolist())
+        statuses = np.array([status for note in notes for status in note["statuses"]], object)
+        is_kept = np.isin(statuses, ["whole", "cut", "prompt_mismatch", "no_reasoning"])
+        self.statuses: dict[str, int] = Counter(statuses[taken].tolist())
         """How many of the mixture's rows are `whole`, kept with a flaw, or dropped for some reason."""
         self.places: dict[str, list[str]] = {}
-        """Of the rows that are not `whole`, by fate."""
-        for fate, place in (pair for note in notes for pair in note["places"]):
-            self.places.setdefault(fate, []).append(place)
+        """Of the rows that are not `whole`, by status."""
+        for status, place in (pair for note in notes for pair in note["places"]):
+            self.places.setdefault(status, []).append(place)
         self.notes = dict(sum((Counter(note["notes"]) for note in notes), Counter[str]()))
         self.longest: int = max((note["longest"] for note in notes), default=0)
         self._keys = np.array([key for note in notes for key in note["keys"]], np.int64)
@@ -62,12 +61,6 @@ class CachedExamples:
         self.fingerprint = digest.hexdigest()
         """Covers tokens, masks, a teacher's logprobs and order."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.folder,)
-
-    def __len__(self) -> int:
-        return len(self._order)
-
     def __getitem__(self, position: int) -> pa.Table:
         return self._rows.slice(self._order[position] * self._sides, self._sides)
 
@@ -75,7 +68,7 @@ class CachedExamples:
         return self._keys[self._order]
 
 
-class ExampleSet(Joined[pa.Table]):
+class ExampleSet(Mixture[pa.Table]):
     """A mixture of conversations, each a table of one row, or of pairs, each a table of two."""
 
     def take(self, positions: Iterable[int]) -> pa.Table:

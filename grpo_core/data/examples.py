@@ -7,17 +7,19 @@ import logging
 from collections import Counter
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from grpo_core.common.errors import InputError
-from grpo_core.config import RunConfig
+from grpo_core.config.data import DataConfig
 from grpo_core.config.mixer import Source
+from grpo_core.config.objectives import SupervisedConfig
 from grpo_core.data.cache import UNREADABLE, cached, tokenizer_digest, whole_file
-from grpo_core.data.example_rows import ExampleMaker, Outcome, Record
+from grpo_core.data.encoding import Tokenizer
+from grpo_core.data.example_rows import ExampleTokeniser, Record, TokenisedRow
 from grpo_core.data.example_set import (
     CHOSEN_FILE,
     ROWS_PER_PART,
@@ -27,31 +29,29 @@ from grpo_core.data.example_set import (
     part_file,
     read_part,
 )
-from grpo_core.data.joined import task_key
+from grpo_core.data.mixture import task_key
 from grpo_core.data.notes import check_share, named_rows, note_clauses
 from grpo_core.data.sources import Table, open_source
 from grpo_core.data.teacher_run import open_teacher_run
 from grpo_core.data.templates import apply_template_settings, template_warnings
 from grpo_core.store.examples import teacher_columns, with_columns
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 logger = logging.getLogger("grpo")
 
-_FATES = {
+_STATUSES = {
     "cut": "cut the answer of {count:,} short, at {limit}",
     "too_long": "dropped {count:,} that {limit} is too short for",
     "no_answer": "dropped {count:,} with no assistant text to a prompt",
-    "off_cue": "in {count:,}, the answer does not follow the cue that the template gives a model to answer",
+    "prompt_mismatch": "in {count:,}, the answer does not follow the cue that the template gives to answer",
     "no_reasoning": "in {count:,}, the template leaves out reasoning_content",
     "no_contrast": "dropped {count:,} whose sides are equal or share no prompt",
 }
 
 
 def load_examples(
-    config: RunConfig,
-    tokenizer: "PreTrainedTokenizerBase",
+    data: DataConfig,
+    supervised: SupervisedConfig,
+    tokenizer: Tokenizer,
     split: Literal["train", "eval"],
     room: int = 2**20,
 ) -> ExampleSet:
@@ -59,58 +59,49 @@ def load_examples(
 
     `room` stands in for an unset `max_seq_length`.
     """
-    data, given = config.data, config.supervised.max_seq_length
+    given = supervised.max_seq_length
     limit = f"max_seq_length ({given})" if given else f"the model's context ({room})"
     if not (sources := data.sources(split)):
         return ExampleSet()
     apply_template_settings(tokenizer, data)
     for warning in template_warnings(tokenizer, data) if split == "train" else ():
         logger.warning(warning)
-    maker = ExampleMaker(config, tokenizer, given or room)
+    tokeniser = ExampleTokeniser(data, supervised, tokenizer, given or room)
     columns = data.model_dump(include={"sft_messages_key", "prompt_key", "completion_key", "template_kwargs"})
-    settings = [
-        config.objective.name,
-        given,
-        given or room,
-        tokenizer_digest(tokenizer),
-        maker.system_prompt,
-        columns,
-    ]
+    digest = tokenizer_digest(tokenizer)
+    settings = [supervised.objective, given, given or room, digest, tokeniser.system_prompt, columns]
 
-    parts, reports, is_taught = [], [], False
     # All are opened first, so that a wrong name is reported before minutes of tokenising.
-    for source, table, has_teacher in [(source, *_open(source, config)) for source in sources]:
+    may_distil = supervised.spec.takes("supervised", "distill_weight")
+    teachers = [open_teacher_run(source) if may_distil else None for source in sources]
+    tables = [teacher or open_source(source) for source, teacher in zip(sources, teachers, strict=True)]
+    parts, reports = [], []
+    for source, table in zip(sources, tables, strict=True):
         key = [table.digest, source.split, source.amount, settings]
-        parts.append(part := cached(key, CachedExamples, partial(_write_parts, source, table, maker)))
-        rows = {fate: named_rows(places, len(places)) for fate, places in part.places.items()}
-        if not given and (count := part.fates["too_long"]):
+        parts.append(part := cached(key, CachedExamples, partial(_write_parts, source, table, tokeniser)))
+        rows = {status: named_rows(places, len(places)) for status, places in part.places.items()}
+        if not given and (count := part.statuses["too_long"]):
             fault = f"are longer than {limit}: {rows['too_long']}."
             advice = f"Give --max_seq_length {room} to cut such conversations, and drop such pairs."
-            check_share(table.label, count, sum(part.fates.values()), fault, advice)
+            check_share(table.label, count, sum(part.statuses.values()), fault, advice)
         odd = [
-            f"{text.format(count=count, limit=limit)} ({rows[fate]})"
-            for fate, text in _FATES.items()
-            if (count := part.fates[fate])
+            f"{text.format(count=count, limit=limit)} ({rows[status]})"
+            for status, text in _STATUSES.items()
+            if (count := part.statuses[status])
         ]
         clauses = [f"{table.label}: {len(part):,} example(s)", *note_clauses(part.notes), *odd]
         reports.append("; ".join(clauses) + ".")
         logger.log(logging.WARNING if odd else logging.INFO, reports[-1])
-        is_taught |= has_teacher
     if not (examples := ExampleSet(parts)):
         raise InputError(
             "\n".join([f"No {'training' if split == 'train' else 'held-out'} examples are left.", *reports])
         )
-    if split == "train" and not is_taught and config.supervised.distill_weight != 1:
+    if split == "train" and not any(teachers) and supervised.distill_weight != 1:
         raise InputError("--distill_weight needs the folder of a `grpo distill` run in --dataset_mixer_list.")
     return examples
 
 
-def _open(source: Source, config: RunConfig) -> tuple[Table, bool]:
-    taught = open_teacher_run(source) if config.objective.takes("supervised", "distill_weight") else None
-    return taught or open_source(source), taught is not None
-
-
-def _write_parts(source: Source, table: Table, maker: ExampleMaker, folder: Path) -> None:
+def _write_parts(source: Source, table: Table, tokeniser: ExampleTokeniser, folder: Path) -> None:
     """Keeps those that an interrupted run finished."""
     chosen = table.rows_to_tokenise(source)
     rows = (row for _, row in table.rows_at(chosen))
@@ -118,24 +109,24 @@ def _write_parts(source: Source, table: Table, maker: ExampleMaker, folder: Path
         try:
             read_part(part_file(folder, index))
         except UNREADABLE:
-            _write_part(part_file(folder, index), maker.make(batch))
+            _write_part(part_file(folder, index), tokeniser.make(batch))
     with whole_file(folder / CHOSEN_FILE) as file:
         np.save(file, chosen)
 
 
-def _write_part(path: Path, outcomes: list[Outcome]) -> None:
-    records = [record for outcome in outcomes for record in outcome.records]
+def _write_part(path: Path, results: list[TokenisedRow]) -> None:
+    records = [record for result in results for record in result.records]
     taught = teacher_columns([record.get("teacher") for record in records])
     table = with_columns(pa.Table.from_pylist(records, SCHEMA), taught)
     digest = hashlib.sha256()
     for name in ("prompt_tokens", "response_tokens", "loss_mask", "teacher_tokens", "teacher_logprobs"):
         digest.update(pc.list_value_length(table[name]).fill_null(0).to_numpy().tobytes())
         digest.update(pc.list_flatten(table[name], recursive=True).to_numpy().tobytes())
-    kept = [[_tokens_of(record) for record in one.records] for one in outcomes if one.records]
+    kept = [[_tokens_of(record) for record in one.records] for one in results if one.records]
     notes = {
-        "fates": [one.fate for one in outcomes],
-        "places": [(one.fate, one.place) for one in outcomes if one.fate != "whole"],
-        "notes": Counter(note for one in outcomes for note in sorted(one.notes)),
+        "statuses": [one.status for one in results],
+        "places": [(one.status, one.place) for one in results if one.status != "whole"],
+        "notes": Counter(note for one in results for note in sorted(one.notes)),
         "keys": [task_key(b"".join(side.tobytes() for side in sides)) for sides in kept],
         "longest": max((len(side) for sides in kept for side in sides), default=0),
         "digest": digest.hexdigest(),

@@ -6,10 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from grpo_core.config.data import DataConfig
-from grpo_core.data.cells import as_json, as_text, find_column, is_blank, list_from_text
-from grpo_core.data.names import fold_name
 from grpo_core.data.notes import enforces
-from grpo_core.data.readers import Row
+from grpo_core.data.rows import Row, as_json, as_text, find_column, fold_name, is_blank, list_from_text
 
 Message = dict[str, Any]
 

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from grpo_core.common.rollouts import Prompt
-from grpo_core.data.joined import Joined
+from grpo_core.data.mixture import Mixture, TokenisedSource
 
 ROWS_FILE, ORDER_FILE, SUMMARY_FILE = "rows.arrow", "order.npy", "summary.json"
 SCHEMA = pa.schema(
@@ -50,21 +49,13 @@ class Summary:
     needs_reward: bool = False
 
 
-class CachedSource:
-    """One source's prompts: each distinct row once, and the order in which the mixture takes them."""
-
+class CachedSource(TokenisedSource[Prompt]):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.summary = summary = Summary(**json.loads((folder / SUMMARY_FILE).read_text()))
         self.fingerprint, self.longest, self.notes = summary.fingerprint, summary.longest, summary.notes
         self._order = np.load(folder / ORDER_FILE, mmap_mode="r")
         self._rows = pa.ipc.open_file(pa.memory_map(str(folder / ROWS_FILE))).read_all()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.folder,)
-
-    def __len__(self) -> int:
-        return len(self._order)
 
     def __getitem__(self, position: int) -> Prompt:
         index = int(self._order[position])
@@ -101,7 +92,7 @@ class CachedSource:
                     yield index, row["place"], dataset, truth
 
 
-class PromptSet(Joined[Prompt]):
+class PromptSet(Mixture[Prompt]):
     """A mixture of prompts."""
 
     def __init__(self, sources: Sequence[CachedSource] = ()) -> None:

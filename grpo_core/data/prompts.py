@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from grpo_core.config.data import DataConfig
 from grpo_core.config.mixer import Source
 from grpo_core.data.cache import cached, tokenizer_digest
 from grpo_core.data.columns import map_row
+from grpo_core.data.encoding import Tokenizer
 from grpo_core.data.notes import MAX_NAMED_ROWS, check_share, named_rows, note_clauses
 from grpo_core.data.prompt_set import CachedSource, PromptSet, Summary
 from grpo_core.data.rendering import Renderer
@@ -22,27 +23,16 @@ from grpo_core.data.templates import apply_template_settings, read_system_prompt
 from grpo_core.data.tokenising import SourceWriter
 from grpo_core.envs.toolbox import Toolbox
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-__all__ = ["PromptSet", "load_prompts"]
-
 logger = logging.getLogger("grpo")
 
 # These enter the cache's key by the content that they name, so moving a file costs nothing.
-_KEYED_BY_CONTENT = {
-    "dataset_mixer_list",
-    "dataset_mixer_list_splits",
-    "dataset_mixer_eval_list",
-    "dataset_mixer_eval_list_splits",
-    "chat_template_name",
-    "system_prompt_override_file",
-}
+_KEYED_BY_CONTENT = {name for name in DataConfig.model_fields if name.startswith("dataset_mixer")}
+_KEYED_BY_CONTENT |= {"chat_template_name", "system_prompt_override_file"}
 
 
 def load_prompts(
     config: DataConfig,
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: Tokenizer,
     split: Literal["train", "eval"],
     check: Callable[[str, str], None] | None = None,
     remap: Mapping[str, str] | None = None,
@@ -94,10 +84,8 @@ def load_prompts(
     for source, table in [(source, open_source(source)) for source in sources]:
         key = [table.digest, source.split, source.amount, settings]
         parts.append(part := cached(key, CachedSource, partial(write, source, table)))
-        label, unmatchable = (
-            without_credentials(table.label) + ", held out" * (split == "eval"),
-            _unmatchable(part, check),
-        )
+        label = without_credentials(table.label) + ", held out" * (split == "eval")
+        unmatchable = _unmatchable(part, check) if check else {}
         if not has_begun:
             _check_usable(label, part.summary, unmatchable, None if is_given else limit)
         is_unmatchable.append(part.takes(unmatchable))
@@ -120,12 +108,11 @@ def load_prompts(
     return prompts
 
 
-def _unmatchable(part: CachedSource, check: Callable[[str, str], None] | None) -> dict[int, str]:
+def _unmatchable(part: CachedSource, check: Callable[[str, str], None]) -> dict[int, str]:
     """By its index in the cache, each row that no response could be right for: where it is, and why."""
     found: dict[int, str] = {}
-    for index, place, dataset, truth in part.ground_truths() if check else ():
+    for index, place, dataset, truth in part.ground_truths():
         try:
-            assert check
             check(dataset, truth)
         except ValueError as error:
             found.setdefault(index, f"{place}: {error}" if len(found) < MAX_NAMED_ROWS else "")

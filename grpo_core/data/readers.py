@@ -6,16 +6,15 @@ import json
 import re
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import IO, Any, TextIO
 
 from grpo_core.common.errors import InputError
 from grpo_core.common.files import as_text, open_bytes
-from grpo_core.data.decimal_commas import NUMBER, use_decimal_points
-from grpo_core.data.names import fold_name
 from grpo_core.data.notes import enforces
+from grpo_core.data.rows import Row, fold_name
 
 MAX_LINE_CHARS = 2**26
 _MAX_TITLE_LINES = 20
@@ -23,36 +22,10 @@ _USUAL_COLUMNS = {"messages", "prompt", "question", "problem", "instruction", "c
 _USUAL_COLUMNS |= {"answer", "groundtruth", "solution", "dataset", "response", "completion"}
 _JSON = json.JSONDecoder()
 _JSON_VALUE_START = re.compile(r"[^\s,\ufeff]")
-
-
-@dataclass(frozen=True)
-class Row:
-    """One record, and where to send the user who has to mend it."""
-
-    values: dict[str, Any]
-    """By column name, as the file spells it. Every value from a CSV file is text."""
-    source: str
-    place: str
-    """`line 12` in a text file and `row 12` elsewhere, counted from 1."""
-
-    @property
-    def where(self) -> str:
-        return f"{self.source}, {self.place}"
-
-    def find(self, *names: str) -> str | None:
-        """The file's spelling of the first of `names` that it has: `Ground Truth` for `ground_truth`."""
-        for name in names:
-            if name in self.values:
-                return name
-            for column in self.values:
-                if fold_name(column) == fold_name(name):
-                    return column
-        return None
-
-    def get(self, name: str) -> Any:
-        """The value of a column however it is spelt, or None."""
-        column = self.find(name)
-        return None if column is None else self.values[column]
+# A number, with any sign, currency, exponent or short unit.
+_NUMBER = re.compile(r"([-+\u2212€$£\s]*)(\d(?:[\d.,\s]{0,40}\d)?)((?:[eE][-+]?\d+)?\s*[^\d\s]{0,4}\s*)")
+_DECIMAL_COMMA = re.compile(r"(\d+|[1-9]\d{0,2}([.\s]\d{3})+)(,\d+)?")
+_DECIMAL_POINT = re.compile(r"(\d+|[1-9]\d{0,2}([,\s]\d{3})+)(\.\d+)?")
 
 
 def read_rows(url: str) -> Iterator[Row]:
@@ -163,7 +136,7 @@ def _table_rows(lines: Iterator[str], url: str) -> Iterator[Row]:
             held.append(row)
         else:
             yield row
-    use_decimal_points([(row.where, row.values) for row in held])
+    _use_decimal_points(held)
     yield from held
 
 
@@ -213,7 +186,7 @@ def _records(lines: Iterator[str], separator: str, url: str, line: int) -> Itera
             # A stray quote that another one happens to close makes valid CSV of several whole rows.
             parts = [part.split(separator) for part in separator.join(cells).split("\n") if part]
             are_rows = len(parts) > 1 and len(cells) > 1 and all(len(part) == len(cells) for part in parts)
-            is_stray = are_rows and (separator == "\t" or all(NUMBER.fullmatch(part[-1]) for part in parts))
+            is_stray = are_rows and (separator == "\t" or all(_NUMBER.fullmatch(part[-1]) for part in parts))
             if is_stray and enforces("a quote must not take in lines that look like rows"):
                 raise csv.Error(
                     f"a quote that opens here takes in {len(parts)} lines that each look like a row"
@@ -232,3 +205,28 @@ def _lines(text: TextIO, url: str) -> Iterator[str]:
         if len(line) > MAX_LINE_CHARS:
             raise InputError(f"{url}, line {number}: it is over the limit of {MAX_LINE_CHARS:,} characters.")
         yield line.lstrip("\ufeff")  # Files that were joined each bring their byte-order mark.
+
+
+def _use_decimal_points(rows: list[Row]) -> None:
+    """Rewrites, in place, each column whose numbers can only have decimal commas, as in 1.234,5."""
+    columns = defaultdict(list)
+    for row in rows:
+        for name, cell in row.values.items():
+            if (number := _NUMBER.fullmatch(cell)) and not number[2].isdecimal():
+                fits = bool(_DECIMAL_COMMA.fullmatch(number[2])), bool(_DECIMAL_POINT.fullmatch(number[2]))
+                if any(fits):
+                    columns[name].append((row, number, fits))
+    for name, numbers in columns.items():
+        commas, points = map(all, zip(*(fits for *_, fits in numbers), strict=True))
+        marked = [(row.where, number) for row, number, _ in numbers if re.search("[.,]", number[2])]
+        if marked and commas == points:
+            if not enforces("numbers in a semicolon file must not be ambiguous"):
+                continue
+            where, number = marked[0]
+            raise InputError(
+                f"{where}: {number[0]!r} is ambiguous. Semicolon files may have decimal commas, and the "
+                f"numbers in {name!r} fit {'both ways' if commas else 'neither way throughout'}. Save "
+                "the file with commas between its cells, and numbers written like 1234.5."
+            )
+        for row, number, _ in numbers if commas else ():
+            row.values[name] = number[1] + re.sub(r"[.\s]", "", number[2]).replace(",", ".") + number[3]

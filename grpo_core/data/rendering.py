@@ -3,19 +3,15 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from grpo_core.config.data import RESERVED_KWARGS, DataConfig
-from grpo_core.data.cells import object_from_text
-from grpo_core.data.encoding import Encoder
+from grpo_core.data.encoding import Encoder, Tokenizer
 from grpo_core.data.messages import Message, without_nulls
 from grpo_core.data.notes import enforces
-from grpo_core.data.readers import Row
+from grpo_core.data.rows import Row, object_from_text
 from grpo_core.data.templates import render
 from grpo_core.envs.interface import Schema
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _MARKER = "\ue000{}\ue001"  # private-use characters, which no filter of a template changes
 _TAG = re.compile(r"<[^<>\n]+>|\[/?\w+\]")
@@ -38,9 +34,9 @@ class Rendered(NamedTuple):
 def with_row_kwargs(config: DataConfig, row: Row) -> DataConfig:
     """The row's `chat_template_kwargs` win over `template_kwargs`. With none, it is `config` itself."""
     kwargs = row_kwargs(row.get("chat_template_kwargs"))
-    return (
-        config.model_copy(update={"template_kwargs": config.template_kwargs | kwargs}) if kwargs else config
-    )
+    if not kwargs:
+        return config
+    return config.model_copy(update={"template_kwargs": config.template_kwargs | kwargs})
 
 
 def row_kwargs(cell: object) -> dict:
@@ -53,7 +49,7 @@ def row_kwargs(cell: object) -> dict:
 class Renderer:
     """A template is a program, so what it does with a turn is learnt by running it on markers."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> None:
+    def __init__(self, tokenizer: Tokenizer, config: DataConfig) -> None:
         self._tokenizer, self._config = tokenizer, config
         self.encoder = Encoder(tokenizer)
         self._hidden: dict[tuple[str, ...], list[int] | None] = {}
@@ -138,7 +134,7 @@ class Renderer:
             asked = [i for i, role in enumerate(roles) if role != "assistant"]
             marked = [t | {"content": _MARKER.format(i)} if i in asked else t for i, t in enumerate(messages)]
             try:
-                text = render(self._tokenizer, marked, self._config, cue=False)
+                text = render(self._tokenizer, marked, self._config, add_generation_prompt=False)
             except ValueError:
                 return None
             self._hidden[roles] = [i for i in asked if _MARKER.format(i) not in text]

@@ -7,19 +7,16 @@ place of the turn. Joining turns rendered one by one would be wrong for Qwen3's,
 import copy
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from grpo_core.config.data import DataConfig
-from grpo_core.data.encoding import Encoder
+from grpo_core.data.encoding import Encoder, Tokenizer
 from grpo_core.data.messages import Message, function_of
 from grpo_core.data.templates import render
 from grpo_core.envs.interface import Schema
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _MARKER = "\ue000\ue001\ue000"  # private-use characters, which no filter of a template changes
 
@@ -28,8 +25,8 @@ class Marked(NamedTuple):
     text: str
     spans: list[tuple[int, int]]
     """Of characters: each answer, with the token that ends it."""
-    doubt: str = ""
-    """`off_cue` or `no_reasoning`, if the template does not show the last answer as a model would give it."""
+    warning: str = ""
+    """`prompt_mismatch` or `no_reasoning`, if the last answer is not shown as a model would give it."""
 
 
 class Tokens(NamedTuple):
@@ -38,7 +35,7 @@ class Tokens(NamedTuple):
 
 
 class AnswerFinder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> None:
+    def __init__(self, tokenizer: Tokenizer, config: DataConfig) -> None:
         self._tokenizer, self._config = tokenizer, config
         self._encoder = Encoder(tokenizer)
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
@@ -53,7 +50,7 @@ class AnswerFinder:
         may_be_blank: bool = False,
     ) -> Marked:
         """The text up to the end of its last answer. Answers before `first_turn` are only context."""
-        turns = [i for i in range(max(first_turn, 1), len(messages)) if _is_taught(messages[i])]
+        turns = [i for i in range(max(first_turn, 1), len(messages)) if _is_target(messages[i])]
         if not any(may_be_blank or _says_something(messages[turn]) for turn in turns):
             return Marked("", [])
         messages = messages[: turns[-1] + 1]
@@ -68,7 +65,7 @@ class AnswerFinder:
         # Without a last token to learn, the model would never stop.
         text = text[:end] + ("" if is_closed else self._tokenizer.eos_token or "")
         marked = Marked(text, [*(span[:2] for span in spans), (start, len(text))])
-        return self._after_the_cue(marked, prompt, messages[-1])
+        return self._after_generation_prompt(marked, prompt, messages[-1])
 
     def mark_after(self, prompt: str, answer: Message) -> Marked:
         """For a prompt that is already templated: the answer follows it as the template would write one."""
@@ -76,26 +73,26 @@ class AnswerFinder:
         if not marked.spans:
             return marked
         text = prompt + marked.text[marked.spans[0][0] :]
-        return Marked(text, [(len(prompt), len(text))], marked.doubt)
+        return Marked(text, [(len(prompt), len(text))], marked.warning)
 
     def with_config(self, config: DataConfig) -> "AnswerFinder":
         other = copy.copy(self)
         other._config = config
         return other
 
-    def _after_the_cue(self, marked: Marked, prompt: str, last: Message) -> Marked:
+    def _after_generation_prompt(self, marked: Marked, prompt: str, last: Message) -> Marked:
         """Some templates write a finished answer without the cue that asks for one, or drop its reasoning."""
         text, (*earlier, (start, _)), answer = marked.text, marked.spans, last["content"]
         reasoning = answer.partition("</think>")[0].replace("<think>", "") if "</think>" in answer else ""
         apart = str(last.get("reasoning_content") or "").strip()
         if apart and apart not in text[start:]:
-            return marked._replace(doubt="no_reasoning")
+            return marked._replace(warning="no_reasoning")
         if text.startswith(prompt) and reasoning.strip() in text[start:]:
             return marked
         is_thinking = prompt.rstrip().endswith("<think>")
         keeps_earlier = prompt.startswith(text[: earlier[-1][1]] if earlier else "")
         if last.get("tool_calls") or not keeps_earlier or (is_thinking and "</think>" not in answer):
-            return marked._replace(doubt="off_cue")
+            return marked._replace(warning="prompt_mismatch")
         if is_thinking and answer.lstrip().startswith("<think>"):
             answer = answer.lstrip().removeprefix("<think>").removeprefix(prompt.rpartition("<think>")[2])
         closers = [closer[0] for closer in self._closer.finditer(text, start) if closer.end() == len(text)]
@@ -140,10 +137,10 @@ class AnswerFinder:
         return start, len(so_far), len(so_far) in ends
 
     def _render(self, messages: list[Message], tools: Sequence[Schema]) -> str:
-        return render(self._tokenizer, messages, self._config, tools, cue=False)
+        return render(self._tokenizer, messages, self._config, tools, add_generation_prompt=False)
 
 
-def turn_closers(tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> list[int]:
+def turn_closers(tokenizer: Tokenizer, config: DataConfig) -> list[int]:
     """The special token that ends an answer, if there is one."""
     finder = AnswerFinder(tokenizer, config)
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
@@ -156,7 +153,7 @@ def _shared_length(text: str, other: str) -> int:
     return next((index for index, (a, b) in pairs if a != b), min(len(text), len(other)))
 
 
-def _is_taught(message: Message) -> bool:
+def _is_target(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 

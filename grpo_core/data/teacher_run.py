@@ -1,6 +1,5 @@
 """The folder that `grpo distill` writes, as a source of rows for SFT."""
 
-import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +12,8 @@ from numpy.typing import NDArray
 from grpo_core.common.errors import InputError
 from grpo_core.common.rollouts import TopTokens
 from grpo_core.config.mixer import Source
-from grpo_core.data.readers import Row
+from grpo_core.config.naming import json_hash
+from grpo_core.data.rows import Row
 from grpo_core.data.sources import Table
 from grpo_core.store.examples import matrix_of
 from grpo_core.store.folder import RunFolder
@@ -21,7 +21,7 @@ from grpo_core.store.storage import Storage
 
 
 @dataclass(frozen=True, eq=False)
-class Teaching:
+class TeacherLogprobs:
     """A teacher's K likeliest tokens at each of a conversation's T targets."""
 
     prompt_id: str
@@ -67,7 +67,7 @@ def open_teacher_run(source: Source) -> Table | None:
 
     identity = [record.start_time, record.model_fingerprint, record.data_fingerprint]
     identity += [config.run.seed, config.supervised.distill_top_k, len(footers)]
-    digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+    digest = json_hash(identity)
     return Table(source.name, digest, rows, int(sum(footer.metrics["batch/examples"] for footer in footers)))
 
 
@@ -82,5 +82,5 @@ def _values(table: pa.Table, index: int) -> dict[str, Any]:
     cells = {name: table[name][index] for name in table.column_names}
     response_T, mask_T = (np.asarray(cells[name].values) for name in ("response_tokens", "loss_mask"))
     top = matrix_of(cells["teacher_tokens"]), matrix_of(cells["teacher_logprobs"])
-    teaching = Teaching(cells["prompt_id"].as_py(), response_T[mask_T], *top)
-    return json.loads(cells["columns"].as_py()) | {"teaching": teaching}
+    teacher = TeacherLogprobs(cells["prompt_id"].as_py(), response_T[mask_T], *top)
+    return json.loads(cells["columns"].as_py()) | {"teacher": teacher}

@@ -2,24 +2,21 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from grpo_core.common.errors import InputError
 from grpo_core.common.files import read_text
 from grpo_core.config.data import DataConfig
 from grpo_core.config.named_templates import NAMED_TEMPLATES, OLMO_CUES, olmo_template
+from grpo_core.data.encoding import Tokenizer
 from grpo_core.data.messages import Message
 from grpo_core.envs.interface import Schema
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _PROBE_TEXT = "grpo-flow probe"
 _PROBE = [{"role": "user", "content": _PROBE_TEXT}]
 _CHATML_SYSTEM_TURN = re.compile(r"<\|im_start\|>system\n(.*?)<\|im_end\|>", re.DOTALL)
 
 
-def apply_template_settings(tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> None:
+def apply_template_settings(tokenizer: Tokenizer, config: DataConfig) -> None:
     """Sets `tokenizer.chat_template`, which is saved with the tokenizer. A second call changes nothing."""
     name = config.chat_template_name
     if config.template_file:
@@ -56,30 +53,31 @@ def read_system_prompt(config: DataConfig) -> str | None:
 
 
 def render(
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: Tokenizer,
     messages: list[Message],
     config: DataConfig,
     tools: Sequence[Schema] = (),
-    cue: bool = True,
+    add_generation_prompt: bool = True,
 ) -> str:
-    """The whole text, special tokens included. It ends with the cue to answer, unless told not to."""
+    """The whole text, special tokens included."""
     arguments = config.template_kwargs | ({"tools": [*tools]} if tools else {})
+    arguments["add_generation_prompt"] = add_generation_prompt
     try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=cue, **arguments)
+        return tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
     # A template is a program of the user's or the model's, so it can fail in any way.
     except Exception as error:
         line = f" on its line {error.lineno}" if hasattr(error, "lineno") else ""
         raise ValueError(f"the template failed{line}: {error}") from error
 
 
-def invites_thinking(tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> bool:
+def invites_thinking(tokenizer: Tokenizer, config: DataConfig) -> bool:
     """Whether the cue opens `<think>`, or leaves the model to do so."""
     cue = render(tokenizer, _PROBE, config).lower().rpartition(_PROBE_TEXT)[2]
     template = tokenizer.get_chat_template()
     return "</think>" not in cue and ("<think>" in cue or "enable_thinking" in template)
 
 
-def template_warnings(tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> list[str]:
+def template_warnings(tokenizer: Tokenizer, config: DataConfig) -> list[str]:
     """What `DataConfig.warnings` cannot know without the template's text."""
     template = tokenizer.get_chat_template()
     found = [
@@ -95,7 +93,7 @@ def template_warnings(tokenizer: "PreTrainedTokenizerBase", config: DataConfig) 
     return found
 
 
-def _own_system_text(tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> str | None:
+def _own_system_text(tokenizer: Tokenizer, config: DataConfig) -> str | None:
     """The default system message of a ChatML tokenizer: the wording that its model was tuned on."""
     try:
         turn = _CHATML_SYSTEM_TURN.search(render(tokenizer, _PROBE, config))

@@ -17,11 +17,11 @@ from grpo_core.common.errors import InputError
 from grpo_core.config.data import DataConfig
 from grpo_core.data.cache import whole_file
 from grpo_core.data.columns import Example
-from grpo_core.data.joined import task_key
+from grpo_core.data.mixture import task_key
 from grpo_core.data.notes import MAX_NAMED_ROWS
 from grpo_core.data.prompt_set import ORDER_FILE, ROWS_FILE, SCHEMA, SUMMARY_FILE, Summary
-from grpo_core.data.readers import Row
 from grpo_core.data.rendering import Renderer, with_row_kwargs
+from grpo_core.data.rows import Row
 from grpo_core.data.sources import Table
 from grpo_core.envs.rows import Setup
 from grpo_core.envs.toolbox import Toolbox
@@ -72,8 +72,8 @@ class SourceWriter:
                     )
                 writer.write_batch(pa.RecordBatch.from_pylist(records, SCHEMA))
 
-        fates = stored_at[chosen]
-        order = fates[fates >= 0].astype("<i4", copy=False)
+        statuses = stored_at[chosen]
+        order = statuses[statuses >= 0].astype("<i4", copy=False)
         with whole_file(folder / ORDER_FILE) as file:
             np.save(file, order)
         digest.update(order.data)

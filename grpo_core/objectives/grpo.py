@@ -12,7 +12,7 @@ from grpo_core.config import RunConfig
 from grpo_core.config.data import Source
 from grpo_core.config.defaults import LEAST_STEPS
 from grpo_core.config.lookups import own_reward_verifiers
-from grpo_core.data.held_out import without_held_out
+from grpo_core.data.mixture import without_held_out
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.data.prompts import load_prompts
 from grpo_core.data.templates import apply_template_settings, invites_thinking

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from grpo_core.config import RunConfig
 from grpo_core.data.example_set import ExampleSet
 from grpo_core.data.examples import load_examples
-from grpo_core.data.held_out import without_held_out
+from grpo_core.data.mixture import without_held_out
 from grpo_core.data.order import epoch_order
 from grpo_core.data.spans import turn_closers
 from grpo_core.objectives.base import Metrics, Objective, Workers
@@ -39,8 +39,10 @@ class Supervised(Objective):
         check_available(config)
         source, tokenizer, budget = open_model(config, config.objective.trains)
         cls.check_tokenizer(config, tokenizer)
-        examples = load_examples(config, tokenizer, "train", budget.for_a_conversation)
-        held_out = load_examples(config, tokenizer, "eval", budget.for_a_conversation)
+        examples = load_examples(
+            config.data, config.supervised, tokenizer, "train", budget.for_a_conversation
+        )
+        held_out = load_examples(config.data, config.supervised, tokenizer, "eval", budget.for_a_conversation)
         examples = without_held_out(examples, held_out, has_begun)
         limits = {
             "max_seq_length": config.supervised.max_seq_length or max(examples.longest, held_out.longest)

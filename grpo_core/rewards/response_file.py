@@ -15,9 +15,9 @@ from grpo_core.config.data import DataConfig
 from grpo_core.config.lookups import own_reward_verifiers
 from grpo_core.config.run_config import ModelConfig
 from grpo_core.data.columns import map_row_with_optional_prompt
-from grpo_core.data.names import fold_name
-from grpo_core.data.readers import Row, read_rows
+from grpo_core.data.readers import read_rows
 from grpo_core.data.rendering import Renderer, with_row_kwargs
+from grpo_core.data.rows import Row, fold_name
 from grpo_core.data.templates import apply_template_settings, read_system_prompt
 from grpo_core.rewards.sample import TextSample
 from grpo_core.rewards.scorer import check_ground_truth

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from grpo_core.data.names import Columns
+from grpo_core.data.rows import Columns
 from grpo_core.rewards.tags import after_thinking
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from grpo_core.common.errors import InputError
 from grpo_core.common.rollouts import Completion, Prompt, Score
-from grpo_core.config.names import unknown_verifier
+from grpo_core.config.lookups import unknown_verifier
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.rewards.code import CodeRewards, with_code_ready
 from grpo_core.rewards.composition import compose, is_rewarded

@@ -57,7 +57,7 @@ def plan_training(
 def plan_branch(url: str, step: int | None, changes: Mapping[str, Any]) -> tuple[RunConfig, Origin]:
     """`changes` are settings by their full names. With no `step`, all stored steps are kept."""
     source = RunFolder(url)
-    base, stored = _base(source, source.config_to_go_on_with(), changes), _stored_steps(source)
+    base, stored = _base(source, source.config_to_resume(), changes), _stored_steps(source)
     kept = _within("--step", step, stored, 0, stored)
     config = load_config(overrides=changes, base=base, required=REQUIRED_TO_TRAIN)
     name_for = partial(_name, config, f"from{kept}", source)
@@ -142,15 +142,10 @@ def _base(source: RunFolder, stored: RunConfig, changes: Mapping[str, Any]) -> R
     source.require_sampled("branch from or replay")
     if changes.get("objective", GRPO.name) != GRPO.name:
         raise InputError("--objective cannot be changed by a branch or a replay.")
-    fresh: dict[str, Any] = {
-        "run_name": None,
-        "push_to_hub": False,
-        "hf_repo_id": None,
-        "hf_repo_revision": None,
-    }
+    fresh: dict[str, Any] = dict.fromkeys(("run_name", "hf_repo_id", "hf_repo_revision"))
     if "model_name_or_path" in changes:
         fresh["model_revision"] = None
-    return stored.with_settings(fresh)
+    return stored.with_settings(fresh | {"push_to_hub": False})
 
 
 def _stored_steps(source: RunFolder) -> int:
@@ -170,10 +165,5 @@ def _within(flag: str, value: int | None, default: int, least: int, most: int) -
 
 def _name(config: RunConfig, kind: str, source: RunFolder, choices: object) -> str:
     """The same command gets the same name, and so resumes."""
-    identity = [
-        source.url.rpartition("/")[2],
-        source.require_record().start_time,
-        config.run.seed,
-        choices,
-    ]
+    identity = [source.url.rpartition("/")[2], source.require_record().start_time, config.run.seed, choices]
     return config.run.run_name or f"{config.exp_name}__{kind}__{short_hash(identity)}"

@@ -50,15 +50,11 @@ def for_evaluation(config: RunConfig) -> RunConfig:
     # A repeat is run afresh, since the files of its prompts or rewards may have been edited.
     names = itertools.chain([name], (f"{name}__{number}" for number in itertools.count(2)))
     configs = (config.with_settings({"run_name": one}) for one in names)
-    return next(one for one in configs if not _has_result(RunFolder.of(one)))
+    return next(one for one in configs if not RunFolder.of(one).evaluations.steps())
 
 
 def require_no_result(folder: RunFolder) -> None:
-    if _has_result(folder):
+    if folder.evaluations.steps():
         raise InputError(
             f"{folder.url} already holds an evaluation. Choose another --run_name, or give none."
         )
-
-
-def _has_result(folder: RunFolder) -> bool:
-    return bool(folder.evaluations.steps())

@@ -11,7 +11,9 @@ from grpo_core.common.files import open_bytes
 from grpo_core.config import RunConfig
 from grpo_core.config.mixer import Source, parse_amount
 from grpo_core.config.naming import run_name, run_url
+from grpo_core.config.rewards import RewardConfig
 from grpo_core.data.notes import note_clauses
+from grpo_core.data.prompt_set import PromptSet
 from grpo_core.objectives.inputs import Inputs
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.migrations import format_1_identities, left_to_default
@@ -60,9 +62,9 @@ def changes_of_rules(config: RunConfig, inputs: Inputs, folder: RunFolder) -> li
     found = [f"of the rows, {clause}" for clause in note_clauses(rows.notes)]
     with_commas = [source.name for source in config.data.sources("train") if _has_semicolons(source)]
     found += [f"numbers in {name} may have decimal commas" for name in with_commas]
-    if _has_rewritten_truths(config, inputs):
+    if _has_rewritten_truths(config.rewards, inputs.prompts):
         found.append("ground truths reach the verifier as the file has them")
-    if not (found and _is_asked_alike(config, folder.stored_config())):
+    if not found or _row_settings(config) != _row_settings(folder.stored_config()):
         return None
     return found if _has_stored_rows(inputs, folder, cells_read_alike=not with_commas) else None
 
@@ -75,33 +77,21 @@ def _has_semicolons(source: Source) -> bool:
     return head.count(b";") >= head.count(b"\n") / 2
 
 
-def _has_rewritten_truths(config: RunConfig, inputs: Inputs) -> bool:
+def _has_rewritten_truths(rewards: RewardConfig, prompts: PromptSet) -> bool:
     """Format 1 cut any solution at `####`, and rewrote numbers for gsm8k. The verifiers now read both."""
-    pairs = (pair for p in inputs.prompts.as_read() for pair in zip(p.datasets, p.ground_truths, strict=True))
+    pairs = (pair for p in prompts.as_read() for pair in zip(p.datasets, p.ground_truths, strict=True))
     return any(
-        "####" in truth or (config.rewards.verifier_for(name) == "gsm8k" and _REWRITTEN.fullmatch(truth))
+        "####" in truth or (rewards.verifier_for(name) == "gsm8k" and _REWRITTEN.fullmatch(truth))
         for name, truth in pairs
     )
 
 
-def _is_asked_alike(config: RunConfig, stored: RunConfig) -> bool:
-    """Files may have moved, but their amounts and all else that shapes a row must be the same."""
-
-    def shaping(one: RunConfig) -> list[Any]:
-        data = one.data
-        named = [
-            data.template_file is not None or data.chat_template_name,
-            bool(data.system_prompt_override_file),
-        ]
-        amounts = [parse_amount(amount) for amount in data.dataset_mixer_list[1::2]]
-        return [
-            data.model_dump(exclude={*_MIXERS, *_FILES}),
-            named,
-            amounts,
-            one.supervised.max_seq_length,
-        ]
-
-    return shaping(config) == shaping(stored)
+def _row_settings(config: RunConfig) -> list[Any]:
+    """All that shapes the rows, but for the places of files, which may have moved."""
+    data = config.data
+    named = data.template_file is not None or data.chat_template_name, bool(data.system_prompt_override_file)
+    amounts = [parse_amount(amount) for amount in data.dataset_mixer_list[1::2]]
+    return [data.model_dump(exclude={*_MIXERS, *_FILES}), named, amounts, config.supervised.max_seq_length]
 
 
 def _has_stored_rows(inputs: Inputs, folder: RunFolder, cells_read_alike: bool) -> bool:

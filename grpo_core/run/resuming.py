@@ -72,11 +72,9 @@ def check_resume(config: RunConfig, inputs: Inputs, folder: RunFolder) -> dict[s
 
 def check_finished(folder: RunFolder, changes: dict[str, str]) -> None:
     """Raises if the changes ask for other results than the finished run has."""
-    # A hash that an earlier release made may differ from today's for the same file.
-    is_unknown = ("format", "rows", "eval_fingerprint", "reward_hashes", "tool_hashes") * (
-        "format" in changes
-    )
-    changes = {name: change for name, change in changes.items() if name not in is_unknown}
+    if "format" in changes:  # a hash that an earlier release made may differ from today's for the same file
+        unknown = ("format", "rows", "eval_fingerprint", "reward_hashes", "tool_hashes")
+        changes = {name: change for name, change in changes.items() if name not in unknown}
     if refused := [change for name, change in changes.items() if _changes_results(name, change)]:
         heading = f"{folder.url} has finished, with other settings than these:"
         advice = "For a new run, choose another --run_name. To go on with them, also make the run longer."

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grpo_core.common.rollouts import Completion, FinishReason, Prompt
-from grpo_core.data.names import Columns
 from grpo_core.data.rendering import row_kwargs
+from grpo_core.data.rows import Columns
 from grpo_core.engines.interface import Request
 from grpo_core.envs.instance import EpisodeError
 from grpo_core.envs.parsers import PARSERS, Functions

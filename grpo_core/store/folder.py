@@ -1,6 +1,5 @@
 """A run's folder, and `run.json`, the record of how the run was set up."""
 
-import hashlib
 import json
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +10,7 @@ from pydantic import ValidationError
 from grpo_core.common.errors import InputError
 from grpo_core.common.redaction import in_strings
 from grpo_core.config import RunConfig
-from grpo_core.config.naming import run_url
+from grpo_core.config.naming import json_hash, run_url
 from grpo_core.store.checkpoints import Checkpoints
 from grpo_core.store.log import StepLog
 from grpo_core.store.migrations import FOOTER_FIELDS, FORMAT_VERSION, migrated
@@ -68,7 +67,7 @@ class RunFolder:
         """Tells a run that has stored a step, or the `log` of a rescore, from any other, wherever it lies."""
         footer = asdict((log or self.rollouts).footer(0))
         first = [self.require_record().start_time, {name: footer[name] for name in FOOTER_FIELDS}]
-        return hashlib.sha256(json.dumps(first, sort_keys=True).encode()).hexdigest()[:16]
+        return json_hash(first)[:16]
 
     def require_sampled(self, purpose: str) -> None:
         objective = self.require_record().config.objective
@@ -100,7 +99,7 @@ class RunFolder:
             problem = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise InputError(f"Rename {self.url}, since its name {problem}") from None
 
-    def config_to_go_on_with(self) -> RunConfig:
+    def config_to_resume(self) -> RunConfig:
         """As `stored_config`, but a limit that followed the data is unset, so that it does so again."""
         return self.stored_config().with_settings(dict.fromkeys(self.require_record().unset))
 
@@ -117,3 +116,16 @@ class RunFolder:
     def _as_set_up(self) -> list[Any]:
         record = self.require_record()
         return [record.start_time, record.settings]
+
+
+def set_model_aside(folder: RunFolder, version: int) -> None:
+    """Copies `model/` to `exports/`, if it holds another policy version than the one about to be written."""
+    earlier, storage = folder.require_record().model_steps or version, folder.storage
+    name = export_name(earlier)
+    if earlier == version or not storage.exists("model/config.json") or storage.exists(f"{name}/config.json"):
+        return
+    model, kept = Storage(storage.url_of("model")), Storage(storage.url_of(name))
+    files = [path.removeprefix("model/") for path in storage.files("model")]
+    for file in sorted(files, key=lambda file: file == "config.json"):  # last, as it marks a whole folder
+        storage.check_fence()
+        kept.copy(model, file)

@@ -32,9 +32,8 @@ def inherit(origin: Origin, folder: RunFolder) -> None:
     if kept:
         logger.info("Taking the first %d steps of %s.", kept, source.url)
         names += [source.rollouts.name(step) for step in range(kept)]
-        names += [
-            source.evaluations.name(version) for version in source.evaluations.steps() if version <= kept
-        ]
+        evaluations = source.evaluations
+        names += [evaluations.name(version) for version in evaluations.steps() if version <= kept]
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda name: folder.storage.copy(source.storage, name), names))
     if not kept:

@@ -56,9 +56,8 @@ class Origin:
     def with_changed(self, names: set[str]) -> Self:
         if not self.replay:
             return self
-        return replace(
-            self, replay=replace(self.replay, changed=tuple(sorted({*self.replay.changed, *names})))
-        )
+        changed = tuple(sorted({*self.replay.changed, *names}))
+        return replace(self, replay=replace(self.replay, changed=changed))
 
 
 class ModelRecord(BaseModel):

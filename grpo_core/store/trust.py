@@ -3,12 +3,13 @@
 A run's folder cannot vouch for itself, since whoever made it wrote all that is in it.
 """
 
-import hashlib
-import json
 import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from grpo_core.common.files import cache_root
+from grpo_core.config.naming import json_hash
 
 
 def remember(what: Any) -> None:
@@ -23,5 +24,4 @@ def is_remembered(what: Any) -> bool:
 
 
 def _path_of(what: Any) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "grpo-flow/trusted" / hashlib.sha256(json.dumps(what, sort_keys=True).encode()).hexdigest()
+    return cache_root().with_name("trusted") / json_hash(what)

@@ -8,7 +8,8 @@ from support.paths import SHARED
 
 from grpo_core.config.data import DataConfig
 from grpo_core.data.columns import map_row
-from grpo_core.data.readers import Row, read_rows
+from grpo_core.data.readers import read_rows
+from grpo_core.data.rows import Row
 
 USER = {"role": "user", "content": "2+2?"}
 ASSISTANT = {"role": "assistant", "content": "4"}

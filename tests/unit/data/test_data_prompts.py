@@ -22,8 +22,7 @@ from grpo_core.common.errors import InputError, RunError
 from grpo_core.common.files import cache_root
 from grpo_core.config.data import DataConfig
 from grpo_core.data import tokenising
-from grpo_core.data.held_out import without_held_out
-from grpo_core.data.joined import Joined
+from grpo_core.data.mixture import Mixture, without_held_out
 from grpo_core.data.prompts import load_prompts
 
 
@@ -178,7 +177,7 @@ def test_taking_rows_out_in_turns_leaves_the_others_in_order(turns, cut):
             return np.array(self, np.int64)
 
     numbers = list(range(len(turns)))
-    rows = Joined([Numbers(numbers[:cut]), Numbers(numbers[cut:])])
+    rows = Mixture([Numbers(numbers[:cut]), Numbers(numbers[cut:])])
     for turn in (1, 2):
         rows = rows.without(np.array([turns[number] == turn for number in rows], bool))
     assert list(rows) == rows.keys().tolist() == [number for number in numbers if turns[number] in (0, 3)]

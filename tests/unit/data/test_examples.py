@@ -11,7 +11,7 @@ from grpo_core.config.loading import load_config, load_for
 from grpo_core.data import example_rows, example_set, examples
 from grpo_core.data.examples import load_examples
 from grpo_core.data.messages import cell_messages
-from grpo_core.data.readers import Row
+from grpo_core.data.rows import Row
 from grpo_core.objectives.dpo import Dpo
 from grpo_core.objectives.supervised import count_steps, examples_of_step
 from grpo_core.store.examples import example_samples
@@ -28,7 +28,7 @@ def load(tmp_path):
         (tmp_path / name).write_bytes(content)
         settings |= {"model_name_or_path": "m", "dataset_mixer_list": [str(tmp_path / name), amount]}
         config = load_for(objective, overrides=settings | {"chat_template_name": "simple_concat_with_space"})
-        return config, load_examples(config, tiny.tokenizer(), "train")
+        return config, load_examples(config.data, config.supervised, tiny.tokenizer(), "train")
 
     return load
 
@@ -169,7 +169,7 @@ def test_tokenising_goes_on_from_the_last_whole_part(load, monkeypatch):
     for module in (examples, example_set):
         monkeypatch.setattr(module, "ROWS_PER_PART", 4)
     rows = [{"prompt": f"resumed {i}", "completion": "a" * (i % 5)} for i in range(19)]
-    make, batches = example_rows.ExampleMaker.make, []
+    make, batches = example_rows.ExampleTokeniser.make, []
 
     def make_or_crash(self, batch):
         batches.append(batch[0].place)
@@ -177,7 +177,7 @@ def test_tokenising_goes_on_from_the_last_whole_part(load, monkeypatch):
             raise KeyboardInterrupt
         return make(self, batch)
 
-    monkeypatch.setattr(example_rows.ExampleMaker, "make", make_or_crash)
+    monkeypatch.setattr(example_rows.ExampleTokeniser, "make", make_or_crash)
     with pytest.raises(KeyboardInterrupt):
         load("sft", rows, "2.0")
     found = load("sft", rows, "2.0")[1]

@@ -169,7 +169,7 @@ def test_sft_reads_a_row_by_the_same_rules(file_of):
     ]
     config = load_for("sft", overrides={"model_name_or_path": "m", "dataset_mixer_list": file_of(*rows)})
     tokenizer = chatml_tokenizer()
-    found = load_examples(config, tokenizer, "train").take(range(3)).to_pylist()
+    found = load_examples(config.data, config.supervised, tokenizer, "train").take(range(3)).to_pylist()
 
     assert [tokenizer.decode(row["prompt_tokens"]) for row in found] == [
         ASKED,

@@ -127,17 +127,17 @@ def test_the_last_answer_keeps_its_reasoning_and_follows_the_cue_that_a_model_wi
     tokenizer = tokenizer_for(NAMED_TEMPLATES.get(name) or real(name))
     answer = {"role": "assistant", "content": f"{opening}hm\n</think>\n\nYes."}
 
-    text, ((start, end),), doubt = AnswerFinder(tokenizer, DataConfig()).mark([CHAT[0], answer], ())
+    text, ((start, end),), warning = AnswerFinder(tokenizer, DataConfig()).mark([CHAT[0], answer], ())
 
     assert text[:start] == tokenizer.apply_chat_template(CHAT[:1], tokenize=False, add_generation_prompt=True)
     assert re.search(r"hm\n</think>\n\nYes\.<[^>]+>$", text[start:end])
-    assert (text.count("<think>") <= 1, doubt) == (True, "")
+    assert (text.count("<think>") <= 1, warning) == (True, "")
 
 
 def test_an_answer_that_the_template_cannot_show_as_given_is_noted():
     finder = AnswerFinder(tokenizer_for(NAMED_TEMPLATES["tulu_thinker"]), DataConfig())
-    assert finder.mark(CHAT[:2], ()).doubt == "off_cue"
-    assert finder.mark([CHAT[0], CHAT[1] | {"reasoning_content": "hm"}], ()).doubt == "no_reasoning"
+    assert finder.mark(CHAT[:2], ()).warning == "prompt_mismatch"
+    assert finder.mark([CHAT[0], CHAT[1] | {"reasoning_content": "hm"}], ()).warning == "no_reasoning"
 
 
 def test_a_template_that_leaves_an_answer_out_is_refused():

@@ -21,7 +21,7 @@ from grpo_core.common.rollouts import Completion, Group, Prompt, Score, Slot, St
 from grpo_core.config.algorithm import FilterConfig, LossConfig
 from grpo_core.config.data import DataConfig
 from grpo_core.data.columns import map_row
-from grpo_core.data.readers import Row
+from grpo_core.data.rows import Row
 from grpo_core.rewards.composition import compose
 from grpo_core.rewards.metrics import reward_metrics
 from grpo_core.rewards.sample import TextSample

@@ -95,7 +95,7 @@ def test_a_run_stores_what_its_unset_settings_came_to_and_finds_the_prompt_limit
     stored = setup.folder.stored_config()
     assert [stored.flat()[name] for name in unset] == [21, 512 - 21, 1e-6]
     assert (stored.sizes.max_sample_length, stored.sizes.steps, stored.run.exp_name) == (512, 200, "grpo")
-    assert setup.folder.config_to_go_on_with().data.max_prompt_token_length is None
+    assert setup.folder.config_to_resume().data.max_prompt_token_length is None
 
 
 @pytest.mark.slow

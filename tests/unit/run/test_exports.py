@@ -16,8 +16,7 @@ from grpo_core.config.loading import load_config
 from grpo_core.config.naming import run_name
 from grpo_core.models.served_template import with_training_defaults
 from grpo_core.run.evaluation import for_evaluation
-from grpo_core.store.exports import set_model_aside
-from grpo_core.store.folder import RunFolder
+from grpo_core.store.folder import RunFolder, set_model_aside
 from grpo_core.store.record import RunRecord
 from grpo_flows.cli.main import main
 

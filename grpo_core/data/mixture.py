@@ -1,42 +1,58 @@
-"""Tokenised sources, one after another, under one numbering."""
+"""Tokenised sources, one after another under one numbering, less the rows that are held out."""
 
 import bisect
 import copy
 import hashlib
 import itertools
+import logging
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Generic, Protocol, Self, TypeVar
+from pathlib import Path
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from grpo_core.common.errors import InputError
+
+logger = logging.getLogger("grpo")
+
 T = TypeVar("T", covariant=True)
+Rows = TypeVar("Rows", bound="Mixture")
 
 
-class Tokenised(Protocol[T]):
+class TokenisedSource(ABC, Generic[T]):
+    """One source in the cache: each distinct row once, and the order in which the mixture takes them."""
+
+    folder: Path
     fingerprint: str
     longest: int
     notes: dict[str, int]
+    _order: NDArray[np.integer]
 
-    def __len__(self) -> int: ...
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.folder,)
 
+    def __len__(self) -> int:
+        return len(self._order)
+
+    @abstractmethod
     def __getitem__(self, position: int) -> T: ...
 
+    @abstractmethod
     def keys(self) -> NDArray[np.int64]:
         """For each position, a hash that is equal for rows that set the same task."""
 
 
-class Joined(Generic[T]):
+class Mixture(Generic[T]):
     """It pickles as its sources' paths, so only for use on the same machine."""
 
-    def __init__(self, sources: Sequence[Tokenised[T]] = ()) -> None:
+    def __init__(self, sources: Sequence[TokenisedSource[T]] = ()) -> None:
         self._sources = tuple(sources)
         self._starts = [0, *itertools.accumulate(map(len, sources))]
         self._left_out = self._kept_before = np.arange(0)
-        self.fingerprint_as_read = hashlib.sha256(
-            "".join(s.fingerprint for s in sources).encode()
-        ).hexdigest()
+        self.fingerprint_as_read = _sha256("".join(s.fingerprint for s in sources).encode())
         """Covers the rows' content and order, and no file's path."""
         self.fingerprint = self.fingerprint_as_read
         """Also covers the rows that `without` has taken out."""
@@ -57,9 +73,9 @@ class Joined(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         return (self[position] for position in range(len(self)))
 
-    def as_read(self) -> "Joined[T]":
+    def as_read(self) -> "Mixture[T]":
         """With the rows that `without` has taken out."""
-        return Joined(self._sources)
+        return Mixture(self._sources)
 
     def keys(self) -> NDArray[np.int64]:
         return np.delete(np.concatenate([np.arange(0), *(s.keys() for s in self._sources)]), self._left_out)
@@ -72,11 +88,32 @@ class Joined(Generic[T]):
         positions += self._kept_before.searchsorted(positions, "right")
         fewer._left_out = np.union1d(self._left_out, positions).astype("<i8")
         fewer._kept_before = fewer._left_out - np.arange(len(fewer._left_out))
-        fewer.fingerprint = hashlib.sha256(
-            self.fingerprint_as_read.encode() + fewer._left_out.tobytes()
-        ).hexdigest()
+        fewer.fingerprint = _sha256(self.fingerprint_as_read.encode() + fewer._left_out.tobytes())
         return fewer
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def task_key(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
+
+
+def without_held_out(train: Rows, held_out: Rows, has_begun: bool = False) -> Rows:
+    """A run that `has_begun` is never left with nothing to go on with."""
+    if not (train and held_out):
+        return train
+    is_held_out = np.isin(train.keys(), held_out.keys())
+    if is_held_out.all():
+        problem = f"All {len(train):,} training rows are also in dataset_mixer_eval_list"
+        if has_begun:
+            logger.warning(f"{problem}, so the evaluation measures only what was trained on.")
+            return train
+        raise InputError(
+            f"{problem}, which leaves none to train on. To hold out part of one file, give "
+            "--dataset_mixer_list_splits 'train[:-100]' and --dataset_mixer_eval_list_splits 'train[-100:]'."
+        )
+    if count := int(is_held_out.sum()):
+        logger.warning(f"Took {count:,} of {len(train):,} rows out of training, as they equal held-out ones.")
+    return train.without(is_held_out)

@@ -1,4 +1,4 @@
-"""Settings for what leaves the run folder. Keys and tokens come from the environment, never from here."""
+"""Settings for what a run saves and sends. Keys and tokens come from the environment, never from here."""
 
 from pydantic import Field
 
@@ -36,3 +36,16 @@ class TrackingConfig(Section):
     """The branch to push to, created if need be. Unset, it is `main`."""
     hf_private: bool = True
     """Create the repository as private. One that exists keeps its visibility."""
+
+
+class CheckpointConfig(Section):
+    """What is saved besides the rollouts."""
+
+    checkpoint_state_freq: int = Field(200, ge=-1)
+    """Save the learner's state every this many steps, and after the last. -1 turns off all checkpoints."""
+    checkpoint_state_minutes: float = Field(30.0, ge=0)
+    """Also save once this long has passed since the last checkpoint. 0 is never."""
+    keep_last_n_checkpoints: int = Field(3, ge=-1)
+    """Older checkpoints are deleted; the newest always stays. -1 keeps all."""
+    save_freq: int = Field(-1, ge=-1)
+    """Also export a Hugging Face model to `exports/` every this many steps. -1 is never."""

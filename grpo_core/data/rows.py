@@ -1,19 +1,71 @@
-"""Finding a row's columns and reading its cells, which a spreadsheet or pandas may have reshaped."""
+"""A source's row: finding its columns, and reader cells that a spreadsheet or pandas may have reshaped."""
 
 import ast
 import hashlib
 import json
 import math
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
-from grpo_core.data.names import fold_name
-from grpo_core.data.readers import Row
-
 _MAX_LITERAL_CHARS = 2**20
+
+
+@lru_cache(maxsize=4096)
+def fold_name(column: str) -> str:
+    """Column names match whatever their case, spaces, hyphens or underscores."""
+    return re.sub(r"[\s_-]", "", column).casefold()
+
+
+def _spelling(columns: Iterable[str], name: str) -> str | None:
+    return next((column for column in columns if fold_name(column) == fold_name(name)), None)
+
+
+class Columns(dict[str, Any]):
+    """A row that keeps the file's spellings, and is looked up by any spelling. An exact one wins."""
+
+    def __missing__(self, name: object) -> Any:
+        if (column := _spelling(self, str(name))) is None:
+            raise KeyError(name)
+        return self[column]
+
+    def __contains__(self, name: object) -> bool:
+        return fold_name(str(name)) in map(fold_name, self)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+
+@dataclass(frozen=True)
+class Row:
+    """One record, and where to send the user who has to mend it."""
+
+    values: dict[str, Any]
+    """By column name, as the file spells it. Every value from a CSV file is text."""
+    source: str
+    place: str
+    """`line 12` in a text file and `row 12` elsewhere, counted from 1."""
+
+    @property
+    def where(self) -> str:
+        return f"{self.source}, {self.place}"
+
+    def find(self, *names: str) -> str | None:
+        """The file's spelling of the first of `names` that it has: `Ground Truth` for `ground_truth`."""
+        for name in names:
+            if (column := name if name in self.values else _spelling(self.values, name)) is not None:
+                return column
+        return None
+
+    def get(self, name: str) -> Any:
+        """The value of a column however it is spelt, or None."""
+        column = self.find(name)
+        return None if column is None else self.values[column]
 
 
 def row_id(row: Row) -> str:

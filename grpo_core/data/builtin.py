@@ -1,4 +1,4 @@
-"""Rows for environments: `builtin:running_total` and `builtin:wordle`."""
+"""The `builtin:` sources: sums that a small model learns to state briefly, and rows for two environments."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,6 +6,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+_OPERANDS = range(13)
+_NUM_HELD_OUT_PAIRS = 24
+_WORDINGS = (
+    "What is {a}+{b}?",
+    "Add {a} and {b}.",
+    "Compute {a}+{b}.",
+    "What is {a} plus {b}? Be brief.",
+    "What is {a}+{b}? Answer briefly.",
+    "Sum of {a} and {b}? Short answer.",
+)
 _Item = TypeVar("_Item")
 
 _WORDS = """
@@ -33,6 +43,39 @@ _WORDLE_RULES = (
 )
 
 
+def addition_rows(split: str) -> list[dict[str, Any]]:
+    return [
+        {"messages": [{"role": "user", "content": question}], "dataset": "gsm8k", "ground_truth": str(a + b)}
+        for question, a, b in _problems(split)
+    ]
+
+
+def addition_pair_rows(split: str) -> list[dict[str, Any]]:
+    """The same sums with a right answer for SFT, and for DPO also one that is off by one or two."""
+    rows = []
+    for index, (question, a, b) in enumerate(_problems(split)):
+        wrong = a + b + ((1, -1, 2, -2)[index % 4] if a + b > 1 else 1)
+        right = f"{a}+{b} is {a + b}."
+        rows.append(
+            {"prompt": question, "completion": right, "chosen": right, "rejected": f"{a}+{b} is {wrong}."}
+        )
+    return rows
+
+
+def _problems(split: str) -> list[tuple[str, int, int]]:
+    """`test` holds 24 pairs in both orders, one wording each; `train` every wording of all other pairs."""
+    chosen = _part(list(itertools.combinations(_OPERANDS, 2)), _NUM_HELD_OUT_PAIRS, "test")
+    held_out = chosen + [(b, a) for a, b in chosen]
+    if split == "test":
+        # Shifted in the second half, so that the two orders of a pair are worded differently.
+        cycle = [_WORDINGS[(i + 3 * (i // len(chosen))) % len(_WORDINGS)] for i in range(len(held_out))]
+        problems = list(zip(held_out, cycle, strict=True))
+    else:
+        others = [pair for pair in itertools.product(_OPERANDS, repeat=2) if pair not in held_out]
+        problems = list(itertools.product(others, _WORDINGS))
+    return [(wording.format(a=a, b=b), a, b) for (a, b), wording in problems]
+
+
 def running_total_rows(split: str) -> list[dict[str, Any]]:
     """Four numbers from 1 to 6, which take three turns to add. `test` holds 128 of the 1,296 sequences."""
     return [
@@ -55,3 +98,11 @@ def _row(prompt: str, **env_config: Any) -> dict[str, Any]:
 def _part(items: Sequence[_Item], held_out: int, split: str) -> list[_Item]:
     order = np.random.RandomState(0).permutation(len(items))  # NumPy promises that this stream never changes.
     return [items[i] for i in (order[:held_out] if split == "test" else order[held_out:])]
+
+
+BUILT_IN = {
+    "builtin:addition": addition_rows,
+    "builtin:addition_answers": addition_pair_rows,
+    "builtin:running_total": running_total_rows,
+    "builtin:wordle": wordle_rows,
+}
