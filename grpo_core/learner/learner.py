@@ -21,7 +21,7 @@ from grpo_core.learner.checkpointing import Checkpointer
 from grpo_core.learner.conversion import gather_weights
 from grpo_core.learner.export import export_model
 from grpo_core.learner.state import TrainState
-from grpo_core.learner.supervised import sample_logprobs
+from grpo_core.learner.updates import sample_logprobs
 from grpo_core.models.source import ModelSource
 from grpo_core.models.stored_weights import StoredWeights
 from grpo_core.planning.hardware import Gpu

@@ -11,7 +11,7 @@ from grpo_core.learner.head import teacher_logprob_gap
 from grpo_core.learner.learner import Update
 from grpo_core.learner.packing import PackedRow, Row
 from grpo_core.learner.state import TrainState
-from grpo_core.learner.supervised import supervised_step
+from grpo_core.learner.updates import supervised_step
 from grpo_core.store.examples import example_samples
 
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from grpo_core.learner.conversion import gather_weights
 from grpo_core.learner.learner import join_ranks
-from grpo_core.learner.supervised import sample_logprobs
+from grpo_core.learner.updates import sample_logprobs
 from grpo_core.models.source import ModelSource
 from grpo_core.objectives.grpo_update import train_step
 from grpo_core.store.folder import RunFolder

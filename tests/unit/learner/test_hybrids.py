@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from grpo_core import InputError
 from grpo_core.learner.conversion import check_round_trip
 from grpo_core.learner.lora_export import export_adapter
-from grpo_core.learner.supervised import sample_logprobs
+from grpo_core.learner.updates import sample_logprobs
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
 from grpo_core.models.tensor_names import tensor_in

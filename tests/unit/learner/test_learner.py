@@ -24,6 +24,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_rank")]
 
 SETTINGS = {
     "num_unique_prompts_rollout": 2,
+    "num_samples_per_prompt_rollout": 4,
     "response_length": 6,
     "total_episodes": 24,
     "learning_rate": 1e-3,
@@ -44,8 +45,8 @@ def folder(tmp_path, model_folder):
         engine = BuiltinEngine(EngineSpec(model_folder("llama"), "float32", 64, 64), learning.CPU)
         producer = GroupProducer([engine.generate], score)
         sampler = Sampler(learning.config(**SETTINGS), prompts, (tiny.EOS,), producer, folder.rollouts)
-        await sampler.advance(0)
         for step in range(3):
+            await sampler.advance(step)
             await sampler.filter(SamplingRound(step, 0))
 
     asyncio.run(fill())

@@ -9,7 +9,7 @@ from support import learning, tiny
 from support.learning import gradient, relative_error
 from torch.nn.utils.rnn import pad_sequence
 
-from grpo_core.learner.supervised import sample_logprobs
+from grpo_core.learner.updates import sample_logprobs
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
