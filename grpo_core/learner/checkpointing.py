@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from grpo_core.common.errors import GrpoError
-from grpo_core.config.recovery import CheckpointConfig, ClusterConfig
+from grpo_core.config.hardware import ClusterConfig
+from grpo_core.config.outputs import CheckpointConfig
 from grpo_core.store.folder import RunFolder
 
 T = TypeVar("T")
