@@ -71,7 +71,7 @@ def _problems(split: str) -> list[tuple[str, int, int]]:
         cycle = [_WORDINGS[(i + 3 * (i // len(chosen))) % len(_WORDINGS)] for i in range(len(held_out))]
         problems = list(zip(held_out, cycle, strict=True))
     else:
-        others = [pair for pair in itertools.product(_OPERANDS, repeat=2) if pair not in held_out]
+        others = [pair for pair in itertools.product(_OPERANDS, _OPERANDS) if pair not in held_out]
         problems = list(itertools.product(others, _WORDINGS))
     return [(wording.format(a=a, b=b), a, b) for (a, b), wording in problems]
 

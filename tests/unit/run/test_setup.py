@@ -206,7 +206,7 @@ def test_a_refused_command_leaves_the_users_log_alone(config, tmp_path):
 
 def test_a_finished_run_refuses_settings_that_ask_for_other_results(config, caplog):
     store_steps(config, 4).storage.write("model/config.json", b"{}")
-    check_run(config).mark(model_steps=4)
+    check_run(config).folder.update_record(model_steps=4)
 
     for change in ({"learning_rate": 0.5}, {"eval_pass_at_k": 2}, {"beta": 0.1}):
         with pytest.raises(InputError, match="has finished, with other settings"):
