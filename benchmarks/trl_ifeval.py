@@ -40,7 +40,7 @@ def main(result: Path, flags: list[str]) -> None:
         run_url(config),
         seed=config.run.seed,
         max_steps=config.sizes.steps,
-        learning_rate=config.optimizer.peak_rate(),
+        learning_rate=config.optimizer.peak_rate(config.objective),
         lr_scheduler_type="constant_with_warmup",
         warmup_steps=round(config.optimizer.warmup_ratio * config.sizes.steps),
         beta=0.0,

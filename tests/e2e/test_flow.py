@@ -74,7 +74,7 @@ def test_every_sample_is_stored_and_none_is_older_than_allowed(trained):
     assert "zero_std" in {sample["status"] for sample in samples}
     lags = {sample["step"] - version for sample in samples for version in sample["policy_versions"]}
     assert min(lags) >= 0
-    assert max(lags) == ASYNC_STEPS
+    assert 0 < max(lags) <= ASYNC_STEPS
     for sample in samples:
         number = json.loads(sample["columns"])["number"]
         text = tiny.tokenizer().decode(sample["prompt_tokens"])

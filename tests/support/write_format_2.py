@@ -1,4 +1,4 @@
-"""Writes tests/format_2, a small run in that stored format: `python tests/write_format_2.py`.
+"""Writes tests/format_2, a small run in that stored format: `python tests/support/write_format_2.py`.
 
 Once the format has been released, the sample must never be written again. It starts from the model, prompts
 and reward of tests/format_1, and like that run has three steps, a checkpoint after two, and its model.
