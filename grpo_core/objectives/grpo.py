@@ -52,7 +52,7 @@ class Grpo(Objective):
             return load_prompts(config.data, tokenizer, split, check, remap, toolbox, **options)
 
         prompts, eval_prompts = load("train") if trains else PromptSet(), load("eval")
-        if config.data.dataset_mixer_eval_list and not eval_prompts:
+        if config.data.dataset_mixer_eval_list and not (eval_prompts or has_begun):
             raise InputError("No prompts of dataset_mixer_eval_list are left to evaluate on.")
         prompts = without_held_out(prompts, eval_prompts, has_begun)
         least_prompt = (
