@@ -1,7 +1,7 @@
 """A user's own loss and advantage: loading them, and a trial on made-up numbers before a GPU is taken."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -29,24 +29,26 @@ def custom_function(setting: str, reference: str, run_url: str | None = None) ->
 
 def check_custom_code(config: RunConfig) -> dict[str, UserCode]:
     """The code that each setting names. Raises InputError."""
-    found = {}
-    settings = config.flat()
-    for setting, trial in (("custom_advantage", _try_advantage), ("custom_loss", _try_loss)):
+    trials = {
+        "custom_advantage": partial(_try_advantage, size=config.sampling.num_samples_per_prompt_rollout),
+        "custom_loss": partial(_try_loss, has_reference=config.keeps_reference),
+    }
+    found, settings = {}, config.flat()
+    for setting, trial in trials.items():
         if reference := settings[setting]:
             function, found[setting] = load_custom(setting, reference, run_url(config))
             try:
-                trial(function, config)
+                trial(function)
             except RunError as error:
                 raise InputError(f"In a trial of {reference}: {error}") from error
     return found
 
 
-def _try_advantage(function: Callable, config: RunConfig) -> None:
-    size = config.sampling.num_samples_per_prompt_rollout
+def _try_advantage(function: Callable, size: int) -> None:
     custom_advantages(function, GroupRewards(np.linspace(0, 1, size), np.arange(size) + 1))
 
 
-def _try_loss(function: Callable, config: RunConfig) -> None:
+def _try_loss(function: Callable, has_reference: bool) -> None:
     import torch
 
     from grpo_core.algorithm.loss import LossInputs, custom_objective
@@ -54,7 +56,7 @@ def _try_loss(function: Callable, config: RunConfig) -> None:
     # Two samples. The second has one token, as a response that ends at once does.
     new_T = torch.tensor([-0.5, -2.0, -1.0, -0.7], requires_grad=True)
     old_T = new_T.detach()
-    ref_T = old_T - 0.02 if config.keeps_reference else None
+    ref_T = old_T - 0.02 if has_reference else None
     advantages_T, sample_T = torch.tensor([1.0, 1.0, 1.0, -1.0]), torch.tensor([0, 0, 0, 1])
     inputs = LossInputs(new_T, old_T, old_T + 0.01, ref_T, advantages_T, sample_T)
     loss = custom_objective(function, inputs, old_T).sum()

@@ -60,8 +60,7 @@ def _joined(address: str) -> Iterator[None]:
             "--ray_address auto or the head's HOST:PORT."
         )
     try:
-        with _own_sigterm_handler():
-            ray.init(address=address)
+        _init(address=address)
     except (ConnectionError, ValueError) as error:
         raise RunError(f"Could not join the Ray cluster at {address}: {error}") from error
     try:
@@ -92,9 +91,8 @@ def _private() -> Iterator[None]:
     ):
         folder = os.path.join(janitor.folder, "ray")  # Ray opens its folder to all, so it goes inside ours
         try:
-            with _own_sigterm_handler():
-                # Ray starts an idle worker for each CPU, and our actors ask for none.
-                ray.init(address="local", include_dashboard=False, num_cpus=1, _temp_dir=folder)
+            # Ray starts an idle worker for each CPU, and our actors ask for none.
+            _init(address="local", include_dashboard=False, num_cpus=1, _temp_dir=folder)
             yield
         finally:
             _disconnect()
@@ -128,12 +126,11 @@ def _authenticated_environment(variables: dict[str, str]) -> Iterator[None]:
             reload()
 
 
-@contextmanager
-def _own_sigterm_handler() -> Iterator[None]:
+def _init(**options: Any) -> None:
     """`ray.init` installs a handler that aborts the process, in place of Prefect's, which unwinds it."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        yield
+        ray.init(**options)
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)

@@ -12,8 +12,15 @@ from grpo_core.common.errors import InputError
 from grpo_core.common.threads import run_coroutine
 from grpo_core.common.user_code import loading
 from grpo_core.config.tools import ToolConfig
-from grpo_core.envs.catalogue import BUILT_IN, GAMES, RUN_CODE
-from grpo_core.envs.definition import LoadedTool, Tool, default_name, find_tool_code
+from grpo_core.envs.definition import (
+    BUILT_IN,
+    GAMES,
+    RUN_CODE,
+    LoadedTool,
+    Tool,
+    default_name,
+    find_tool_code,
+)
 from grpo_core.envs.games import steps_to_finish
 from grpo_core.envs.instance import EpisodeError
 from grpo_core.envs.interface import Schema

@@ -13,6 +13,7 @@ from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.config.data import DataConfig
 from grpo_core.config.lookups import own_reward_verifiers
+from grpo_core.config.rewards import RewardConfig
 from grpo_core.config.run_config import ModelConfig
 from grpo_core.data.columns import map_row_with_optional_prompt
 from grpo_core.data.readers import read_rows
@@ -34,7 +35,8 @@ def read_groups(file: str, config: RunConfig) -> list[list[TextSample]]:
     samples, system_prompt = [], read_system_prompt(config.data)
     for row in read_rows(file):
         try:
-            samples.append(_with_length(_sample(row, config, system_prompt), row, config))
+            sample = _sample(row, config, system_prompt)
+            samples.append(_with_length(sample, row, config.rewards, config.model))
         except ValueError as error:
             raise InputError(f"{row.where}: {error}") from error
     groups = itertools.groupby(samples, lambda sample: (sample.datasets, sample.ground_truths, sample.row))
@@ -63,16 +65,15 @@ def _sample(row: Row, config: RunConfig, system_prompt: str | None) -> TextSampl
     sample = TextSample(text, example.datasets, example.ground_truths, columns, finish_reason=finish_reason)
     if config.model.model_name_or_path and (special := _special_tokens(config.model)):
         sample = replace(sample, response=special.sub("", text))
-    return replace(
-        sample, own_text=left_open(_prompt_text(sample, row, config), sample.prefill) + sample.response
-    )
+    opened = left_open(_prompt_text(sample, row, config.model, config.data), sample.prefill)
+    return replace(sample, own_text=opened + sample.response)
 
 
-def _prompt_text(sample: TextSample, row: Row, config: RunConfig) -> str:
+def _prompt_text(sample: TextSample, row: Row, model: ModelConfig, data: DataConfig) -> str:
     """As far as the flags tell. Its end may open the thinking that the response has to close."""
-    if renderer := _renderer(config.model, config.data.model_dump_json()):
+    if renderer := _renderer(model, data.model_dump_json()):
         messages = sample.messages or [{"role": "user", "content": "?"}]
-        return renderer.prompt(messages, with_row_kwargs(config.data, row), ()).text
+        return renderer.prompt(messages, with_row_kwargs(data, row), ()).text
     return sample.prefill or sample.prompt
 
 
@@ -94,16 +95,16 @@ def _special_tokens(model: ModelConfig) -> re.Pattern[str] | None:
     return re.compile("|".join(texts)) if texts else None
 
 
-def _with_length(sample: TextSample, row: Row, config: RunConfig) -> TextSample:
+def _with_length(sample: TextSample, row: Row, rewards: RewardConfig, model: ModelConfig) -> TextSample:
     if (stated := row.get("num_response_tokens")) not in (None, ""):
         if not _COUNT.fullmatch(str(stated).strip()) or not float(stated).is_integer():
             raise ValueError(f"num_response_tokens must be a whole number, not {stated!r:.40}")
         return replace(sample, num_response_tokens=int(float(stated)))
 
-    verifiers = [VERIFIERS.get(config.rewards.verifier_for(name)) for name in sample.datasets]
+    verifiers = [VERIFIERS.get(rewards.verifier_for(name)) for name in sample.datasets]
     needed = any(verifier and verifier.counts_tokens for verifier in verifiers)
-    if config.model.model_name_or_path and (needed or config.rewards.reward_functions):
-        tokens = _tokenizer(config.model).encode(str(row.get("response") or ""), add_special_tokens=False)
+    if model.model_name_or_path and (needed or rewards.reward_functions):
+        tokens = _tokenizer(model).encode(str(row.get("response") or ""), add_special_tokens=False)
         return replace(sample, num_response_tokens=len(tokens))
     if needed:
         raise ValueError("a length verifier needs a num_response_tokens column, or --model_name_or_path")

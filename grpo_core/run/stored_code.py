@@ -13,7 +13,7 @@ from grpo_core.common.redaction import in_strings, without_credentials
 from grpo_core.common.user_code import CodeReference, UserCode, absolute_reference
 from grpo_core.config import RunConfig
 from grpo_core.config.naming import run_url
-from grpo_core.envs.catalogue import BUILT_IN
+from grpo_core.envs.definition import BUILT_IN
 from grpo_core.store.code import read_copy
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import Footer

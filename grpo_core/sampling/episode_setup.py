@@ -8,8 +8,7 @@ from typing import Any
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.config.tools import ToolConfig
-from grpo_core.envs.catalogue import BUILT_IN
-from grpo_core.envs.definition import Tool
+from grpo_core.envs.definition import BUILT_IN, Tool
 from grpo_core.envs.parsers import parser_asked_for
 from grpo_core.envs.toolbox import Toolbox
 from grpo_core.sampling.chat import Chat, ChatSpec

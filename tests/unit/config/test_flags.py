@@ -296,7 +296,7 @@ def test_a_shipped_recipe_has_one_name_wherever_it_is_installed(tmp_path, monkey
 
 def test_the_names_in_the_settings_are_those_that_have_code():
     from grpo_core.config.lookups import TOOL_NAMES, VERIFIER_NAMES
-    from grpo_core.envs.catalogue import BUILT_IN
+    from grpo_core.envs.definition import BUILT_IN
     from grpo_core.rewards.verifiers.catalogue import VERIFIERS
 
     assert (tuple(VERIFIERS), tuple(BUILT_IN)) == (VERIFIER_NAMES, TOOL_NAMES)
