@@ -55,9 +55,8 @@ class Grpo(Objective):
         if config.data.dataset_mixer_eval_list and not (eval_prompts or has_begun):
             raise InputError("No prompts of dataset_mixer_eval_list are left to evaluate on.")
         prompts = without_held_out(prompts, eval_prompts, has_begun)
-        least_prompt = (
-            earlier.stored_config().sizes.prompt_length if earlier else 0
-        )  # stored steps must still fit
+        # The stored steps must still fit.
+        least_prompt = earlier.stored_config().sizes.prompt_length if earlier else 0
         limits = budget.limits(max(prompts.longest, eval_prompts.longest, min(least_prompt, most)), thinks)
         config = config.with_settings(limits)
         datasets = prompts.datasets | eval_prompts.datasets
@@ -71,10 +70,8 @@ class Grpo(Objective):
         if shape.is_recurrent and uses_vllm and vllm_keeps_old_state():
             _check_no_lone_tokens(config.data.sources("train"), prompts)
             _check_no_lone_tokens(config.data.sources("eval"), eval_prompts)
-        stop_token_ids, files = (
-            source.stop_token_ids(tokenizer),
-            tokenizer_files(tokenizer, source, config.data),
-        )
+        stop_token_ids = source.stop_token_ids(tokenizer)
+        files = tokenizer_files(tokenizer, source, config.data)
         inputs = Inputs(
             source, shape, stop_token_ids, prompts, eval_prompts, scoring, files, episodes, custom_code
         )
