@@ -42,7 +42,8 @@ def convert(source: ModelSource, folder: Path) -> None:
     config.update({key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")})
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    policy, files = OlmoPolicy(config), {}
+    policy = OlmoPolicy(config)
+    files: dict[str, str] = {}
     try:
         for number, block in enumerate(load_blocks(policy, str(checkpoint / NATIVE_SHARDS)), start=1):
             renamed = {policy.hf_name(name): tensor for name, tensor in block.items()}

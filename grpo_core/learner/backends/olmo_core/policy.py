@@ -48,6 +48,10 @@ _NORMS_AFTER = {
 class OlmoPolicy(Policy, Transformer):
     """Built on the meta device; `init_weights` allocates it, and `load_pretrained` fills it."""
 
+    embeddings: Any
+    blocks: Any
+    lm_head: Any
+
     def __init__(
         self, hf: PreTrainedConfig, torch_dtype: torch.dtype = torch.float32, attention: str = "auto"
     ) -> None:
