@@ -56,7 +56,7 @@ def train(
 def run_to_the_end(config: RunConfig, origin: Origin | None = None) -> str:
     """The one loop, which every objective shares."""
     alerts = Alerts(config)
-    with watched_flow_run(alerts.block_id), alerts.of_the_outcome():
+    with watched_flow_run(config.tracking.alert_block), alerts.of_the_outcome():
         setup = prepare(config, origin)
         with run_page(setup):
             if not setup.is_finished:

@@ -1,163 +1,364 @@
-"""Every subcommand of `grpo`. Each imports what it needs when it runs, so that `--help` is quick."""
+"""The subcommands of `grpo`. A function's signature gives its flags, and its docstring their help.
 
+Each imports what it needs when it runs, so that `--help` is quick and a mistake in the settings shows before
+Prefect is loaded.
+"""
+
+import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import closing
 from functools import partial
-from importlib import import_module
+from importlib.metadata import version
+from itertools import pairwise
+from typing import Annotated, Any, Literal
 
-from grpo_flows.cli import run_commands
+from cyclopts import App, CycloptsError, Parameter, Token
+from cyclopts.validators import Number
 
+from grpo_core.common.errors import InputError
+from grpo_core.config import RunConfig
+from grpo_core.config.loading import REQUIRED_TO_TRAIN, load_config, load_for
+from grpo_core.config.naming import run_url
+from grpo_core.config.objectives import EVAL
+from grpo_core.config.recipes import shipped_recipes
+from grpo_core.config.reference import flags_help
 
-@dataclass(frozen=True)
-class Command:
-    subject: str
-    """The word before the flags. In brackets if it may be left out."""
-    summary: str
-    run: Callable[..., None]
-    sections: Sequence[str] | None = None
-    """The settings that `--help` lists; None is all of them."""
-    options: Sequence[tuple[str, str]] = ()
-    """The command's own flags, each with its help."""
-    objective: str | None = None
-    """`--help` leaves out the settings that it does not take."""
+logger = logging.getLogger("grpo")
 
-
-_DRY_RUN = ("--dry_run", "Make the checks of a start, show the first prompt, and stop.")
-
-
-def _in_module(name: str) -> Callable[..., None]:
-    return lambda subject, flags: import_module(f"grpo_flows.cli.{name}").command(subject, flags)
-
-
-def _supervised(objective: str, summary: str) -> Command:
-    run = partial(run_commands.supervised, objective)
-    return Command("[RECIPE]", summary, run, options=[_DRY_RUN], objective=objective)
+app = App(
+    name="grpo",
+    help="Train language models with GRPO. `grpo COMMAND --help` lists a command's flags.\n\n"
+    f"A RECIPE is a YAML file, or one of: {', '.join(shipped_recipes())}.",
+    version=partial(version, "grpo-flow"),
+    help_format="plaintext",
+    end_of_options_delimiter="",
+    default_parameter=Parameter(negative=(), allow_repeating=True, name_transform=str),
+)
+_SETTINGS_HELP: dict[str, Callable[[], str]] = {}
 
 
-COMMANDS = {
-    "train": Command(
-        "[RECIPE]",
-        "Train in output_dir/run_name, or resume the run that is there.",
-        run_commands.train,
-        options=[
-            _DRY_RUN,
-            ("--from RUN", "Branch from this run, with its settings under the recipe and flags."),
-            ("--step N", "With --from: how many of its steps to keep."),
-        ],
-        objective="grpo",
-    ),
-    "sft": _supervised("sft", "Train on the assistant's turns of conversations, or on a teacher's logprobs."),
-    "dpo": _supervised("dpo", "Train on pairs of a chosen and a rejected answer."),
-    "distill": _supervised("distill", "Store a teacher's top-k logprobs of conversations, for `grpo sft`."),
-    "resume": Command(
-        "RUN",
-        "Resume the run at this path or URL, with its stored settings.",
-        run_commands.resume,
-        options=[_DRY_RUN],
-    ),
-    "replay": Command(
-        "RUN",
-        "Train a new run from stored rollouts, with no engine.",
-        run_commands.replay,
-        ("run", "model", "loss", "optimizer", "checkpoints", "learners", "cluster", "tracking"),
-        [
-            ("--first_step N", "The first of RUN's steps to train on. Unset: 0."),
-            ("--last_step N", "The last. Unset: the last that is stored."),
-            ("--checkpoint N", "Start from RUN's weights after N steps. Unset: those before the first step."),
-            ("--rescored NAME", "Train on this result of `grpo rescore`."),
-        ],
-    ),
-    "plan": Command(
-        "[RECIPE]",
-        "Check the settings, and show the GPUs, memory and storage needed, with no GPU or network.",
-        _in_module("plan"),
-        options=[
-            ("--json", "Print JSON."),
-            ("--nodes N", "Warn if a cluster of this size is too small, or would have idle nodes."),
-            ("--gpus_per_node N", "Unset: 8."),
-            ("--gpu_gib NUMBER", "Warn if a process needs more than this of a GPU. Unset: 80."),
-        ],
-    ),
-    "eval": Command(
-        "MODEL [RECIPE]",
-        "Measure pass@k of a model on dataset_mixer_eval_list.",
-        run_commands.evaluate,
-        (
-            "run",
-            "model",
-            "data",
-            "rewards",
-            "tools",
-            "sampling",
-            "evaluation",
-            "engines",
-            "cluster",
-            "tracking",
-        ),
-    ),
-    "score": Command(
-        "FILE", "Score the responses in a file.", _in_module("score"), ("rewards", "data", "model")
-    ),
-    "rescore": Command(
-        "RUN",
-        "Score a run's rollouts again under other rewards, and show what changed.",
-        _in_module("rescore"),
-        ("rewards", "filters", "cluster"),
-        [("--name NAME", "The result goes in RUN/rescored/NAME. Unset: a hash of the rewards.")],
-    ),
-    "report": Command(
-        "RUN...",
-        "Write an HTML page that explains a run, or compares several.",
-        _in_module("report"),
-        (),
-        [
-            ("--output FILE", "Unset: RUN/report.html for one run, and ./report.html for a comparison."),
-            ("--rescored NAME", "Compare with this result of `grpo rescore`."),
-        ],
-    ),
-    "query": Command(
-        "RUN... SQL",
-        "Run SQL over the tables rollouts, eval and metrics.",
-        _in_module("query"),
-        (),
-        [
-            ("--format table|csv|jsonl", "The default, a table, stops at 200 rows and shortens long cells."),
-            ("--rescored NAME", "Add this result of `grpo rescore` as the table rescored."),
-        ],
-    ),
-    "export": Command(
-        "RUN",
-        "Write a checkpoint as a Hugging Face model, or rollouts as traces, SFT or DPO rows.",
-        _in_module("export"),
-        (),
-        [
-            ("--format model|adapter|traces|sft|dpo", "Unset: model. Traces are open-instruct's JSONL."),
-            ("--step N", "model, adapter: the checkpoint. Unset: the newest."),
-            ("--model_dtype float32|bfloat16", "model: the default is float32."),
-            ("--overwrite", "model, adapter, sft, dpo: replace an export that is already there."),
-            ("--output PATH", "traces: a folder. sft, dpo: a JSONL file. Unset: in RUN."),
-            ("--rescored NAME", "traces, sft, dpo: take the rewards from this result of `grpo rescore`."),
-            (
-                "--min_reward NUMBER",
-                "sft, dpo: the least reward of a chosen sample. For sft, the full score.",
-            ),
-        ],
-    ),
-    "import": Command(
-        "TRACES",
-        "Make a run from open-instruct's traces: their folder, or any one of their files.",
-        _in_module("import_traces"),
-        ("run", "model", "sampling", "rewards", "loss", "optimizer"),
-    ),
-    "serve": Command(
-        "",
-        "Run a Prefect server, a worker and the deployments, to start runs from the browser.",
-        _in_module("serve"),
-        (),
-        [
-            ("--host HOST", "Unset: loopback. Any other needs PREFECT_SERVER_API_AUTH_STRING=USER:PASSWORD."),
-            ("--port PORT", "Unset: 4200."),
-            ("--limit N", "Runs at a time. Unset: 1, since each takes this machine's GPUs."),
-        ],
-    ),
-}
+def _comes_first(_: type, word: str) -> None:
+    if word.startswith("-"):
+        raise ValueError("It is missing, or comes after the flags.")
+
+
+def _integer(_: type, tokens: Sequence[Token]) -> int:
+    """cyclopts would round 1.5."""
+    return int(tokens[-1].value)
+
+
+# The words that are not the command's own flags. `load_config` reads them, as it does a recipe's settings.
+Word = Annotated[str, Parameter(allow_leading_hyphen=True, show=False)]
+Subject = Annotated[Word, Parameter(validator=_comes_first)]
+DryRun = Annotated[bool, Parameter(help="Make the checks of a start, show the first prompt, and stop.")]
+_INTEGER = Parameter(metavar="N", converter=_integer)
+Count = Annotated[int | None, _INTEGER]
+Name = Annotated[str | None, Parameter(metavar="NAME")]
+_POSITIVE = Parameter(validator=Number(gt=0, lt=10**6))
+
+
+def run_command(words: list[str]) -> None:
+    """Raises InputError for a mistake in the words."""
+    for flag, value in pairwise(words):
+        if flag in ("--dry_run", "--dry-run") and value.lower() in ("true", "false"):
+            raise InputError(f"{flag} takes no value. Give it alone, or leave it out to start.")
+    try:
+        command, bound, _ = app.parse_args(words, print_error=False, exit_on_error=False, verbose=False)
+    except CycloptsError as error:
+        raise InputError(
+            f"{error} See `{' '.join(['grpo', *(error.command_chain or ())])} --help`."
+        ) from None
+    command(*bound.args, **bound.kwargs)
+    if command == app.help_print and words and words[0] in _SETTINGS_HELP:
+        print(_SETTINGS_HELP[words[0]]())
+
+
+def _command(usage: str, sections: str | None = None, objective: str | None = None) -> Callable[..., Any]:
+    """`--help` ends with the settings of `sections` (None is all of them) that `objective` takes."""
+    name = usage.split()[0]
+    _SETTINGS_HELP[name] = partial(flags_help, None if sections is None else sections.split(), objective)
+    return app.command(
+        name=name,
+        usage=f"Usage: grpo {usage} [--flag VALUE ...]",
+        version_flags=(),
+        sort_key=len(_SETTINGS_HELP),
+    )
+
+
+def _recipe_and_flags(words: Sequence[str]) -> tuple[str | None, Sequence[str]]:
+    return (words[0], words[1:]) if words and not words[0].startswith("-") else (None, words)
+
+
+def _start(config: RunConfig, is_dry: bool = False) -> None:
+    if is_dry:
+        from grpo_flows.cli.dry_run import dry_run
+
+        dry_run(config)
+    else:
+        from grpo_flows.cli.launch import launch
+
+        launch(config)
+
+
+def _start_evaluation(config: RunConfig, is_dry: bool = False) -> None:
+    from grpo_core.run.evaluation import for_evaluation
+
+    _start(for_evaluation(config), is_dry)
+
+
+@_command("train [RECIPE]", objective="grpo")
+def train(
+    *words: Word,
+    dry_run: DryRun = False,
+    source: Annotated[str | None, Parameter(name="--from", metavar="RUN")] = None,
+    step: Count = None,
+) -> None:
+    """Train in output_dir/run_name, or resume the run that is there.
+
+    Args:
+        source: Branch from this run, with its settings under the recipe and flags.
+        step: With --from: how many of its steps to keep.
+    """
+    if source is not None:
+        return _branch(source, step, *_recipe_and_flags(words), dry_run)
+    if step is not None:
+        raise InputError("--step needs --from RUN: it says where to branch from that run.")
+    config = load_config(*_recipe_and_flags(words), required=REQUIRED_TO_TRAIN)
+    (_start_evaluation if config.objective is EVAL else _start)(config, dry_run)
+
+
+def _branch(source: str, step: int | None, recipe: str | None, flags: Sequence[str], is_dry: bool) -> None:
+    from grpo_core.run.branching import changes_to, plan_branch
+
+    changes = changes_to(source, recipe, flags)
+    config, origin = plan_branch(source, step, changes)
+    if is_dry:
+        from grpo_flows.cli.dry_run import dry_run
+
+        dry_run(config, origin)
+    else:
+        from grpo_flows.cli.launch import launch_branch
+
+        launch_branch(config, origin, changes)
+
+
+@_command("sft [RECIPE]", objective="sft")
+def sft(*words: Word, dry_run: DryRun = False) -> None:
+    """Train on the assistant's turns of conversations, or on a teacher's logprobs."""
+    _start(load_for("sft", *_recipe_and_flags(words)), dry_run)
+
+
+@_command("dpo [RECIPE]", objective="dpo")
+def dpo(*words: Word, dry_run: DryRun = False) -> None:
+    """Train on pairs of a chosen and a rejected answer."""
+    _start(load_for("dpo", *_recipe_and_flags(words)), dry_run)
+
+
+@_command("distill [RECIPE]", objective="distill")
+def distill(*words: Word, dry_run: DryRun = False) -> None:
+    """Store a teacher's top-k logprobs of conversations, for `grpo sft`."""
+    _start(load_for("distill", *_recipe_and_flags(words)), dry_run)
+
+
+@_command("resume RUN")
+def resume(run: Subject, /, *flags: Word, dry_run: DryRun = False) -> None:
+    """Resume the run at this path or URL, with its stored settings."""
+    from grpo_core.run.stored_code import check_stored_settings
+    from grpo_core.store.folder import RunFolder
+
+    folder = RunFolder(run)
+    record = folder.require_record()
+    if record.imported:
+        raise InputError(f"{run} holds imported traces. To train on them, run `grpo replay`.")
+    stored = folder.config_to_resume()
+    if stored.objective is EVAL:
+        raise InputError(f"{run} holds an evaluation. To repeat it, run `grpo eval` again.")
+    config = load_config(None, flags, base=stored)
+    if run_url(config) != run_url(stored):
+        raise InputError("--run_name and --output_dir cannot be changed by `grpo resume`: RUN gives both.")
+    check_stored_settings(config, stored, folder)
+    for name in record.had_credentials:
+        if name != "output_dir" and config.flat()[name] == stored.flat()[name]:
+            logger.warning(
+                f"The run keeps no password or signature. If --{name} needs one, give its link again."
+            )
+    _start(config, dry_run)
+
+
+@_command("replay RUN", "run model loss optimizer checkpoints learners cluster tracking")
+def replay(
+    run: Subject,
+    /,
+    *flags: Word,
+    first_step: Count = None,
+    last_step: Count = None,
+    checkpoint: Count = None,
+    rescored: Name = None,
+) -> None:
+    """Train a new run from stored rollouts, with no engine.
+
+    Args:
+        first_step: The first of RUN's steps to train on. Unset: 0.
+        last_step: The last. Unset: the last that is stored.
+        checkpoint: Start from RUN's weights after N steps. Unset: those before the first step.
+        rescored: Train on this result of `grpo rescore`.
+    """
+    from grpo_flows.cli.launch import launch_replay
+
+    launch_replay(run, flags, first_step, last_step, checkpoint, rescored)
+
+
+@_command("plan [RECIPE]")
+def plan(
+    *words: Word,
+    json: bool = False,
+    nodes: Annotated[Count, _POSITIVE] = None,
+    gpus_per_node: Annotated[int, _INTEGER, _POSITIVE] = 8,
+    gpu_gib: Annotated[float, _POSITIVE, Parameter(metavar="NUMBER")] = 80,
+) -> None:
+    """Check the settings, and show the GPUs, memory and storage needed, with no GPU or network.
+
+    Args:
+        json: Print JSON.
+        nodes: Warn if a cluster of this size is too small, or would have idle nodes.
+        gpus_per_node: The GPUs of each node.
+        gpu_gib: Warn if a process needs more than this of a GPU.
+    """
+    from grpo_flows.cli.plan import Cluster, show_plan
+
+    show_plan(*_recipe_and_flags(words), Cluster(nodes, gpus_per_node, gpu_gib), as_json=json)
+
+
+@_command("eval MODEL [RECIPE]", "run model data rewards tools sampling evaluation engines cluster tracking")
+def evaluate(model: Subject, /, *words: Word) -> None:
+    """Measure pass@k of a model on dataset_mixer_eval_list."""
+    _start_evaluation(load_config(*_recipe_and_flags(words), overrides={"model_name_or_path": model}))
+
+
+@_command("score FILE", "rewards data model")
+def score(file: Subject, /, *flags: Word) -> None:
+    """Score the responses in a file."""
+    from grpo_flows.cli import score
+
+    score.run(file, load_config(None, flags))
+
+
+@_command("rescore RUN", "rewards filters cluster")
+def rescore(run: Subject, /, *flags: Word, name: Name = None) -> None:
+    """Score a run's rollouts again under other rewards, and show what changed.
+
+    Args:
+        name: The result goes in RUN/rescored/NAME. Unset: a hash of the rewards.
+    """
+    from grpo_core.cluster import rescoring
+    from grpo_flows.cli.rescore import show_changes
+
+    show_changes(run, rescoring.rescore(run, flags, name))
+
+
+@_command("report RUN...", "")
+def report(
+    run: Subject,
+    /,
+    *others: Annotated[str, Parameter(show=False)],
+    output: Annotated[str | None, Parameter(metavar="FILE")] = None,
+    rescored: Name = None,
+) -> None:
+    """Write an HTML page that explains a run, or compares several.
+
+    Args:
+        output: Unset: RUN/report.html for one run, and ./report.html for a comparison.
+        rescored: Compare with this result of `grpo rescore`.
+    """
+    from grpo_core.analysis.report import write_report
+
+    print(write_report(run, *others, output=output, rescored=rescored))
+
+
+@_command("query RUN... SQL", "")
+def query(
+    run: Subject, /, *words: Word, format: Literal["table", "csv", "jsonl"] = "table", rescored: Name = None
+) -> None:
+    """Run SQL over the tables rollouts, eval and metrics.
+
+    Args:
+        format: A table stops at 200 rows and shortens long cells.
+        rescored: Add this result of `grpo rescore` as the table rescored.
+    """
+    from grpo_core.analysis.reader import RunReader
+    from grpo_flows.cli.tables import PRINTERS
+
+    # SQL may begin with the two hyphens of a comment.
+    if unknown := [word for word in words if word.startswith("-") and len(word.split()) == 1]:
+        raise InputError(f"Unknown option: {unknown[0]}. See `grpo query --help`.")
+    if not words:
+        raise InputError("SQL is missing. See `grpo query --help`.")
+    *others, sql = words
+    with closing(RunReader(run, *others, rescored=rescored).batches(sql)) as batches:
+        PRINTERS[format](batches)
+
+
+@_command("export RUN", "")
+def export(
+    run: Subject,
+    /,
+    *,
+    format: Literal["model", "adapter", "traces", "sft", "dpo"] = "model",
+    step: Count = None,
+    model_dtype: Literal["float32", "bfloat16"] | None = None,
+    overwrite: bool = False,
+    output: Annotated[str | None, Parameter(metavar="PATH")] = None,
+    rescored: Name = None,
+    min_reward: Annotated[float | None, Parameter(metavar="NUMBER")] = None,
+) -> None:
+    """Write a checkpoint as a Hugging Face model, or rollouts as traces, SFT or DPO rows.
+
+    Args:
+        format: Traces are open-instruct's JSONL.
+        step: For model and adapter: the checkpoint. Unset: the newest.
+        model_dtype: For model. Unset: float32.
+        overwrite: For all but traces: replace an export that is already there.
+        output: For traces, a folder. For sft and dpo, a JSONL file. Unset: in RUN.
+        rescored: For traces, sft and dpo: take the rewards from this result of `grpo rescore`.
+        min_reward: For sft and dpo: the least reward of a chosen sample. For sft, unset is the full score.
+    """
+    from grpo_flows.cli.export import check_flags, export_checkpoint, export_rollouts
+
+    check_flags(format, step=step, model_dtype=model_dtype, overwrite=overwrite or None)
+    check_flags(format, output=output, rescored=rescored, min_reward=min_reward)
+    if format == "model" or format == "adapter":
+        print(export_checkpoint(run, step, model_dtype or "float32", format == "adapter", overwrite))
+    else:
+        print(export_rollouts(run, format, output, rescored, min_reward, overwrite))
+
+
+@_command("import TRACES", "run model sampling rewards loss optimizer")
+def import_traces(traces: Subject, /, *flags: Word) -> None:
+    """Make a run from open-instruct's traces: their folder, or any one of their files."""
+    from grpo_core.analysis.importing import INFERRED, import_traces
+
+    folder = import_traces(traces, flags)
+    settings = folder.stored_config().flat()
+    logger.info("Traces hold no settings. A flag corrects any that is wrong, such as these:")
+    logger.info("\n".join(f"  --{name} {settings[name]}" for name in INFERRED))
+    logger.info("%d steps are in:", len(folder.rollouts.steps()))
+    print(folder.url)
+
+
+@_command("serve", "")
+def serve(
+    *,
+    host: Annotated[str, Parameter(metavar="HOST")] = "127.0.0.1",
+    port: Annotated[int, Parameter(metavar="PORT", validator=Number(gt=0, lt=2**16))] = 4200,
+    limit: Annotated[int, _INTEGER, _POSITIVE] = 1,
+) -> None:
+    """Run a Prefect server, a worker and the deployments, to start runs from the browser.
+
+    Args:
+        host: Any but loopback needs PREFECT_SERVER_API_AUTH_STRING=USER:PASSWORD.
+        port: The port of the UI and the API.
+        limit: How many runs go at a time. Each takes this machine's GPUs.
+    """
+    from grpo_flows.cli.serve import serve
+
+    serve(host, port, limit)

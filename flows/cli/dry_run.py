@@ -17,8 +17,7 @@ from grpo_core.run.preflight import check_start, trial_failures
 from grpo_core.run.setup import RunSetup, check_is_run_or_unused, output_dir_errors
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.record import Origin
-from grpo_flows.cli.escapes import printable
-from grpo_flows.cli.terminal import quiet_terminal
+from grpo_flows.cli.terminal import printable, quiet_terminal
 
 MAX_SHOWN_CHARS = 4000
 
@@ -82,8 +81,8 @@ def _first_row(setup: RunSetup) -> Iterator[tuple[str, str]]:
     def text(tokens: list[int]) -> str:
         return tokenizer.decode(tokens, skip_special_tokens=False)
 
-    if inputs.prompts:
-        prompt = inputs.prompts[0]
+    if prompts := inputs.prompts or inputs.eval_prompts:
+        prompt = prompts[0]
         yield "First prompt", text(prompt.tokens_P.tolist())
         for verifier, truth in zip(prompt.datasets, prompt.ground_truths, strict=True):
             yield "Ground truth", f"{truth} (for {setup.config.rewards.verifier_for(verifier)})"

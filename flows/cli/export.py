@@ -3,16 +3,15 @@
 import json
 import logging
 import os
-from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Literal
 
 from grpo_core.analysis.stored_run import open_run
 from grpo_core.analysis.traces import write_traces
 from grpo_core.analysis.training_rows import write_training_rows
 from grpo_core.common.errors import InputError
 from grpo_core.store.folder import RunFolder, export_name
-from grpo_flows.cli.options import Options
 from grpo_flows.cli.terminal import quiet_terminal
 
 logger = logging.getLogger("grpo")
@@ -26,39 +25,34 @@ _FLAGS_OF = {
 }
 
 
-def command(url: str, flags: Sequence[str]) -> None:
-    parser = Options("export")
-    parser.add_argument("--format", choices=_FLAGS_OF, default="model")
-    parser.add_argument("--step", type=int)
-    parser.add_argument("--model_dtype", choices=("float32", "bfloat16"))
-    parser.add_argument("--output")
-    parser.add_argument("--rescored")
-    parser.add_argument("--min_reward", type=float)
-    parser.add_argument("--overwrite", action="store_true", default=None)
-    options = parser.parse_args(flags)
-    for name, value in vars(options).items():
-        if value is not None and name not in ("format", *_FLAGS_OF[options.format]):
-            parser.error(f"--{name} does not go with --format {options.format}")
+def check_flags(format: str, **flags: object) -> None:
+    for name, value in flags.items():
+        if value is not None and name not in _FLAGS_OF[format]:
+            raise InputError(f"--{name} does not go with --format {format}. See `grpo export --help`.")
 
-    if options.format in ("model", "adapter"):
-        is_adapter, dtype = options.format == "adapter", options.model_dtype or "float32"
-        print(_export_model(RunFolder(url), options.step, dtype, is_adapter, options.overwrite))
-        return
-    run = open_run(url, options.rescored)
+
+def export_rollouts(
+    url: str,
+    format: Literal["traces", "sft", "dpo"],
+    output: str | None,
+    rescored: str | None,
+    min_reward: float | None,
+    overwrite: bool,
+) -> str:
+    run = open_run(url, rescored)
     run.folder.require_sampled("export")
     if not run.steps:
         raise InputError(f"{run.folder.url} has no rollouts to export.")
-    if options.format == "traces":
-        written, count = write_traces(run, options.output)
+    if format == "traces":
+        written, count = write_traces(run, output)
     else:
-        written, count = write_training_rows(
-            run, options.format, options.output, options.min_reward, bool(options.overwrite)
-        )
+        written, count = write_training_rows(run, format, output, min_reward, overwrite)
     logger.info(f"{count:,} rows are in:")
-    print(written)
+    return written
 
 
-def _export_model(folder: RunFolder, step: int | None, dtype: str, is_adapter: bool, overwrite: bool) -> str:
+def export_checkpoint(url: str, step: int | None, dtype: str, is_adapter: bool, overwrite: bool) -> str:
+    folder = RunFolder(url)
     record = folder.require_record()
     versions = folder.checkpoints.versions()
     version = folder.checkpoints.latest() if step is None else step

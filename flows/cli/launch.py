@@ -3,11 +3,12 @@
 import gc
 import json
 import logging
+import pkgutil
 import signal
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,8 @@ from prefect.exceptions import Abort
 
 from grpo_core.common.errors import GrpoError, InputError, LeaseError, RunError, StorageError
 from grpo_core.config import RunConfig
+from grpo_core.config.objectives import EVAL
 from grpo_core.run.branching import changes_to, plan_replay
-from grpo_core.run.evaluation import for_evaluation
 from grpo_core.run.setup import check_is_run_or_unused, check_run, output_dir_errors
 from grpo_core.store.folder import LOG_FILE, RunFolder
 from grpo_core.store.record import Origin
@@ -26,16 +27,23 @@ from grpo_flows.server.launcher import prefect_server
 
 logger = logging.getLogger("grpo")
 
+# By objective. A flow is slow to import, so that is done while the server starts.
+_FLOWS = {
+    "grpo": "grpo_flows.train:train",
+    "sft": "grpo_flows.supervised:sft",
+    "dpo": "grpo_flows.supervised:dpo",
+    "distill": "grpo_flows.distill:distill",
+    "eval": "grpo_flows.evaluate:evaluate_model",
+}
 
-def launch_training(config: RunConfig) -> None:
+
+def launch(config: RunConfig) -> None:
     with _launched(config) as folder:
-        from grpo_flows.distill import distill
-        from grpo_flows.supervised import dpo, sft
-        from grpo_flows.train import train
-
-        flows: dict[str, Any] = {"grpo": train, "sft": sft, "dpo": dpo, "distill": distill}
-        flows.get(config.objective.name, train)(config=config)
-    if config.objective.is_teacher:
+        result = pkgutil.resolve_name(_FLOWS[config.objective.name])(config=config)
+    if config.objective is EVAL:
+        print(json.dumps(result, indent=2, sort_keys=True))
+        logger.info("The samples are in %s", folder.storage.url_of("eval"))
+    elif config.objective.is_teacher:
         print(f"The teacher's logprobs are in {folder.url}\nGive that to `grpo sft` in --dataset_mixer_list.")
     else:
         _show_results(folder)
@@ -49,24 +57,14 @@ def launch_branch(config: RunConfig, origin: Origin, changes: dict[str, Any]) ->
     _show_results(folder)
 
 
-def launch_replay(source: str, flags: list[str], **choices: Any) -> None:
+def launch_replay(source: str, flags: Sequence[str], *choices: Any) -> None:
     changes = changes_to(source, flags=flags)
-    config, origin = plan_replay(source, changes, **choices)
+    config, origin = plan_replay(source, changes, *choices)
     with _launched(config, origin) as folder:
         from grpo_flows.replay import replay
 
-        replay(origin.run, changes, **choices)
+        replay(origin.run, changes, *choices)
     _show_results(folder)
-
-
-def launch_evaluation(config: RunConfig) -> None:
-    config = for_evaluation(config)
-    with _launched(config) as folder:
-        from grpo_flows.evaluate import evaluate_model
-
-        metrics = evaluate_model(config=config)
-    print(json.dumps(metrics, indent=2, sort_keys=True))
-    logger.info("The samples are in %s", folder.storage.url_of("eval"))
 
 
 def _show_results(folder: RunFolder) -> None:

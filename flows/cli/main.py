@@ -1,20 +1,15 @@
-"""The `grpo` command: its help, its exit status, and the call to a subcommand."""
+"""The `grpo` command: how errors are shown, and its exit status."""
 
 import logging
 import os
 import sys
 import traceback
 from collections.abc import Sequence
-from difflib import get_close_matches
-from importlib.metadata import version
 
 from grpo_core.common.errors import GrpoError, InputError
 from grpo_core.common.redaction import redact
-from grpo_core.config.loading import shipped_recipes
-from grpo_core.config.reference import flags_help
-from grpo_flows.cli.commands import COMMANDS
-from grpo_flows.cli.escapes import printable
-from grpo_flows.cli.options import take_subject, with_dry_run_last
+from grpo_flows.cli.commands import run_command
+from grpo_flows.cli.terminal import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.propagate = False
     logger.addHandler(handler)
     try:
-        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        run_command(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except GrpoError as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
@@ -42,40 +37,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         logger.removeHandler(handler)
         logger.propagate = True
     return 0
-
-
-def _dispatch(words: list[str]) -> None:
-    name, *rest = words or ["--help"]
-    if name in ("-h", "--help"):
-        print(_overview())
-    elif name == "--version":
-        print(version("grpo-flow"))
-    elif (command := COMMANDS.get(name)) is None:
-        guess = "".join(f" Did you mean {close}?" for close in get_close_matches(name, COMMANDS, n=1))
-        raise InputError(f"There is no command {name!r}.{guess} The commands are {', '.join(COMMANDS)}.")
-    elif {"-h", "--help"} & set(rest):
-        options = "\n".join(f"  {flag}\n      {text}" for flag, text in command.options)
-        parts = [_usage(name), command.summary, options, flags_help(command.sections, command.objective)]
-        print("\n\n".join(filter(None, parts)))
-    else:
-        rest = with_dry_run_last(rest)
-        subject = take_subject(rest)
-        if subject is None and command.subject[:1].isalpha():
-            raise InputError(f"{command.subject.split()[0].rstrip('.')} is missing. {_usage(name)}")
-        command.run(subject, rest)
-
-
-def _usage(name: str) -> str:
-    return " ".join(filter(None, ["Usage: grpo", name, COMMANDS[name].subject, "[--flag VALUE ...]"]))
-
-
-def _overview() -> str:
-    lines = [f"  {f'{name} {command.subject}':<21}{command.summary}" for name, command in COMMANDS.items()]
-    return "\n".join(
-        [
-            "Usage: grpo COMMAND [--flag VALUE ...]\n\nTrain language models with GRPO.\n",
-            *lines,
-            f"\nRECIPE is a YAML file, or one of: {', '.join(shipped_recipes())}.",
-            "`grpo COMMAND --help` lists the flags.",
-        ]
-    )

@@ -24,7 +24,7 @@ def redacting_into(target_fd: int) -> Iterator[int]:
     """Yields the descriptor to print to."""
     # The script has only the standard library, so that it starts at once.
     from grpo_core.common import redaction
-    from grpo_flows.server.keeper import Keeper
+    from grpo_flows.server.watchdog import Watchdog
 
     reading, writing = os.pipe()
 
@@ -32,12 +32,12 @@ def redacting_into(target_fd: int) -> Iterator[int]:
         command = [sys.executable, "-P", "-S", __file__, redaction.__file__]
         return subprocess.Popen(command, stdin=reading, stdout=target_fd, stderr=target_fd, process_group=0)
 
-    keeper = Keeper("output filter", start, may_finish=True)
+    watchdog = Watchdog(start, may_finish=True)
     try:
         yield writing
     finally:
         _write(writing, _END)
-        keeper.release(DRAIN_SECONDS)
+        watchdog.close(DRAIN_SECONDS)
         os.close(reading)
         os.close(writing)
 
@@ -66,6 +66,6 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it writes to a terminal from a group of its own
     for stop in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # A scheduler signals every process of a job.
         signal.signal(stop, signal.SIG_IGN)
-    if sys.platform == "linux":  # The driver's death wakes this process, if it has been frozen.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)
+    # The driver's death wakes this process, if it has been frozen.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)
     _filter(runpy.run_path(sys.argv[1])["redact"])

@@ -17,23 +17,13 @@ from grpo_core.models.shape import shape_at_hand
 from grpo_core.planning.layouts import check_layout
 from grpo_core.planning.needs import Cluster, Needs, as_placed, misfits, needs_of
 from grpo_core.tracking.trackers import tracking_problems
-from grpo_flows.cli.options import Options
 
 log = logging.getLogger("grpo")
 
 
-def command(recipe: str | None, flags: Sequence[str]) -> None:
+def show_plan(recipe: str | None, flags: Sequence[str], cluster: Cluster, as_json: bool) -> None:
     """The plan goes to stdout; notices and warnings are logged. Raises InputError for mistakes."""
-    parser = Options("plan")
-    parser.add_argument("--json", action="store_true")
-    for name, default in asdict(Cluster()).items():
-        parser.add_argument(f"--{name}", type=float if name == "gpu_gib" else int, default=default)
-    options, flags = parser.parse_known_args(flags)
-    sizes = {name: value for name, value in vars(options).items() if name != "json"}
-    for name, value in sizes.items():
-        if value is not None and not 0 < value < 10**6:
-            parser.error(f"--{name} must be above 0, and under a million")
-    resolved, cluster = resolve(recipe, flags, required=REQUIRED_TO_TRAIN), Cluster(**sizes)
+    resolved = resolve(recipe, flags, required=REQUIRED_TO_TRAIN)
     config = resolved.check(allow_unsupported=True)
     config, shape = as_placed(config, cluster), shape_at_hand(config.model)
     gpus = cluster.nodes * cluster.gpus_per_node if cluster.nodes else None
@@ -59,7 +49,7 @@ def command(recipe: str | None, flags: Sequence[str]) -> None:
         "warnings": warnings,
     }
     plan = in_strings(plan)
-    print(json.dumps(plan, indent=2) if options.json else _as_text(plan, config, needs, cluster))
+    print(json.dumps(plan, indent=2) if as_json else _as_text(plan, config, needs, cluster))
 
 
 def _known_steps(config: RunConfig) -> int | None:

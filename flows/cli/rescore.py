@@ -1,26 +1,18 @@
-"""`grpo rescore`: score a run's rollouts again, and show what changed."""
+"""`grpo rescore`: what the new rewards changed."""
 
 import shlex
-from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from grpo_core.analysis.changes import Example, changes_of
-from grpo_core.cluster.rescoring import rescore
-from grpo_flows.cli.escapes import printable
-from grpo_flows.cli.options import Options
 from grpo_flows.cli.tables import print_table
+from grpo_flows.cli.terminal import printable
 
 _MAX_EXAMPLES, _EXAMPLE_CHARS = 12, 240
 
 
-def command(url: str, flags: Sequence[str]) -> None:
-    parser = Options("rescore")
-    parser.add_argument("--name")
-    options, settings = parser.parse_known_args(flags)
-    name = rescore(url, settings, options.name)
-
+def show_changes(url: str, name: str) -> None:
     changes = changes_of(url, name)
     changed, samples = (sum(changes.by_dataset[column].to_pylist()) for column in ("changed", "samples"))
     print(f"{changed:,} of {samples:,} rewards changed.\n")

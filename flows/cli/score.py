@@ -12,7 +12,6 @@ from typing import Any
 
 from grpo_core.common.errors import InputError, RunError
 from grpo_core.config import RunConfig
-from grpo_core.config.loading import load_config
 from grpo_core.rewards.composition import compose, describe_errors, total_score
 from grpo_core.rewards.metrics import check_budget, cost_of
 from grpo_core.rewards.response_file import read_groups
@@ -22,10 +21,6 @@ from grpo_core.rewards.scorer import Scorer, prepare_scoring
 _GROUPS_IN_FLIGHT = 64
 
 log = logging.getLogger("grpo")
-
-
-def command(file: str, flags: Sequence[str]) -> None:
-    run(file, load_config(None, flags))
 
 
 def run(file: str, config: RunConfig) -> None:

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from grpo_flows.cli.escapes import printable
+from grpo_flows.cli.terminal import printable
 
 MAX_TABLE_ROWS, MAX_CELL_CHARS = 200, 400
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -54,6 +54,9 @@ def print_jsonl(batches: Iterable[pa.RecordBatch]) -> None:
         keys = [name if names.index(name) == i else f"{name}_{i}" for i, name in enumerate(names)]
         for row in _rows(batch):
             print(_json(dict(zip(keys, row, strict=True)), ensure_ascii=True))
+
+
+PRINTERS = {"table": print_table, "csv": print_csv, "jsonl": print_jsonl}
 
 
 def _rows(batch: pa.RecordBatch) -> Iterable[tuple]:

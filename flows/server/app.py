@@ -1,4 +1,8 @@
-"""Prefect's server as we run it. Run as a module, it serves on the socket whose descriptor it is given."""
+"""Prefect's server as we run it. Run as a module, it serves on the socket whose descriptor it is given.
+
+`prefect server start` can take neither a socket nor middleware, which the password's header and the pages'
+content policy need. So this module, and no other, uses the internals of Prefect's server.
+"""
 
 import base64
 import json

@@ -47,7 +47,7 @@ def deploy(client: SyncPrefectClient) -> None:
             client.update_deployment(saved.id, DeploymentUpdate(**code))
 
 
-def settle_runs(client: SyncPrefectClient) -> None:
+def end_orphaned_runs(client: SyncPrefectClient) -> None:
     """With the worker gone, nothing would ever end its runs, and only a run that has ended offers Retry."""
     unfinished = filters.FlowRunFilterStateType(
         any_=[StateType.PENDING, StateType.RUNNING, StateType.CANCELLING]

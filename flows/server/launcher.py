@@ -1,4 +1,4 @@
-"""Starting a Prefect server, and the private one that a command has on loopback."""
+"""Starting a Prefect server: the lasting one of `grpo serve`, or a private one for a single command."""
 
 import logging
 import os
@@ -9,10 +9,19 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from prefect.client.orchestration import get_client
+from prefect.events.worker import EventsWorker
+from prefect.exceptions import PrefectHTTPStatusError
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
 from grpo_core.common.errors import RunError
 from grpo_core.common.janitor import Janitor
-from grpo_flows.server.keeper import Keeper
+from grpo_flows.server.password import new_password, stored_password
+from grpo_flows.server.watchdog import Watchdog
 
 logger = logging.getLogger("grpo")
 
@@ -34,31 +43,45 @@ _SETTINGS = {
 }
 
 
-def server_settings(url: str, password: str) -> dict[str, str]:
-    return _SETTINGS | {PASSWORD: password, "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": url}
+def keep_running(name: str, words: list[str], janitor: Janitor, **options: Any) -> Watchdog:
+    """`python -m WORDS` in the janitor's folder. `options` are Popen's."""
+
+    def start() -> subprocess.Popen[bytes]:
+        process = subprocess.Popen(
+            [sys.executable, "-m", *words],
+            cwd=janitor.folder,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C is for its parent, which has a last state to report
+            **options,
+        )
+        janitor.adopt(process.pid)
+        return process
+
+    return Watchdog(start, f"Prefect's {name} stopped, and is being started again. Runs go on meanwhile.")
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()
+    return f"http://{host.replace('0.0.0.0', '127.0.0.1')}:{port}"
 
 
 def start_server(
-    listener: socket.socket, environment: Mapping[str, str], janitor: Janitor, output_fd: int | None = None
-) -> subprocess.Popen[bytes]:
+    listener: socket.socket, password: str, environment: Mapping[str, str], janitor: Janitor, **options: Any
+) -> Watchdog:
     """Requests queue on the socket until it is up, and again whenever it has to be replaced."""
-    process = subprocess.Popen(
-        [sys.executable, "-m", "grpo_flows.server.app", str(listener.fileno())],
-        env=environment,
-        cwd=janitor.folder,
-        stdin=subprocess.DEVNULL,
-        stdout=output_fd,
-        stderr=output_fd,
-        pass_fds=[listener.fileno()],
-        start_new_session=True,  # Ctrl-C is for its parent, which has a last state to report
+    url, fd = url_of(listener), listener.fileno()
+    no_proxy = ",".join(filter(None, [urlsplit(url).hostname, urllib.request.getproxies().get("no")]))
+    os.environ["no_proxy"] = no_proxy
+    defaults = _SETTINGS | {"PREFECT_SERVER_CORS_ALLOWED_ORIGINS": url}
+    env = {**defaults, **environment, PASSWORD: password, "no_proxy": no_proxy}
+    return keep_running(
+        "server", ["grpo_flows.server.app", str(fd)], janitor, env=env, pass_fds=[fd], **options
     )
-    janitor.adopt(process.pid)
-    return process
 
 
-def wait_until_up(url: str, has_failed: Callable[[], bool]) -> None:
+def wait_until_up(url: str, server: Watchdog) -> None:
     deadline = time.monotonic() + START_SECONDS
-    while not has_failed() and time.monotonic() < deadline:
+    while server.starts <= MAX_FIRST_STARTS and time.monotonic() < deadline:
         try:
             return urllib.request.urlopen(f"{url}/api/health", timeout=2).close()
         except OSError:
@@ -66,38 +89,42 @@ def wait_until_up(url: str, has_failed: Callable[[], bool]) -> None:
     raise RunError("Prefect's server did not start.")
 
 
-def bypass_proxy(host: str) -> None:
-    os.environ["no_proxy"] = ",".join(filter(None, [host, urllib.request.getproxies().get("no")]))
-
-
 @contextmanager
 def prefect_server() -> Iterator[Callable[[], None]]:
-    """The user's server if one is configured, else our own. Yields a function that waits until it is up."""
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
+    """The user's server if one is configured, else a private one. Yields a function that waits for it.
 
+    A private server has its own database and port, so runs side by side share nothing but the password.
+    """
     if PREFECT_API_URL.value():
         yield _check_configured_server
         return
     with ExitStack() as stack:
-        server = stack.enter_context(closing(_PrivateServer()))
-        bypass_proxy("127.0.0.1")
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        janitor, url = stack.enter_context(closing(Janitor("grpo-prefect-"))), url_of(listener)
+        try:
+            password, path = stored_password(f"{url}/api")
+            greeting = f"Watch the run at {url} (the password is in {path})."
+        except OSError as error:  # a read-only home is no reason not to train
+            password = new_password()
+            greeting = f"Prefect's UI is closed, since its password cannot be saved: {error}"
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+        environment |= {"PREFECT_HOME": janitor.folder, "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
+        server = stack.enter_context(closing(start_server(listener, password, environment, janitor)))
         stack.enter_context(
-            temporary_settings(
-                {PREFECT_API_URL: f"{server.url}/api", PREFECT_API_AUTH_STRING: server.password}
-            )
+            temporary_settings({PREFECT_API_URL: f"{url}/api", PREFECT_API_AUTH_STRING: password})
         )
         # Left to the exit of the process, these would find the server gone and keep retrying.
         stack.callback(EventsWorker.drain_all, timeout=2)
         stack.callback(APILogWorker.drain_all, timeout=2)
-        yield server.wait_until_up
+
+        def wait() -> None:
+            wait_until_up(url, server)
+            logger.info(greeting)
+
+        yield wait
 
 
 def _check_configured_server() -> None:
-    from prefect.client.orchestration import get_client
-    from prefect.exceptions import PrefectHTTPStatusError
-
     with get_client(sync_client=True) as client:
         server = f"The Prefect server at {client.api_url} (PREFECT_API_URL)"
         if error := client.api_healthcheck():
@@ -110,38 +137,3 @@ def _check_configured_server() -> None:
                 "password, or PREFECT_API_KEY for Prefect Cloud. `grpo serve` keeps its own in "
                 "PREFECT_HOME/grpo-password."
             ) from refusal
-
-
-class _PrivateServer:
-    """It gets its own database and port, so runs side by side share nothing but the user's password."""
-
-    def __init__(self) -> None:
-        from grpo_flows.server.password import new_password, stored_password
-
-        self._janitor = Janitor("grpo-prefect-")
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
-        try:
-            self.password, path = stored_password(f"{self.url}/api")
-            self._greeting = f"Watch the run at {self.url} (the password is in {path})."
-        except OSError as error:  # a read-only home is no reason not to train
-            self.password = new_password()
-            self._greeting = f"Prefect's UI is closed, since its password cannot be saved: {error}"
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
-        environment |= server_settings(self.url, self.password)
-        environment |= {
-            "PREFECT_HOME": self._janitor.folder,
-            "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
-        }
-        self._keeper = Keeper(
-            "prefect server", lambda: start_server(self._listener, environment, self._janitor)
-        )
-
-    def wait_until_up(self) -> None:
-        wait_until_up(self.url, lambda: self._keeper.starts > MAX_FIRST_STARTS)
-        logger.info(self._greeting)
-
-    def close(self) -> None:
-        self._keeper.release()
-        self._janitor.close()
-        self._listener.close()

@@ -36,6 +36,11 @@ _ALLOWANCES = {
     "tools": "called tools. Four or more logprobs of 0 in a row are taken for a tool's output, and masked",
     "regrouped": "are in steps where prompt_idx does not follow the prompts, so they are grouped by prompt",
 }
+# The settings that traces do not hold, and whose guesses a user is most likely to have to correct.
+INFERRED = (
+    *("num_unique_prompts_rollout", "num_samples_per_prompt_rollout", "response_length", "temperature"),
+    *("verification_reward", "advantage_normalization_type", "learning_rate", "loss_fn", "beta"),
+)
 _NOT_IN_TRACES = ("model_step", "num_steps_off_policy", "time/", "batch/filtered")
 
 

@@ -10,20 +10,10 @@ from grpo_core.common.errors import InputError
 from grpo_core.config.flags import read_flags
 from grpo_core.config.lookups import missing_files, unknown_names
 from grpo_core.config.open_instruct import foreign_row
-from grpo_core.config.recipes import locate_files, read_recipe, shipped_recipes
+from grpo_core.config.recipes import locate_files, read_recipe
 from grpo_core.config.run_config import RunConfig
 from grpo_core.config.settings import Given, all_settings, full_name, plain_name
 from grpo_core.config.validation import validate
-
-__all__ = [
-    "REQUIRED_TO_TRAIN",
-    "Resolved",
-    "given_settings",
-    "load_config",
-    "load_for",
-    "resolve",
-    "shipped_recipes",
-]
 
 log = logging.getLogger("grpo")
 
@@ -114,6 +104,8 @@ def resolve(
                 values[name] = locate_files(name, value, setting.recipe) if setting.recipe else value
             except ValueError as error:
                 faults[name] = str(error)
+    if values.get("objective") == "eval":  # it may have only held-out prompts
+        required = [name for name in required if name != "dataset_mixer_list"]
     faults |= {name: "is required" for name in required if name not in faults and not values.get(name)}
     keeps_objective = base is not None and base.objective.name == values.get("objective", "grpo")
     config, conflicts = validate(values, faults)

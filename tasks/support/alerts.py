@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
-from uuid import UUID
 
 from prefect.blocks.abstract import NotificationBlock
 from prefect.blocks.core import Block
@@ -32,10 +31,6 @@ class Alerts:
         self._name, self._url = run_name(config), run_url(config)
         self._stall_seconds = 60 * config.tracking.stall_alert_minutes
         self._block = _load(config.tracking.alert_block) if config.tracking.alert_block else None
-
-    @property
-    def block_id(self) -> UUID | None:
-        return self._block._block_document_id if self._block else None
 
     @contextmanager
     def of_the_outcome(self) -> Iterator[None]:

@@ -29,7 +29,7 @@ _VANISHED = "No heartbeat has come from the run's machine. Retry resumes it."
 
 
 @contextmanager
-def watched_flow_run(alert_block_id: UUID | None) -> Iterator[None]:
+def watched_flow_run(alert_block: str | None) -> Iterator[None]:
     """All of it happens on another thread, so a server that is down holds nothing up."""
     context = FlowRunContext.get()
     assert context and context.flow_run
@@ -44,7 +44,7 @@ def watched_flow_run(alert_block_id: UUID | None) -> Iterator[None]:
                     cancelled.set()
                     os.kill(os.getpid(), signal.SIGTERM)
                 if alarms is None:
-                    alarms = _arm_crash_alarms(client, flow_run_id, alert_block_id)
+                    alarms = _arm_crash_alarms(client, flow_run_id, alert_block)
             ending.wait(CHECK_SECONDS)
         with get_client(sync_client=True) as client:
             for alarm in alarms or []:
@@ -77,7 +77,7 @@ def _is_cancelled(client: SyncPrefectClient, flow_run_id: UUID) -> bool:
     return bool(state and (state.is_cancelling() or state.is_cancelled()))
 
 
-def _arm_crash_alarms(client: SyncPrefectClient, flow_run_id: UUID, block_id: UUID | None) -> list[UUID]:
+def _arm_crash_alarms(client: SyncPrefectClient, flow_run_id: UUID, alert_block: str | None) -> list[UUID]:
     """By itself, Prefect would show a run whose machine has vanished as Running for ever, and tell nobody."""
     name, run = f"grpo-flow: crash of flow run {flow_run_id}", f"prefect.flow-run.{flow_run_id}"
     for left in client.read_automations_by_name(name):  # by the attempt before a Retry
@@ -94,16 +94,15 @@ def _arm_crash_alarms(client: SyncPrefectClient, flow_run_id: UUID, block_id: UU
             within=timedelta(seconds=MISSED_HEARTBEATS * seconds),
         )
         alarms.append((silence, ChangeFlowRunState(state=StateType.CRASHED, message=_VANISHED)))
-    if block_id:  # whether it is the alarm above or a worker that finds the run dead
+    if alert_block:  # whether it is the alarm above or a worker that finds the run dead
+        block_type, _, block_name = alert_block.partition("/")
+        block_id = client.read_block_document_by_name(block_name, block_type, include_secrets=False).id
         crash = EventTrigger(
             match={"prefect.resource.id": run},
             expect={"prefect.flow-run.Crashed"},
             within=timedelta(seconds=10),  # at most one alert: a busy server may handle an event again
         )
-        subject, body = (
-            "{{ flow_run.name }} has crashed",
-            "Its process or machine died. Retry resumes it.",
-        )
+        subject, body = "{{ flow_run.name }} has crashed", "Its process or machine died. Retry resumes it."
         alarms.append((crash, SendNotification(block_document_id=block_id, subject=subject, body=body)))
     armed = [
         client.create_automation(AutomationCore(name=name, trigger=trigger, actions=[action]))

@@ -116,10 +116,10 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished_by_a_new_server(
     wait_until(waiting.exists)
 
     (driver,) = prefect_server.find("prefect.engine")
-    (server,) = prefect_server.find("server_app")
+    (server,) = prefect_server.find("server.app")
     server.kill()
     wait_until(
-        lambda: prefect_server.find("server_app") not in ([], [server]) and answers(f"{site}/api/health")
+        lambda: prefect_server.find("server.app") not in ([], [server]) and answers(f"{site}/api/health")
     )
     reaches("RUNNING")
     assert prefect_server.find("prefect.engine") == [driver]
@@ -157,8 +157,7 @@ def test_a_crash_that_the_server_handles_twice_is_one_alert(prefect_server, aler
     flow = httpx.post(f"{api}/flows/", json={"name": "twice"}, timeout=60).json()["id"]
     run = httpx.post(f"{api}/flow_runs/", json={"flow_id": flow, "name": "twice"}, timeout=60).json()["id"]
     with prefect_server.connected(), get_client(sync_client=True) as client:
-        block = client.read_block_document_by_name("test", "custom-webhook")
-        _arm_crash_alarms(client, run, block.id)
+        _arm_crash_alarms(client, run, "custom-webhook/test")
     crash = {"event": "prefect.flow-run.Crashed", "occurred": datetime.now(UTC).isoformat()}
     crash |= {"resource": {"prefect.resource.id": f"prefect.flow-run.{run}"}}
 

@@ -50,7 +50,7 @@ def battered(tmp_path_factory, model_folder, s3, prefect_server):
             first.find(title)[0 if fault == signal.SIGKILL else -1].send_signal(fault)
         seen.rival = rival.finish(status=1)
 
-        (server,) = prefect_server.find("server_app")
+        (server,) = prefect_server.find("server.app")
         server.suspend()
         try:
             go_on()

@@ -120,7 +120,7 @@ def leaky(tmp_path_factory, model_folder):
         ray = Path(re.search(r"/tmp/grpo-\w+", " ".join(command.find("raylet/raylet")[0].cmdline()))[0])
         ray_mode = stat.S_IMODE(ray.stat().st_mode)
         # The server's folder goes with the run, but a file that is open can still be read.
-        home = Path(command.find("server_app")[0].cwd())
+        home = Path(command.find("server.app")[0].cwd())
         database = [stack.enter_context(file.open("rb")) for file in home.glob("prefect.db*")]
         command.finish()
         yield SimpleNamespace(

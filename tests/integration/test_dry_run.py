@@ -33,6 +33,11 @@ def test_the_length_and_the_first_prompt_are_shown_and_no_run_is_made(recipe, tm
     assert not (tmp_path / "run").exists()
 
 
+def test_training_with_the_objective_eval_only_evaluates(recipe, capsys):
+    output = shown(capsys, "train", recipe, "--objective", "eval", "--run_name", "none")
+    assert "__eval__" in output and "Steps         0\n" in output and "say 0" in output
+
+
 def test_a_mistake_is_refused_as_a_start_would_refuse_it(recipe, tmp_path, capsys):
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "a", "answer": 1}\n{"prompt": ')
     assert main(["train", recipe, "--dry_run"]) == 2

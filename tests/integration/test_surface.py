@@ -1,4 +1,4 @@
-"""What users may rely on, pinned in surface.txt. `python tests/test_surface.py` writes that file again."""
+"""What users may rely on, pinned in surface.txt. Run as a script, this writes that file again."""
 
 import inspect
 import json
@@ -9,8 +9,8 @@ import yaml
 from support.paths import ROOT
 
 import grpo_core
-from grpo_core.config.loading import shipped_recipes
-from grpo_flows.cli.commands import COMMANDS
+from grpo_core.config.recipes import shipped_recipes
+from grpo_flows.cli.commands import app
 
 PINNED = ROOT / "tests/surface.txt"
 
@@ -22,9 +22,11 @@ def call(name, function):
 
 
 def surface():
-    for name, command in COMMANDS.items():
-        yield f"command {name} {command.subject}".strip()
-        yield from (f"command {name} {flag}" for flag, _ in command.options)
+    for name in (name for name in app if not name.startswith("-")):
+        yield app[name].usage.replace("Usage: grpo", "command").removesuffix(" [--flag VALUE ...]")
+        for flag in app[name].assemble_argument_collection().filter_by(show=True):
+            value = flag.parameter.metavar or "|".join(flag.get_choices() or ())
+            yield f"command {name} {flag.name} {value}".strip()
     yield from (f"recipe {name}" for name in shipped_recipes())
     for section, settings in grpo_core.RunConfig().model_dump(mode="json").items():
         yield from (f"setting {section}.{name} = {json.dumps(value)}" for name, value in settings.items())
@@ -44,7 +46,7 @@ def surface():
 def test_nothing_is_taken_from_users_or_promised_by_accident():
     pinned, present = set(PINNED.read_text().splitlines()), set(surface())
     assert not pinned - present, "programs that use these would break"
-    assert not present - pinned, "to support these for good, run `python tests/test_surface.py`"
+    assert not present - pinned, "to support these for good, run `python tests/integration/test_surface.py`"
 
 
 if __name__ == "__main__":

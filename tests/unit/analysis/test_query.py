@@ -95,7 +95,9 @@ def test_extensions_are_never_fetched(tmp_path):
 def test_a_mistake_is_the_users_and_a_damaged_step_is_named(tmp_path, capsys):
     run = small_run(tmp_path / "run")
     mistakes = {
-        "required: SQL": [run.url],
+        "SQL is missing": [run.url],
+        "Unknown option: --formt": [run.url, "SELECT 1", "--formt", "csv"],
+        "rewar": [run.url, "-- a comment\nSELECT rewar FROM rollouts"],
         "rewrd": [run.url, "SELECT rewrd FROM rollouts"],
         "no run.json": [str(tmp_path), "SELECT 1"],
         "no rescore has that name": [run.url, "SELECT 1", "--rescored", "other"],

@@ -239,8 +239,8 @@ def test_our_own_settings_break_no_prefix_of_open_instruct():
 
 def test_planning_imports_nothing_heavy():
     code = (
-        "import sys, grpo_flows.cli.plan as plan;"
-        "plan.command(None, '--model_name_or_path m --dataset_mixer_list d 1.0 --with_tracking'.split());"
+        "import sys, grpo_flows.cli.main as cli;"
+        "assert not cli.main('plan --model_name m --dataset_mixer_list d 1.0 --with_tracking'.split());"
         "print(*sys.modules)"
     )
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

@@ -13,7 +13,7 @@ from support.started import load_inputs
 from grpo_core.common.errors import InputError
 from grpo_core.config.loading import load_config
 from grpo_core.config.naming import run_url
-from grpo_flows.cli import plan
+from grpo_flows.cli.commands import run_command
 
 LAUNCH_FLAGS = SHARED / "reference/launch_flags.json"
 RECIPES = json.loads(LAUNCH_FLAGS.read_text())["recipes"] if LAUNCH_FLAGS.exists() else []
@@ -44,7 +44,7 @@ def repaired(recipe):
 @pytest.fixture
 def planned(capsys):
     def planned(flags, recipe=None):
-        plan.command(recipe, [*flags, "--json"])
+        run_command(["plan", *filter(None, [recipe]), *flags, "--json"])
         return json.loads(capsys.readouterr().out)
 
     return planned
@@ -132,7 +132,7 @@ def test_the_text_shows_the_folder_what_is_unsupported_and_settings_that_can_be_
     supported = (
         MINIMAL + "--output_dir s3://b/runs --run_name a --stop_strings 'Q: ' --chat_template_name olmo "
     )
-    plan.command(None, shlex.split(supported + "--tokenizer_name org/other"))
+    run_command(shlex.split("plan " + supported + "--tokenizer_name org/other"))
     summary, settings, unsupported = capsys.readouterr().out.split("\n\n")
     assert "s3://b/runs/a" in summary
     assert "200 or one pass over the data, whichever is longer, each of 16 prompts x 8" in summary

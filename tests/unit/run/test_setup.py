@@ -17,8 +17,9 @@ from support.running import write_recipe
 from support.started import store_steps
 
 from grpo_core import InputError, RunConfig
-from grpo_core.config.loading import load_config, shipped_recipes
+from grpo_core.config.loading import load_config
 from grpo_core.config.naming import run_name
+from grpo_core.config.recipes import shipped_recipes
 from grpo_core.models.shape import ModelShape
 from grpo_core.objectives.replay import Replay
 from grpo_core.planning.hardware import GIB, Gpu, Hardware
@@ -364,8 +365,12 @@ def test_shipped_recipes_are_valid(recipe, capsys):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("trian", "Did you mean train?"),
-        ("resume", "RUN is missing"),
+        ("trian", 'Did you mean "train"?'),
+        ("resume", "RUN requires an argument"),
+        ("resume --seed 1 run", "comes after the flags"),
+        ("export run --step 1.5", "--step"),
+        ("plan quickstart --gpu_gib nan", "--gpu_gib"),
+        ("train --model_name_or_path some/model --objective eval", "nothing to evaluate on"),
         ("resume nowhere", "no run.json"),
         ("train quickstart --learning_rte 1", "learning_rate"),
         ("eval some/model", "nothing to evaluate on"),
