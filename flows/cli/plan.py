@@ -34,7 +34,7 @@ def show_plan(recipe: str | None, flags: Sequence[str], cluster: Cluster, as_jso
         gpus=gpus,
     )
     # The run may start on another machine, so what this one lacks is only a warning.
-    warnings = [*config.data.warnings(), *missing_files(config), *tracking_problems(config)]
+    warnings = [*config.data.warnings(), *missing_files(config), *tracking_problems(config.tracking)]
     warnings += misfits(config, shape, cluster)
     for warning in warnings:
         log.warning(warning)

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grpo_core.common.errors import InputError
-from grpo_core.config import RunConfig
 from grpo_core.config.data import DataConfig
+from grpo_core.config.run_config import ModelConfig
 from grpo_core.data.templates import apply_template_settings, render
 from grpo_core.learner.pretrained import resolve_model
 from grpo_core.models.source import ModelSource
@@ -64,12 +64,12 @@ class ImportedModel:
         return re.compile(pattern, re.DOTALL)
 
 
-def load_model(config: RunConfig, is_guess: bool) -> ImportedModel | None:
+def load_model(model: ModelConfig, data: DataConfig, is_guess: bool) -> ImportedModel | None:
     """The name in the traces is often a folder on another cluster, so only a name from a flag must load."""
     reason = "The traces name no model."
-    if config.model.model_name_or_path:
+    if model.model_name_or_path:
         try:
-            return ImportedModel(resolve_model(config.model), config.data)
+            return ImportedModel(resolve_model(model), data)
         except InputError as error:
             if not is_guess:
                 raise

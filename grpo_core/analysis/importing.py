@@ -29,7 +29,7 @@ from grpo_core.store.schema import to_table
 
 logger = logging.getLogger("grpo")
 
-_ALLOWANCES = {
+_REPAIRS = {
     "repeated": "are of steps that were written again later, and are left out",
     "padded": "have logprobs over the prompt too, which are cut off",
     "unknown": "lack some or all logprobs. Those tokens are stored as NaN, and a replay leaves them out",
@@ -54,7 +54,7 @@ def import_traces(url: str, flags: Sequence[str] = ()) -> RunFolder:
     config = load_config(None, flags, overrides=told)
     folder = RunFolder.of(config)
     _check_unused(folder)
-    model = load_model(config, is_guess=config.model.model_name_or_path == traced_model)
+    model = load_model(config.model, config.data, is_guess=config.model.model_name_or_path == traced_model)
 
     with TemporaryDirectory(prefix="grpo-import-") as scratch:
         traces = SortedTraces(files, Path(scratch))
@@ -78,9 +78,9 @@ def import_traces(url: str, flags: Sequence[str] = ()) -> RunFolder:
         _write_steps(traces, folder, config, model)
         folder.write_record(RunRecord(**record))
 
-    for kind, allowance in _ALLOWANCES.items():
-        if count := traces.mended[kind]:
-            logger.warning(f"{count:,} sample(s) {allowance}.")
+    for kind, repair in _REPAIRS.items():
+        if count := traces.repairs[kind]:
+            logger.warning(f"{count:,} sample(s) {repair}.")
     if traces.steps != list(range(len(traces.steps))):
         first, last, count = traces.steps[0], traces.steps[-1], len(traces.steps)
         logger.warning(f"The {count} traced steps from {first} to {last} are numbered from 0, with no gap.")
@@ -140,7 +140,7 @@ def _write_steps(
     table, settings, position = MetricsTable(folder.storage), config.model_dump(mode="json"), 0
     for step, traced_step in enumerate(traces.steps):
         members, is_sound = _groups(samples := traces.samples(traced_step))
-        traces.mended["regrouped"] += 0 if is_sound else len(samples)
+        traces.repairs["regrouped"] += 0 if is_sound else len(samples)
         groups = [_filtered(group, step, position + i, model) for i, group in enumerate(members)]
         position += len(groups)
         metrics = batch_metrics(groups, step, config.sizes, config.rewards)

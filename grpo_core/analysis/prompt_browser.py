@@ -39,7 +39,7 @@ class _Candidate:
 def browse(run: StoredRun, groups: Mapping[str, pa.Table], budget: int) -> dict[str, Any]:
     """`groups` is `Scan.groups` by split. The prompts come to at most `budget` bytes of JSON."""
     counts: Counter[tuple[str, str]] = Counter()
-    candidates = list(_in_turn(groups, counts))
+    candidates = list(_round_robin(groups, counts))
     visits = [visit for one in candidates for visit in one.visits]
     is_whole = len(candidates) == counts.total() and _cost(visits, cut=False) < budget
     prompts: list[dict[str, Any]] = []
@@ -85,7 +85,7 @@ def embeddable(value: Any) -> bytes:
     return to_json(value, inf_nan_mode="null").replace(b"<", rb"\u003c")
 
 
-def _in_turn(groups: Mapping[str, pa.Table], counts: Counter[tuple[str, str]]) -> Iterator[_Candidate]:
+def _round_robin(groups: Mapping[str, pa.Table], counts: Counter[tuple[str, str]]) -> Iterator[_Candidate]:
     """One of each split, data set and verdict, then another of each, and so on. Fills `counts`.
 
     Ids are hashes, so their order is a fair sample, and much the same one in every run.

@@ -12,9 +12,8 @@ import duckdb
 import duckdb.func
 import pyarrow as pa
 
-from grpo_core.analysis.gaps import gaps_of
 from grpo_core.analysis.remote_files import RemoteFiles
-from grpo_core.analysis.stored_run import StoredRun, open_runs, rescores_of
+from grpo_core.analysis.stored_run import StoredRun, gaps_of, open_runs, rescores_of
 from grpo_core.common.errors import InputError, RunError
 from grpo_core.store.log import StepLog
 from grpo_core.store.schema import SCHEMA

@@ -15,10 +15,9 @@ import pyarrow.compute as pc
 
 from grpo_core.analysis.curves import TIMES, Curve, by_dataset, curves_of, reward_by_step
 from grpo_core.analysis.findings import Finding, findings_of
-from grpo_core.analysis.gaps import gaps_of
 from grpo_core.analysis.prompt_browser import browse, embeddable
 from grpo_core.analysis.scan import scan
-from grpo_core.analysis.stored_run import StoredRun, open_runs, rescores_of, storage_of
+from grpo_core.analysis.stored_run import StoredRun, gaps_of, open_runs, rescores_of, storage_of
 from grpo_core.common.errors import InputError
 from grpo_core.common.redaction import in_strings
 from grpo_core.config import RunConfig

@@ -13,6 +13,7 @@ from grpo_core.algorithm.metrics import batch_metrics
 from grpo_core.analysis.stored_run import tool_tokens
 from grpo_core.common.rollouts import FilteredGroup, Group, Status
 from grpo_core.config import RunConfig
+from grpo_core.config.rewards import RewardConfig
 from grpo_core.rewards.metrics import cost_metrics
 from grpo_core.rewards.scorer import Scorer, ScorerSpec
 from grpo_core.store.folder import RunFolder
@@ -53,7 +54,7 @@ class StepScorer:
         table, footer = await asyncio.to_thread(job.folder.rollouts.read, step)
         before = footer.config
         stored = [one.group for one in to_groups(table)]
-        groups = await asyncio.gather(*(self._score(group, step, before, footer) for group in stored))
+        groups = await asyncio.gather(*(self._score(group, step, before.rewards, footer) for group in stored))
         check_error_share(groups, f"step {step}", job.config.filters)
         filtered = [filter_group(group, job.config.filters) for group in groups]
 
@@ -72,9 +73,9 @@ class StepScorer:
     def close(self) -> None:
         self._scorer.close()
 
-    async def _score(self, group: Group, step: int, before: RunConfig, footer: Footer) -> Group:
+    async def _score(self, group: Group, step: int, before: RewardConfig, footer: Footer) -> Group:
         # A reward's error starts with its name, and is tried again. Any other broke the episode itself.
-        rewards = [*map(before.rewards.verifier_for, group.prompt.datasets), *footer.reward_hashes]
+        rewards = [*map(before.verifier_for, group.prompt.datasets), *footer.reward_hashes]
         prefixes = tuple(f"{name}: " for name in rewards)
         completions = [
             replace(

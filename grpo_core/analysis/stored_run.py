@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,6 +21,8 @@ from grpo_core.store.metrics import read_metrics_file
 from grpo_core.store.storage import Storage
 
 logger = logging.getLogger("grpo")
+
+_NAMED_FILES = 5
 
 
 @dataclass(frozen=True)
@@ -129,3 +131,41 @@ def _checked_folder(url: str) -> RunFolder:
     except Exception as error:  # each file system has errors of its own
         raise InputError(f"Cannot read {folder.url}: {error}") from error
     return folder
+
+
+def gaps_of(run: StoredRun) -> dict[str, str]:
+    """A sentence for each table that has lost files, and so gives wrong totals, by the table's name."""
+    folder = run.folder
+    if run.rescore_name:
+        gaps = {"rescored": _missing(run.log, folder.rollouts.steps())}
+    else:
+        # A lost last step leaves no hole among the others, so these say how far the run got. They are read
+        # before the steps are listed, since a live run writes them afterwards.
+        files = run.metrics_files()
+        whole = [table for table in files.values() if table is not None]
+        trained = [step + 1 for step in _steps_with("time/total", whole)]
+        trained += [folder.require_record().model_steps or 0, *folder.checkpoints.versions()]
+        damaged = [name for name, table in files.items() if table is None]
+        gaps = {
+            "rollouts": _missing(run.log, range(max(*trained, *run.steps, 0))),
+            "eval": _missing(folder.evaluations, _steps_with("eval/stop_rate", whole)),
+            "metrics": _sentence(damaged, "damaged"),
+        }
+    return {table: gap for table, gap in gaps.items() if gap}
+
+
+def _steps_with(metric: str, tables: list[pa.Table]) -> list[int]:
+    rows = [table.filter(table[metric].is_valid()) for table in tables if metric in table.column_names]
+    return [step for table in rows for step in table["step"].to_pylist()]
+
+
+def _missing(log: StepLog, expected: Collection[int]) -> str:
+    return _sentence([log.name(step) for step in sorted(set(expected) - set(log.steps()))], "missing")
+
+
+def _sentence(names: list[str], fault: str) -> str:
+    if not names:
+        return ""
+    more = f" and {len(names) - _NAMED_FILES} more" if len(names) > _NAMED_FILES else ""
+    verb, pronoun = ("is", "it") if len(names) == 1 else ("are", "them")
+    return f"{', '.join(names[:_NAMED_FILES])}{more} {verb} {fault}, so every figure leaves {pronoun} out."

@@ -113,13 +113,13 @@ class SortedTraces:
 
     def __init__(self, files: TraceFiles, scratch: Path) -> None:
         self._scratch = scratch
-        self.mended: Counter[str] = Counter()
-        """How many samples needed each allowance."""
+        self.repairs: Counter[str] = Counter()
+        """How many samples needed each repair."""
         seen: defaultdict[int, set[int]] = defaultdict(set)
         for row in (row for shard in files.shards for row in read_rows(shard)):
             line = _checked(row)
             if line.sample_idx in seen[line.step]:
-                self.mended["repeated"] += len(seen.pop(line.step))
+                self.repairs["repeated"] += len(seen.pop(line.step))
             with (scratch / str(line.step)).open("ab" if seen[line.step] else "wb") as file:
                 pickle.dump(self._sample(line, row), file)
             seen[line.step].add(line.sample_idx)
@@ -142,7 +142,7 @@ class SortedTraces:
         if (tool_spans := info.pop("tool_spans", None)) is None and info.get("num_calls"):
             # They give a tool's tokens a logprob of exactly 0, which a few sampled ones may have too.
             tool_spans = [[start, end] for start, end in spans(logprobs_T == 0) if end - start >= 4]
-            self.mended["tools"] += 1
+            self.repairs["tools"] += 1
         for start, end in tool_spans or ():
             mask_T[start:end] = False
         reason: Any = line.finish_reason
@@ -157,14 +157,14 @@ class SortedTraces:
             len(given) - length in (len(line.prompt_tokens), len(line.prompt_tokens) - 1)
             and len(given) > length
         ):
-            self.mended["padded"] += 1
+            self.repairs["padded"] += 1
             given = given[-length:]
         elif not len(given):
             given = np.full(length, np.nan, np.float32)
         elif len(given) != length:
             raise InputError(f"{row.where}: it has {len(given)} logprobs for {length} response tokens.")
         given[np.isinf(given)] = np.nan
-        self.mended["unknown"] += bool(np.isnan(given).any())
+        self.repairs["unknown"] += bool(np.isnan(given).any())
         return given
 
 

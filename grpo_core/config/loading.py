@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from grpo_core.common.errors import InputError
-from grpo_core.config.flags import read_flags
 from grpo_core.config.lookups import missing_files, unknown_names
 from grpo_core.config.open_instruct import foreign_row
 from grpo_core.config.recipes import locate_files, read_recipe
 from grpo_core.config.run_config import RunConfig
-from grpo_core.config.settings import Given, all_settings, full_name, plain_name
+from grpo_core.config.settings import Given, all_settings, full_name, plain_name, read_flags
 from grpo_core.config.validation import validate
 
 log = logging.getLogger("grpo")

@@ -36,14 +36,16 @@ grpo plan my.yaml --learning_rate 1e-6 --num_learners_per_node 8 8
 
 | To | Write |
 |---|---|
-| Set a value | `--learning_rate 1e-6`, `--learning-rate=1e-6`, or a unique prefix: `--learn 1e-6` |
+| Set a value | `--learning_rate 1e-6` or `--learning-rate=1e-6` |
 | Turn a switch on or off | `--active_sampling`, `--active_sampling False`, `--no_active_sampling` |
 | Give a large integer | `--total_episodes 100_000` or `1e5` |
 | Give a list | `--stop_strings '</answer>' 'Question:'` |
 | Give a mapping | `KEY=VALUE` words, or one JSON object |
 | Unset a value, or empty a list | `--pack_length none` |
 
-The last of a repeated flag wins. `--lr` is refused, as its prefix match would be `lr_scheduler_type`.
+The last of a repeated flag wins. You can shorten a flag's last word (`--temp`), or leave off an ending of
+`_name`, `_dir`, `_type` or `_or_path` (`--chat_template`), if only one flag begins that way. `--learn` is
+short for `--learning_rate`. Any other prefix is refused with a suggestion.
 
 The default `run_name` hashes `total_episodes` and the settings from `model` to `optimizer`, with `./a.csv`
 read as `a.csv`. These are left out, so changing one resumes the same run:

@@ -1,10 +1,10 @@
-"""One setting at a time: the ways its name and its value may be spelt."""
+"""The ways that a setting's name and value may be spelt, in a recipe and on the command line."""
 
 import difflib
 import json
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
@@ -118,7 +118,8 @@ def plain_name(spelling: str) -> str:
     return spelling.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
 
 
-# Some are the start of a setting that nobody who types them means.
+# What a prefix may leave off a name: the rest of its last word, or an ending that adds no meaning.
+_HARMLESS_ENDING = re.compile(r"[^_]+|_(name|dir|type|or_path|name_or_path)")
 _FROM_OTHER_TRAINERS = {
     "lr": "did you mean --learning_rate?",
     "use_lora": "did you mean --use_peft?",
@@ -126,6 +127,9 @@ _FROM_OTHER_TRAINERS = {
     "epochs": "did you mean --num_train_epochs?",
     "num_generations": "did you mean --num_samples_per_prompt_rollout?",
     "max_completion_length": "did you mean --response_length?",
+    "max_length": "did you mean --response_length, or in SFT and DPO --max_seq_length?",
+    "rollout": "did you mean --num_samples_per_prompt_rollout?",
+    "rollouts": "did you mean --num_samples_per_prompt_rollout?",
     "max_prompt_length": "did you mean --max_prompt_token_length?",
 }
 
@@ -140,8 +144,10 @@ def full_name(spelling: str) -> str:
         raise ValueError(f"unknown flag; {_FROM_OTHER_TRAINERS[name]}")
     longer = sorted(candidate for candidate in known if name and candidate.startswith(name))
     theirs = [candidate for candidate in longer if candidate in SHARED_NAMES | FOREIGN_NAMES]
-    if len(theirs or longer) == 1:
-        return (theirs or longer)[0]
+    if len(matches := theirs or longer) == 1:
+        if matches[0] == "learning_rate" or _HARMLESS_ENDING.fullmatch(matches[0].removeprefix(name)):
+            return matches[0]
+        raise ValueError(f"unknown flag; did you mean --{matches[0]}?")
     if longer:
         raise ValueError(f"is ambiguous: it starts {', '.join(longer)}")
     if foreign_row(name):
@@ -152,3 +158,40 @@ def full_name(spelling: str) -> str:
         (candidate for candidate in known if name in candidate.split("_")), key=len
     )
     raise ValueError(f"unknown flag; did you mean --{close[0]}?" if close else "unknown flag; see --help")
+
+
+# A letter must follow the dashes, so that `-1` and a stop string of `---` are values.
+_FLAG = re.compile(r"--([A-Za-z][^=\s]*)(?:=(.*))?", re.DOTALL)
+# One hyphen, or the long dash that a word processor makes of two.
+_MISTYPED_FLAG = re.compile(r"[-\N{EN DASH}\N{EM DASH}]{1,2}([\w-]+)([=\s].*)?", re.DOTALL)
+
+
+def read_flags(words: Sequence[str], mistakes: list[str]) -> list[Given]:
+    """Each flag with the words that follow it, in order."""
+    flags: list[Given] = []
+    values: list[str] | None = None
+    for word in words:
+        if flag := _FLAG.fullmatch(word):
+            values = Words([] if flag[2] is None else [flag[2]])
+            flags.append(Given(flag[1], values))
+        elif (near := _MISTYPED_FLAG.fullmatch(word)) and plain_name(near[1]) in all_settings():
+            mistakes.append(
+                f"{reprlib.repr(word)}: write --{near[1]}, with two hyphens, as a word of its own"
+            )
+            values = []
+        elif values is None:
+            mistakes.append(f"{reprlib.repr(word)}: expected a --flag before this value")
+            values = []
+        else:
+            values.append(word)
+    return [_without_negation(flag) for flag in flags]
+
+
+def _without_negation(flag: Given) -> Given:
+    """A bare `--no_NAME` turns a switch off."""
+    name = plain_name(flag.name)
+    switch = all_settings().get(name.removeprefix("no_"))
+    is_switch = switch.takes(bool) if switch else name.removeprefix("no_") in FOREIGN_NAMES
+    if name.startswith("no_") and is_switch and not flag.value:
+        return Given(name.removeprefix("no_"), ["false"])
+    return flag

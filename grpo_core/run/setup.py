@@ -56,7 +56,7 @@ class RunSetup:
 
 def check_run(config: RunConfig, origin: Origin | None = None) -> RunSetup:
     """Raises InputError if the run cannot start or resume with these settings. Writes nothing."""
-    check_tracking(config)
+    check_tracking(config.tracking)
     if not config.run.run_name:
         check_no_earlier_name(config, partial(default_name, config))
     config = config.with_settings({"run_name": run_name(config)})  # before anything that it hashes is pinned

@@ -13,25 +13,25 @@ from grpo_core.common.retries import is_outage, with_hub_retries
 from grpo_core.common.threads import in_background
 from grpo_core.config import RunConfig
 from grpo_core.config.naming import run_name
+from grpo_core.config.outputs import TrackingConfig
 from grpo_core.tracking.model_card import model_card
 
 TOKEN_SECONDS = 10.0
 
 
-def hub_problems(config: RunConfig) -> list[str]:
+def hub_problems(tracking: TrackingConfig) -> list[str]:
     """What a push would lack. Uses no network."""
     from huggingface_hub import get_token
     from huggingface_hub.utils import validate_repo_id
 
     problems = []
-    tracking = config.tracking
     if not tracking.hf_repo_id:
         problems.append("--push_to_hub needs --hf_repo_id")
-    elif tracking.hf_entity and not _repo_id(config).startswith(f"{tracking.hf_entity}/"):
+    elif tracking.hf_entity and not _repo_id(tracking).startswith(f"{tracking.hf_entity}/"):
         problems.append(f"--hf_repo_id {tracking.hf_repo_id} is not under --hf_entity {tracking.hf_entity}")
     else:
         try:
-            validate_repo_id(_repo_id(config))
+            validate_repo_id(_repo_id(tracking))
         except ValueError as error:
             problems.append(f"--hf_repo_id: {error}")
     if not get_token():
@@ -56,7 +56,7 @@ def check_token() -> None:
 
 def push_model(config: RunConfig, model_url: str, metrics: Mapping[str, float]) -> str:
     """Upload the folder at `model_url` and a model card in one commit. Returns the model's address."""
-    if problems := hub_problems(config):
+    if problems := hub_problems(config.tracking):
         raise InputError("\n".join(problems))
 
     def push() -> str:
@@ -69,12 +69,14 @@ def push_model(config: RunConfig, model_url: str, metrics: Mapping[str, float]) 
     futures.wait([address], config.cluster.task_timeout)
     failure = address.exception() if address.done() else "it took longer than task_timeout"
     if failure and not isinstance(failure, InputError):
-        raise RunError(f"Could not push to {_repo_id(config)}: {failure}\nThe model is still at {model_url}")
+        raise RunError(
+            f"Could not push to {_repo_id(config.tracking)}: {failure}\nThe model is still at {model_url}"
+        )
     return address.result()
 
 
-def _repo_id(config: RunConfig) -> str:
-    name, owner = config.tracking.hf_repo_id or "", config.tracking.hf_entity
+def _repo_id(tracking: TrackingConfig) -> str:
+    name, owner = tracking.hf_repo_id or "", tracking.hf_entity
     return f"{owner}/{name}" if owner and "/" not in name else name
 
 
@@ -99,7 +101,7 @@ def _commit(config: RunConfig, files: Mapping[str, Path], card: str) -> str:
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
     api, branch = HfApi(), config.tracking.hf_repo_revision
-    repo = api.create_repo(_repo_id(config), private=config.tracking.hf_private, exist_ok=True)
+    repo = api.create_repo(_repo_id(config.tracking), private=config.tracking.hf_private, exist_ok=True)
     if branch:
         api.create_branch(repo.repo_id, branch=branch, exist_ok=True)
     contents: dict[str, Path | bytes] = {**files, "README.md": card.encode()}

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
+from grpo_core.config.outputs import TrackingConfig
 from grpo_core.tracking.feed import Feed, Record, Tracker
 from grpo_core.tracking.hub import hub_problems
 from grpo_core.tracking.tensorboard_events import TensorBoard
@@ -59,18 +60,18 @@ def open_trackers(
         trackers.close(failed, close_seconds)
 
 
-def tracking_problems(config: RunConfig) -> list[str]:
+def tracking_problems(tracking: TrackingConfig) -> list[str]:
     """What this machine lacks for the tracking settings. Uses no network."""
     extras = {"with_tracking": "wandb", "with_tensorboard": "tensorboard"}
     missing = [
         f"--{switch} needs the {extra} extra: pip install 'grpo-flow[{extra}]'"
         for switch, extra in extras.items()
-        if getattr(config.tracking, switch) and find_spec(extra) is None
+        if getattr(tracking, switch) and find_spec(extra) is None
     ]
-    return missing + (hub_problems(config) if config.tracking.push_to_hub else [])
+    return missing + (hub_problems(tracking) if tracking.push_to_hub else [])
 
 
-def check_tracking(config: RunConfig) -> None:
+def check_tracking(tracking: TrackingConfig) -> None:
     """Raise InputError at start-up for what would otherwise fail after hours of training."""
-    if problems := tracking_problems(config):
+    if problems := tracking_problems(tracking):
         raise InputError("\n".join(problems))

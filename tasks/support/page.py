@@ -12,7 +12,7 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
 from prefect.context import FlowRunContext
 
-from grpo_core.analysis.digest import Card, Digest
+from grpo_core.analysis.artifacts import Artifact, RunArtifacts
 from grpo_core.common.threads import in_background
 from grpo_core.config.naming import run_name
 from grpo_core.run.setup import RunSetup
@@ -51,9 +51,9 @@ def run_page(setup: RunSetup) -> Iterator[None]:
 class _Page:
     def __init__(self, flow_run_id: UUID, setup: RunSetup) -> None:
         self._flow_run_id, self._name = flow_run_id, run_name(setup.config)
-        self._digest = Digest(setup.folder, setup.total_steps, setup.config.objective)
+        self._artifacts = RunArtifacts(setup.folder, setup.total_steps, setup.config.objective)
         self._ids: dict[str | None, UUID] | None = None
-        self._shown: set[Card] = set()
+        self._shown: set[Artifact] = set()
 
     def refresh(self) -> None:
         with get_client(sync_client=True) as client:
@@ -61,14 +61,14 @@ class _Page:
                 client.set_flow_run_name(self._flow_run_id, self._name)
                 own = ArtifactFilter(flow_run_id=ArtifactFilterFlowRunId(any_=[self._flow_run_id]))
                 self._ids = {one.key: one.id for one in client.read_artifacts(artifact_filter=own)}
-            cards = self._digest.cards()
-            for card in cards:
-                content = {"data": card.data, "description": card.description}
-                if card.key not in self._ids:
+            artifacts = self._artifacts.current()
+            for artifact in artifacts:
+                content = {"data": artifact.data, "description": artifact.description}
+                if artifact.key not in self._ids:
                     new = ArtifactCreate(
-                        key=card.key, type=card.type, flow_run_id=self._flow_run_id, **content
+                        key=artifact.key, type=artifact.type, flow_run_id=self._flow_run_id, **content
                     )
-                    self._ids[card.key] = client.create_artifact(new).id
-                elif card not in self._shown:
-                    client.update_artifact(self._ids[card.key], ArtifactUpdate(**content))
-            self._shown = set(cards)
+                    self._ids[artifact.key] = client.create_artifact(new).id
+                elif artifact not in self._shown:
+                    client.update_artifact(self._ids[artifact.key], ArtifactUpdate(**content))
+            self._shown = set(artifacts)

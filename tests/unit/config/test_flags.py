@@ -53,6 +53,9 @@ def mistakes(line, **layers):
         ("--pack_length 600 --pack_length None", "pack_length", None),
         ("--stop_strings a --stop_strings none", "stop_strings", []),
         ("--seed 1 --seed 2", "seed", 2),
+        ("--learning_r 1e-6", "learning_rate", 1e-6),
+        ("--stop_string a", "stop_strings", ["a"]),
+        ("--model_name a/b", "model_name_or_path", "a/b"),
         ("--chat_template tulu", "chat_template_name", "tulu"),
         ("--template_kwargs enable_thinking=False", "template_kwargs", {"enable_thinking": False}),
         ("""--template_kwargs '{"a": [1]}'""", "template_kwargs", {"a": [1]}),
@@ -71,6 +74,10 @@ def test_spelling(line, name, value):
             "--tokenizer_name_or_path a/b",
             "--tokenizer_name_or_path: the model's own tokenizer is always used",
         ),
+        ("--max_length 9", "--max_length: unknown flag; did you mean --response_length, or in SFT"),
+        ("--rollout 8", "--rollout: unknown flag; did you mean --num_samples_per_prompt_rollout?"),
+        ("--max_grad 1", "--max_grad: unknown flag; did you mean --max_grad_norm?"),
+        ("--stall 1", "--stall: unknown flag; did you mean --stall_alert_minutes?"),
         ("--zzz", "--zzz: unknown flag; see --help"),
         ("--clip 1", "--clip: is ambiguous: it starts clip_higher, clip_lower"),
         ("--seed", "--seed: needs a value"),
@@ -228,11 +235,10 @@ def test_each_name_has_one_meaning():
     assert all_settings().keys() >= SHARED_NAMES
 
 
-def test_our_own_settings_break_no_prefix_of_open_instruct():
+def test_our_own_settings_break_no_shortened_last_word_of_open_instruct():
     theirs = SHARED_NAMES | FOREIGN_NAMES
     for name in theirs:
-        prefixes = [name[:end] for end in range(1, len(name)) if name[:end] not in {*all_settings(), "lr"}]
-        for prefix in prefixes:
+        for prefix in {name[:end] for end in range(name.rfind("_") + 2, len(name))} - all_settings().keys():
             if sum(other.startswith(prefix) for other in theirs) == 1:
                 assert full_name(prefix) == name
 

@@ -87,7 +87,7 @@ def test_the_backlog_is_bounded(monkeypatch):
 
 
 def test_no_tracker_is_on_by_default(tmp_path):
-    check_tracking(load_config())
+    check_tracking(load_config().tracking)
     with open_trackers(load_config(), str(tmp_path)) as trackers:
         trackers.log(0, {"scores": 1.0})
     assert list(tmp_path.iterdir()) == []
@@ -97,7 +97,7 @@ def test_missing_extras_are_named_together(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(InputError, match=r"(?s)grpo-flow\[wandb\].*grpo-flow\[tensorboard\]"):
-        check_tracking(load_config(flags=["--with_tracking", "--with_tensorboard"]))
+        check_tracking(load_config(flags=["--with_tracking", "--with_tensorboard"]).tracking)
 
 
 @pytest.mark.parametrize("protocol", ["", "memory://"])

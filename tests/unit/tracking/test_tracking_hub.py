@@ -187,14 +187,14 @@ def test_a_folder_that_is_no_model_creates_no_repository(hub, tmp_path):
 
 
 def test_start_up_names_what_a_push_would_lack(hub, monkeypatch):
-    check_tracking(pushing(hf_repo_id="lab/maths", hf_entity="lab"))
+    check_tracking(pushing(hf_repo_id="lab/maths", hf_entity="lab").tracking)
     with pytest.raises(InputError, match="not under --hf_entity"):
-        check_tracking(pushing(hf_repo_id="lab/maths", hf_entity="other"))
+        check_tracking(pushing(hf_repo_id="lab/maths", hf_entity="other").tracking)
     with pytest.raises(InputError, match="--hf_repo_id"):
-        check_tracking(pushing(hf_repo_id="a--b"))
+        check_tracking(pushing(hf_repo_id="a--b").tracking)
     monkeypatch.delenv("HF_TOKEN")
     with pytest.raises(InputError, match=r"(?s)needs --hf_repo_id.*HF_TOKEN"):
-        check_tracking(pushing())
+        check_tracking(pushing().tracking)
 
 
 def test_start_up_tries_the_token_but_does_not_need_the_hub_to_answer(hub, monkeypatch):
