@@ -24,7 +24,11 @@ def call(name, function):
 def surface():
     for name in (name for name in app if not name.startswith("-")):
         yield app[name].usage.replace("Usage: grpo", "command").removesuffix(" [--flag VALUE ...]")
-        for flag in app[name].assemble_argument_collection().filter_by(show=True):
+        for flag in (
+            app[name]
+            .assemble_argument_collection(default_parameter=app.default_parameter)
+            .filter_by(show=True)
+        ):
             value = flag.parameter.metavar or "|".join(flag.get_choices() or ())
             yield f"command {name} {flag.name} {value}".strip()
     yield from (f"recipe {name}" for name in shipped_recipes())
