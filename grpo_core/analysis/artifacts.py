@@ -120,11 +120,11 @@ def _table(metrics: Mapping[str, float]) -> str:
 
 def _chart(training: Curve, held_out: Curve, name: str) -> str:
     """An SVG, as a data URL."""
-    chart = leather.Chart()
-    chart.add_line(list(zip(*training.points(CURVE_POINTS), strict=True)), name=f"training {name}")
+    chart, (steps, values) = leather.Chart(), training.points(CURVE_POINTS)
+    chart.add_line(list(zip(steps, values, strict=True)), name=f"training {name}")
     if len(held_out.steps):
         chart.add_dots(list(zip(held_out.steps, held_out.values, strict=True)), name="held out")
-    heights = [0, *training.values, *held_out.values]  # with 0, so that a flat curve has a scale too
+    heights = [0, *values, *held_out.values]  # with 0, so that a flat curve has a scale too
     chart.add_y_scale(min(heights), max(heights))
-    chart.add_x_scale(0, max([4, training.steps[-1], *held_out.steps]))
+    chart.add_x_scale(0, max([4, steps[-1], *held_out.steps]))
     return f"data:image/svg+xml;base64,{base64.b64encode(chart.to_svg(None, 720, 320).encode()).decode()}"

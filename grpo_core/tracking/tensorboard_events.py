@@ -8,7 +8,7 @@ from typing import Any
 
 from grpo_core.common.redaction import in_strings
 from grpo_core.config import RunConfig
-from grpo_core.tracking.feed import Record
+from grpo_core.tracking.tracker_thread import Record
 
 # An object store cannot append, so there a file is rewritten as it grows, up to this size.
 _MAX_REWRITE_BYTES = 1 << 20

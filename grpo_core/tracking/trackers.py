@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.config.outputs import TrackingConfig
-from grpo_core.tracking.feed import Feed, Record, Tracker
 from grpo_core.tracking.hub import hub_problems
 from grpo_core.tracking.tensorboard_events import TensorBoard
+from grpo_core.tracking.tracker_thread import Record, Tracker, TrackerThread
 from grpo_core.tracking.wandb_client import WeightsAndBiases
 
 log = logging.getLogger("grpo")
@@ -21,7 +21,7 @@ CLOSE_SECONDS = 60.0
 
 class Trackers:
     def __init__(self, trackers: Sequence[Tracker]) -> None:
-        self._feeds = [Feed(tracker) for tracker in trackers]
+        self._threads = [TrackerThread(tracker) for tracker in trackers]
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         """Never blocks or raises. A step may be logged more than once, and in any order."""
@@ -31,15 +31,15 @@ class Trackers:
                 numbers[name] = float(value)
             except Exception:
                 log.warning("The metric %s is not a number, so trackers do not get it", name)
-        for feed in self._feeds:
-            feed.put(Record(int(step), numbers, time.time()))
+        for thread in self._threads:
+            thread.put(Record(int(step), numbers, time.time()))
 
     def close(self, failed: bool, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        for feed in self._feeds:
-            feed.close(failed)
-        for feed in self._feeds:
-            feed.join(deadline)
+        for thread in self._threads:
+            thread.close(failed)
+        for thread in self._threads:
+            thread.join(deadline)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from grpo_core.common.errors import RunError
 from grpo_core.common.redaction import in_strings
 from grpo_core.config import RunConfig
 from grpo_core.config.naming import run_name
-from grpo_core.tracking.feed import Record
+from grpo_core.tracking.tracker_thread import Record
 
 log = logging.getLogger("grpo")
 

@@ -14,8 +14,8 @@ import pytest
 from grpo_core.common.errors import InputError
 from grpo_core.config.loading import load_config
 from grpo_core.config.naming import run_name
-from grpo_core.tracking import feed
-from grpo_core.tracking.feed import Feed, Record
+from grpo_core.tracking import tracker_thread
+from grpo_core.tracking.tracker_thread import Record, TrackerThread
 from grpo_core.tracking.trackers import Trackers, check_tracking, open_trackers
 from grpo_core.tracking.wandb_client import WeightsAndBiases
 
@@ -63,7 +63,7 @@ def test_a_tracker_that_hangs_is_given_up_and_holds_back_no_other(caplog):
 
 def test_a_tracker_that_comes_back_gets_what_it_missed(caplog):
     tracker = Scripted(failures=3, hangs=True)
-    line = Feed(tracker, retry_seconds=0.001)
+    line = TrackerThread(tracker, retry_seconds=0.001)
     for step in range(5):
         line.put(Record(step, {}, 0.0))
     tracker.proceed.set()
@@ -75,7 +75,7 @@ def test_a_tracker_that_comes_back_gets_what_it_missed(caplog):
 
 
 def test_the_backlog_is_bounded(monkeypatch):
-    monkeypatch.setattr(feed, "MAX_BACKLOG", 3)
+    monkeypatch.setattr(tracker_thread, "MAX_BACKLOG", 3)
     tracker = Scripted(hangs=True)
     trackers = Trackers([tracker])
     assert tracker.entered.wait(PATIENCE)

@@ -27,7 +27,7 @@ class Record:
 
 
 class Tracker(Protocol):
-    """`write` and `finish` run on the feed's thread, and may block or raise."""
+    """`write` and `finish` run on its `TrackerThread`, and may block or raise."""
 
     name: str
 
@@ -38,10 +38,10 @@ class Tracker(Protocol):
         """Send what is still buffered, and mark the run as ended."""
 
     def release(self) -> None:
-        """Free what is held, at once, whatever the feed's thread is doing."""
+        """Free what is held, at once, whatever its `TrackerThread` is doing."""
 
 
-class Feed:
+class TrackerThread:
     def __init__(self, tracker: Tracker, retry_seconds: float = 10.0) -> None:
         self._tracker = tracker
         self._retries = RetryPolicy.doubling(retry_seconds, MAX_RETRY_SECONDS)
