@@ -26,6 +26,7 @@ class Verifier:
     """`score` takes the token count in place of the reply, and the length scale last."""
 
 
+_read_texts = partial(accepted_forms, lists_numbers=False)  # A puzzle's `[3, 1, 2]` is one answer.
 CODE_VERIFIERS = ("code", "code_stdio")
 VERIFIERS = {
     "gsm8k": Verifier(gsm8k.gsm8k, gsm8k.read_numbers),
@@ -33,10 +34,10 @@ VERIFIERS = {
     "strict_math": Verifier(maths.strict_math, maths.read_answers, symbolic.warm_up),
     "ifeval": Verifier(ifeval.share_met, ifeval.read_constraints, prose.warm_up),
     "ifeval_old": Verifier(ifeval.share_met, ifeval.read_old_constraint, prose.warm_up),
-    "flan": Verifier(text.flan, text.read_texts),
-    "string_matcher": Verifier(text.string_matcher, text.read_texts),
+    "flan": Verifier(text.flan, _read_texts),
+    "string_matcher": Verifier(text.string_matcher, _read_texts),
     "string_f1": Verifier(text.string_f1, accepted_forms),
-    "puzzle": Verifier(text.puzzle, text.read_texts),
+    "puzzle": Verifier(text.puzzle, _read_texts),
     "re_search": Verifier(text.re_search, accepted_forms),
     "re_search_f1": Verifier(text.re_search_f1, accepted_forms),
     "max_length": Verifier(length.max_length, length.read_target, counts_tokens=True),

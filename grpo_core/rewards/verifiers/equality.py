@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from grpo_core.rewards.verifiers import symbolic
 from grpo_core.rewards.verifiers.numbers import CURRENCY, Number, leading_number, plain_spelling
-from grpo_core.rewards.verifiers.stated import unwrapped
+from grpo_core.rewards.verifiers.stated import OPTION_LETTER, unwrapped
 from grpo_core.rewards.verifiers.units import split_unit
 
 _MAX_CHARS, _MAX_ITEMS = 2000, 64
@@ -54,7 +54,7 @@ def _tidy(text: str) -> str:
 def _same_option(answer: str, truth: str) -> bool:
     """`(C) 12` is both `C` and `12`. Where both sides name a letter, the letters decide."""
     given, wanted = (_OPTION.fullmatch(_words(text)) for text in (answer, truth))
-    if given and re.search(r"^[,;/&]|\b(?:or|and)\b|\([A-J]\)|^[A-J]\b", given[3]):
+    if given and re.search(r"^[,;/&]|\bor\b|\([A-J]\)|(?:^|\band )" + OPTION_LETTER, given[3]):
         return False
     if given and wanted:
         return (given[1] or given[2]) == (wanted[1] or wanted[2])
@@ -62,7 +62,7 @@ def _same_option(answer: str, truth: str) -> bool:
         return _words(answer).strip("()") == (wanted[1] or wanted[2]).lower() and wanted[0] not in ("E", "I")
     if wanted and wanted[1]:
         return _same(answer, wanted[3])
-    return bool(given and given[1] and given[3]) and _same(given[3] if given else "", truth)
+    return given is not None and _same(given[3], truth)
 
 
 def _same(answer: str, truth: str) -> bool:

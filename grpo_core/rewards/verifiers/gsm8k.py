@@ -10,23 +10,22 @@ _TEXT_COMMAND = re.compile(r"\\(?:text|math)[a-z]* ?\{([^{}]*)\}")
 # The 2 of `m^2`, `x_2` or `CO2`.
 _IS_A_SUFFIX = re.compile(r"(?:[A-Za-z}]\^\{?|_\{?|(?<![\\A-Za-z])(?!Rs|USD)[A-Za-z]+)$")
 _OPERAND_BEFORE = re.compile(
-    r"(?:\d\$? ?(?:[-+*/^÷x]|\\times|\\cdot|\\div) ?[{($]?|\d[:,.]|\\sqrt ?[{(]?|√|\\frac\{|\}\{|\\pm ?|± ?)$"
+    r"(?:\d\$? ?(?:[-+*/^÷x]|\\times|\\cdot|\\div) ?[{($]?|\d[:,.]|\b[b-z] ?[+/] ?"
+    r"|(?:\\(?:sqrt|frac|pm|log|ln|sin|cos|tan)|[√±]) ?[{(]?|\}\{)$"
 )
-_OPERAND_AFTER = re.compile(r"k\b|\?| ?(?:\^\{?-?\d|\\pi|π|\\sqrt|√)")
+_OPERAND_AFTER = re.compile(r"k\b|\?| ?(?:\^\{?-?\d|\\pi|π|\\sqrt|√|[-+] (?:[b-z]\b|\\sqrt)|and a half)")
 _GUESS_BEFORE = re.compile(
     r"(?:\d\S*(?: [a-z]+)?,? \(?or(?: maybe| perhaps| possibly)?|between \S+ and"
-    r"|\b(?:is|are|be|'s) not|, not|n't|(?:not|n't) be|is (?:less|more|greater) than) [\\($]*$",
+    r"|(?:not|n't)(?: be)?|(?:^|is )(?:less|more|greater) than) [\\($]*$",
     re.IGNORECASE,
 )
 # What sets off the 16 of `He pays $64 for 16 glasses`.
 _CIRCUMSTANCE = re.compile(
-    r"\b(?:for|in|per|after|over|on|among|across|during|every|(?:each|all|out) of|to (?!be|get|equal)[a-z]+)"
-    r"(?: all| the| these| those| his| her| their| a| next| first){0,3} [\\$]*$"
+    r"\b(?:for|in|per|after|over|on|among|across|during|every|than|(?:each|all|out) of"
+    r"|to (?!be|get|equal)[a-z]+)(?: all| the| these| those| his| her| their| a| next| first){0,3} [\\$]*$"
 )
 _NEW_CLAUSE = re.compile(r"[=:,]|\b(?:or|and|so|but|is|are|be|was|were|then|total)\b")
-_OPEN_ENDED = re.compile(
-    r"\bor (?:more|less|fewer|so)\b|^(?:not|[<>≤≥≠]|\\(?:[lgn]eq?|[lg]t))\b|[<>≤≥≠]", re.I
-)
+_OPEN_ENDED = re.compile(r"\bor (?:more|less|fewer|so)\b|^(?:not|\\(?:[lgn]eq?|[lg]t))\b|[<>≤≥≠]", re.I)
 
 
 def gsm8k(reply: Reply, truths: list[Number]) -> float:

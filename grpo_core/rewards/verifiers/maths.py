@@ -10,7 +10,7 @@ from grpo_core.rewards.verifiers.units import QUALIFIERS
 
 _FINAL_SENTENCE = re.compile(r"Final Answer: The final answer is")
 _CONCLUSION = re.compile(
-    r"(?:\b(?:is|are|be|equals?|gets?|gives?|obtain|has|have|of)\b:?|=) ?(?=[-*\d\\(\u2212])"
+    r"(?:\b(?:is|it's|are|(?<![o']t )be|(?:equal|get|give)s?|obtain|has|have|of)\b:?|=) ?(?=[-*\d\\(\u2212])"
 )
 _WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{2,}\b")
 _PLAIN_SENTENCE = re.compile(

@@ -60,7 +60,7 @@ def plain_spelling(text: str) -> str:
         text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
     text = re.sub(r"(?<=\d)(?: ?\{ ?, ?\}|,\\! ?|\\,)(?=\d{3}(?!\d))", ",", text)
     text = re.sub(r"(?<!\\)\\(?:[,;: ]|q?quad\b)|~", " ", _STYLE.sub("", text))
-    text = re.sub(r"\\[dtc]?frac ?(\d|\{-?\d+\}) ?(\d|\{\d+\})", _braced_fraction, text)
+    text = re.sub(r"\\[dtc]?frac ?(?:(\d)|\{(-?\d+)\}) ?(?:(\d)|\{(\d+)\})", r"\\frac{\1\2}{\3\4}", text)
     return re.sub(r"[ \t]+", " ", text)
 
 
@@ -92,10 +92,6 @@ def read_number(match: re.Match[str]) -> Number | None:
         return None
     sign = -1 if match["sign"] not in ("", "+") or match["inner_sign"] else 1
     return Number(sign * value * scale, bool(match["percent"]), last_place)
-
-
-def _braced_fraction(match: re.Match[str]) -> str:
-    return rf"\frac{{{match[1].strip('{}')}}}{{{match[2].strip('{}')}}}"
 
 
 def _close(first: Number, second: Number) -> bool:

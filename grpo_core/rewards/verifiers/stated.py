@@ -14,15 +14,19 @@ _MATHS = re.compile(
 )
 _LABEL = re.compile(
     r"""(?P<hashes>(?<!\#)\#\#\#\#(?!\#))
-    | (?<!if\ the\ )(?<!whether\ the\ )\banswer(?:\ to\ (?:the|this|your)\ \w+)?[*_\ ]*
+    | (?P<aside>\b(?: (?:if|whether)\ the\ answer | if\b[^.\n]{0,100}\ answer\ would | wrong\ answer
+      | answer\ is\ (?:\w+\ )?(?<!not\ )(?:correct|consistent|reasonable|helpful|verified|confirmed)\b
+      | answer\ is\ an?\ [a-z]{3}[a-z\ ]{0,60}\.(?!\d) ))
+    | \banswer(?:\ to\ (?:the|this|your)\ \w+)?[*_\ ]*
       (?: \b(?:is|should\ be|must\ be|would\ be)\b[*_\ ]*:? | [:=\uff1a] | \}\ ?: | $ )""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
-_STARTS_A_VALUE = re.compile(r"(?!\([a-z]{2})[-+\u2212\d$\\(\[{€£¥₹½-¾]|\.\d|[A-Za-z]\W*$|[A-Za-z] ?[=<>^+]")
+_STARTS_A_VALUE = re.compile(r"(?!\([a-z]{2})[-+\u2212\d$\\(\[{€£¥₹½-¾]|\.\d|[A-Za-z](?:\W*$| ?[=<>^+)])")
+OPTION_LETTER = r"\b(?!A (?!is|or|and)[a-z]{2})[A-J]\b"  # Not the article of `A red giant`.
 _ONLY_BULLET = re.compile(r"[-•] (?!.*\n\s*[-•] )")
 _HEDGES = "or|maybe|perhaps|possibly|either|alternatively"
 _JOINER = re.compile(
-    rf"(?:[\s$,;.*&()/]|\\[\[\](),;\\ ]|\\(?:q?quad|text)\b|[{{}}]|\b\w(?:_\w)? ?="
+    rf"(?:[\s$,;.*&()/]|\\[\[\](),;\\ ]|\\(?:q?quad|text)\b|[{{}}]|\b\w(?:_\w)? ?=|(?<=\n)(?:[-•]|\d\.) "
     rf"|\b(?:{_HEDGES}|and|also|else|even|it|is|could|might|be)\b)*+",
     re.IGNORECASE,
 )
@@ -33,14 +37,14 @@ _SECOND_GUESS = re.compile(
 )
 _EXPLANATION = re.compile(
     rf"(?<![ap]\.m)(?<!\bsq)\.\s+(?!(?i:{_HEDGES})\b)|,? (?:because|since|which|as|so)\b"
-    r"|(?<=\d) \(\d+ (?:times|plus|minus|x) "
-    rf"|(?:, | \()(?!(?:{_HEDGES}|and|but|sqrt|pi|inf\w*)\b)[a-z]{{2,}} "
+    r"|(?<=\d) \(\d+ (?:times |plus |minus |x |[^()]*=)"
+    rf"|(?:[,;] | \(| ?— ?)(?!(?:{_HEDGES}|and|but|sqrt|pi|inf\w*)\b)[a-z]{{2,}} "
 )
-_RETRACTION = re.compile(
-    r"^[\s$]*(?:is|was) (?:wrong|incorrect)"
-    r"|(?<!\bif )\b(?:no, wait|wait, no"
-    r"|(?:that|this)(?:'s| is| was) (?:wrong|incorrect|not right|not correct)"
-    r"|I made (?:a mistake|an error)|scratch that)\b",
+RETRACTION = re.compile(
+    r"^[\s$]*(?:is|was) (?:wrong|incorrect)|\bcorrection\W*:|\bactually,(?= it(?:'s| is) \W{0,3}\d)"
+    r"|(?<!\bif )\b(?:no, wait|wait, no|oops|my mistake|scratch that|on second thought"
+    r"|(?:that|this)(?:'s| is| was| can) ?(?:wrong|incorrect|(?:not|n?'t)(?: be)? (?:right|correct))"
+    r"|I (?:made (?:a mistake|an error)|forgot|mis(?:read|counted|calculated)))\b",
     re.IGNORECASE,
 )
 _DOUBT = re.compile(r"\b(?:wait|hmm+|actually|but|however|re-?check|double-check|not sure)\b|^\W*\?", re.I)
@@ -85,9 +89,9 @@ def stated_answer(reply: Reply) -> Stated:
     after = text[marked.end :]
     if reply.is_cut_off and _DOUBT.search(after):
         return Stated("")
-    if marked is box and re.search(r"\bnot [\s$\\(]*$", text[max(marked.start - 20, 0) : marked.start]):
+    if marked is box and _is_denied(text, marked):
         return Stated("" if reply.is_cut_off else after)
-    if retraction := _RETRACTION.search(after):
+    if retraction := RETRACTION.search(after):
         return Stated("" if reply.is_cut_off else after[retraction.end() :])
     return Stated(marked.text, is_marked=True, is_boxed=marked is box)
 
@@ -96,11 +100,7 @@ def last_maths(text: str) -> str | None:
     """The last `$...$` or the like, with those that are listed beside it, if no digit comes later."""
     found = [_Found(m.start(), m.end(), m[m.lastindex or 0]) for m in _MATHS.finditer(text)]
     last = _last_run(text, found)
-    if (
-        last is None
-        or re.search(r"\d|\n\s*\w", text[last.end :])
-        or re.search(r"\bnot ?$", text[: last.start])
-    ):
+    if not last or re.search(r"\d|\n\s*\w", text[last.end :]) or _is_denied(text, last):
         return None
     return last.text + "%" * bool(re.match(r" ?(?:\\?%|percent|pct)", text[last.end :]))
 
@@ -126,6 +126,10 @@ def closing_brace(text: str, start: int) -> int | None:
         if not depth:
             return brace.start()
     return None
+
+
+def _is_denied(text: str, value: _Found) -> bool:
+    return bool(re.search(r"(?:not|n't)(?: be)? [\s$\\(]*$", text[max(value.start - 20, 0) : value.start]))
 
 
 def _boxes(text: str) -> list[_Found]:
@@ -165,7 +169,8 @@ def _last_run(text: str, found: list[_Found]) -> _Found | None:
 def _last_labelled(reply: Reply, box: _Found | None) -> _Found | None:
     """What follows the last `Answer:`, `the answer is` or `####` that comes after the box."""
     text = reply.text
-    for label in reversed(list(_LABEL.finditer(text, box.end if box else 0))[-20:]):
+    labels = [label for label in _LABEL.finditer(text, box.end if box else 0) if not label["aside"]]
+    for label in reversed(labels[-20:]):
         start = len(text) - len(text[label.end() :].lstrip("*_:} \t\r\n"))
         if "\n" in text[label.end() : start] and _ONLY_BULLET.match(text, start):
             start += 2
@@ -176,9 +181,7 @@ def _last_labelled(reply: Reply, box: _Found | None) -> _Found | None:
             line = line[: cut.start()]
         elif reply.is_cut_off and end < 0:
             return _Found(start, len(text), "")
-        is_value = bool(_STARTS_A_VALUE.match(line)) and not (
-            box and re.search(r"\b(?:than|digits?)\b", line)
-        )
+        is_value = _STARTS_A_VALUE.match(line) and not (box and re.search(r"\b(?:than|digits?|when)\b", line))
         # A heading such as `#### 2. Add them`, or a label above the working, is not the answer.
         is_working = not is_value or "=" in line or (cut and re.fullmatch(r"\d\d?", line) and end >= 0)
         goes_on = is_working and re.search(r"\d", text[end:] if end >= 0 else "")

@@ -5,10 +5,10 @@ import unicodedata
 from collections import Counter
 
 from grpo_core.rewards.tags import spans
-from grpo_core.rewards.verifiers.stated import Reply
-from grpo_core.rewards.verifiers.truths import accepted_forms
+from grpo_core.rewards.verifiers.stated import OPTION_LETTER, RETRACTION, Reply
 
-_LABEL = re.compile(r"the (?:final |correct )?answer is\b[*: ]*", re.IGNORECASE)
+_LABEL = re.compile(r"(?:the (?:final |correct )?answer is\b|\banswer\**:)[*: ]*", re.IGNORECASE)
+_REASON = re.compile(r",? because |\. (?=(?:The|This|It) (?!.*\b(?:or|also|could|might)\b))")
 _WRAPPER = re.compile(r"\\(?:boxed|text(?:bf|rm|it)?|math(?:bf|rm))\s*\{|\\[()\[\]]")
 _TOKEN = re.compile(
     r"""(?P<number>(?:(?<![\w)])-[$€£]?|^\+)?(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)*)
@@ -18,7 +18,7 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _OPTION = re.compile(r"(?i:option|choice) \(?(?P<named>[A-J])\)?\.?|\(?(?P<letter>[A-J])[).:] (?P<text>.+)")
-_ANOTHER_OPTION = re.compile(r"\b(?:[A-J]|or|maybe)\b")
+_ANOTHER_OPTION = re.compile(rf"{OPTION_LETTER}|\b(?:or|maybe)\b")
 # Before a lone letter, a comma or `or`, an `A` is one of the options.
 _ARTICLE = re.compile(r"(?<![\w'-])(?:(?:an|the) +(?=\W?\w)|a +(?!(?:or|and)\b)(?=\w\w))")
 
@@ -27,7 +27,9 @@ def flan(reply: Reply, truths: list[str]) -> float:
     reply = reply.narrowed()
     *earlier, answer = _LABEL.split(reply.text)
     line, newline, _ = answer.strip().partition("\n")
-    readings = [line] * bool(earlier and newline) + [answer] * (not reply.is_cut_off)
+    readings = [] if reply.is_cut_off else [answer]
+    if earlier and (newline or not reply.is_cut_off) and not RETRACTION.search(answer):
+        readings += [line, _REASON.split(line)[0]]
     return max((_same(reading, truths) for reading in readings), default=0.0)
 
 
@@ -57,11 +59,6 @@ def re_search_f1(reply: Reply, truths: list[str]) -> float:
     return _best_f1(last, truths) or 0.1
 
 
-def read_texts(ground_truth: str) -> list[str]:
-    """`[3, 1, 2]` is one answer, as a puzzle's may be."""
-    return accepted_forms(ground_truth, lists_numbers=False)
-
-
 def _whole_answer(reply: Reply) -> str:
     return "" if (narrowed := reply.narrowed()).is_cut_off else narrowed.text
 
@@ -79,13 +76,13 @@ def _spelling(token: re.Match[str]) -> str:
     if token["word"]:
         return re.sub(r"['.-]", "", token[0])
     number = re.sub(r"[,+$€£]", "", token[0])
-    return (
-        re.sub(r"^(-?)\.", r"\g<1>0.", number).rstrip("0").rstrip(".") if number.count(".") == 1 else number
-    )
+    return re.sub(r"(?<!\d)\.", "0.", number).rstrip("0").rstrip(".") if number.count(".") == 1 else number
 
 
 def _same(answer: str, truths: list[str]) -> float:
     """An option may come with its text, as in `(B) Paris`, if no other is named."""
+    if label := _LABEL.match(answer):
+        answer = answer[label.end() :]
     option = _OPTION.fullmatch(answer.strip("* \n"))
     if option and not _ANOTHER_OPTION.search(option["text"] or ""):
         letter = (option["named"] or option["letter"]).casefold()

@@ -70,6 +70,11 @@ def test_a_response_that_was_cut_off_counts_only_if_it_had_given_its_answer(name
     assert verify(name, response, "16", is_cut_off=True) == expected
 
 
+def test_flan_lets_a_reason_follow_the_answer_but_not_a_retraction():
+    endings = [". The premise says so.", ", because it follows.", " or no.", ".\nNo, wait, that is wrong."]
+    assert [verify("flan", f"The answer is yes{ending}", "yes") for ending in endings] == [1, 1, 0, 0]
+
+
 @pytest.mark.parametrize(
     ("name", "truth", "answer"),
     [
