@@ -7,21 +7,27 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from grpo_core.algorithm.metrics import batch_metrics
-from grpo_core.analysis.imported_model import ImportedModel, load_model
 from grpo_core.analysis.trace_files import SortedTraces, TracedSample, find_traces
 from grpo_core.common.errors import InputError
 from grpo_core.common.rollouts import FilteredGroup, Group, Prompt, Score, Slot, Status
 from grpo_core.config import RunConfig
+from grpo_core.config.data import DataConfig
 from grpo_core.config.loading import load_config
-from grpo_core.store.folder import RunFolder
+from grpo_core.config.run_config import ModelConfig
+from grpo_core.data.templates import apply_template_settings, render
+from grpo_core.learner.pretrained import resolve_model
+from grpo_core.models.source import ModelSource
+from grpo_core.store.folder import MODEL_CONFIGS, RunFolder
 from grpo_core.store.log import Footer
 from grpo_core.store.metrics import MetricsTable
 from grpo_core.store.record import RunRecord
@@ -44,6 +50,50 @@ INFERRED = (
 _NOT_IN_TRACES = ("model_step", "num_steps_off_policy", "time/", "batch/filtered")
 
 
+class ImportedModel:
+    """What an import takes from the model that sampled the traces: its small files, never its weights."""
+
+    def __init__(self, source: ModelSource, config: DataConfig) -> None:
+        self.source, self._tokenizer = source, source.tokenizer()
+        self.vocab_size: int = source.hf_config(weights=False).get_text_config().vocab_size
+        if config.chat_template_name or self._tokenizer.chat_template:
+            apply_template_settings(self._tokenizer, config)
+        self._layouts = []
+        for roles in (["user"], ["system", "user"]):
+            with suppress(ValueError):  # it has no template, or one that refuses a role
+                self._layouts.append(self._layout(roles, config))
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "model": {"name": self.source.name, "revision": self.source.revision},
+            "stop_token_ids": self.source.stop_token_ids(self._tokenizer),
+        }
+
+    def files(self) -> dict[str, bytes]:
+        """The content of `tokenizer/`."""
+        with TemporaryDirectory() as scratch:
+            saved = map(Path, self._tokenizer.save_pretrained(scratch))
+            files = {path.name: path.read_bytes() for path in saved if path.is_file()}
+        return files | {name: json.dumps(self.source.read_json(name)).encode() for name in MODEL_CONFIGS}
+
+    def messages(self, tokens_P: NDArray[np.int32]) -> list[dict[str, str]] | None:
+        """Traces keep only tokens. This undoes the chat template, for a prompt of one turn."""
+        text = self._tokenizer.decode(tokens_P.tolist(), clean_up_tokenization_spaces=False)
+        for layout in self._layouts:
+            if match := layout.fullmatch(text):
+                turns = match.groupdict()
+                if not any(mark in "".join(turns.values()) for mark in self._tokenizer.all_special_tokens):
+                    return [{"role": role, "content": content} for role, content in turns.items()]
+        return None
+
+    def _layout(self, roles: list[str], config: DataConfig) -> re.Pattern:
+        turns = [{"role": role, "content": f"CONTENT0{role}"} for role in roles]
+        pattern = re.escape(render(self._tokenizer, turns, config))
+        for role in roles:
+            pattern = pattern.replace(f"CONTENT0{role}", f"(?P<{role}>.*?)", 1)
+        return re.compile(pattern, re.DOTALL)
+
+
 def import_traces(url: str, flags: Sequence[str] = ()) -> RunFolder:
     """`flags` are laid over the settings that the traces tell. All lines are checked before any is stored."""
     files = find_traces(url)
@@ -54,7 +104,7 @@ def import_traces(url: str, flags: Sequence[str] = ()) -> RunFolder:
     config = load_config(None, flags, overrides=told)
     folder = RunFolder.of(config)
     _check_unused(folder)
-    model = load_model(config.model, config.data, is_guess=config.model.model_name_or_path == traced_model)
+    model = _load_model(config.model, config.data, is_guess=config.model.model_name_or_path == traced_model)
 
     with TemporaryDirectory(prefix="grpo-import-") as scratch:
         traces = SortedTraces(files, Path(scratch))
@@ -108,9 +158,8 @@ def _settings_of(traces: SortedTraces, model: ImportedModel | None) -> dict[str,
         samples = traces.samples(step)
         groups, _ = _groups(samples)
         # Centring keeps the spread of a group's rewards, and standardising does not.
-        spreads = np.array(
-            [np.ptp([(one.reward, one.advantage) for one in group], axis=0) for group in groups]
-        )
+        pairs = [[(one.reward, one.advantage) for one in group] for group in groups]
+        spreads = np.array([np.ptp(own, axis=0) for own in pairs])
         most |= {
             "num_unique_prompts_rollout": len(groups),
             "num_samples_per_prompt_rollout": max(2, *map(len, groups)),
@@ -146,9 +195,8 @@ def _write_steps(
         metrics = batch_metrics(groups, step, config.sizes, config.rewards)
         metrics = {k: v for k, v in metrics.items() if not k.startswith(_NOT_IN_TRACES)}
         table.record(step, metrics)
-        folder.rollouts.commit(
-            step, to_table(step, groups, epoch_size=0), Footer(settings, metrics, position)
-        )
+        footer = Footer(settings, metrics, position)
+        folder.rollouts.commit(step, to_table(step, groups, epoch_size=0), footer)
 
 
 def _filtered(
@@ -159,14 +207,26 @@ def _filtered(
     tokens_P = np.frombuffer(tokens, np.int32)
     prompt_id = hashlib.sha256(tokens + json.dumps([datasets, truths]).encode()).hexdigest()[:16]
     messages = model.messages(tokens_P) if model else None
-    prompt = Prompt(
-        prompt_id, tokens_P, datasets, truths, json.dumps({"messages": messages} if messages else {})
-    )
+    columns = json.dumps({"messages": messages} if messages else {})
+    prompt = Prompt(prompt_id, tokens_P, datasets, truths, columns)
     completions = tuple(
         replace(one.completion, policy_versions_T=np.full(len(one.completion.tokens_T), step, np.int32))
         for one in samples
     )
     group = Group(Slot(0, position), prompt, completions, tuple(Score(one.reward) for one in samples))
-    return FilteredGroup(
-        group, np.array([one.advantage for one in samples]), (Status.TRAINED,) * len(samples)
-    )
+    advantages = np.array([one.advantage for one in samples])
+    return FilteredGroup(group, advantages, (Status.TRAINED,) * len(samples))
+
+
+def _load_model(model: ModelConfig, data: DataConfig, is_guess: bool) -> ImportedModel | None:
+    """The name in the traces is often a folder on another cluster, so only a name from a flag must load."""
+    reason = "The traces name no model."
+    if model.model_name_or_path:
+        try:
+            return ImportedModel(resolve_model(model), data)
+        except InputError as error:
+            if not is_guess:
+                raise
+            reason = f"The traces' model cannot be had. {error}"
+    logger.warning("%s\nThe run will have token ids but no text. --model_name_or_path gives it both.", reason)
+    return None

@@ -1,30 +1,21 @@
 """Scores a run's rollouts again, under other rewards or filters, into `rescored/NAME`."""
 
-import asyncio
 import hashlib
 import itertools
 import json
 import logging
-import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from importlib.metadata import version
 from typing import Any
 
 from grpo_core.analysis.reader import RunReader
-from grpo_core.analysis.step_scorer import (
-    SCORING_SECTIONS,
-    STEPS_IN_FLIGHT,
-    RescoreJob,
-    ScoredStep,
-    StepScorer,
-)
+from grpo_core.analysis.step_scorer import SCORING_SECTIONS, RescoreJob, ScoredStep
 from grpo_core.analysis.stored_run import StoredRun, open_run
-from grpo_core.common.errors import InputError, RunError
+from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.config.loading import load_config
 from grpo_core.config.naming import NOT_LEARNING
@@ -93,9 +84,8 @@ def _is_finished(run: StoredRun, name: str) -> bool:
 
 def _config(run: StoredRun, settings: Sequence[str] | dict[str, Any]) -> RunConfig:
     # The machines that trained the run are not the ones at hand.
-    base = run.config.with_settings(
-        {"ray_address": None, "num_reward_workers": None} | run.folder.permissions()
-    )
+    here = {"ray_address": None, "num_reward_workers": None} | run.folder.permissions()
+    base = run.config.with_settings(here)
     flags, overrides = ((), settings) if isinstance(settings, dict) else (settings, None)
     config = load_config(None, flags, overrides=overrides, base=base)
     before = base.flat()
@@ -163,19 +153,3 @@ def _progress(total: int, spent: float, rewards: RewardConfig) -> OnDone:
             logger.info("Scored %d of %d steps.", done, total)
 
     return on_done
-
-
-async def score_here(job: RescoreJob, steps: Iterator[int], on_done: OnDone) -> None:
-    seconds = job.config.cluster.task_timeout
-
-    async def take_steps(scorer: StepScorer) -> None:
-        for step in steps:
-            try:
-                on_done(await asyncio.wait_for(scorer.rescore(step), seconds))
-            except TimeoutError:
-                raise RunError(
-                    f"Gave up scoring step {step} after {seconds:g} s. --task_timeout sets this limit."
-                ) from None
-
-    with closing(StepScorer(job, len(os.sched_getaffinity(0)))) as scorer:
-        await asyncio.gather(*(take_steps(scorer) for _ in range(STEPS_IN_FLIGHT)))

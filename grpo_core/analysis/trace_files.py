@@ -4,7 +4,6 @@ import json
 import pickle
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -96,9 +95,8 @@ def find_traces(url: str) -> TraceFiles:
     if not runs:
         raise InputError(f"{url}: found no traces, which are named like NAME_rollouts_000000.jsonl.")
     if len(runs) > 1:
-        raise InputError(
-            f"{url} holds the traces of {', '.join(runs[:20])}. Name a file of the one to import."
-        )
+        names = ", ".join(runs[:20])
+        raise InputError(f"{url} holds the traces of {names}. Name a file of the one to import.")
     shards, metadata = dict[int, str](), {}
     for file in files:
         if file["kind"] == "rollouts":  # of a shard and its compressed copy, the first
@@ -128,12 +126,11 @@ class SortedTraces:
             raise InputError(f"{files.shards[0]} has no samples.")
 
     def samples(self, step: int) -> list[TracedSample]:
-        def load() -> Iterator[TracedSample]:
-            with (self._scratch / str(step)).open("rb") as file:
-                while file.peek(1):
-                    yield pickle.load(file)
-
-        return sorted(load(), key=lambda sample: sample.sample_idx)
+        samples = []
+        with (self._scratch / str(step)).open("rb") as file:
+            while file.peek(1):
+                samples.append(pickle.load(file))
+        return sorted(samples, key=lambda sample: sample.sample_idx)
 
     def _sample(self, line: _Line, row: Row) -> TracedSample:
         tokens_T, info = np.array(line.response_tokens, np.int32), dict(line.request_info or NO_TOOLS)
@@ -153,10 +150,8 @@ class SortedTraces:
 
     def _logprobs(self, line: _Line, row: Row) -> np.ndarray:
         length, given = len(line.response_tokens), np.array(line.logprobs or [], np.float32)
-        if (
-            len(given) - length in (len(line.prompt_tokens), len(line.prompt_tokens) - 1)
-            and len(given) > length
-        ):
+        surplus = len(given) - length
+        if surplus > 0 and len(line.prompt_tokens) - surplus in (0, 1):
             self.repairs["padded"] += 1
             given = given[-length:]
         elif not len(given):

@@ -77,9 +77,8 @@ class WorkerGroup:
             ray.kill(actor)
 
     def _ping(self, actor: ActorHandle) -> futures.Future:
-        return (
-            actor.ping.options(concurrency_group="heartbeat").remote(self._limits.heartbeat_timeout).future()
-        )
+        ping = actor.ping.options(concurrency_group="heartbeat")
+        return ping.remote(self._limits.heartbeat_timeout).future()
 
 
 def first_loss(groups: Sequence[WorkerGroup], limits: ClusterConfig) -> BaseException | None:

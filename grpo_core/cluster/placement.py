@@ -58,9 +58,8 @@ def reserve(
         return
 
     bundles = [1] if layout.shared else [*per_node, *[width] * count]
-    wanted = (
-        f"The run needs {sum(bundles)} GPUs ({sum(per_node)} for learners, {count} x {width} for engines)"
-    )
+    uses = f"{sum(per_node)} for learners, {count} x {width} for engines"
+    wanted = f"The run needs {sum(bundles)} GPUs ({uses})"
     if is_private and sum(bundles) > gpus:
         raise InputError(f"{wanted}, but this machine has {gpus}.")
     if is_private and sum(bundles) < gpus:

@@ -1,15 +1,16 @@
-"""Spreads the steps of a rescore over a Ray cluster. Each actor reads and writes the run folder itself."""
+"""Scores a rescore's steps here, or on a Ray cluster, whose actors read and write the run folder."""
 
 import asyncio
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from concurrent import futures
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from grpo_core.analysis.rescore import OnDone, rescore_with, score_here
+from grpo_core.analysis.rescore import OnDone, rescore_with
 from grpo_core.analysis.step_scorer import STEPS_IN_FLIGHT, RescoreJob, ScoredStep, StepScorer
 from grpo_core.cluster.startup import connect
 from grpo_core.cluster.waiting import wait_for
@@ -28,7 +29,23 @@ def _score_steps(job: RescoreJob, steps: Sequence[int], on_done: OnDone) -> None
     if job.config.cluster.ray_address:
         _score_on_cluster(job, steps, on_done)
     else:
-        asyncio.run(score_here(job, iter(steps), on_done))
+        asyncio.run(_score_here(job, iter(steps), on_done))
+
+
+async def _score_here(job: RescoreJob, steps: Iterator[int], on_done: OnDone) -> None:
+    seconds = job.config.cluster.task_timeout
+
+    async def take_steps(scorer: StepScorer) -> None:
+        for step in steps:
+            try:
+                on_done(await asyncio.wait_for(scorer.rescore(step), seconds))
+            except TimeoutError:
+                raise RunError(
+                    f"Gave up scoring step {step} after {seconds:g} s. --task_timeout sets this limit."
+                ) from None
+
+    with closing(StepScorer(job, len(os.sched_getaffinity(0)))) as scorer:
+        await asyncio.gather(*(take_steps(scorer) for _ in range(STEPS_IN_FLIGHT)))
 
 
 class RescoreActor:

@@ -2,17 +2,22 @@
 
 import difflib
 import logging
+import re
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
 from grpo_core.common.errors import InputError
 from grpo_core.config.lookups import missing_files, unknown_names
 from grpo_core.config.open_instruct import foreign_row
 from grpo_core.config.recipes import locate_files, read_recipe
 from grpo_core.config.run_config import RunConfig
+from grpo_core.config.section import Section
 from grpo_core.config.settings import Given, all_settings, full_name, plain_name, read_flags
-from grpo_core.config.validation import validate
 
 log = logging.getLogger("grpo")
 
@@ -107,7 +112,7 @@ def resolve(
         required = [name for name in required if name != "dataset_mixer_list"]
     faults |= {name: "is required" for name in required if name not in faults and not values.get(name)}
     keeps_objective = base is not None and base.objective.name == values.get("objective", "grpo")
-    config, conflicts = validate(values, faults)
+    config, conflicts = _validate(values, faults)
     if "objective" not in faults:
         faults |= _ignored(config, given if keeps_objective else values)
     mistakes += [_mistake(given.get(name, Given(name, None)), fault) for name, fault in faults.items()]
@@ -205,3 +210,58 @@ def _explain(foreign: list[Given], settings: Mapping[str, Any], blocking: bool) 
         if row and row.blocks_training(setting.value, settings) == blocking:
             names.setdefault(row.instead, []).append(f"--{setting.name}")
     return [f"{', '.join(flags)}: {instead}" for instead, flags in names.items()]
+
+
+def _validate(values: Mapping[str, Any], faults: dict[str, str]) -> tuple[RunConfig, list[str]]:
+    """The config and its conflicts between settings. Wrong values are added to `faults`, by name.
+
+    Pydantic skips the checks across fields once one field is wrong. So wrong values give way to their
+    defaults, the checks are run, and those that name a wrong value are dropped: they cannot be judged.
+    The config is only sound if there are no faults and no conflicts.
+    """
+    sections: dict[str, Any] = {}
+    conflicts: list[str] = []
+    for name, section in RunConfig.sections().items():
+        own = {key: values[key] for key in section.model_fields if key in values and key not in faults}
+        sections[name] = _validate_section(section, own, faults, conflicts)
+    config = RunConfig.model_construct(**sections)
+    conflicts += config.conflicts()
+    return config, [line for line in conflicts if faults.keys().isdisjoint(re.findall(r"\w+", line))]
+
+
+def _validate_section(
+    section_type: type[Section], values: dict[str, Any], faults: dict[str, str], conflicts: list[str]
+) -> Section:
+    section = section_type.model_construct()
+    try:
+        # Filled in place, the section keeps its values even when a check across its fields then fails.
+        section_type.__pydantic_validator__.validate_python(values, self_instance=section)
+    except ValidationError as error:
+        by_name: dict[str, list[ErrorDetails]] = {}
+        for detail in error.errors():
+            if detail["loc"]:
+                by_name.setdefault(str(detail["loc"][0]), []).append(detail)
+            else:
+                conflicts += _message(detail).splitlines()
+        faults.update({setting: _describe(details) for setting, details in by_name.items()})
+        if by_name.keys() & values.keys():
+            rest = {setting: value for setting, value in values.items() if setting not in by_name}
+            return _validate_section(section_type, rest, faults, conflicts)
+    return section
+
+
+def _describe(details: list[ErrorDetails]) -> str:
+    """Several errors about one value are the alternatives of a union; about several, a list's items."""
+    by_input: dict[str, list[str]] = {}
+    for detail in details[:5]:
+        shown = "" if detail["type"] == "value_error" else f" (got {reprlib.repr(detail['input'])})"
+        by_input.setdefault(shown, []).append(_message(detail))
+    return "; ".join(", or ".join(dict.fromkeys(messages)) + shown for shown, messages in by_input.items())
+
+
+def _message(detail: ErrorDetails) -> str:
+    if detail["type"] == "string_pattern_mismatch":
+        return "is not a valid name"
+    message = re.sub(r"^(Value error,|Input|String|List) ", "", detail["msg"])
+    message = re.sub(r", unable to (parse|interpret) .*", "", message)
+    return message.replace("a valid boolean", "true or false")

@@ -57,14 +57,8 @@ def _verifier_problems(rewards: RewardConfig, verifier: str | None) -> list[str]
     named = [("remap_verifier", name) for name in rewards.remap.values()]
     if verifier and (name := verifier.strip().lower()) not in rewards.remap:
         named.insert(0, ("verifier", name))
-    if not named or not rewards.apply_verifiable_reward:
-        return []
-
-    return [
-        f"--{flag}: {unknown_verifier(name)}"
-        for flag, name in dict.fromkeys(named)
-        if name not in VERIFIER_NAMES
-    ]
+    in_use = dict.fromkeys(named if rewards.apply_verifiable_reward else ())
+    return [f"--{flag}: {unknown_verifier(name)}" for flag, name in in_use if name not in VERIFIER_NAMES]
 
 
 def missing_files(config: RunConfig) -> list[str]:
@@ -81,16 +75,12 @@ def missing_files(config: RunConfig) -> list[str]:
         if path and "://" not in path and not os.path.exists(os.path.expanduser(path))
     ]
     mixers = {"dataset_mixer_list": data.sources("train"), "dataset_mixer_eval_list": data.sources("eval")}
-    for flag, sources in mixers.items():
-        missing += [
-            (
-                flag,
-                source.name,
-                "file" if source.is_file else "file or folder. A Hub id has the form owner/name",
-            )
-            for source in sources
-            if source.is_missing
-        ]
+    missing += [
+        (flag, source.name, "file" if source.is_file else "file or folder. A Hub id has the form owner/name")
+        for flag, sources in mixers.items()
+        for source in sources
+        if source.is_missing
+    ]
     tools = [tool for tool in config.tools.tools if tool not in TOOL_NAMES]
     missing += [
         ("tools", tool, f"tool. Give file.py:name, module:name or one of {', '.join(sorted(TOOL_NAMES))}")

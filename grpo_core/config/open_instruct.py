@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 _FALSE = ("false", "f", "no", "n", "off", "0", "none")
@@ -33,6 +34,8 @@ class ForeignFlags:
         is_moot = self.only_with and str(settings.get(self.only_with, 0)).lower() in (*_FALSE, *_ZERO)
         return self.changes_learning and not (is_off or repeats or is_moot)
 
+
+_refused = partial(ForeignFlags, changes_learning=True)
 
 FOREIGN_FLAGS = (
     ForeignFlags(
@@ -90,65 +93,51 @@ FOREIGN_FLAGS = (
     ForeignFlags("enable_queue_dashboard queue_dashboard_port", "Prefect's UI shows a run's progress"),
     ForeignFlags("cache_evolving_rubric_data_dir", "rubrics are stored with the rollouts"),
     ForeignFlags("bnb_4bit_quant_type use_bnb_nested_quant", "there is no quantisation"),
-    ForeignFlags(
-        "load_in_4bit load_in_8bit",
-        "weights cannot be quantised; use_peft saves memory by freezing them",
-        changes_learning=True,
+    _refused(
+        "load_in_4bit load_in_8bit", "weights cannot be quantised; use_peft saves memory by freezing them"
     ),
-    ForeignFlags(
+    _refused(
         "lora_dropout",
         "adapters have no dropout, under which the learner's logprobs would not be the engine's",
-        changes_learning=True,
         off=_ZERO,
         only_with="use_peft",
     ),
-    ForeignFlags(
+    _refused(
         "lora_modules_to_save lora_task_type",
         "use_peft trains only adapters, on a causal language model",
-        changes_learning=True,
         off=("none", "causal_lm"),
         only_with="use_peft",
     ),
-    ForeignFlags(
+    _refused(
         "set_weight_decay_on_bias_and_norm",
         "weight_decay applies to every weight, biases and norms included",
-        changes_learning=True,
         off=_TRUE,
         only_with="weight_decay",
     ),
-    ForeignFlags(
+    _refused(
         "dataset_transform_fn",
         "rows are always templated, tokenised and filtered by length; make any other change in the data",
-        changes_learning=True,
         off=("rlvr_tokenize_v1", "rlvr_max_length_filter_v1"),
     ),
-    ForeignFlags(
-        "cache_dataset_only",
-        "--dry_run fills the cache of prompts without training",
-        changes_learning=True,
-    ),
-    ForeignFlags(
+    _refused("cache_dataset_only", "--dry_run fills the cache of prompts without training"),
+    _refused(
         "resume_from_checkpoint",
         "the same command resumes a run, and `grpo train --from RUN` starts from another",
-        changes_learning=True,
     ),
-    ForeignFlags(
+    _refused(
         "tokenizer_name tokenizer_name_or_path",
         "the model's own tokenizer is always used, so this can only repeat model_name_or_path",
-        changes_learning=True,
         may_repeat="model_name_or_path",
     ),
-    ForeignFlags(
+    _refused(
         "tokenizer_revision",
         "the tokenizer is of the model's revision, so this can only repeat model_revision",
-        changes_learning=True,
         off=("none", "main"),
         may_repeat="model_revision",
     ),
-    ForeignFlags(
+    _refused(
         "get_tokenizer_fn",
         "the tokenizer is used as it was saved, and no token is added to it",
-        changes_learning=True,
         off=("get_tokenizer_tulu_v2_2",),
     ),
 )

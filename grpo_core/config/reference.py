@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args, get_origin
 from grpo_core.config.naming import NOT_LEARNING
 from grpo_core.config.objectives import OBJECTIVES
 from grpo_core.config.open_instruct import FOREIGN_FLAGS
-from grpo_core.config.recipe_yaml import MAX_BYTES, MAX_DEPTH
+from grpo_core.config.recipes import MAX_BYTES, MAX_DEPTH
 from grpo_core.config.run_config import RunConfig
 from grpo_core.config.settings import Setting, all_settings
 
@@ -74,14 +74,12 @@ def flags_help(sections: Sequence[str] | None = None, objective: str | None = No
     own = RunConfig().with_settings({"objective": objective}).objective_defaults() if objective else {}
     for name, summary, settings in _sections(sections):
         if objective:
-            settings = [
-                x for x in settings if OBJECTIVES[objective].takes(name, x.name) and x.name != "objective"
-            ]
+            takes = OBJECTIVES[objective].takes
+            settings = [x for x in settings if takes(name, x.name) and x.name != "objective"]
         lines += ["", f"{name}: {summary}"] if settings else []
         for setting in settings:
-            lines.append(
-                f"  --{setting.name} {_accepts(setting)}  [{own.get(setting.name, _default(setting))}]"
-            )
+            default = own.get(setting.name, _default(setting))
+            lines.append(f"  --{setting.name} {_accepts(setting)}  [{default}]")
             lines += textwrap.wrap(_help(setting), 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines[1:])
 
@@ -90,14 +88,8 @@ def settings_page() -> str:
     """The text of docs/settings.md."""
     lines = [_INTRODUCTION]
     for name, summary, settings in _sections(None):
-        lines += [
-            f"## `{name}`",
-            "",
-            summary,
-            "",
-            "| Setting | Takes | Default | Meaning |",
-            "|---|---|---|---|",
-        ]
+        lines += [f"## `{name}`", "", summary, ""]
+        lines += ["| Setting | Takes | Default | Meaning |", "|---|---|---|---|"]
         lines += [_row(f"`{x.name}`", f"`{_accepts(x)}`", f"`{_default(x)}`", _help(x)) for x in settings]
         lines.append("")
     lines += ["## open-instruct flags that are not settings", ""]

@@ -152,9 +152,8 @@ class RunConfig(Section):
         """In memory. DPO needs the reference only once, before it trains."""
         loss = self.loss
         is_needed = bool(loss.beta or loss.ref_policy_update_freq or loss.custom_loss)
-        return self.objective.samples and (
-            is_needed if loss.load_ref_policy is None else loss.load_ref_policy
-        )
+        is_kept = is_needed if loss.load_ref_policy is None else loss.load_ref_policy
+        return self.objective.samples and is_kept
 
     def objective_defaults(self) -> dict[str, Any]:
         """The settings whose default depends on the objective, as they come out. Only those that it takes."""

@@ -58,10 +58,8 @@ class Setting:
         words = list(value) if isinstance(value, list | tuple) else [value]
         if value == [] and isinstance(value, Words) and self.takes(bool):
             return True
-        if str(value[0] if isinstance(value, Words) and len(value) == 1 else value).lower() in (
-            "none",
-            "null",
-        ):
+        lone = value[0] if isinstance(value, Words) and len(value) == 1 else value
+        if str(lone).lower() in ("none", "null"):
             if self.takes(NoneType):
                 return None
             if value is None or self.takes(list) or self.takes(dict):
@@ -175,9 +173,8 @@ def read_flags(words: Sequence[str], mistakes: list[str]) -> list[Given]:
             values = Words([] if flag[2] is None else [flag[2]])
             flags.append(Given(flag[1], values))
         elif (near := _MISTYPED_FLAG.fullmatch(word)) and plain_name(near[1]) in all_settings():
-            mistakes.append(
-                f"{reprlib.repr(word)}: write --{near[1]}, with two hyphens, as a word of its own"
-            )
+            advice = f"write --{near[1]}, with two hyphens, as a word of its own"
+            mistakes.append(f"{reprlib.repr(word)}: {advice}")
             values = []
         elif values is None:
             mistakes.append(f"{reprlib.repr(word)}: expected a --flag before this value")

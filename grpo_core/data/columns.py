@@ -7,24 +7,13 @@ from typing import Any
 
 from grpo_core.config.data import DataConfig
 from grpo_core.data.messages import (
-    PROMPT_COLUMNS,
     Message,
     check_text_only,
     prompt_messages,
     with_system_column,
     with_system_prompt,
 )
-from grpo_core.data.rows import (
-    Row,
-    as_json,
-    as_text,
-    find_column,
-    fold_name,
-    is_blank,
-    list_from_text,
-    object_from_text,
-    row_id,
-)
+from grpo_core.data.rows import Row, as_json, as_text, fold_name, is_blank, list_from_text, object_from_text
 
 _ANSWER_COLUMNS = ("ground_truth", "reward_model", "reward_model.ground_truth", "answer", "solution")
 _MATHS_VERIFIERS = {"gsm8k", "math", "strict_math"}
@@ -68,26 +57,13 @@ def map_row(
     `verifiers` are given if the user's own function rewards every row: any other `dataset` is then a label.
     """
     check_text_only(row)
-    reader = _RowReader(row, config, remap or {}, verifiers)
+    reader = RowReader(row, config, remap or {}, verifiers)
     messages = reader.conversation(system_prompt)
     return reader.example(messages) if messages else None
 
 
-def map_row_with_optional_prompt(
-    row: Row,
-    config: DataConfig,
-    system_prompt: str | None,
-    remap: Mapping[str, str],
-    verifiers: Collection[str] | None = None,
-) -> Example:
-    """As `map_row`, but a prompt that is missing or blank gives no messages."""
-    reader = _RowReader(row, config, remap, verifiers)
-    has_prompt = config.prompt_key or row.find(config.sft_messages_key, *PROMPT_COLUMNS)
-    return reader.example(reader.conversation(system_prompt) if has_prompt else [])
-
-
-class _RowReader:
-    """Of one row."""
+class RowReader:
+    """Of one row. The arguments are those of `map_row`."""
 
     def __init__(
         self, row: Row, config: DataConfig, remap: Mapping[str, str], verifiers: Collection[str] | None
@@ -125,7 +101,7 @@ class _RowReader:
             for name, truth in zip(datasets, truths, strict=True)
         )
         text = as_json({**columns, "messages": messages})
-        return Example(row_id(row), messages, datasets, truths, text, lacks_answer, answers, self._notes)
+        return Example(row.content_id(), messages, datasets, truths, text, lacks_answer, answers, self._notes)
 
     def _datasets_and_truths(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         if (named := self._named_verifiers()) is None:
@@ -184,7 +160,7 @@ class _RowReader:
         if not row.find(key) and "." in key:  # as in `extra_info.answer`
             key, *inner = key.split(".")
         names = (key,) if self._names_its_column else _ANSWER_COLUMNS
-        column = find_column(row, "ground truth", "ground_truths_key", *names)
+        column = row.column("ground truth", "ground_truths_key", *names)
         value = row.values[column]
         if fold_name(column) == "solution" and not self._names_its_column:
             self._notes.add("solution")

@@ -8,11 +8,17 @@ import numpy as np
 from grpo_core.common.errors import InputError
 from grpo_core.config.data import DataConfig
 from grpo_core.config.objectives import SupervisedConfig
-from grpo_core.data.conversations import demonstration, preference, tool_schemas
 from grpo_core.data.encoding import Tokenizer
-from grpo_core.data.messages import Message, check_text_only, with_system_prompt
+from grpo_core.data.messages import (
+    Message,
+    check_text_only,
+    demonstration,
+    preference,
+    tool_schemas,
+    with_system_prompt,
+)
 from grpo_core.data.rendering import Renderer, with_row_kwargs
-from grpo_core.data.rows import Row, as_json, row_id
+from grpo_core.data.rows import Row, as_json
 from grpo_core.data.spans import AnswerFinder, Marked, Tokens
 from grpo_core.data.teacher_run import TeacherLogprobs
 from grpo_core.data.templates import read_system_prompt
@@ -77,7 +83,9 @@ class ExampleTokeniser:
                 # To stop at once is a real answer to reject.
                 marked.append(finder.mark(turns, tools, first_turn + len(turns) - len(side), index == 1))
             teacher = row.get("teacher")
-            shared = {"prompt_id": teacher.prompt_id if isinstance(teacher, TeacherLogprobs) else row_id(row)}
+            shared = {
+                "prompt_id": teacher.prompt_id if isinstance(teacher, TeacherLogprobs) else row.content_id()
+            }
         except ValueError as error:
             raise InputError(f"{row.where}: {error}") from error
         if self._supervised.spec.is_teacher:  # for the student, whose template may be another

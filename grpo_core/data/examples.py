@@ -93,9 +93,8 @@ def load_examples(
         reports.append("; ".join(clauses) + ".")
         logger.log(logging.WARNING if odd else logging.INFO, reports[-1])
     if not (examples := ExampleSet(parts)):
-        raise InputError(
-            "\n".join([f"No {'training' if split == 'train' else 'held-out'} examples are left.", *reports])
-        )
+        kind = "training" if split == "train" else "held-out"
+        raise InputError("\n".join([f"No {kind} examples are left.", *reports]))
     if split == "train" and not any(teachers) and supervised.distill_weight != 1:
         raise InputError("--distill_weight needs the folder of a `grpo distill` run in --dataset_mixer_list.")
     return examples

@@ -19,9 +19,14 @@ def load_split(label: str, split: str, path: str, **options: str | None) -> Any:
     """From the Hub or a folder, as a memory-mapped `Dataset`."""
     import datasets  # Takes seconds, which runs on plain files should not pay.
 
+    def prepared() -> Any:
+        builder = _builder(path, **options)
+        builder.download_and_prepare()
+        return builder
+
     with _loading(label, path):
         if not any(Path(path, name).exists() for name in ("dataset_dict.json", "state.json")):
-            return with_hub_retries(lambda: _prepared(path, **options)).as_dataset(split)
+            return with_hub_retries(prepared).as_dataset(split)
         saved = datasets.load_from_disk(path, keep_in_memory=False)
         if isinstance(saved, datasets.Dataset):
             return saved
@@ -39,12 +44,6 @@ def _loading(label: str, path: str) -> Iterator[None]:
         what = "cannot be loaded" if os.path.isdir(path) else "is not a local path, nor loadable from the Hub"
         hint = f" Name a subset as {path}:SUBSET." if "Config name is missing" in str(error) else ""
         raise InputError(f"{label} {what}.{hint} {error} {error.__cause__ or ''}".strip()) from error
-
-
-def _prepared(path: str, **options: str | None) -> Any:
-    builder = _builder(path, **options)
-    builder.download_and_prepare()
-    return builder
 
 
 def _builder(path: str, name: str | None = None, revision: str | None = None) -> Any:

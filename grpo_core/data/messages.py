@@ -1,4 +1,7 @@
-"""A row's conversation as a list of messages, whichever column holds it and in whichever form."""
+"""A row's conversation as a list of messages, whichever column holds it and in whichever form.
+
+A GRPO row gives a prompt, an SFT row a demonstration, and a DPO row the two sides of a preference.
+"""
 
 import json
 import re
@@ -7,7 +10,8 @@ from typing import Any
 
 from grpo_core.config.data import DataConfig
 from grpo_core.data.notes import enforces
-from grpo_core.data.rows import Row, as_json, as_text, find_column, fold_name, is_blank, list_from_text
+from grpo_core.data.rows import Row, as_json, as_text, fold_name, is_blank, list_from_text
+from grpo_core.envs.interface import Schema
 
 Message = dict[str, Any]
 
@@ -19,6 +23,9 @@ _MEDIA_TEXT = re.compile(
     r"^(data:|https?://|[\w+/]{200})|\.(png|jpe?g|gif|webp|bmp|tiff?|svg|mp4|webm|mov|wav|mp3|flac|ogg)\b",
     re.IGNORECASE,
 )
+_ANSWER_COLUMNS = ("completion", "response", "solution", "answer", "output")
+_NOT_ASSISTANT = {"gpt", "model", "bot", "ai"}
+_PAIR_PROMPT_COLUMNS = ("prompt", "question", "problem", "messages")
 
 
 def prompt_messages(row: Row, config: DataConfig) -> list[Message]:
@@ -29,18 +36,11 @@ def prompt_messages(row: Row, config: DataConfig) -> list[Message]:
         is_reference = _holds_conversations(column, config) or fold_name(column) == "messages"
         if is_reference or not (messages[-1]["content"] or messages[-1].get("tool_calls")):
             messages = messages[:-1]
-    check_question_is_asked(row, config, column, messages)
+    _check_question_is_asked(row, config, column, messages)
     return messages
 
 
-def row_messages(row: Row, config: DataConfig) -> list[Message]:
-    column = _prompt_column(row, config)
-    messages = cell_messages(row, column, "user", _holds_conversations(column, config))
-    check_question_is_asked(row, config, column, messages)
-    return messages
-
-
-def check_question_is_asked(row: Row, config: DataConfig, column: str, messages: list[Message]) -> None:
+def _check_question_is_asked(row: Row, config: DataConfig, column: str, messages: list[Message]) -> None:
     """A `prompt` may be only the instruction that is meant to go before each `question`."""
     if config.prompt_key or fold_name(column) != "prompt" or not messages:
         return
@@ -77,10 +77,10 @@ def _is_media(value: Any) -> bool:
 
 def _prompt_column(row: Row, config: DataConfig) -> str:
     if config.prompt_key:
-        return find_column(row, "prompt", "prompt_key", config.prompt_key)
+        return row.column("prompt", "prompt_key", config.prompt_key)
     if config.sft_messages_key != "messages":
-        return find_column(row, "conversation", "sft_messages_key", config.sft_messages_key)
-    return find_column(row, "prompt", "prompt_key", *PROMPT_COLUMNS)
+        return row.column("conversation", "sft_messages_key", config.sft_messages_key)
+    return row.column("prompt", "prompt_key", *PROMPT_COLUMNS)
 
 
 def _holds_conversations(column: str, config: DataConfig) -> bool:
@@ -158,3 +158,72 @@ def _message(turn: Any, column: str) -> Message:
     if isinstance(calls := message.get("tool_calls"), list):
         message["tool_calls"] = list(map(_call, calls))
     return {**message, "role": role.strip().lower(), "content": as_text(content)}
+
+
+def demonstration(row: Row, config: DataConfig) -> list[Message]:
+    """A whole conversation in one column, or a prompt in one and its answer in another."""
+    if not (messages := _instruction(row, config)):
+        column = _prompt_column(row, config)
+        messages = cell_messages(row, column, "user", _holds_conversations(column, config))
+        _check_question_is_asked(row, config, column, messages)
+    messages = with_system_column(row, messages)
+    names = (config.completion_key,) if config.completion_key else _ANSWER_COLUMNS
+    if not any(message["role"] != "system" for message in messages):
+        return []
+    if messages[-1]["role"] == "assistant":
+        if not is_blank(row.get(names[0])):
+            raise ValueError(f"its prompt ends with the assistant's turn, and it also has a {names[0]!r}")
+        return _checked(messages)
+    if config.completion_key or row.find(*names):
+        answer = cell_messages(row, row.column("answer", "completion_key", *names), "assistant")
+        context = [m | {"weight": 0} if m["role"] == "assistant" and answer else m for m in messages]
+        return _checked(context + answer)
+    if not row.find(config.sft_messages_key):
+        raise ValueError(
+            f"it has a prompt but no answer: looked for {' or '.join(map(repr, names))}, and for a whole "
+            f"conversation in {config.sft_messages_key!r}. Name the column with --completion_key"
+        )
+    return _checked(messages)
+
+
+def preference(row: Row, config: DataConfig) -> list[list[Message]]:
+    """Chosen, then rejected. Each is a whole conversation, or what follows the row's prompt."""
+    sides = []
+    for name in ("chosen", "rejected"):
+        if (column := row.find(name)) is None:
+            columns = ", ".join(map(repr, row.values))[:300]
+            raise ValueError(f"DPO needs the columns 'chosen' and 'rejected', but it has {columns}")
+        side = cell_messages(row, column, "assistant")
+        sides.append(_pair_prompt(row, config) + side if side and side[0]["role"] == "assistant" else side)
+    return [_checked(with_system_column(row, side)) for side in sides]
+
+
+def tool_schemas(row: Row) -> list[Schema]:
+    """What the template lists. Tools that a row only names, as for GRPO, have no schema to list."""
+    tools = list_from_text(row.get("tools"), "tools")
+    listed = tools if isinstance(tools, list) else []
+    return [without_nulls(tool) for tool in listed if isinstance(tool, dict)]
+
+
+def _pair_prompt(row: Row, config: DataConfig) -> list[Message]:
+    names = (config.prompt_key,) if config.prompt_key else _PAIR_PROMPT_COLUMNS
+    column = row.column("prompt", "prompt_key", *names)
+    messages = cell_messages(row, column, "user")
+    _check_question_is_asked(row, config, column, messages)
+    return messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+
+
+def _instruction(row: Row, config: DataConfig) -> list[Message]:
+    """Alpaca's form, whose `input` is what the instruction is about."""
+    column = config.prompt_key or row.find(config.sft_messages_key, *PROMPT_COLUMNS, "instruction")
+    if fold_name(column or "") != "instruction" or not row.find("instruction"):
+        return []
+    parts = [as_text(part) for name in ("instruction", "input") if not is_blank(part := row.get(name))]
+    return [{"role": "user" if parts else "system", "content": "\n\n".join(parts)}]
+
+
+def _checked(messages: list[Message]) -> list[Message]:
+    """An answer under another name for the assistant would be left out of the loss."""
+    if unknown := sorted({message["role"] for message in messages} & _NOT_ASSISTANT):
+        raise ValueError(f"a turn has the role {unknown[0]!r}. Rename it to 'assistant'")
+    return messages

@@ -2,12 +2,12 @@
 
 import bisect
 import copy
-import hashlib
 import itertools
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
@@ -52,7 +52,7 @@ class Mixture(Generic[T]):
         self._sources = tuple(sources)
         self._starts = [0, *itertools.accumulate(map(len, sources))]
         self._left_out = self._kept_before = np.arange(0)
-        self.fingerprint_as_read = _sha256("".join(s.fingerprint for s in sources).encode())
+        self.fingerprint_as_read = sha256("".join(s.fingerprint for s in sources).encode()).hexdigest()
         """Covers the rows' content and order, and no file's path."""
         self.fingerprint = self.fingerprint_as_read
         """Also covers the rows that `without` has taken out."""
@@ -88,16 +88,12 @@ class Mixture(Generic[T]):
         positions += self._kept_before.searchsorted(positions, "right")
         fewer._left_out = np.union1d(self._left_out, positions).astype("<i8")
         fewer._kept_before = fewer._left_out - np.arange(len(fewer._left_out))
-        fewer.fingerprint = _sha256(self.fingerprint_as_read.encode() + fewer._left_out.tobytes())
+        fewer.fingerprint = sha256(self.fingerprint_as_read.encode() + fewer._left_out.tobytes()).hexdigest()
         return fewer
 
 
-def _sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
 def task_key(content: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
+    return int.from_bytes(sha256(content).digest()[:8], "little", signed=True)
 
 
 def without_held_out(train: Rows, held_out: Rows, has_begun: bool = False) -> Rows:

@@ -83,10 +83,9 @@ class CachedSource(TokenisedSource[Prompt]):
         # Read and not mapped, so that a pass over all rows leaves none of them resident.
         with pa.OSFile(str(self.folder / ROWS_FILE)) as file:
             reader = pa.ipc.open_file(file)
-            batches = (reader.get_batch(index) for index in range(reader.num_record_batches))
-            rows = (
-                row for b in batches for row in b.select(["datasets", "ground_truths", "place"]).to_pylist()
-            )
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+            names = ["datasets", "ground_truths", "place"]
+            rows = (row for batch in batches for row in batch.select(names).to_pylist())
             for index, row in enumerate(rows):
                 for dataset, truth in zip(row["datasets"], row["ground_truths"], strict=True):
                     yield index, row["place"], dataset, truth

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -11,14 +10,13 @@ import numpy as np
 from grpo_core.common.errors import InputError
 from grpo_core.common.redaction import without_credentials
 from grpo_core.config.data import DataConfig
-from grpo_core.config.mixer import Source
 from grpo_core.data.cache import cached, tokenizer_digest
 from grpo_core.data.columns import map_row
 from grpo_core.data.encoding import Tokenizer
 from grpo_core.data.notes import MAX_NAMED_ROWS, check_share, named_rows, note_clauses
 from grpo_core.data.prompt_set import CachedSource, PromptSet, Summary
 from grpo_core.data.rendering import Renderer
-from grpo_core.data.sources import Table, open_source
+from grpo_core.data.sources import open_source
 from grpo_core.data.templates import apply_template_settings, read_system_prompt, template_warnings
 from grpo_core.data.tokenising import SourceWriter
 from grpo_core.envs.toolbox import Toolbox
@@ -61,29 +59,20 @@ def load_prompts(
             logger.warning(warning)
     system_prompt, remap, toolbox = read_system_prompt(config), dict(remap or {}), toolbox or Toolbox()
     limit = config.max_prompt_token_length or room
-    settings = [
-        limit,
-        verifiers and sorted(verifiers),
-        tokenizer_digest(tokenizer),
-        system_prompt,
-        remap,
-        toolbox.cache_key,
-        config.model_dump(exclude=_KEYED_BY_CONTENT),
-    ]
+    digest, options = tokenizer_digest(tokenizer), config.model_dump(exclude=_KEYED_BY_CONTENT)
+    known = verifiers and sorted(verifiers)
+    settings = [limit, known, digest, system_prompt, remap, toolbox.cache_key, options]
 
     read_row = partial(map_row, config=config, system_prompt=system_prompt, remap=remap, verifiers=verifiers)
     writer = SourceWriter(config, read_row, Renderer(tokenizer, config), toolbox, limit)
     is_given = bool(config.max_prompt_token_length)
     limit_text = f"max_prompt_token_length ({limit})" if is_given else f"there is room for ({limit})"
 
-    def write(source: Source, table: Table, folder: Path) -> None:
-        writer.write(folder, table, table.rows_to_tokenise(source))
-
     parts, is_unmatchable, reports = [], [], []
     # All are opened first, so that a wrong name is reported before minutes of tokenising.
     for source, table in [(source, open_source(source)) for source in sources]:
         key = [table.digest, source.split, source.amount, settings]
-        parts.append(part := cached(key, CachedSource, partial(write, source, table)))
+        parts.append(part := cached(key, CachedSource, partial(writer.write, source, table)))
         label = without_credentials(table.label) + ", held out" * (split == "eval")
         unmatchable = _unmatchable(part, check) if check else {}
         if not has_begun:
@@ -141,9 +130,8 @@ def _check_usable(label: str, summary: Summary, unmatchable: dict[int, str], roo
     count = len(unmatchable) + summary.dropped.get("empty_ground_truth", 0)
     rows = named_rows([*filter(None, unmatchable.values()), *blank], count, "\n  ")
     advice = "Mend or remove them, or check --verifier and --ground_truths_key."
-    check_share(
-        label, count, summary.num_rows, f"have a ground truth that no response could match:\n  {rows}", advice
-    )
+    fault = f"have a ground truth that no response could match:\n  {rows}"
+    check_share(label, count, summary.num_rows, fault, advice)
     if room and (count := summary.dropped.get("too_long", 0)):
         rows = named_rows(summary.dropped_places["too_long"], count)
         fault = f"are longer than the {room:,} tokens that there is room for before the response: {rows}."

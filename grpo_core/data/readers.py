@@ -129,9 +129,8 @@ def _table_rows(lines: Iterator[str], url: str) -> Iterator[Row]:
                 f"{len(header)}. Put double quotes around a cell that holds {separator!r} or a line break, "
                 "and delete any title above the header."
             )
-        row = Row(
-            {name: cell for name, cell in zip(header, cells, strict=False) if name}, url, f"line {line}"
-        )
+        values = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        row = Row(values, url, f"line {line}")
         if separator == ";":  # What a number means there may show only in a later row.
             held.append(row)
         else:

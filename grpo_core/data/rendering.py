@@ -81,13 +81,11 @@ class Renderer:
         text = messages[-1]["content"].lstrip()
         ending = self._tail.partition("<think>")[0].strip()
         closer = tag[0] if (tag := _TAG.match(ending)) else None
-        if text.removeprefix(self._bos).lstrip().startswith(self._openers):
-            lacks_only_the_cue = closer != ending and self._user_opener in text
-            if closer and lacks_only_the_cue and text.rstrip().endswith(closer):
-                text = text.rstrip() + self._tail.partition(closer)[2]
-            is_whole = bool(ending) and ending in text
-        else:
-            is_whole = False
+        opens_a_turn = text.removeprefix(self._bos).lstrip().startswith(self._openers)
+        lacks_only_the_cue = opens_a_turn and closer != ending and self._user_opener in text
+        if closer and lacks_only_the_cue and text.rstrip().endswith(closer):
+            text = text.rstrip() + self._tail.partition(closer)[2]
+        is_whole = opens_a_turn and bool(ending) and ending in text
         if not is_whole and _COMMON_FORMS.match(text):
             if self._openers and enforces("a prompt must not be in another template's form"):
                 raise ValueError(

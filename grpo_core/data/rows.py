@@ -1,4 +1,4 @@
-"""A source's row: finding its columns, and reader cells that a spreadsheet or pandas may have reshaped."""
+"""A source's row: finding its columns, and reading cells that a spreadsheet or pandas may have reshaped."""
 
 import ast
 import hashlib
@@ -14,6 +14,7 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 _MAX_LITERAL_CHARS = 2**20
+_HALF_A_PAIR = "it holds half of a UTF-16 pair, such as \\ud83d: an emoji cut in two?"
 
 
 @lru_cache(maxsize=4096)
@@ -67,26 +68,24 @@ class Row:
         column = self.find(name)
         return None if column is None else self.values[column]
 
+    def column(self, what: str, setting: str, *names: str) -> str:
+        """The first of `names` that is filled in, as a table of mixed rows has them all; else the first."""
+        present = [column for name in names if (column := self.find(name)) is not None]
+        if not present:
+            raise ValueError(
+                f"it has no {what}: looked for {' or '.join(map(repr, names))} among the columns "
+                f"{', '.join(map(repr, self.values))[:300]}. Name the column with --{setting}, "
+                "or delete any title above the header"
+            )
+        return next((column for column in present if not is_blank(self.values[column])), present[0])
 
-def row_id(row: Row) -> str:
-    """Of the row alone, so no setting changes it; nor does the order of columns, or one left blank."""
-    content = {fold_name(name): value for name, value in row.values.items() if not is_blank(value)}
-    try:
-        return hashlib.sha256(as_json(sorted(content.items())).encode()).hexdigest()[:16]
-    except (UnicodeEncodeError, PydanticSerializationError):
-        raise ValueError("it holds half of a UTF-16 pair, such as \\ud83d: an emoji cut in two?") from None
-
-
-def find_column(row: Row, what: str, setting: str, *names: str) -> str:
-    """The first of `names` that is filled in, as a table of mixed rows has them all; else the first."""
-    present = [column for name in names if (column := row.find(name)) is not None]
-    if not present:
-        raise ValueError(
-            f"it has no {what}: looked for {' or '.join(map(repr, names))} among the columns "
-            f"{', '.join(map(repr, row.values))[:300]}. Name the column with --{setting}, "
-            "or delete any title above the header"
-        )
-    return next((column for column in present if not is_blank(row.values[column])), present[0])
+    def content_id(self) -> str:
+        """Of the row alone, so no setting changes it; nor does the order of columns, or one left blank."""
+        content = {fold_name(name): value for name, value in self.values.items() if not is_blank(value)}
+        try:
+            return hashlib.sha256(as_json(sorted(content.items())).encode()).hexdigest()[:16]
+        except (UnicodeEncodeError, PydanticSerializationError):
+            raise ValueError(_HALF_A_PAIR) from None
 
 
 def list_from_text(value: Any, column: str) -> Any:

@@ -77,9 +77,8 @@ def hub_commits(sources: Iterable[Source], first_read: Mapping[str, str]) -> dic
     for source in sources:
         is_file = source.is_file or os.path.exists(os.path.expanduser(source.name))
         if (hub_id := HUB_ID.fullmatch(source.name)) and not is_file and source.name not in commits:
-            commits[source.name] = current_commit(
-                f"{source.name} ({source.split_name})", **hub_id.groupdict()
-            )
+            label = f"{source.name} ({source.split_name})"
+            commits[source.name] = current_commit(label, **hub_id.groupdict())
     return commits
 
 
@@ -111,6 +110,5 @@ def _digest(urls: Iterable[str]) -> str:
     digest = hashlib.sha256()
     for url in urls:
         with open_bytes(url) as stream:
-            while chunk := stream.read(2**20):
-                digest.update(chunk)
+            hashlib.file_digest(stream, lambda: digest)
     return digest.hexdigest()

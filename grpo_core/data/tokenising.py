@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 from pydantic_core import to_json
 
 from grpo_core.common.errors import InputError
 from grpo_core.config.data import DataConfig
+from grpo_core.config.mixer import Source
 from grpo_core.data.cache import whole_file
 from grpo_core.data.columns import Example
 from grpo_core.data.mixture import task_key
@@ -29,6 +29,7 @@ from grpo_core.envs.toolbox import Toolbox
 _BATCH_CHARS = 2**20
 # No text has tokens this long on average, so a longer one is dropped without the gigabytes to tokenise it.
 _MAX_CHARS_PER_TOKEN = 128
+_FINGERPRINTED = ("tokens", "datasets", "ground_truths", "columns")
 _DROPPED = {"empty_prompt": -1, "too_long": -2, "empty_ground_truth": -3}
 
 
@@ -50,8 +51,9 @@ class SourceWriter:
     limit: int
     """The most tokens in a prompt."""
 
-    def write(self, folder: Path, table: Table, chosen: NDArray[np.int64]) -> None:
-        """Writes what `CachedSource` reads. `chosen` indexes `table`, in mixture order and with repeats."""
+    def write(self, source: Source, table: Table, folder: Path) -> None:
+        """Writes what `CachedSource` reads."""
+        chosen = table.rows_to_tokenise(source)  # in mixture order, and with repeats
         # For each row, its index in the cache, or the code of why it is not there.
         stored_at = np.zeros(chosen.max(initial=-1) + 1, dtype=np.int32)
         digest, summary, num_stored = hashlib.sha256(), Summary(), 0
@@ -67,9 +69,7 @@ class SourceWriter:
                         continue
                     stored_at[item.row_index], num_stored = num_stored, num_stored + 1
                     records.append(record := self._record(item, tokens, summary))
-                    digest.update(
-                        to_json([record[n] for n in ("tokens", "datasets", "ground_truths", "columns")])
-                    )
+                    digest.update(to_json([record[name] for name in _FINGERPRINTED]))
                 writer.write_batch(pa.RecordBatch.from_pylist(records, SCHEMA))
 
         statuses = stored_at[chosen]

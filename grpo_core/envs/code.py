@@ -140,9 +140,8 @@ class Sandbox:
 
     async def _run(self, argv: Sequence[str], stdin: str) -> str:
         assert self._folder
-        return await _run(
-            argv, self._seconds, stdin=stdin, workdir=self._folder.name, unsandboxed=self._unsandboxed
-        )
+        folder = self._folder.name
+        return await _run(argv, self._seconds, stdin=stdin, workdir=folder, unsandboxed=self._unsandboxed)
 
 
 async def _run(argv: Sequence[str], seconds: float, **options: Any) -> str:

@@ -8,12 +8,21 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from grpo_core.common.redaction import redact
-from grpo_core.envs.browse import JINA_PAGE_STATUSES, Characters, page_text, resolved_public_url
 from grpo_core.envs.interface import Schema, ServiceError, ToolCall, ToolError
 from grpo_core.envs.mcp_client import Connection, http_transport
-from grpo_core.envs.search import NOTHING_FOUND, Count, Query, SerperReply, SnippetReply
 from grpo_core.envs.service import Endpoint, Reply, Seconds
 from grpo_core.envs.signatures import Signature
+from grpo_core.envs.web import (
+    JINA_PAGE_STATUSES,
+    NOTHING_FOUND,
+    Characters,
+    Count,
+    Query,
+    SerperReply,
+    SnippetReply,
+    page_text,
+    resolved_public_url,
+)
 
 Function = Literal["google_search", "snippet_search", "browse_webpage"]
 

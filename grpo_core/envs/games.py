@@ -82,18 +82,12 @@ class Wordle:
             reply = "That is not a guess. Write one word of five letters, as in <guess>house</guess>."
         solved = guess == self._word
         if not solved and self._turns < _WORDLE_TURNS:
-            return StepResult(
-                f"{reply}\nGuesses left: {_WORDLE_TURNS - self._turns}", metadata={"solved": False}
-            )
-        earned = (
-            1 + 1 / self._turns if solved else 0.2 * self._marks.count("G") + 0.1 * self._marks.count("Y")
-        )
-        return StepResult(
-            f"{reply}\n{'You won.' if solved else 'You lost.'}",
-            earned + 0.2 * self._tagged / self._turns,
-            done=True,
-            metadata={"solved": solved},
-        )
+            left = _WORDLE_TURNS - self._turns
+            return StepResult(f"{reply}\nGuesses left: {left}", metadata={"solved": False})
+        near = 0.2 * self._marks.count("G") + 0.1 * self._marks.count("Y")
+        reward = (1 + 1 / self._turns if solved else near) + 0.2 * self._tagged / self._turns
+        outcome = "You won." if solved else "You lost."
+        return StepResult(f"{reply}\n{outcome}", reward, done=True, metadata={"solved": solved})
 
 
 def steps_to_finish(game: str, arguments: Mapping[str, Any]) -> int:

@@ -66,7 +66,9 @@ class _Session:
                 raise ServiceError(f"its MCP server replied {_RATE_LIMITED}", cause.data) from None
             # Over HTTP no other error proves a session alive: after a restart, many servers answer 400.
             self.is_retired |= not (is_process and self._is_running(error))
-            raise ServiceError(f"its MCP server {_failure(error, seconds)}") from None
+            if isinstance(error, TimeoutError):
+                raise ServiceError(f"its MCP server gave no reply within {seconds:g} s") from None
+            raise ServiceError(f"its MCP server failed: {type(cause).__name__}: {cause}") from None
         finally:
             self._calls -= 1
             if self.is_retired and not self._calls:
@@ -94,12 +96,6 @@ class _Session:
             if not self.opened.done():
                 self.opened.set_exception(failure)
                 self.opened.exception()  # Its callers may all have left, which asyncio would otherwise log.
-
-
-def _failure(error: BaseException, seconds: float) -> str:
-    if isinstance(error, TimeoutError):
-        return f"gave no reply within {seconds:g} s"
-    return f"failed: {type(cause := _cause(error)).__name__}: {cause}"
 
 
 def _cause(error: BaseException) -> BaseException:

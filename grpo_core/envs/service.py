@@ -82,13 +82,6 @@ class Service:
         await self._client.aclose()
 
 
-class ServiceTool:
-    _service: Service
-
-    async def close(self) -> None:
-        await self._service.close()
-
-
 @cache
 def tls() -> ssl.SSLContext:
     """Takes tens of milliseconds to make, which each client would spend again."""

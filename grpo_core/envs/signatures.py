@@ -25,8 +25,9 @@ class Signature:
         self._doc = docstring_parser.parse(inspect.getdoc(function) or "")
         parameters = list(inspect.signature(function, eval_str=True).parameters.values())[is_method:]
         named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        self.names = [p.name for p in named if p.name not in given]
-        self.required = [p.name for p in named if p.name not in given and p.default is p.empty]
+        named = [p for p in named if p.name not in given]
+        self.names = [p.name for p in named]
+        self.required = [p.name for p in named if p.default is p.empty]
         # By alias, since pydantic keeps names such as `json` and `schema` for itself.
         fields: dict[str, Any] = {
             f"field_{p.name}": (
@@ -34,7 +35,6 @@ class Signature:
                 Field(... if p.default is p.empty else p.default, alias=p.name),
             )
             for p in named
-            if p.name not in given
         }
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         config = ConfigDict(
@@ -50,10 +50,8 @@ class Signature:
             if described.arg_name in parameters["properties"] and described.description:
                 parameters["properties"][described.arg_name]["description"] = described.description
         description = (self._doc.description or "").strip()
-        return {
-            "type": "function",
-            "function": {"name": name, "description": description, "parameters": parameters},
-        }
+        function = {"name": name, "description": description, "parameters": parameters}
+        return {"type": "function", "function": function}
 
     def read(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments in the types of the parameters. A ValueError says what is wrong with them."""

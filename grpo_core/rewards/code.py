@@ -10,8 +10,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from grpo_core.common.errors import InputError
-from grpo_core.config.graders import is_http_url
-from grpo_core.config.rewards import RewardConfig
+from grpo_core.config.rewards import RewardConfig, is_http_url
 from grpo_core.envs.service import bearer, tls
 from grpo_core.rewards.outages import ServiceError, with_back_off
 from grpo_core.rewards.program import extract_program

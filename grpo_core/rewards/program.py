@@ -55,10 +55,8 @@ def _is_excerpt(block: str, earlier: list[str]) -> bool:
 
 
 def _top_level_names(block: str) -> set[str]:
-    return {
-        "".join(names)
-        for names in re.findall(r"(?m)^(?:(?:async )?(?:def|class) +(\w+)|(\w+) ?=(?!=| ?\2\())", block)
-    }
+    found = re.findall(r"(?m)^(?:(?:async )?(?:def|class) +(\w+)|(\w+) ?=(?!=| ?\2\())", block)
+    return set(map("".join, found))
 
 
 def _with_helpers(program: str, blocks: list[str], needed: set[str]) -> str:
@@ -84,10 +82,9 @@ def _offered(statement: ast.stmt) -> set[str]:
 def _unbound(code: str) -> set[str]:
     """The names that it uses and leaves to the program, which `from solution import f` does too."""
     tree = _parse(textwrap.dedent(code))
-    imports = [
-        node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module == "solution"
-    ]
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    nodes = list(ast.walk(tree))
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module == "solution"]
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
     return (used - _bound(tree)) | {alias.name for node in imports for alias in node.names}
 
 

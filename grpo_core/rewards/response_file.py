@@ -15,7 +15,8 @@ from grpo_core.config.data import DataConfig
 from grpo_core.config.lookups import own_reward_verifiers
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.config.run_config import ModelConfig
-from grpo_core.data.columns import map_row_with_optional_prompt
+from grpo_core.data.columns import RowReader
+from grpo_core.data.messages import PROMPT_COLUMNS
 from grpo_core.data.readers import read_rows
 from grpo_core.data.rendering import Renderer, with_row_kwargs
 from grpo_core.data.rows import Row, fold_name
@@ -51,13 +52,11 @@ def _sample(row: Row, config: RunConfig, system_prompt: str | None) -> TextSampl
     finish_reason = str(row.get("finish_reason") or "").strip().lower() or "stop"
 
     values = {name: value for name, value in row.values.items() if fold_name(name) not in _RESPONSE_COLUMNS}
-    example = map_row_with_optional_prompt(
-        replace(row, values=values),
-        config.data,
-        system_prompt,
-        config.rewards.remap,
-        own_reward_verifiers(config.rewards),
-    )
+    remap, verifiers = config.rewards.remap, own_reward_verifiers(config.rewards)
+    task = replace(row, values=values)
+    reader = RowReader(task, config.data, remap, verifiers)
+    has_prompt = config.data.prompt_key or task.find(config.data.sft_messages_key, *PROMPT_COLUMNS)
+    example = reader.example(reader.conversation(system_prompt) if has_prompt else [])
     for dataset, truth in zip(example.datasets, example.ground_truths, strict=True):
         check_ground_truth(config.rewards, dataset, truth)
     text = "" if response is None else str(response)
@@ -120,8 +119,7 @@ def _tokenizer(model: ModelConfig) -> Any:
     from grpo_core.models.source import ModelSource
 
     if not model.model_name_or_path:
-        return PreTrainedTokenizerFast(
-            tokenizer_object=Tokenizer(models.BPE()), bos_token="<s>", eos_token="</s>"
-        )
+        empty = Tokenizer(models.BPE())
+        return PreTrainedTokenizerFast(tokenizer_object=empty, bos_token="<s>", eos_token="</s>")
     name = str(Path(model.model_name_or_path).expanduser())
     return ModelSource(name, model.model_revision, model.trust_remote_code).tokenizer()

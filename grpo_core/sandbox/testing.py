@@ -19,12 +19,7 @@ _HARNESS = (
 
 
 async def run_tests(
-    program: str,
-    tests: Tests,
-    seconds: float,
-    *,
-    max_failures: int = MAX_TESTS,
-    unsandboxed: bool = False,
+    program: str, tests: Tests, seconds: float, *, max_failures: int = MAX_TESTS, unsandboxed: bool = False
 ) -> list[float | None]:
     """The seconds that each test took to pass, or None. Past `max_failures`, the rest may be skipped."""
     stdio = any(isinstance(test, StdioTest) for test in tests)

@@ -47,6 +47,7 @@ def example_samples(table: pa.Table) -> list[Sample]:
     """In order, so a pair's chosen side comes just before its rejected one."""
     arrays = (table[name].to_numpy() for name in ("prompt_tokens", "response_tokens", "loss_mask"))
     others = (table[name] for name in ("group_id", "reference_logprob", "teacher_tokens", "teacher_logprobs"))
+    rows = zip(*arrays, *others, strict=True)
     return [
         Sample(
             group_id.as_py(),
@@ -58,26 +59,20 @@ def example_samples(table: pa.Table) -> list[Sample]:
             reference_logprob=reference.as_py() or 0.0,
             teacher=(matrix_of(tokens), matrix_of(logprobs)) if tokens.is_valid else None,
         )
-        for prompt_P, response_T, mask_T, group_id, reference, tokens, logprobs in zip(
-            *arrays, *others, strict=True
-        )
+        for prompt_P, response_T, mask_T, group_id, reference, tokens, logprobs in rows
     ]
 
 
 def teacher_columns(tops: Sequence[TopTokens | None]) -> dict[str, pa.Array]:
     """Built from offsets, since Arrow would take matrices apart number by number."""
     shapes = np.array([top[0].shape if top else (0, 0) for top in tops], np.int64).reshape(-1, 2)
-    outer, inner = (
-        np.append(0, sizes.cumsum()) for sizes in (shapes[:, 0], shapes[:, 1].repeat(shapes[:, 0]))
-    )
+    outer = np.append(0, shapes[:, 0].cumsum())
+    inner = np.append(0, shapes[:, 1].repeat(shapes[:, 0]).cumsum())
     is_null = pa.array([top is None for top in tops], pa.bool_())
     columns = {}
-    for part, (name, dtype) in enumerate(
-        {"teacher_tokens": np.int32, "teacher_logprobs": np.float32}.items()
-    ):
-        values = np.concatenate(
-            [np.empty(0, dtype), *(top[part].ravel() for top in tops if top)], dtype=dtype
-        )
+    for part, name, dtype in ((0, "teacher_tokens", np.int32), (1, "teacher_logprobs", np.float32)):
+        flat = [top[part].ravel() for top in tops if top]
+        values = np.concatenate([np.empty(0, dtype), *flat], dtype=dtype)
         columns[name] = pa.ListArray.from_arrays(outer, pa.ListArray.from_arrays(inner, values), mask=is_null)
     return columns
 

@@ -56,12 +56,11 @@ def copy_replayed_step(origin: Origin, folder: RunFolder, config: RunConfig, ste
     if step in folder.rollouts:
         return
     source_step = origin.replay.first_step + step - origin.kept_steps
+    log = _replayed_log(origin)
     try:
-        table, footer = _replayed_log(origin).read(source_step)
+        table, footer = log.read(source_step)
     except FileNotFoundError:
-        raise InputError(
-            f"{_replayed_log(origin).url(source_step)}, which this run replays, is gone."
-        ) from None
+        raise InputError(f"{log.url(source_step)}, which this run replays, is gone.") from None
     if RunFolder(origin.run).identity() != origin.identity:
         raise InputError(f"{origin.run} now holds another run than the one that this replays.")
     settings = config.flat()

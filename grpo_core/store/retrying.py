@@ -32,11 +32,9 @@ def with_retries(action: Callable[[], T], doing: str, patience_seconds: float) -
             error = state.outcome.exception()
             logger.warning("Could not %s (%s). Trying for up to %g s.", doing, error, patience_seconds)
 
-    started = time.monotonic()
+    started, stop = time.monotonic(), stop_before_delay(patience_seconds)
     try:
-        return _RETRIES.call(
-            action, _is_transient, stop=stop_before_delay(patience_seconds), before_sleep=warn
-        )
+        return _RETRIES.call(action, _is_transient, stop=stop, before_sleep=warn)
     except Exception as error:
         if _is_answer(error):
             raise

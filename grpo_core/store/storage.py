@@ -4,8 +4,7 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, TypeVar
@@ -93,8 +92,7 @@ class Storage:
 
         def attempt(path: str) -> None:
             if self.is_local:
-                with self._hidden_file(path, lambda hidden: hidden.write_bytes(data)) as hidden:
-                    hidden.replace(path)
+                self._put_whole(path, lambda hidden: hidden.write_bytes(data), os.replace)
             else:
                 self._fs.pipe_file(path, data)
 
@@ -106,8 +104,7 @@ class Storage:
         def attempt(path: str) -> None:
             try:
                 if self.is_local:
-                    with self._hidden_file(path, lambda hidden: hidden.write_bytes(data)) as hidden:
-                        os.link(hidden, path)
+                    self._put_whole(path, lambda hidden: hidden.write_bytes(data), os.link)
                 elif self._is_bucket:  # an open file leaves its parts behind if it fails, and they are billed
                     self._fs.pipe_file(path, data, mode="create")
                 else:
@@ -133,8 +130,7 @@ class Storage:
                 self.check_fence()
                 source.replace(path)
             else:
-                with self._hidden_file(path, lambda hidden: shutil.copyfile(source, hidden)) as hidden:
-                    hidden.replace(path)
+                self._put_whole(path, lambda hidden: shutil.copyfile(source, hidden), os.replace)
 
         self._change(name, attempt)
         if move and self.is_local:
@@ -209,15 +205,14 @@ class Storage:
     def _path(self, name: str) -> str:
         return f"{self._root.rstrip('/')}/{name}"
 
-    @contextmanager
-    def _hidden_file(self, path: str, fill: Callable[[Path], object]) -> Iterator[Path]:
-        """Beside its destination, and named so that readers of Parquet folders pass over it."""
+    def _put_whole(self, path: str, fill: Callable[[Path], object], put: Callable[[Path, str], None]) -> None:
+        """Through a file beside `path`, named so that readers of Parquet folders pass over it."""
         hidden = Path(path).with_name(f".{uuid.uuid4().hex}.{'fenced' if self._fence else 'partial'}")
         try:
             fill(hidden)
             _flush(hidden)
             self.check_fence()
-            yield hidden
+            put(hidden, path)
             _flush(hidden.parent)
         finally:
             hidden.unlink(missing_ok=True)

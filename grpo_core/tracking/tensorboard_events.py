@@ -8,13 +8,15 @@ from typing import Any
 
 from grpo_core.common.redaction import in_strings
 from grpo_core.config import RunConfig
-from grpo_core.tracking.tracker_thread import Record
+from grpo_core.tracking.tracker_thread import Record, Tracker
 
 # An object store cannot append, so there a file is rewritten as it grows, up to this size.
 _MAX_REWRITE_BYTES = 1 << 20
 
 
-class TensorBoard:
+class TensorBoard(Tracker):
+    """Each write is complete and leaves no file open, so there is nothing to finish or release."""
+
     name = "TensorBoard"
 
     def __init__(self, config: RunConfig, run_url: str) -> None:
@@ -44,12 +46,6 @@ class TensorBoard:
         elif new:
             fs.pipe_file(self._path, self._content + new)
             self._content += new
-
-    def finish(self, failed: bool) -> None:
-        """Every write is already on disk."""
-
-    def release(self) -> None:
-        """No file stays open between writes."""
 
     def _settings_event(self) -> dict[str, Any]:
         from tensorboard.plugins.text.summary_v2 import text_pb

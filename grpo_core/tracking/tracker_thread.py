@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from tenacity import RetryCallState, stop_never
 
@@ -26,7 +25,7 @@ class Record:
     wall_time: float
 
 
-class Tracker(Protocol):
+class Tracker:
     """`write` and `finish` run on its `TrackerThread`, and may block or raise."""
 
     name: str

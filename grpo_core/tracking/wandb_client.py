@@ -17,7 +17,7 @@ from grpo_core.common.errors import RunError
 from grpo_core.common.redaction import in_strings
 from grpo_core.config import RunConfig
 from grpo_core.config.naming import run_name
-from grpo_core.tracking.tracker_thread import Record
+from grpo_core.tracking.tracker_thread import Record, Tracker
 
 log = logging.getLogger("grpo")
 
@@ -25,7 +25,7 @@ RUN_ID_FILE = "wandb_run_id"
 _DELETED = "previously created and deleted"  # W&B never takes such an id again
 
 
-class WeightsAndBiases:
+class WeightsAndBiases(Tracker):
     name = "Weights & Biases"
 
     def __init__(self, config: RunConfig, run_url: str) -> None:

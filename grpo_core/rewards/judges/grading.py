@@ -12,7 +12,7 @@ from grpo_core.rewards.judges import rubrics
 from grpo_core.rewards.judges.client import Answer, JudgeClient
 from grpo_core.rewards.judges.kinds import KINDS, conversation
 from grpo_core.rewards.judges.library import JudgeModel, find_model
-from grpo_core.rewards.judges.replies import read_score
+from grpo_core.rewards.judges.question import read_score
 from grpo_core.rewards.sample import TextSample, Verdict
 from grpo_core.rewards.tags import without_answer_tags
 
@@ -66,9 +66,9 @@ class Judges:
             answer = await self._client.ask(self._models[_GENERAL], question, kind.read)
             return Verdict(answer.value or 0.0, error=answer.error, cost=answer.cost)
 
-        row = rubrics.read_rubrics(ground_truth)
-        query = row.query or conversation(sample)
-        in_force = [rubric for rubric in (*row.rubrics, *self._active(memory)) if rubric.weight]
+        query, own = rubrics.read_rubrics(ground_truth)
+        query = query or conversation(sample)
+        in_force = [rubric for rubric in (*own, *self._active(memory)) if rubric.weight]
         questions = [rubrics.grading_question(query, sample.answer, rubric) for rubric in in_force]
         model, read = self._models[_GRADER], partial(read_score, top=2)
         answers = await asyncio.gather(*(self._client.ask(model, question, read) for question in questions))
@@ -86,11 +86,11 @@ class Judges:
         truths = dict(zip(map(self._config.verifier_for, first.datasets), first.ground_truths, strict=True))
         if "rubric" not in truths:
             return None
-        row, active = rubrics.read_rubrics(truths["rubric"]), self._active(memory)
-        query, responses = row.query or conversation(first), [sample.answer for sample in samples]
-        question = rubrics.writing_question(query, responses, [*row.rubrics, *active], most)
+        (query, own), active = rubrics.read_rubrics(truths["rubric"]), self._active(memory)
+        query, responses = query or conversation(first), [sample.answer for sample in samples]
+        question = rubrics.writing_question(query, responses, [*own, *active], most)
         answer = await self._client.ask(self._models[_WRITER], question, rubrics.read_new_rubrics)
-        kept = rubrics.evolved(row.rubrics, active, answer.value or [], most)
+        kept = rubrics.evolved(own, [*(answer.value or []), *active], most)
         return Answer(rubrics.remember(kept), answer.cost, answer.error)
 
     def _active(self, memory: str | None) -> list[rubrics.Rubric]:

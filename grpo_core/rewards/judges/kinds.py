@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from grpo_core.rewards.judges.question import Question
-from grpo_core.rewards.judges.replies import read_decision, read_score
+from grpo_core.rewards.judges.question import Question, read_decision, read_score
 from grpo_core.rewards.sample import TextSample
 from grpo_core.rewards.tags import without_answer_tags
 

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from grpo_core.rewards.judges.question import Question
-from grpo_core.rewards.judges.replies import last_object
+from grpo_core.rewards.judges.question import Question, last_object
 from grpo_core.rewards.tags import spans
 
 _GRADE = """\
@@ -36,15 +35,8 @@ class Rubric:
     title: str = ""
 
 
-@dataclass(frozen=True)
-class RubricSet:
-    """A row's ground truth."""
-
-    query: str
-    rubrics: tuple[Rubric, ...]
-
-
-def read_rubrics(ground_truth: str) -> RubricSet:
+def read_rubrics(ground_truth: str) -> tuple[str, tuple[Rubric, ...]]:
+    """A row's query, which may be empty, and its own rubrics."""
     try:
         truth = json.loads(ground_truth)
         if isinstance(truth, list):  # The column of a row with one verifier may be a list of one.
@@ -55,7 +47,7 @@ def read_rubrics(ground_truth: str) -> RubricSet:
         raise ValueError(f"rubric needs JSON like {form}, not {ground_truth!r:.80}") from None
     if not any(rubric.weight for rubric in rubrics):
         raise ValueError("rubric needs at least one rubric with a weight other than 0")
-    return RubricSet(str(truth.get("query") or ""), rubrics)
+    return str(truth.get("query") or ""), rubrics
 
 
 def grading_question(query: str, response: str, rubric: Rubric) -> Question:
@@ -86,13 +78,11 @@ def read_new_rubrics(reply: str) -> list[Rubric]:
     return [rubric for pair in itertools.zip_longest(*both) for rubric in pair if rubric]
 
 
-def evolved(
-    own: Sequence[Rubric], active: Sequence[Rubric], new: Sequence[Rubric], most: int
-) -> list[Rubric]:
-    """The newest `most`, newest first. No description counts twice."""
+def evolved(own: Sequence[Rubric], newest_first: Sequence[Rubric], most: int) -> list[Rubric]:
+    """The newest `most`. No description counts twice, nor one that the row has as its `own`."""
     kept = {rubric.description.casefold(): rubric for rubric in own}
     fixed = len(kept)
-    for rubric in (*new, *active):
+    for rubric in newest_first:
         kept.setdefault(rubric.description.casefold(), rubric)
     return list(kept.values())[fixed:][:most]
 
@@ -106,10 +96,10 @@ def recall(memory: str | None) -> list[Rubric]:
 
 
 def _rubric(item: Any, weight: Any) -> Rubric:
-    rubric = Rubric(item["description"].strip(), float(1 if weight is None else weight))
-    if not rubric.description or not math.isfinite(rubric.weight):
+    description, weight = item["description"].strip(), float(1 if weight is None else weight)
+    if not description or not math.isfinite(weight):
         raise ValueError
-    return Rubric(rubric.description, rubric.weight, str(item.get("title") or ""))
+    return Rubric(description, weight, str(item.get("title") or ""))
 
 
 def _report(answer: str) -> str:

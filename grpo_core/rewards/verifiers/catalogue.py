@@ -8,9 +8,8 @@ from typing import Any
 from grpo_core.rewards.judges.kinds import KINDS
 from grpo_core.rewards.judges.rubrics import read_rubrics
 from grpo_core.rewards.tags import after_thinking
-from grpo_core.rewards.verifiers import gsm8k, ifeval, length, maths, prose, symbolic, text
-from grpo_core.rewards.verifiers.stated import Reply
-from grpo_core.rewards.verifiers.truths import accepted_forms
+from grpo_core.rewards.verifiers import gsm8k, ifeval, maths, prose, symbolic, text
+from grpo_core.rewards.verifiers.stated import Reply, accepted_forms
 from grpo_core.sandbox.cases import read_runnable_tests
 
 
@@ -40,8 +39,8 @@ VERIFIERS = {
     "puzzle": Verifier(text.puzzle, _read_texts),
     "re_search": Verifier(text.re_search, accepted_forms),
     "re_search_f1": Verifier(text.re_search_f1, accepted_forms),
-    "max_length": Verifier(length.max_length, length.read_target, counts_tokens=True),
-    "up_to_max_length": Verifier(length.up_to_max_length, length.read_target, counts_tokens=True),
+    "max_length": Verifier(text.max_length, text.read_target, counts_tokens=True),
+    "up_to_max_length": Verifier(text.up_to_max_length, text.read_target, counts_tokens=True),
     "passthrough": Verifier(lambda reply, truth: 0.0),
     **{name: Verifier(None, partial(read_runnable_tests, name)) for name in CODE_VERIFIERS},
     **{name: Verifier(None, kind.read_truth) for name, kind in KINDS.items()},

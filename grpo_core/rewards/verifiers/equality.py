@@ -85,9 +85,8 @@ def _same(answer: str, truth: str) -> bool:
         return unit.allows(wanted_unit) and _same(value, wanted)
     if ":" in answer or ":" in truth:
         return _same_ratio(answer, truth)
-    if all(
-        re.search(r"[<>]|\\[lg](?:eq?|t)(?![a-z]{2})", text) for text in (answer, truth)
-    ) and symbolic.is_same_region(_region(answer), _region(truth)):
+    are_inequalities = all(re.search(r"[<>]|\\[lg](?:eq?|t)(?![a-z]{2})", text) for text in (answer, truth))
+    if are_inequalities and symbolic.is_same_region(_region(answer), _region(truth)):
         return True
     return symbolic.is_same(answer, truth, *numbers)
 
@@ -211,10 +210,8 @@ def _depths(text: str) -> list[int]:
 
 def _split(text: str) -> list[str]:
     # Where the list's own commas have spaces, or a group starts with 0, a comma is part of a number.
-    grouping = (
-        r"(?<=\d),(?=\d{3}(?!\d))" if re.search(r", |\band\b|\bor\b", text) else r"(?<=\d),(?=0\d\d(?!\d))"
-    )
-    text = re.sub(grouping, "", text)
+    is_spaced = re.search(r", |\band\b|\bor\b", text)
+    text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))" if is_spaced else r"(?<=\d),(?=0\d\d(?!\d))", "", text)
     depths = _depths(text)
     cuts = [cut for cut in _SEPARATOR.finditer(text) if depths[cut.start()] == 0]
     starts, ends = [0, *(cut.end() for cut in cuts)], [*(cut.start() for cut in cuts), len(text)]

@@ -2,9 +2,8 @@
 
 import re
 
-from grpo_core.rewards.verifiers.numbers import Number, find_numbers, plain_spelling, read_number
-from grpo_core.rewards.verifiers.stated import Reply, stated_answer
-from grpo_core.rewards.verifiers.truths import accepted_forms, final_answer
+from grpo_core.rewards.verifiers.numbers import NUMBER, Number, plain_spelling, read_number
+from grpo_core.rewards.verifiers.stated import Reply, accepted_forms, final_answer, stated_answer
 
 _TEXT_COMMAND = re.compile(r"\\(?:text|math)[a-z]* ?\{([^{}]*)\}")
 # The 2 of `m^2`, `x_2` or `CO2`.
@@ -57,9 +56,8 @@ def plain_text(text: str) -> str:
 
 
 def _values(text: str) -> list[re.Match[str]]:
-    return [
-        one for one in find_numbers(text) if one[0][0] in "$\\" or not _IS_A_SUFFIX.search(_before(text, one))
-    ]
+    found = NUMBER.finditer(text)
+    return [one for one in found if one[0][0] in "$\\" or not _IS_A_SUFFIX.search(_before(text, one))]
 
 
 def _before(text: str, number: re.Match[str]) -> str:
@@ -118,8 +116,5 @@ def _is_alone(text: str, number: re.Match[str]) -> bool:
     before = _before(text, number).replace("**", "")
     if len(number[0]) > 2:  # Too long for the minutes of a time.
         before = before.removesuffix(":") + " " * before.endswith(":")
-    return not (
-        _OPERAND_BEFORE.search(before)
-        or _GUESS_BEFORE.search(before)
-        or _OPERAND_AFTER.match(text, number.end())
-    )
+    is_operand = _OPERAND_BEFORE.search(before) or _OPERAND_AFTER.match(text, number.end())
+    return not (is_operand or _GUESS_BEFORE.search(before))

@@ -10,12 +10,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from grpo_core.common.parsing import parse_literal
 from grpo_core.rewards.tags import without_answer_tags
-from grpo_core.rewards.verifiers import ifeval_extended, ifeval_google, ifeval_old
+from grpo_core.rewards.verifiers import ifeval_old
+from grpo_core.rewards.verifiers.ifeval_constraints import CONSTRAINTS
 from grpo_core.rewards.verifiers.stated import Reply
 
 Constraint = Callable[[str], bool]
-
-CONSTRAINTS = ifeval_google.CONSTRAINTS | ifeval_extended.CONSTRAINTS
 
 
 def share_met(reply: Reply, constraints: list[Constraint]) -> float:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from grpo_core.rewards.verifiers.ifeval_google import Letter, Phrase, is_json
+from grpo_core.rewards.verifiers.ifeval_constraints import Letter, Phrase, is_json
 from grpo_core.rewards.verifiers.prose import is_in_language
 
 Quantifier = Literal["at least", "at most", "around"]

@@ -4,8 +4,14 @@ import re
 
 from grpo_core.rewards.verifiers.equality import is_same
 from grpo_core.rewards.verifiers.gsm8k import concluding_number, plain_text
-from grpo_core.rewards.verifiers.stated import Reply, last_maths, stated_answer, unwrapped
-from grpo_core.rewards.verifiers.truths import accepted_forms, final_answer
+from grpo_core.rewards.verifiers.stated import (
+    Reply,
+    accepted_forms,
+    final_answer,
+    last_maths,
+    stated_answer,
+    unwrapped,
+)
 from grpo_core.rewards.verifiers.units import QUALIFIERS
 
 _FINAL_SENTENCE = re.compile(r"Final Answer: The final answer is")

@@ -10,7 +10,7 @@ CURRENCY = r"(?:\\?\$|[€£¥₹])"
 _SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+(?!/))(?!\d)|\d+)(?:\.\d+)?|\.\d+)"
 # Longer runs of digits are left unread: Python refuses to convert them.
-_NUMBER = re.compile(
+NUMBER = re.compile(
     rf"""(?<![\d.])(?![\d,. ]{{2000}})
     (?P<sign>(?<![\w)}}])(?:[-+]|negative\ |(?<=is\ )minus\ )|) {CURRENCY}? (?P<inner_sign>(?<=[$€£¥₹])-)?
     (?: (?P<whole>\d+)?\ ?\\frac\{{(?P<top>-?\d+)\}}\{{(?P<bottom>\d+)\}}
@@ -23,14 +23,9 @@ _NUMBER = re.compile(
     (?P<percent>\ ?(?:\\?%|(?i:per\ ?cent|percentage|pct)\b))?""",
     re.VERBOSE,
 )
-_SYMBOLS = str.maketrans(
-    dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}\N{FIGURE DASH}", "-")
-    | {
-        "\N{MULTIPLICATION SIGN}": r"\times ",
-        "\N{FRACTION SLASH}": "/",
-        "\N{MASCULINE ORDINAL INDICATOR}": "°",
-    }
-)
+_DASHES = dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}\N{FIGURE DASH}", "-")
+_SIGNS = {"\N{MULTIPLICATION SIGN}": r"\times ", "\N{FRACTION SLASH}": "/"}
+_SYMBOLS = str.maketrans(_DASHES | _SIGNS | {"\N{MASCULINE ORDINAL INDICATOR}": "°"})
 _STYLE = re.compile(r"\\!|\\(?:text)?color ?\{\w+\}|\\(?:[lL]arge|LARGE|[hH]uge|bf|rm)(?![A-Za-z])")
 _ROUNDED_DIGITS, _FLOAT_DIGITS = 6, 15
 
@@ -64,14 +59,10 @@ def plain_spelling(text: str) -> str:
     return re.sub(r"[ \t]+", " ", text)
 
 
-def find_numbers(text: str) -> list[re.Match[str]]:
-    return list(_NUMBER.finditer(text))
-
-
 def leading_number(text: str) -> tuple[Number, str] | None:
     """The number that a text in plain spelling starts with, and what follows it."""
     text = re.sub(rf"^([-+]?) ?({CURRENCY}?) ?", r"\1\2", text)
-    if (match := _NUMBER.match(text)) and (number := read_number(match)):
+    if (match := NUMBER.match(text)) and (number := read_number(match)):
         return number, text[match.end() :]
     return None
 

@@ -1,5 +1,6 @@
-"""Verifiers that compare text: whole, or by the words that overlap."""
+"""Verifiers of plain text: compared whole, by the words that overlap, or by its length in tokens."""
 
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -95,3 +96,22 @@ def _best_f1(answer: str, truths: list[str]) -> float:
     given = Counter(_normal_words(answer))
     wanted = [Counter(_normal_words(truth)) for truth in truths]
     return max(2 * (given & one).total() / max(given.total() + one.total(), 1) for one in wanted)
+
+
+def max_length(num_tokens: int, target: float, scale: int) -> float:
+    """This and the next fall below 0 beyond `scale` tokens off."""
+    return 1 - abs(num_tokens - target) / scale
+
+
+def up_to_max_length(num_tokens: int, target: float, scale: int) -> float:
+    return 1 - max(num_tokens - target, 0) / scale
+
+
+def read_target(ground_truth: str) -> float:
+    try:
+        target = float(ground_truth)
+    except ValueError:
+        target = math.nan
+    if not 0 <= target < math.inf:
+        raise ValueError(f"expected a number of tokens, not {ground_truth[:40]!r}")
+    return target

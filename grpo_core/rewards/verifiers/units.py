@@ -40,9 +40,8 @@ class Unit:
         if not self.words or not other.words:
             return True
         pairs = zip(self._meaning(), other._meaning(), strict=True)
-        return self.power == other.power and all(
-            not mine or not theirs or mine == theirs for mine, theirs in pairs
-        )
+        mean_the_same = all(not mine or not theirs or mine == theirs for mine, theirs in pairs)
+        return self.power == other.power and mean_the_same
 
     def _meaning(self) -> tuple[list[str], list[str]]:
         known = [measure for word in self.words if (measure := _measure(word))]
@@ -64,11 +63,8 @@ def split_unit(text: str) -> tuple[str, Unit]:
         words[:0] = ["deg"] if last["degree"] else re.findall("[a-z]+", written.lower().replace(".", ""))
         value = before.rstrip()
     # `x + area` has no unit, and nor has `\text{no} \text{ solution}`.
-    if (
-        set(words) <= {"squared", "cubed"}
-        or not re.search(r"\d|\\pi", value)
-        or not re.search(r"[\w)}\]%]$", value)
-    ):
+    is_value = re.search(r"\d|\\pi", value) and re.search(r"[\w)}\]%]$", value)
+    if set(words) <= {"squared", "cubed"} or not is_value:
         return text, Unit()
     return value, Unit(tuple(words), max(power, *(_POWERS.get(word, 1) for word in words)))
 

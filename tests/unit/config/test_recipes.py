@@ -6,8 +6,7 @@ import pytest
 from grpo_core.common.errors import InputError
 from grpo_core.config.loading import load_config
 from grpo_core.config.naming import run_name
-from grpo_core.config.recipe_yaml import MAX_BYTES
-from grpo_core.config.recipes import FILE_SETTINGS, MIXERS, shipped_recipes
+from grpo_core.config.recipes import FILE_SETTINGS, MAX_BYTES, MIXERS, shipped_recipes
 from grpo_core.config.settings import all_settings
 
 CLEAN = """\

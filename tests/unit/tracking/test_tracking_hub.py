@@ -15,8 +15,7 @@ from huggingface_hub import ModelCard, constants
 
 from grpo_core.common.errors import InputError, RunError
 from grpo_core.config.loading import load_config
-from grpo_core.tracking.hub import check_token, push_model
-from grpo_core.tracking.model_card import model_card
+from grpo_core.tracking.hub import check_token, model_card, push_model
 from grpo_core.tracking.trackers import check_tracking
 from grpo_tasks.prepare import prepare
 

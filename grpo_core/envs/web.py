@@ -1,22 +1,115 @@
-"""Reading a web page as Markdown, through Jina's Reader or a Crawl4AI server."""
+"""Tools for the web: search through Serper and Semantic Scholar, and pages through Jina or Crawl4AI."""
 
 import asyncio
 import ipaddress
 import os
 import re
 import socket
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, StringConstraints
 
 from grpo_core.envs.interface import ToolError
-from grpo_core.envs.service import Endpoint, Seconds, Service, ServiceTool, bearer, read_key
+from grpo_core.envs.service import Endpoint, Seconds, Service, bearer, read_key
 
+NOTHING_FOUND = "No results."
+
+Query = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=2000)]
+Count = Annotated[int, Field(ge=1, le=100)]
 Characters = Annotated[int, Field(ge=1)]
 
 JINA_PAGE_STATUSES = (400, 413, 422, 451)
 """The address is wrong, or the page is too large, unreadable or blocked."""
+
+
+class _Hit(BaseModel):
+    title: str | None = None
+    link: str | None = None
+    snippet: str | None = None
+    answer: str | int | float | None = None
+    description: str | None = None
+
+    def __str__(self) -> str:
+        text = self.answer or self.snippet or self.description
+        lines = self.title, text, self.link and f"Source: {self.link}"
+        return "\n".join(str(line) for line in lines if line)
+
+
+class SerperReply(BaseModel):
+    searchParameters: dict[str, Any]
+    """In every true reply, also one that found nothing."""
+    answerBox: _Hit | None = None
+    knowledgeGraph: _Hit | None = None
+    organic: list[_Hit] = []
+
+    def passages(self) -> list[str]:
+        hits = [self.answerBox, self.knowledgeGraph, *self.organic]
+        return [str(hit) for hit in hits if hit and str(hit)]
+
+
+class _Paper(BaseModel):
+    title: str | None = None
+
+
+class _Snippet(BaseModel):
+    text: str
+
+
+class _Match(BaseModel):
+    snippet: _Snippet
+    paper: _Paper = _Paper()
+
+
+class SnippetReply(BaseModel):
+    data: list[_Match]
+
+    def passages(self) -> list[str]:
+        return [f"{match.paper.title or ''}\n{match.snippet.text}".strip() for match in self.data]
+
+
+class SerperSearch(Service):
+    def __init__(
+        self,
+        num_results: Count = 5,
+        api_endpoint: Endpoint = "https://google.serper.dev/search",
+        timeout: Seconds = 20,
+    ) -> None:
+        key = read_key("SERPER_API_KEY", required=True)
+        # No refusal is put down to the model: an account that is out of credit gets a 400 too.
+        super().__init__(api_endpoint, timeout, {"X-API-KEY": key}, key)
+        self._count = num_results
+
+    async def __call__(self, query: Query) -> str:
+        """Search the web with Google.
+
+        Args:
+            query: What to search for.
+        """
+        reply = await self.ask("POST", SerperReply, json={"q": query, "num": self._count})
+        return "\n\n".join(reply.passages()) or NOTHING_FOUND
+
+
+class SemanticScholarSearch(Service):
+    def __init__(
+        self,
+        num_results: Count = 10,
+        api_endpoint: Endpoint = "https://api.semanticscholar.org/graph/v1/snippet/search",
+        timeout: Seconds = 60,
+    ) -> None:
+        key = read_key("S2_API_KEY")
+        headers = {"x-api-key": key} if key else {}
+        super().__init__(api_endpoint, timeout, headers, key, lambda status, body: status in (400, 414))
+        self._count = num_results
+
+    async def __call__(self, query: Query) -> str:
+        """Search the text of scientific papers, and get the passages that match.
+
+        Args:
+            query: What to search for, in plain words.
+        """
+        reply = await self.ask("GET", SnippetReply, params={"query": query, "limit": self._count})
+        return "\n\n".join(reply.passages()) or NOTHING_FOUND
 
 
 def public_url(text: str) -> str:
@@ -75,7 +168,7 @@ class _JinaReply(BaseModel):
     data: _JinaPage
 
 
-class JinaBrowse(ServiceTool):
+class JinaBrowse(Service):
     def __init__(
         self,
         max_chars: Characters = 20_000,
@@ -87,9 +180,7 @@ class JinaBrowse(ServiceTool):
         headers = bearer(key) | {"Accept": "application/json", "X-Timeout": str(max(1, int(timeout / 2)))}
         # Its usual timing. Given a limit of 20 s or more, it would wait for a page's network to fall idle.
         headers["X-Respond-Timing"] = "resource-idle"
-        self._service = Service(
-            api_endpoint, timeout, headers, key, lambda status, _: status in JINA_PAGE_STATUSES
-        )
+        super().__init__(api_endpoint, timeout, headers, key, lambda status, _: status in JINA_PAGE_STATUSES)
         self._max_chars = max_chars
 
     async def __call__(self, url: str) -> str:
@@ -99,7 +190,7 @@ class JinaBrowse(ServiceTool):
             url: The page's address.
         """
         request = {"url": await resolved_public_url(url)}
-        page = (await self._service.ask("POST", _JinaReply, json=request)).data
+        page = (await self.ask("POST", _JinaReply, json=request)).data
         return page_text(page.title, page.content, self._max_chars)
 
 
@@ -118,14 +209,14 @@ class _CrawlReply(BaseModel):
     results: list[_Crawled] = Field(min_length=1)
 
 
-class Crawl4aiBrowse(ServiceTool):
+class Crawl4aiBrowse(Service):
     def __init__(
         self, max_chars: Characters = 20_000, api_endpoint: Endpoint | None = None, timeout: Seconds = 60
     ) -> None:
         if not (server := api_endpoint or os.environ.get("CRAWL4AI_API_URL")):
             raise ValueError("give the server's address as api_endpoint in tool_configs, or CRAWL4AI_API_URL")
         key, url = read_key("CRAWL4AI_API_KEY"), server.rstrip("/").removesuffix("/crawl") + "/crawl"
-        self._service = Service(url, timeout, bearer(key), key, _is_about_the_page)
+        super().__init__(url, timeout, bearer(key), key, _is_about_the_page)
         self._max_chars = max_chars
         self._config = {"type": "CrawlerRunConfig", "params": {"page_timeout": int(timeout * 500)}}  # ms
 
@@ -136,7 +227,7 @@ class Crawl4aiBrowse(ServiceTool):
             url: The page's address.
         """
         request = {"urls": [await resolved_public_url(url)], "crawler_config": self._config}
-        page = (await self._service.ask("POST", _CrawlReply, json=request)).results[0]
+        page = (await self.ask("POST", _CrawlReply, json=request)).results[0]
         if not page.success:
             raise ToolError(f"The page could not be read: {(page.error_message or '')[:300]}")
         text = page.markdown
