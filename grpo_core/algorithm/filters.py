@@ -28,7 +28,7 @@ def filter_group(group: Group, config: FilterConfig) -> FilteredGroup:
 
     if config.custom_advantage and not no_signal:
         function = custom_function("custom_advantage", config.custom_advantage)
-        lengths_G = np.array([completion.sampled_T.sum() for completion in group.completions])
+        lengths_G = np.array([completion.sampled_tokens for completion in group.completions])
         advantages_G = custom_advantages(function, GroupRewards(rewards_G, lengths_G))
     else:
         advantages_G = group_advantages(rewards_G, config.advantage_normalization_type)

@@ -28,6 +28,8 @@ class LossInputs:
     advantages_T: Tensor
     sample_T: Tensor
     """Which sample each token belongs to, counted from 0 with no gaps. A sample is never cut in two."""
+    episode_length_T: Tensor | None = None
+    """Tokens in the loss in each token's episode, of which its sample may be one segment. None: it is all."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,8 @@ def grpo_loss(
         terms["loss/kl_avg"] = penalty_T
 
     if config.loss_denominator == "sample":
-        total_T = total_T / sample_length(inputs.sample_T)
+        length_T = inputs.episode_length_T
+        total_T = total_T / (sample_length(inputs.sample_T) if length_T is None else length_T)
     return Loss(total_T.sum() / denominator, {name: term.detach() for name, term in terms.items()})
 
 

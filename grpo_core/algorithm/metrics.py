@@ -24,7 +24,7 @@ def batch_metrics(
     solved = sum(bool(_solved([group], full_score).all()) for group in rejected)
     statuses = [status for one in filtered for status in one.statuses]
     advantages = np.concatenate([one.advantages_G for one in filtered if one.survives])
-    oldest = np.array([min(one.policy_versions_T[0] for one in group.completions) for group in kept])
+    oldest = np.array([group.oldest_version for group in kept])
     metrics = _sample_metrics(kept, full_score, prefix="val/") | {
         "episode": (step + 1) * sizes.samples_per_step,
         "scores": np.nanmean(_rewards(kept)),
@@ -37,9 +37,8 @@ def batch_metrics(
         "val/advantages_mean": advantages.mean(),
         "val/advantages_min": advantages.min(),
         "val/advantages_max": advantages.max(),
-        "val/num_step_tokens": sum(len(g.prompt.tokens_P) * len(g.completions) for g in kept)
-        + _lengths(kept).sum(),
-        "batch/generated_tokens": sum(one.sampled_T.sum() for group in sampled for one in group.completions),
+        "val/num_step_tokens": sum(map(_prompt_tokens, kept)) + _lengths(kept).sum(),
+        "batch/generated_tokens": sum(one.sampled_tokens for group in sampled for one in group.completions),
         "batch/filtered_prompts": len(rejected),
         "batch/filtered_prompts_zero": zero,
         "batch/filtered_prompts_solved": solved,
@@ -103,4 +102,9 @@ def _solved(groups: Sequence[Group], full_score: float) -> np.ndarray:
 
 
 def _lengths(groups: Sequence[Group]) -> np.ndarray:
-    return np.array([len(one.tokens_T) for group in groups for one in group.completions])
+    samples = [one for group in groups for one in group.completions]
+    return np.array([sum(len(segment.tokens_T) for segment in one.segments) for one in samples])
+
+
+def _prompt_tokens(group: Group) -> int:
+    return sum(len(segment.follows(group.prompt)) for one in group.completions for segment in one.segments)

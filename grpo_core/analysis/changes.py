@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 
 from grpo_core.analysis.reader import RunReader
 from grpo_core.analysis.stored_run import open_run
+from grpo_core.store.schema import final_rows
 
 _EXAMPLES_EACH_WAY = 2
 _PAIRS = """
@@ -66,10 +67,10 @@ def changes_of(url: str, name: str) -> Changes:
     examples = []
     for pair in chosen.to_pylist():
         table, _ = rescored.log.read(
-            pair["step"], ["group_id", "sample_idx", "ground_truth", "response_tokens"]
+            pair["step"], ["group_id", "sample_idx", "ground_truth", "response_tokens", "is_final"]
         )
         is_it = (pc.field("group_id") == pair["group_id"]) & (pc.field("sample_idx") == pair["sample_idx"])
-        (row,) = table.filter(is_it).to_pylist()
+        (row,) = final_rows(table).filter(is_it).to_pylist()
         text = original.require_tokenizer().decode(row["response_tokens"])
         examples.append(
             Example(pair["dataset"], pair["step"], row["ground_truth"], text, pair["before"], pair["after"])

@@ -34,6 +34,7 @@ class RunReader:
     """The tables `rollouts`, `eval` and `metrics` of one or more runs, each a path or an fsspec URL.
 
     Every query sees the steps stored so far. `rescored` names a rescore to add as the table `rescored`.
+    These have a row for each sample, while `segments` and `eval_segments` have all of an agent's segments.
 
         RunReader("output/my-run").query("SELECT step, avg(reward) FROM rollouts GROUP BY step")
     """
@@ -92,15 +93,18 @@ class RunReader:
             "eval": [(run, run.folder.evaluations) for run in self._runs],
             "rescored": [(run, run.log) for run in self._rescores],
         }
+        logs |= {"segments": logs["rollouts"], "eval_segments": logs["eval"]}
         # Listing a remote folder takes a while, so only the tables that are named are defined, if any is.
         named = [table for table in (*logs, "metrics") if table in sql] or [*logs, "metrics"]
         for run, table, gap in self._gaps:
-            if table in named:
+            if table in named or (table == "rollouts" and "segments" in named):
                 logger.warning("Warning: in %s, %s", run.folder.url, gap)
         for table, sources in logs.items():
             if table in named and sources:
                 selects = [self._select(run, log, remote) for run, log in sources]
-                connection.execute(f"CREATE VIEW {table} AS {' UNION ALL BY NAME '.join(selects)}")
+                rows = f"FROM ({' UNION ALL BY NAME '.join(selects)})"
+                chosen = rows if table.endswith("segments") else f"{rows} WHERE is_final"
+                connection.execute(f"CREATE VIEW {table} AS {chosen}")
         if "metrics" in named:
             tables = [(run.name, run.metrics()) for run in self._runs]
             labelled = [table.add_column(0, "run", pa.repeat(name, len(table))) for name, table in tables]
@@ -121,7 +125,8 @@ class RunReader:
         if not storage.exists("tokenizer/tokenizer.json"):
             text = "NULL::VARCHAR AS prompt, NULL::VARCHAR"
         source = f"(FROM _no_samples UNION ALL BY NAME FROM {files})" if paths else "_no_samples"
-        return f"SELECT {_literal(run.name)} AS run, *, {text} AS response FROM {source}"
+        columns = "* REPLACE (coalesce(segment_idx, 0) AS segment_idx, is_final IS NOT false AS is_final)"
+        return f"SELECT {_literal(run.name)} AS run, {columns}, {text} AS response FROM {source}"
 
     def _decode(self, runs: pa.Array, tokens: pa.Array, keep_special: pa.Array) -> pa.Array:
         tokenizer, skip = self._runs[runs[0].as_py()].require_tokenizer(), not keep_special[0].as_py()

@@ -14,15 +14,18 @@ from grpo_core.analysis.stored_run import tool_tokens
 from grpo_core.common.rollouts import FilteredGroup, Group, Status
 from grpo_core.config import RunConfig
 from grpo_core.config.rewards import RewardConfig
+from grpo_core.rewards.composition import AGENT_REWARD
 from grpo_core.rewards.metrics import cost_metrics
 from grpo_core.rewards.scorer import Scorer, ScorerSpec
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import Footer
-from grpo_core.store.schema import SCHEMA, to_groups
+from grpo_core.store.schema import SCHEMA, to_groups, to_table
 
 SCORING_SECTIONS = ("rewards", "filters")
 STEPS_IN_FLIGHT = 2  # so that one is scored while the other is read or written
 _GROUPS_IN_FLIGHT = 64
+_SCORED_COLUMNS = {"reward", "reward_parts", "full_score", "reward_notes", "error", "scoring_seconds"}
+_SCORED_COLUMNS |= {"advantage", "status"}
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class StepScorer:
             reward_hashes=job.scoring.hashes,
         )
         log = job.folder.rescored(job.name)
-        await asyncio.to_thread(log.commit, step, _with_scores(table, filtered), footer)
+        await asyncio.to_thread(log.commit, step, _with_scores(table, step, filtered), footer)
         return ScoredStep(self._scorer.take_warnings(), footer.metrics.get("cost/total", 0.0))
 
     def close(self) -> None:
@@ -75,7 +78,7 @@ class StepScorer:
 
     async def _score(self, group: Group, step: int, before: RewardConfig, footer: Footer) -> Group:
         # A reward's error starts with its name, and is tried again. Any other broke the episode itself.
-        rewards = [*map(before.verifier_for, group.prompt.datasets), *footer.reward_hashes]
+        rewards = [*map(before.verifier_for, group.prompt.datasets), *footer.reward_hashes, AGENT_REWARD]
         prefixes = tuple(f"{name}: " for name in rewards)
         completions = [
             replace(
@@ -108,33 +111,21 @@ def _metrics(filtered: Sequence[FilteredGroup], step: int, config: RunConfig) ->
         return batch_metrics(filtered, step, config.sizes, config.rewards)
     statuses = [status for one in filtered for status in one.statuses]
     rewards = np.concatenate([one.group.rewards_G for one in filtered])
-    oldest = float(np.mean([min(c.policy_versions_T[0] for c in g.group.completions) for g in filtered]))
+    oldest = float(np.nanmean([one.group.oldest_version for one in filtered]))
     return cost_metrics(score for one in filtered for score in one.group.scores) | {
         "unfiltered_scores": float("nan" if np.isnan(rewards).all() else np.nanmean(rewards)),
         "real_batch_size_ratio": 0.0,
         "model_step_mean": oldest,
         "num_steps_off_policy": step - oldest,
-        "batch/generated_tokens": float(
-            sum(c.sampled_T.sum() for g in filtered for c in g.group.completions)
-        ),
+        "batch/generated_tokens": float(sum(c.sampled_tokens for g in filtered for c in g.group.completions)),
         "batch/filtered_prompts": float(len(filtered)),
         "batch/filtered_prompts_pct": 100.0,
         "batch/error_rate": statuses.count(Status.ERROR) / len(statuses),
     }
 
 
-def _with_scores(table: pa.Table, filtered: Sequence[FilteredGroup]) -> pa.Table:
-    scores = [score for one in filtered for score in one.group.scores]
-    columns = {
-        "reward": [score.reward for score in scores],
-        "reward_parts": [list(score.parts.items()) for score in scores],
-        "full_score": [score.full_score for score in scores],
-        "reward_notes": [score.notes for score in scores],
-        "error": [score.error for score in scores],
-        "advantage": np.concatenate([one.advantages_G for one in filtered]),
-        "status": [status.value for one in filtered for status in one.statuses],
-        "scoring_seconds": [one.group.scoring_seconds for one in filtered for _ in one.statuses],
-    }
-    return pa.table(
-        {name: columns[name] if name in columns else table[name] for name in SCHEMA.names}, SCHEMA
-    )
+def _with_scores(table: pa.Table, step: int, filtered: Sequence[FilteredGroup]) -> pa.Table:
+    """The stored table is kept wherever it has a column that scoring does not decide."""
+    scored = to_table(step, filtered, epoch_size=0)
+    kept = set(table.column_names) - _SCORED_COLUMNS
+    return pa.table({name: (table if name in kept else scored)[name] for name in SCHEMA.names}, SCHEMA)

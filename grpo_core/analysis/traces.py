@@ -136,7 +136,7 @@ def _metadata(run: StoredRun) -> dict[str, object]:
 
 
 def _lines(step: int, table: pa.Table) -> Iterator[dict[str, Any]]:
-    """Their batch holds only the trained samples, and both indices count within it."""
+    """Their batch holds only the trained samples, and both indices count within it. A segment is a line."""
     sample_idx = 0
     for prompt_idx, filtered in enumerate(one for one in to_groups(table) if one.survives):
         group = filtered.group
@@ -144,21 +144,23 @@ def _lines(step: int, table: pa.Table) -> Iterator[dict[str, Any]]:
         for completion, score, advantage, status in samples:
             if status != Status.TRAINED:
                 continue
-            yield {
-                "step": step,
-                "sample_idx": sample_idx,
-                "prompt_idx": prompt_idx,
-                "prompt_tokens": group.prompt.tokens_P.tolist(),
-                "response_tokens": completion.tokens_T.tolist(),
-                "reward": score.reward,
-                "advantage": float(advantage),
-                "finish_reason": completion.finish_reason,
-                "dataset": group.prompt.datasets,
-                "ground_truth": group.prompt.ground_truths,
-                "request_info": _request_info(completion),
-                "logprobs": None if np.isnan(completion.logprobs_T).all() else completion.logprobs_T.tolist(),
-            }
-            sample_idx += 1
+            for segment in completion.segments:
+                logprobs_T = segment.logprobs_T
+                yield {
+                    "step": step,
+                    "sample_idx": sample_idx,
+                    "prompt_idx": prompt_idx,
+                    "prompt_tokens": segment.follows(group.prompt).tolist(),
+                    "response_tokens": segment.tokens_T.tolist(),
+                    "reward": score.reward,
+                    "advantage": float(advantage),
+                    "finish_reason": segment.finish_reason,
+                    "dataset": group.prompt.datasets,
+                    "ground_truth": group.prompt.ground_truths,
+                    "request_info": _request_info(segment),
+                    "logprobs": None if np.isnan(logprobs_T).all() else logprobs_T.tolist(),
+                }
+                sample_idx += 1
 
 
 def _request_info(completion: Completion) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from grpo_core.analysis.reader import RunReader
 from grpo_core.analysis.stored_run import StoredRun, storage_of, tool_tokens
 from grpo_core.common.errors import InputError
-from grpo_core.common.rollouts import Group
+from grpo_core.common.rollouts import Completion, Group
 from grpo_core.store.schema import to_groups
 
 logger = logging.getLogger("grpo")
@@ -64,7 +64,9 @@ def write_training_rows(
                 names = ["reward"] if kind == "sft" else ["chosen_reward", "rejected_reward"]
                 row = dict(zip([*indices, *names], [*conversations, *rewards], strict=True))
                 source = {"dataset": group.prompt.datasets, "prompt_id": group.prompt.prompt_id, "step": step}
-                file.write(json.dumps(row | source) + "\n")
+                agent = _agent_record(group.completions[next(iter(indices.values()))])
+                tools = {"tools": agent["tools"]} if agent.get("tools") else {}
+                file.write(json.dumps(row | tools | source) + "\n")
                 count += 1
         if kind == "sft" and (cut := _solved_only_when_cut_off(run, min_reward)):
             logger.info(f"Left out {cut:,} prompt(s) whose only good responses were cut off.")
@@ -115,9 +117,12 @@ def _picks(
 def _conversation(run: StoredRun, group: Group, index: int) -> list[dict[str, Any]]:
     """Raises LookupError, with the reason, for a sample that cannot be told as messages."""
     completion = group.completions[index]
-    if not (messages := json.loads(group.prompt.columns).get("messages")):
+    if agent := _agent_record(completion):
+        return agent["messages"]
+    info = json.loads(completion.tool_info or "{}")
+    if not (messages := info.get("opening") or json.loads(group.prompt.columns).get("messages")):
         raise LookupError("the import found no messages in their tokens. It may need --chat_template_name")
-    turns = json.loads(completion.tool_info or "{}").get("turns")
+    turns = info.get("turns")
     if not turns and tool_tokens(completion.sampled_T, completion.logprobs_T).any():
         raise LookupError("their imported responses hold tool output, but no record of their turns")
     for turn in turns or [{"start": 0, "sampled_end": None, "calls": []}]:
@@ -127,3 +132,8 @@ def _conversation(run: StoredRun, group: Group, index: int) -> list[dict[str, An
     while messages[-1]["role"] == "tool":  # the policy never answered these
         messages.pop()
     return messages
+
+
+def _agent_record(completion: Completion) -> dict[str, Any]:
+    """It has the conversation in which the episode ended."""
+    return json.loads(completion.tool_info)["agent"] if completion.agent and completion.tool_info else {}

@@ -23,6 +23,7 @@ class Prompt:
     prompt_id: str
     """A hash of the row's content, so the same in every run."""
     tokens_P: NDArray[np.int32]
+    """Empty if an agent or an environment writes the whole prompt."""
     datasets: tuple[str, ...]
     """The verifiers that score this prompt, in lower case."""
     ground_truths: tuple[str, ...]
@@ -33,9 +34,24 @@ class Prompt:
     """JSON: the tools and environments of its episodes. None if it is answered in one turn."""
 
 
+@dataclass(frozen=True)
+class AgentResult:
+    """What the user's `rollout` function made of an episode."""
+
+    reward: float | None = None
+    """None leaves the reward to the row's verifiers and the reward functions."""
+    parts: Mapping[str, float] = field(default_factory=dict)
+    notes: Mapping[str, str] = field(default_factory=dict)
+    failure: str | None = None
+    """What the policy did that kept the function from returning."""
+
+
 @dataclass(frozen=True, eq=False)
 class Completion:
-    """One response, exactly as an engine sampled it. A stop token is part of it."""
+    """One response, exactly as an engine sampled it. A stop token is part of it.
+
+    An agent's episode may be several sequences, its segments. It is then the last, and holds the others.
+    """
 
     tokens_T: NDArray[np.int32]
     logprobs_T: NDArray[np.float32]
@@ -51,6 +67,22 @@ class Completion:
     """JSON: an episode's turns, calls, errors and timings."""
     error: str | None = None
     """Why the episode cannot be scored, such as a tool's service being down."""
+    prompt_P: NDArray[np.int32] | None = None
+    """What the response follows, if that is not its group's prompt."""
+    earlier: tuple["Completion", ...] = ()
+    agent: AgentResult | None = None
+
+    @property
+    def segments(self) -> tuple["Completion", ...]:
+        return (*self.earlier, self)
+
+    @property
+    def sampled_tokens(self) -> int:
+        """In all its segments."""
+        return sum(int(segment.sampled_T.sum()) for segment in self.segments)
+
+    def follows(self, prompt: Prompt) -> NDArray[np.int32]:
+        return prompt.tokens_P if self.prompt_P is None else self.prompt_P
 
     @property
     def sampled_T(self) -> NDArray[np.bool_]:
@@ -96,6 +128,12 @@ class Group:
         """NaN where scoring failed."""
         return np.array([np.nan if score.reward is None else score.reward for score in self.scores])
 
+    @property
+    def oldest_version(self) -> float:
+        """Of the policy, in any of its tokens. NaN if it has none, as when an agent made no call."""
+        firsts = [part.policy_versions_T[:1] for one in self.completions for part in one.segments]
+        return float(min(np.concatenate(firsts), default=np.nan))
+
     def full_scores_G(self, default: float) -> NDArray[np.float64]:
         return np.array([default if score.full_score is None else score.full_score for score in self.scores])
 
@@ -136,3 +174,7 @@ class Sample:
     """In DPO: of the tokens in the loss together, under the starting model."""
     teacher: TopTokens | None = None
     """At each token in the loss."""
+    segment_idx: int = 0
+    """Above 0, it belongs to the same episode as the sample before it."""
+    episode_length: int | None = None
+    """Tokens in the loss in all the episode's segments. None: its own."""

@@ -1,13 +1,15 @@
 """Packing samples into rows, and sharing rows out among ranks.
 
-A row is a list of blocks. A block is a prompt followed by one or more of its responses, each of
-which sees that prompt and itself only. A response's last token predicts nothing, so it is left out.
-S counts a row's tokens and T the tokens in its loss. K counts a teacher's tokens at one position.
+A row is a list of blocks. A block's first sample, its trunk, is laid out whole. Each other sample adds only
+what follows the prefix that it shares with the trunk, and sees that prefix and itself. Mostly the prefix is
+the group's prompt; the segments of an agent's episode share more. A sample's last token predicts nothing,
+so it is left out. S counts a row's tokens, T the tokens in its loss, and N a group's samples. K counts a
+teacher's tokens at one position.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Self
 
 import numpy as np
@@ -30,7 +32,7 @@ class PackedRow:
     """Where the prompt or response that holds this token begins."""
     prompt_start_S: Tensor
     prompt_end_S: Tensor
-    """For a response's token, the span of its prompt. Empty for any other token."""
+    """For a response's token, the span that it shares with its trunk. Empty for any other token."""
     predictors_T: Tensor
     """The token whose hidden state predicts each target."""
     targets_T: Tensor
@@ -40,36 +42,89 @@ class PackedRow:
     teacher_tokens_TK: Tensor
     teacher_probs_TK: Tensor
     """Renormalised over the K tokens. Zeros where there is no teacher."""
+    episode_length_T: Tensor
+    """Tokens in the loss in this token's episode, whose other segments may be in other rows."""
 
     def to(self, device: torch.device) -> Self:
         return type(self)(*(getattr(self, f.name).to(device, non_blocking=True) for f in fields(self)))
 
 
 def pack(samples: Sequence[Sample], capacity: int, share_prompts: bool) -> list[Row]:
-    """First fit, longest first. A group that spans rows repeats its prompt in each."""
-    if share_prompts:
-        groups = [list(members) for _, members in groupby(samples, key=lambda sample: sample.group_id)]
-    else:
-        groups = [[sample] for sample in samples]
+    """First fit, longest first. A block that must span rows repeats its prefix in each."""
+    groups = whole_groups(samples, share_prompts)
+    wholes = [whole for group in groups for block in group for whole in _by_trunk(block)]
     rows: list[Row] = []
     free: list[int] = []
-    for group in sorted(groups, key=block_length, reverse=True):
-        blocks: dict[int, Block] = {}  # this group's, by row
-        prompt = len(group[0].prompt_P)
-        for sample in sorted(group, key=lambda sample: len(sample.response_T), reverse=True):
-            response = len(sample.response_T) - 1
-            index = next((i for i in blocks if free[i] >= response), None)
+    for whole in sorted(wholes, key=block_length, reverse=True):
+        blocks: dict[int, Block] = {}  # its parts, by row
+        for sample in whole:
+            length = _length(sample)
+            added = ((i, length - _shared_length(block[0], sample)) for i, block in blocks.items())
+            index, needed = next(((i, count) for i, count in added if free[i] >= count), (None, length))
             if index is None:
-                index = next((i for i, room in enumerate(free) if room >= prompt + response), len(rows))
+                index = next((i for i, room in enumerate(free) if room >= needed), len(rows))
                 if index == len(rows):
                     rows.append([])
                     free.append(capacity)
                 blocks[index] = []
                 rows[index].append(blocks[index])
-                free[index] -= prompt
             blocks[index].append(sample)
-            free[index] -= response
+            free[index] -= needed
     return rows
+
+
+def _by_trunk(group: Block) -> list[Block]:
+    """Longest first. A sample is a trunk if that saves the later ones more than it would have shared."""
+    group = sorted(group, key=_length, reverse=True)
+    if all(_has_same_prompt(group[0], sample) for sample in group):
+        return [group]
+    shared_NN = _shared_lengths(group)
+    trunk_N, best_N = np.zeros((2, len(group)), dtype=np.int64)
+    blocks: dict[int, Block] = {}
+    for index, sample in enumerate(group):
+        gains_N = (shared_NN[index] - best_N).clip(min=0) * (np.arange(len(group)) > index)
+        if gains_N.sum() >= best_N[index]:
+            trunk_N[index] = trunk_N[gains_N > 0] = index
+            best_N += gains_N
+        blocks.setdefault(trunk_N[index], []).append(sample)
+    return list(blocks.values())
+
+
+def _shared_lengths(group: Block) -> np.ndarray:
+    """`_shared_length` of every pair. Once sorted, two share the least that any neighbours between do."""
+    inputs = [_inputs(sample) for sample in group]
+    order = sorted(range(len(group)), key=lambda index: inputs[index].tobytes())
+    neighbours = [_common_prefix(inputs[first], inputs[second]) for first, second in pairwise(order)]
+    common_NN = np.zeros((len(group), len(group)), dtype=np.int64)
+    for rank, index in enumerate(order[:-1]):
+        common_NN[index, order[rank + 1 :]] = np.minimum.accumulate(neighbours[rank:])
+    prompts_N = np.array([len(sample.prompt_P) for sample in group])
+    return np.minimum(common_NN + common_NN.T, np.maximum.outer(prompts_N, prompts_N))
+
+
+def _shared_length(trunk: Sample, sample: Sample) -> int:
+    """In tokens. Past both prompts, two samples agree only by chance, and that is not looked for."""
+    if _has_same_prompt(trunk, sample):
+        return len(sample.prompt_P)
+    longer_prompt = max(len(trunk.prompt_P), len(sample.prompt_P))
+    return min(_common_prefix(_inputs(trunk), _inputs(sample)), longer_prompt)
+
+
+def _has_same_prompt(first: Sample, second: Sample) -> bool:
+    return first.prompt_P.tobytes() == second.prompt_P.tobytes()
+
+
+def _common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())
+
+
+def _inputs(sample: Sample) -> np.ndarray:
+    return np.concatenate([sample.prompt_P, sample.response_T[:-1]])
+
+
+def _length(sample: Sample) -> int:
+    return len(sample.prompt_P) + len(sample.response_T) - 1
 
 
 def whole_groups(samples: Sequence[Sample], share_prompts: bool) -> list[Row]:
@@ -94,7 +149,7 @@ def pack_groups(groups: Sequence[Row], capacity: int) -> list[Row]:
 
 
 def block_length(block: Block) -> int:
-    return len(block[0].prompt_P) + sum(len(sample.response_T) - 1 for sample in block)
+    return len(block[0].prompt_P) + sum(_length(one) - _shared_length(block[0], one) for one in block)
 
 
 def row_length(row: Row) -> int:
@@ -134,15 +189,21 @@ def collate(row: Row, length: int) -> PackedRow:
 
     end = 0
     for block in row:
-        prompt_start = end
-        prompt_end = end = place(prompt_start, block[0].prompt_P, 0)
+        trunk_start = end
+        end = place(trunk_start, block[0].prompt_P, 0)
         for sample in block:
-            start, end = end, place(end, sample.response_T[:-1], len(sample.prompt_P))
-            prompt_start_S[start:end], prompt_end_S[start:end] = prompt_start, prompt_end
-            predictors.append(np.append(prompt_end - 1, np.arange(start, end))[sample.loss_mask_T])
+            shared = _shared_length(block[0], sample)
+            start, end = end, place(end, _inputs(sample)[shared:], shared)
+            prompt_start_S[start:end], prompt_end_S[start:end] = trunk_start, trunk_start + shared
+            places = np.append(np.arange(trunk_start, trunk_start + shared), np.arange(start, end))
+            predictors.append(places[len(sample.prompt_P) - 1 :][sample.loss_mask_T])
 
     samples = [sample for block in row for sample in block]
     counts = [len(indices) for indices in predictors if len(indices)]
+    episode_lengths = [
+        np.full(len(indices), sample.episode_length or len(indices))
+        for sample, indices in zip(samples, predictors, strict=True)
+    ]
 
     def join(parts: list[np.ndarray], dtype: torch.dtype) -> Tensor:
         return torch.from_numpy(np.concatenate(parts) if parts else np.empty(0)).to(dtype)
@@ -161,6 +222,7 @@ def collate(row: Row, length: int) -> PackedRow:
         sample_T=join([np.full(count, i) for i, count in enumerate(counts)], torch.int64),
         teacher_tokens_TK=teacher_tokens_TK,
         teacher_probs_TK=teacher_probs_TK,
+        episode_length_T=join(episode_lengths, torch.int64),
     )
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -55,8 +56,9 @@ def train_step(
     if not samples:  # new rewards can leave a replayed step with none
         rate = learning_rate(step * updates_per_step, config.sizes.steps * updates_per_step, options)
         return {"lr": rate, "learner_loss_tokens": 0, "optim/skipped_updates": 0}
-    parts = np.array_split(np.arange(len(samples)), options.num_mini_batches)
-    minibatches = [_pack(state, [samples[i] for i in part]) for part in parts if len(part)]
+    episodes = _episodes(samples)
+    parts = np.array_split(np.arange(len(episodes)), options.num_mini_batches)
+    minibatches = [_pack(state, [episodes[i] for i in part]) for part in parts if len(part)]
 
     with torch.no_grad():
         for index, minibatch in enumerate(minibatches):
@@ -100,12 +102,19 @@ def warm_up(state: TrainState) -> None:
     torch.cuda.empty_cache()
 
 
-def _pack(state: TrainState, samples: Sequence[Sample]) -> _MiniBatch:
+def _episodes(samples: Sequence[Sample]) -> list[Sequence[Sample]]:
+    """Each as its segments, which go into one minibatch and count as one sample."""
+    starts = [index for index, sample in enumerate(samples) if not sample.segment_idx]
+    return [samples[start:end] for start, end in pairwise([*starts, len(samples)])]
+
+
+def _pack(state: TrainState, episodes: Sequence[Sequence[Sample]]) -> _MiniBatch:
+    samples = [segment for episode in episodes for segment in episode]
     longest = max(len(sample.prompt_P) + len(sample.response_T) for sample in samples)
     capacity = row_capacity(state, longest, sum(map(row_length, whole_groups(samples, state.shares_prompts))))
     rows = pack(samples, capacity, state.shares_prompts)
     micro_batches = [_MicroBatch(packed) for _, packed in own_rows(state, rows, capacity)]
-    counts = [int(sample.loss_mask_T.sum()) for sample in samples]
+    counts = [sum(int(segment.loss_mask_T.sum()) for segment in episode) for episode in episodes]
     return _MiniBatch(micro_batches, sum(counts), sum(map(bool, counts)), sum(map(row_length, rows)))
 
 
@@ -123,7 +132,9 @@ def _accumulate_gradient(
         if micro.old_logprobs_T is None:
             micro.old_logprobs_T = new_T.detach()
         old_T, engine_T = micro.old_logprobs_T, row.engine_logprobs_T
-        inputs = LossInputs(new_T, old_T, engine_T, micro.ref_logprobs_T, row.advantages_T, row.sample_T)
+        inputs = LossInputs(
+            new_T, old_T, engine_T, micro.ref_logprobs_T, row.advantages_T, row.sample_T, row.episode_length_T
+        )
         loss = grpo_loss(inputs, denominator, config.loss, custom)
         entropy = {"policy/entropy_avg": entropy_T} if config.loss.record_entropy else {}
         means.add(loss.terms | entropy, gap_T=(old_T - engine_T).abs())

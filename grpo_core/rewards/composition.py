@@ -6,6 +6,7 @@ The keys of `Score.parts` are stored with every rollout:
     verifier/NAME         one verifier's part of V
     function/NAME         what a reward function returned, before its weight and the scale
     function/NAME/PART    a named part that it returned
+    function/rollout      what an agent returned, which counts as a reward function's result does
     format                F, the format reward
     timeout/NAME          1, where NAME ran out of time: a verifier then scores 0
     error/NAME            1, where a reward function of weight 0 failed
@@ -16,10 +17,13 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
-from grpo_core.common.rollouts import Score
+from grpo_core.common.rollouts import AgentResult, Score
 from grpo_core.config.rewards import RewardConfig
-from grpo_core.rewards.sample import Check, TextSample
+from grpo_core.rewards.sample import Check, TextSample, Verdict
+
+AGENT_REWARD = "rollout"
 
 _ANSWER_AFTER_THOUGHT = re.compile(r"</think>\s*<answer>")
 
@@ -79,6 +83,20 @@ def compose(
         f"function/{one.name}/{name}": text for one in checks for name, text in one.verdict.notes.items()
     }
     return Score(reward, parts | costs, full_score=full + shaped, notes=json.dumps(notes) if notes else None)
+
+
+def agent_check(result: AgentResult) -> Check:
+    applies = result.reward is not None or bool(result.failure)
+    verdict = Verdict(result.reward or 0.0, result.parts, applies=applies, notes=result.notes)
+    return Check(AGENT_REWARD, verdict, built_in=False)
+
+
+def with_failures_last(scores: Sequence[Score], failed: Sequence[bool]) -> list[Score]:
+    """A failed episode earns no more than any in its group, or failing would be a way out of penalties."""
+    lowest = min([0.0, *(score.reward for score in scores if score.reward is not None)])
+    return [
+        replace(score, reward=lowest) if flag else score for score, flag in zip(scores, failed, strict=True)
+    ]
 
 
 def is_rewarded(config: RewardConfig, tool_info: str | None) -> bool:

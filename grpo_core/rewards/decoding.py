@@ -21,13 +21,15 @@ class Decoder:
 
     def samples(self, prompt: Prompt, completions: Sequence[Completion]) -> list[TextSample]:
         blank = TextSample("", prompt.datasets, prompt.ground_truths, json.loads(prompt.columns))
-        opened = self._left_open(prompt.tokens_P, blank.prefill)
         return [
             replace(
                 blank,
                 response=(response := self._tokenizer.decode(completion.tokens_T.tolist())),
-                own_text=opened + (response if completion.sampled_T.all() else self._own_turns(completion)),
-                num_response_tokens=len(completion.tokens_T),
+                own_text=self._left_open(
+                    completion.follows(prompt), "" if completion.agent else blank.prefill
+                )
+                + (response if completion.sampled_T.all() else self._own_turns(completion)),
+                num_response_tokens=sum(len(segment.tokens_T) for segment in completion.segments),
                 finish_reason=completion.finish_reason,
             )
             for completion in completions

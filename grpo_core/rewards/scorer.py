@@ -11,7 +11,7 @@ from grpo_core.common.rollouts import Completion, Prompt, Score
 from grpo_core.config.lookups import unknown_verifier
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.rewards.code import CodeRewards, with_code_ready
-from grpo_core.rewards.composition import compose, is_rewarded
+from grpo_core.rewards.composition import agent_check, compose, is_rewarded, with_failures_last
 from grpo_core.rewards.decoding import Decoder
 from grpo_core.rewards.functions import RewardFunction, find_function
 from grpo_core.rewards.in_workers import WorkerRewards
@@ -111,16 +111,20 @@ class Scorer:
         Without `evolve`, no model is paid to write rubrics for a memory that will be dropped.
         """
         samples = await asyncio.to_thread(lambda: self._decoder.samples(prompt, completions))
+        failed = [bool(one.agent and one.agent.failure) for one in completions]
         wanted = {
             index: samples[index]
             for index, one in enumerate(completions)
-            if not one.error and is_rewarded(self._config, one.tool_info)
+            if not (one.error or failed[index]) and is_rewarded(self._config, one.tool_info)
         }
         found, evolved = await asyncio.gather(
             self.check([*wanted.values()], memory),
             self._judges.evolve([*wanted.values()] if evolve else [], memory),
         )
         checks = dict(zip(wanted, found, strict=True))
+        for index, one in enumerate(completions):
+            if one.agent and (index in wanted or failed[index]):
+                checks[index] = [*checks.get(index, []), agent_check(one.agent)]
         pays = any(reward > 0 for one in completions for reward in one.turn_rewards)
         scores = [
             Score(None, error=one.error)
@@ -128,6 +132,7 @@ class Scorer:
             else compose(self._config, sample, checks.get(index, []), one.turn_rewards, one.tool_info, pays)
             for index, (sample, one) in enumerate(zip(samples, completions, strict=True))
         ]
+        scores = with_failures_last(scores, failed)
         if evolved:
             if evolved.error:
                 text = f"No new rubrics were written for a prompt, so it keeps its old ones: {evolved.error}"
