@@ -78,7 +78,7 @@ class FilterConfig(Section):
 
 
 class LossConfig(Section):
-    """The objective. docs/algorithm.md has the formulas."""
+    """The policy loss, with its clipping and corrections. docs/algorithm.md has the formulas."""
 
     loss_fn: Literal["dapo", "cispo", "gspo", "rloo"] = "dapo"
     """`dapo` clips each token's objective, `gspo` and `rloo` each sample's; `cispo` caps the weight."""
@@ -146,7 +146,7 @@ class OptimizerConfig(Section):
     """Which weights are updated, and how."""
 
     optimizer_type: Literal["adamw", "muon"] = "adamw"
-    """AdamW has betas 0.9 and 0.999 and epsilon 1e-8. `muon` leaves it all but the blocks' matrices."""
+    """AdamW (betas 0.9 and 0.999, epsilon 1e-8), or Muon for the blocks' matrices and AdamW for the rest."""
     learning_rate: float | None = Field(None, ge=0)
     """The peak learning rate. Unset: 1e-6 in GRPO, or 1e-5 with `use_peft`; 2e-5 in SFT; 5e-7 in DPO."""
     lr_scheduler_type: Literal["linear", "constant", "cosine"] = "linear"

@@ -1,6 +1,6 @@
 """What the settings mean under each objective. `grpo_core.objectives` has what each one does."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pydantic import Field
@@ -24,8 +24,11 @@ class ObjectiveSpec:
     title: str
     rows: Literal["prompts", "conversations", "pairs"]
     """What its data sources hold."""
-    settings: str
-    """The sections and single settings that it takes. One with a minus is an exception to its section."""
+    sections: set[str] = field(hash=False)
+    """It takes all of their settings but the `exceptions`."""
+    exceptions: set[str] = field(hash=False)
+    extras: set[str] = field(hash=False)
+    """The settings that it takes from other sections."""
     curve: Curve
     trains: bool = True
     needs_engines: bool = False
@@ -50,27 +53,30 @@ class ObjectiveSpec:
         return 2 if self.rows == "pairs" else 1
 
     def takes(self, section: str, name: str) -> bool:
-        words = self.settings.split()
-        return name in words or (section in words and f"-{name}" not in words)
+        return name in self.extras or (section in self.sections and name not in self.exceptions)
 
     def why_not_taken(self, name: str) -> str:
         others = [other for pair in _INSTEAD.items() if name in pair for other in pair if other != name]
         return f"changes nothing in {self.title}" + (f"; did you mean --{others[0]}?" if others else "")
 
 
-_READING = """run -total_episodes model data -ground_truths_key -verifier -max_prompt_token_length cluster
-    objective max_seq_length examples_per_step max_train_steps"""
-_TRAINING = """optimizer -num_mini_batches -num_epochs num_train_epochs local_eval_every eval_on_step_0
-    checkpoints learners tracking -save_traces -rollouts_save_path"""
+# What every objective that reads its responses from the data takes, and what those that train take too.
+_READING = {"run", "model", "data", "cluster"}
+_NOT_READING = {"total_episodes", "ground_truths_key", "verifier", "max_prompt_token_length"}
+_READING_EXTRAS = {"objective", "max_seq_length", "examples_per_step", "max_train_steps"}
+_TRAINING = _READING | {"optimizer", "checkpoints", "learners", "tracking"}
+_NOT_TRAINING = _NOT_READING | {"num_mini_batches", "num_epochs", "save_traces", "rollouts_save_path"}
+_TRAINING_EXTRAS = _READING_EXTRAS | {"num_train_epochs", "local_eval_every", "eval_on_step_0"}
 _LOSS = Curve("loss", "loss/total_avg", "eval/loss")
 
 GRPO = ObjectiveSpec(
     "grpo",
     "GRPO",
     "prompts",
-    """run model data -completion_key rewards tools sampling filters loss optimizer evaluation
-    checkpoints learners engines cluster tracking objective num_train_epochs max_train_steps""",
-    Curve("reward", "unfiltered_scores", "eval/scores"),
+    sections=_TRAINING | {"rewards", "tools", "sampling", "filters", "loss", "evaluation", "engines"},
+    exceptions={"completion_key"},
+    extras={"objective", "num_train_epochs", "max_train_steps"},
+    curve=Curve("reward", "unfiltered_scores", "eval/scores"),
     needs_engines=True,
     learning_rate=1e-6,
     lora_learning_rate=1e-5,
@@ -79,16 +85,20 @@ SFT = ObjectiveSpec(
     "sft",
     "SFT",
     "conversations",
-    f"{_READING} {_TRAINING} -share_prompts distill_weight",
-    _LOSS,
+    sections=_TRAINING,
+    exceptions=_NOT_TRAINING | {"share_prompts"},
+    extras=_TRAINING_EXTRAS | {"distill_weight"},
+    curve=_LOSS,
     learning_rate=2e-5,
 )
 DPO = ObjectiveSpec(
     "dpo",
     "DPO",
     "pairs",
-    f"{_READING} {_TRAINING} -sft_messages_key -completion_key loss_type beta gamma_beta_ratio",
-    _LOSS,
+    sections=_TRAINING,
+    exceptions=_NOT_TRAINING | {"sft_messages_key", "completion_key"},
+    extras=_TRAINING_EXTRAS | {"loss_type", "beta", "gamma_beta_ratio"},
+    curve=_LOSS,
     learning_rate=5e-7,
     beta=5.0,  # for the default loss, `dpo_norm`, whose margin is a mean over tokens
 )
@@ -96,9 +106,12 @@ DISTILL = ObjectiveSpec(
     "distill",
     "distillation",
     "conversations",
-    f"""{_READING} distill_top_k engines -single_gpu_mode -weight_transport alert_block stall_alert_minutes
-    -vllm_grouped_decode -dataset_mixer_eval_list -dataset_mixer_eval_list_splits""",
-    Curve("coverage", "teacher/top_k_mass"),
+    sections=_READING | {"engines"},
+    exceptions=_NOT_READING
+    | {"single_gpu_mode", "weight_transport", "vllm_grouped_decode"}
+    | {"dataset_mixer_eval_list", "dataset_mixer_eval_list_splits"},
+    extras=_READING_EXTRAS | {"distill_top_k", "alert_block", "stall_alert_minutes"},
+    curve=Curve("coverage", "teacher/top_k_mass"),
     trains=False,
     needs_engines=True,
     examples_per_step=256,

@@ -132,7 +132,7 @@ def _type_name(annotation: Any) -> str:
     if origin is Literal:
         return "|".join(map(str, arguments))
     if origin is list:
-        return f"{_type_name(arguments[0])} ..."
+        return "JSON ..." if get_origin(arguments[0]) is dict else f"{_type_name(arguments[0])} ..."
     return _TYPE_NAMES.get(origin or annotation) or (_type_name(arguments[0]) if arguments else "TEXT")
 
 

@@ -122,7 +122,7 @@ class RewardConfig(JudgeConfig, CodeConfig):
     reward_function_timeout: float = Field(60.0, gt=0, le=86400)
     """Seconds that one call of a reward function may take. A longer one counts as a failure."""
     num_reward_workers: int | None = Field(None, ge=1)
-    """Processes that run rewards. Unset: half the cores, at least 2, and at most 8 but for sandboxes."""
+    """Reward processes, and code sandboxes. Unset: half the cores and at least 2; at most 8 processes."""
 
     @property
     def full_score(self) -> float:

@@ -59,7 +59,7 @@ class ModelConfig(Section):
     model_revision: str | None = None
     """A branch, tag or commit on the Hub."""
     trust_remote_code: bool = False
-    """Let the model's repository run its own Python code, such as a tokenizer class."""
+    """Run Python code from the model's repository, and a stored run's code that you have not given here."""
     model_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Precision of compute and export. `auto` is bfloat16 on a GPU. Master weights are always float32."""
 
