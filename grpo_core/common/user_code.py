@@ -1,18 +1,22 @@
 """The one loader of a user's own code: reward functions, tools, losses and advantages.
 
 The driver calls `find_code`, then `load` within `loading`. The `UserCode` then holds every file it needs,
-so it can be pickled and loaded on any machine. Callers rely only on `load`, `files` and `sha256`.
+so it can be pickled and loaded on any machine.
 """
 
 import hashlib
 import inspect
+import io
 import operator
 import os
+import pickle
+import re
 import sys
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -20,6 +24,10 @@ from typing import Any, Self
 from grpo_core.common.errors import InputError
 from grpo_core.common.redaction import redact
 from grpo_core.common.source_importer import SourceImporter
+
+PICKLE_FILE = f"{sys.implementation.cache_tag}.pickle"
+"""Named for the version of Python, as another would crash on its bytecode."""
+_PICKLE = re.compile(r".+/code/(?P<sha256>[0-9a-f]{16})/(?P<file>\w+-\d+\.pickle)")
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,12 @@ class CodeReference:
 
     @property
     def is_file(self) -> bool:
-        return self.target.endswith(".py")
+        return self.target.endswith(".py") or self.is_pickle
+
+    @property
+    def is_pickle(self) -> bool:
+        """Of a function that was given from Python."""
+        return bool(_PICKLE.fullmatch(self.target))
 
     @property
     def place(self) -> tuple[Path, str]:
@@ -66,24 +79,51 @@ class CodeReference:
         return self.is_file or not (package and find_spec(package))
 
 
+class UserCode(ABC):
+    """A function or a class."""
+
+    target: str
+    """A file, or a module."""
+    attribute: str
+
+    @property
+    @abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """The user's, by their path in their folder."""
+
+    @property
+    @abstractmethod
+    def sha256(self) -> str:
+        """Moving a file does not change it. Runs store it."""
+
+    @abstractmethod
+    def load(self) -> Any: ...
+
+    def load_for_good(self) -> Any:
+        """For a worker: the imports inside the function's body will work too."""
+        return self.load()
+
+    def with_all_sources(self) -> Self:
+        """Once loaded. The hash then also covers imports inside functions, or an installed module's file."""
+        return self
+
+
 @dataclass(frozen=True)
-class UserCode:
-    """A function or a class, and the user's files that it comes from."""
+class SourceCode(UserCode):
+    """From a file or a module in the importer's folder, or from an installed module."""
 
     importer: SourceImporter
     target: str
-    """A file or a module in the importer's folder, or an installed module."""
     attribute: str
     installed_sha256: str | None = None
 
     @property
     def files(self) -> dict[str, bytes]:
-        """Those that have been imported, by their path in the folder. An installed module has none."""
+        """Those that have been imported. An installed module has none."""
         return self.importer.files
 
     @property
     def sha256(self) -> str:
-        """Of the contents alone, so that moving a file changes nothing. Runs store it."""
         contents = b"\0".join(content for _, content in sorted(self.files.items()))
         return self.installed_sha256 or hashlib.sha256(contents).hexdigest()
 
@@ -98,26 +138,64 @@ class UserCode:
                 f"{self.target} has no function {self.attribute!r}. It defines: {own or 'none'}"
             ) from None
 
+    def load_for_good(self) -> Any:
+        loaded = self.load()
+        sys.meta_path.append(self.importer)
+        return loaded
+
     def with_all_sources(self) -> Self:
-        """Once loaded. The hash then also covers imports inside functions, or an installed module's file."""
         self.importer.read_later_imports()
         if self.files or not (file := getattr(sys.modules[self.target], "__file__", None)):
             return self
         return replace(self, installed_sha256=hashlib.sha256(Path(file).read_bytes()).hexdigest())
 
 
+@dataclass(frozen=True)
+class PickledCode(UserCode):
+    """As `common/pickling.py` made it. Its hash is only what its folder claims, so trust goes by `files`."""
+
+    target: str
+    attribute: str
+    content: bytes = field(repr=False)
+    claimed_sha256: str
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        return {self.target: self.content}
+
+    @property
+    def sha256(self) -> str:
+        return self.claimed_sha256
+
+    def load(self) -> Any:
+        if self.target != PICKLE_FILE:
+            raise InputError("it was pickled by another version of Python. Give the function again")
+        return _Unpickler(io.BytesIO(self.content)).load()
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "__main__":  # The driver would find it, and then no worker would.
+            raise InputError(
+                f"it uses {name}, which cannot be sent to a worker. Make that inside the function"
+            )
+        return super().find_class(module, name)
+
+
 def find_code(reference: CodeReference) -> UserCode:
     """Runs none of it. A file at a URL is fetched, and cannot import the files beside it."""
     if not reference.target or not all(name.isidentifier() for name in reference.attribute.split(".")):
         raise InputError("expected file.py, file.py:function or module:function")
-    if "://" not in reference.target:
+    if "://" not in reference.target and not reference.is_pickle:
         folder, name = reference.place
-        return UserCode(SourceImporter(folder), name, reference.attribute)
+        return SourceCode(SourceImporter(folder), name, reference.attribute)
     from grpo_core.common.files import open_bytes  # Reward workers import this module, and should start fast.
 
-    path = Path(reference.target)
     with open_bytes(reference.target) as file:
-        return UserCode(SourceImporter(path.parent, {path.name: file.read()}), path.name, reference.attribute)
+        content, path = file.read(), Path(reference.target)
+    if pickled := _PICKLE.fullmatch(reference.target):
+        return PickledCode(pickled["file"], reference.attribute, content, pickled["sha256"])
+    return SourceCode(SourceImporter(path.parent, {path.name: content}), path.name, reference.attribute)
 
 
 @contextmanager

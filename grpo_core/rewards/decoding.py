@@ -30,6 +30,7 @@ class Decoder:
                 )
                 + (response if completion.sampled_T.all() else self._own_turns(completion)),
                 num_response_tokens=sum(len(segment.tokens_T) for segment in completion.segments),
+                response_tokens=[token for one in completion.segments for token in one.tokens_T.tolist()],
                 finish_reason=completion.finish_reason,
             )
             for completion in completions

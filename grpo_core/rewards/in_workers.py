@@ -74,7 +74,7 @@ class WorkerRewards:
 
         def attempt(batch: list[TextSample]) -> Awaitable[list[Verdict]]:
             late = [worker.overrun(seconds)] * len(batch)
-            return self._run(late, hard_limit, worker.run_function, function, batch, seconds)
+            return self._run(late, hard_limit, worker.run_function, function.name, batch, seconds)
 
         async def retry(sample: TextSample, first: Verdict) -> Verdict:
             return (await self._with_retries(lambda: attempt([sample]), [first]))[0]

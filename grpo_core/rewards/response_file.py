@@ -95,17 +95,17 @@ def _special_tokens(model: ModelConfig) -> re.Pattern[str] | None:
 
 
 def _with_length(sample: TextSample, row: Row, rewards: RewardConfig, model: ModelConfig) -> TextSample:
-    if (stated := row.get("num_response_tokens")) not in (None, ""):
+    verifiers = [VERIFIERS.get(rewards.verifier_for(name)) for name in sample.datasets]
+    needed = any(verifier and verifier.counts_tokens for verifier in verifiers)
+    stated = row.get("num_response_tokens")
+    if model.model_name_or_path and (rewards.reward_functions or (needed and stated in (None, ""))):
+        tokens = _tokenizer(model).encode(str(row.get("response") or ""), add_special_tokens=False)
+        sample = replace(sample, response_tokens=tokens, num_response_tokens=len(tokens))
+    if stated not in (None, ""):
         if not _COUNT.fullmatch(str(stated).strip()) or not float(stated).is_integer():
             raise ValueError(f"num_response_tokens must be a whole number, not {stated!r:.40}")
         return replace(sample, num_response_tokens=int(float(stated)))
-
-    verifiers = [VERIFIERS.get(rewards.verifier_for(name)) for name in sample.datasets]
-    needed = any(verifier and verifier.counts_tokens for verifier in verifiers)
-    if model.model_name_or_path and (needed or rewards.reward_functions):
-        tokens = _tokenizer(model).encode(str(row.get("response") or ""), add_special_tokens=False)
-        return replace(sample, num_response_tokens=len(tokens))
-    if needed:
+    if needed and sample.response_tokens is None:
         raise ValueError("a length verifier needs a num_response_tokens column, or --model_name_or_path")
     return sample
 

@@ -1,6 +1,6 @@
 """What a reward sees of one response, and what it says about it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,8 @@ class TextSample:
     finish_reason: str = "stop"
     own_text: str | None = None
     """The response without the output of tools, after any tag that the prompt left open for it."""
+    response_tokens: Sequence[int] | None = field(default=None, repr=False)
+    """The ids, with the stop token. Unknown only in `grpo score`, given no model."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "row", Columns(self.row))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import closing
+from dataclasses import replace
 
 from grpo_core.common.errors import InputError
 from grpo_core.common.rollouts import Prompt
@@ -12,6 +13,7 @@ from grpo_core.rewards.judges.client import JudgeClient
 from grpo_core.rewards.outages import ServiceError
 from grpo_core.rewards.sample import TextSample
 from grpo_core.rewards.scorer import ScorerSpec
+from grpo_core.rewards.trl_signature import TrlCall
 
 RESPONSE = "The answer is 1."
 
@@ -21,7 +23,9 @@ def function_failures(spec: ScorerSpec, prompt: Prompt, group_size: int, max_sec
     if not spec.functions:
         return []
     row = json.loads(prompt.columns)
-    sample = TextSample(RESPONSE, prompt.datasets, prompt.ground_truths, row, num_response_tokens=6)
+    sample = TextSample(RESPONSE, prompt.datasets, prompt.ground_truths, row)
+    sample = replace(sample, response_tokens=range(6), num_response_tokens=6)
+    _check_keywords(spec, sample)
     limit = min(spec.config.reward_function_timeout, max_seconds)
     config = spec.config.model_copy(update={"num_reward_workers": 1, "reward_function_timeout": limit})
 
@@ -44,6 +48,17 @@ def function_failures(spec: ScorerSpec, prompt: Prompt, group_size: int, max_sec
         return failures
 
     return run_coroutine(attempt())
+
+
+def _check_keywords(spec: ScorerSpec, sample: TextSample) -> None:
+    """A reward in TRL's signature that asks for what the row lacks would fail on any response."""
+    offered = TrlCall([sample]).keywords
+    for function in spec.functions:
+        if missing := [name for name in function.trl_keywords or () if name not in offered]:
+            raise InputError(
+                f"The reward {function.name} takes {', '.join(missing)}, which the first row does not have. "
+                f"It can take {', '.join(offered)}."
+            )
 
 
 def judge_failures(spec: ScorerSpec, max_seconds: float) -> list[str]:

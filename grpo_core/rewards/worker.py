@@ -6,7 +6,6 @@ import functools
 import inspect
 import math
 import signal
-import sys
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from grpo_core.common.redaction import redact
 from grpo_core.common.user_code import describe
 from grpo_core.rewards.functions import RewardFunction
 from grpo_core.rewards.sample import TextSample, Verdict
+from grpo_core.rewards.trl_signature import TrlCall
 from grpo_core.rewards.verifiers.catalogue import VERIFIERS, verify
 
 _GROUP_HINT = ". To score a whole group, name the argument `samples` and return one result for each"
@@ -21,6 +21,8 @@ _GROUP_HINT = ". To score a whole group, name the argument `samples` and return 
 _TOTALS = ("reward", "score")
 _MAX_NOTE_CHARS = 2000
 
+_functions: dict[str, RewardFunction] = {}
+"""A call gives only a name, since a pickled function may hold many megabytes."""
 _loaded: dict[str, Callable] = {}
 
 
@@ -31,6 +33,7 @@ def warm_up(verifiers: Collection[str], functions: Sequence[RewardFunction]) -> 
             with contextlib.suppress(Exception):
                 load_libraries()
     for function in functions:
+        _functions[function.name] = function
         with contextlib.suppress(Exception):
             _load(function)
 
@@ -57,10 +60,14 @@ def overrun(seconds: float) -> Verdict:
     return Verdict(timed_out=True, error=f"ran past --reward_function_timeout ({seconds:g} s)")
 
 
-def run_function(function: RewardFunction, samples: list[TextSample], seconds: float) -> list[Verdict]:
+def run_function(name: str, samples: list[TextSample], seconds: float) -> list[Verdict]:
     """One verdict per sample. The calls of an async function overlap, each with a limit of `seconds`."""
+    function = _functions[name]
     try:
-        results = [_load(function)(argument) for argument in ([samples] if function.per_group else samples)]
+        if function.trl_keywords is not None:
+            results = [TrlCall(samples).make(_load(function))]
+        else:
+            results = [_load(function)(one) for one in ([samples] if function.per_group else samples)]
         if any(map(inspect.isawaitable, results)):
             results = _event_loop().run_until_complete(_await_all(results, seconds))
         if not function.per_group:
@@ -92,8 +99,7 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
 def _load(function: RewardFunction) -> Callable:
     if function.name not in _loaded:
-        _loaded[function.name] = function.code.load()
-        sys.meta_path.append(function.code.importer)  # For imports inside the function's body.
+        _loaded[function.name] = function.code.load_for_good()
     return _loaded[function.name]
 
 
@@ -107,7 +113,7 @@ def _group_verdicts(results: Any, count: int) -> list[Verdict]:
     if results is None or isinstance(results, Verdict):
         return [_verdict(results)] * count
     if isinstance(results, Mapping | str) or not isinstance(results, Iterable):
-        raise TypeError(f"a function of `samples` must return a list, not {redact(repr(results)):.60}")
+        raise TypeError(f"a function of a whole group must return a list, not {redact(repr(results)):.60}")
     verdicts = [_verdict(result) for result in results]
     if len(verdicts) != count:
         raise ValueError(f"returned {len(verdicts)} rewards for {count} samples")

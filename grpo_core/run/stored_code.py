@@ -10,7 +10,7 @@ from typing import Any
 
 from grpo_core.common.errors import InputError
 from grpo_core.common.redaction import in_strings, without_credentials
-from grpo_core.common.user_code import CodeReference, UserCode, absolute_reference
+from grpo_core.common.user_code import CodeReference, UserCode, absolute_reference, find_code
 from grpo_core.config import RunConfig
 from grpo_core.config.naming import run_url
 from grpo_core.envs.definition import BUILT_IN
@@ -25,7 +25,8 @@ _INSTALLED = re.compile(r"/(lib\w*/python[\d.]*t?|(site|dist)-packages)/")
 def check_stored_settings(config: RunConfig, stored: RunConfig, folder: RunFolder) -> None:
     """For a command that lays the user's settings over those `stored` in `folder`. Raises InputError."""
     inherited = set(_references(config)) & set(_references(stored))
-    _check(inherited, config, folder, run_url(config))
+    _check(inherited & set(_custom(config)), config, folder, run_url(config))
+    _check(inherited & set(_others(config)), config, folder, run_url=None)
 
 
 def check_stored_steps(config: RunConfig, footers: Iterable[Footer], folder: RunFolder) -> None:
@@ -39,31 +40,47 @@ def remember_as_own(config: RunConfig, custom_code: Iterable[UserCode]) -> None:
     for code in custom_code:
         remember(_digests(code.files))
     for reference in _references(config):
-        remember(_as_noted(reference))
+        if not (parsed := CodeReference.parse(reference)).is_pickle:
+            remember(_as_noted(reference))
+        elif reference not in _custom(config):
+            remember(_digests(find_code(parsed).files))
 
 
-def _check(references: Iterable[str], config: RunConfig, folder: RunFolder, run_url: str) -> None:
+def _check(references: Iterable[str], config: RunConfig, folder: RunFolder, run_url: str | None) -> None:
+    """It judges the very files that will be loaded. Only a loss or an advantage is sought in `run_url`."""
     for reference in sorted(references) if not config.model.trust_remote_code else ():
+        parsed = CodeReference.parse(reference)
         if reference.startswith("{"):
             is_own = is_remembered(reference)
-        elif (copy := read_copy(CodeReference.parse(reference), run_url)) and copy.files:
+        elif (run_url or parsed.is_pickle) and (copy := read_copy(parsed, run_url)) and copy.files:
             is_own = is_remembered(_digests(copy.files))
         else:
             is_own = is_remembered(_as_noted(reference)) or _is_own_file(reference, folder)
         if not is_own:
+            advice = "Read it, and if you trust it"
+            advice = (
+                "A pickle can do anything, so only if you trust its maker" if parsed.is_pickle else advice
+            )
             raise InputError(
                 f"{folder.url} would run {reference}, which is not code that you have given on this machine. "
-                "Read it, and if you trust it, add --trust_remote_code."
+                f"{advice}, add --trust_remote_code."
             )
 
 
 def _references(config: RunConfig) -> list[str]:
+    return [*_custom(config), *_others(config)]
+
+
+def _custom(config: RunConfig) -> list[str]:
+    return list(filter(None, [config.loss.custom_loss, config.filters.custom_advantage]))
+
+
+def _others(config: RunConfig) -> list[str]:
     tools = [tool for tool in config.tools.tools if tool not in BUILT_IN]
-    custom = filter(None, [config.loss.custom_loss, config.filters.custom_advantage])
     # An MCP server's `command` is code too, with its arguments and its environment.
     servers = [in_strings(options) for options in config.tools.tool_configs if options.get("command")]
     commands = [json.dumps(options, sort_keys=True) for options in servers]
-    return [*config.rewards.reward_functions, *tools, *custom, *commands]
+    return [*config.rewards.reward_functions, *tools, *commands]
 
 
 def _as_noted(reference: str) -> str:

@@ -6,12 +6,13 @@ code that was in force when it was stored.
 
 import hashlib
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import fsspec
 
 from grpo_core.common.source_importer import SourceImporter
-from grpo_core.common.user_code import CodeReference, UserCode
+from grpo_core.common.user_code import CodeReference, PickledCode, SourceCode, UserCode, find_code
 from grpo_core.store.storage import Storage
 
 _COPY = re.compile(r"(?P<run>.+)/(?P<folder>code/[0-9a-f]{16})/(?P<target>[^/]+)")
@@ -32,12 +33,17 @@ def read_copy(reference: CodeReference, run_url: str | None) -> UserCode | None:
     if not (copy := _COPY.fullmatch(reference.target)):
         return None
     moved = run_url and Storage(run_url).exists(copy["folder"])  # A run that was moved has its copy with it.
-    fs, root = fsspec.url_to_fs(f"{run_url if moved else copy['run']}/{copy['folder']}")
+    place = f"{run_url if moved else copy['run']}/{copy['folder']}"
+    if reference.is_pickle:
+        return find_code(replace(reference, target=f"{place}/{copy['target']}"))
+    fs, root = fsspec.url_to_fs(place)
     paths = [path for path in fs.find(root) if path.endswith(".py")]
     files = {path.removeprefix(f"{root}/"): fs.cat_file(path) for path in paths}
-    return UserCode(SourceImporter(Path(root), files), copy["target"], reference.attribute)
+    return SourceCode(SourceImporter(Path(root), files), copy["target"], reference.attribute)
 
 
 def _folder(code: UserCode) -> str:
     """Unlike `code.sha256` it covers the files' names, so that one folder never holds two sets of files."""
+    if isinstance(code, PickledCode):
+        return f"code/{code.sha256}"
     return f"code/{hashlib.sha256(repr(sorted(code.files.items())).encode()).hexdigest()[:16]}"

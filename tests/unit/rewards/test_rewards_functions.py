@@ -139,7 +139,6 @@ def test_the_hash_follows_the_file_and_what_it_imports(write):
         ("def brevity(sample): return 1", "", "no function 'reward'. It defines: brevity"),
         ("def reward(prompt, response): return 1", "", "must take one argument"),
         ("reward = 3", "", "must take one argument"),
-        ("def reward(prompts, completions, **kwargs): return [1]", "", "as in TRL"),
         ("def gsm8k(sample): return 1", ":gsm8k", "already named 'gsm8k'"),
         ("", ":", "expected file.py, file.py:function or module:function"),
     ],

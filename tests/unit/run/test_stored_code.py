@@ -87,6 +87,13 @@ def test_a_reward_that_came_with_the_run_is_not_imported(
     assert not marker.exists()
 
 
+def test_a_trusted_copy_in_the_run_does_not_vouch_for_a_reward_that_lies_elsewhere(run, tmp_path):
+    elsewhere = run.stored_config().loss.custom_loss.replace(run.url, f"file://{tmp_path}/elsewhere")
+    config = run.stored_config().with_settings({"reward_functions": [elsewhere], "trust_remote_code": False})
+    with pytest.raises(InputError, match="elsewhere"):
+        check_stored_settings(config, config, run)
+
+
 @pytest.mark.parametrize(
     "stored",
     [
