@@ -51,11 +51,8 @@ def battered(tmp_path_factory, model_folder, s3, prefect_server):
         seen.rival = rival.finish(status=1)
 
         (server,) = prefect_server.find("server.app")
-        server.suspend()
-        try:
-            go_on()
-        finally:
-            server.resume()
+        server.suspend()  # `grpo serve` replaces it, and the run goes on meanwhile
+        go_on()
 
         first.process.send_signal(signal.SIGSTOP)
         wait_until(lambda: not first.find("Actor"))

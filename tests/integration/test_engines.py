@@ -296,7 +296,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 )
 def test_vllm_is_told_of_a_window_only_if_a_layer_has_it(family, stored, window, tmp_path, importing_vllm):
     named = {"model_type": family, "architectures": [f"{family.title()}ForCausalLM"], "num_hidden_layers": 2}
-    (tmp_path / "config.json").write_text(json.dumps(named | stored))
+    (tmp_path / "config.json").write_text(json.dumps(named | {"tie_word_embeddings": False} | stored))
     with importing_vllm():
         from vllm.transformers_utils.config import get_config
 

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slow
 INTERPRETED = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLLM_USE_V2_MODEL_RUNNER": "1"}
 
 
+@pytest.mark.long
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_engines.py runs the same code on the GPU")
 def test_several_steps_at_once_sample_from_the_model(model_folder, vllm_environment):
     environment = os.environ | vllm_environment | INTERPRETED

@@ -92,7 +92,11 @@ def test_a_replay_is_the_kept_steps_and_then_the_chosen_ones(source, tmp_path, c
     kept, metrics = setup.origin.kept_steps, MetricsTable(setup.folder.storage)
     assert (metrics.row(kept - 1)["scores"], metrics.row(kept)) == (kept - 1, {"eval/scores": kept})
     resumed = check_run(setup.folder.stored_config())
-    assert (resumed.origin, resumed.stored_steps, resumed.generates) == (setup.origin, len(rewards), False)
+    assert (resumed.origin, resumed.stored_steps, resumed.objective.generates) == (
+        setup.origin,
+        len(rewards),
+        False,
+    )
 
 
 @pytest.mark.parametrize(
@@ -159,7 +163,7 @@ def test_however_often_the_data_changes_no_group_id_comes_twice(stretches):
     commits, ids = [], []
     for size, groups in stretches:
         order = PromptOrder.after(commits, size, 0, mixture=str(size))
-        slots = [order.next_prompt() for _ in range(groups)]
+        slots = [order.next_prompt()[1] for _ in range(groups)]
         if commits and commits[-1].mixture_size != size:
             assert slots[0].epoch >= math.ceil(commits[-1].cursor / commits[-1].mixture_size)
         ids += [slot.epoch * size + slot.position for slot in slots]
