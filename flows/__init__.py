@@ -3,11 +3,25 @@
 import logging
 import os
 
+from grpo_core.common.errors import GrpoError
 from grpo_core.common.redaction import redact
 
 # Prefect reads these when it is imported, and would otherwise report usage to its makers.
 os.environ.setdefault("DO_NOT_TRACK", "1")
 os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
+
+
+def _quieten_record(record: logging.LogRecord) -> bool:
+    """Keeps Prefect's own chatter off a run's page, where the flow's last line says how it ended."""
+    if not str(getattr(record, "flow_name", "")).startswith("grpo-"):
+        return True
+    is_task, message = record.name == "prefect.task_runs", str(record.msg)
+    is_expected = record.exc_info and isinstance(record.exc_info[1], GrpoError)  # its message says it all
+    if is_expected or (is_task and message.startswith("Finished in state")):
+        record.send_to_api = False  # train.log still has it
+    return not (
+        is_task and message.startswith("Crash detected!")
+    )  # as it says of any task that is interrupted
 
 
 def _redact_record(record: logging.LogRecord) -> bool:
@@ -19,4 +33,5 @@ def _redact_record(record: logging.LogRecord) -> bool:
 
 
 for _name in ("grpo", "prefect.flow_runs", "prefect.task_runs", "prefect.engine"):
+    logging.getLogger(_name).addFilter(_quieten_record)
     logging.getLogger(_name).addFilter(_redact_record)

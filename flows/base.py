@@ -7,8 +7,10 @@ from typing import Any, ParamSpec, TypeVar
 
 from prefect import Flow
 from prefect.context import FlowRunContext
+from prefect.exceptions import Abort
 from prefect.logging.handlers import APILogHandler
 
+from grpo_core.common.errors import RunStopped
 from grpo_core.common.redaction import in_strings, redact
 from grpo_core.config.data import amounts_as_text
 from grpo_tasks.support.decorator import redacted_errors
@@ -20,6 +22,14 @@ logger = logging.getLogger("grpo")
 
 
 class _Flow(Flow[P, R]):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__call__(*args, **kwargs)
+        except Abort as abort:  # in which `watched_flow_run` has carried a stop past Prefect
+            if isinstance(abort.__cause__, RunStopped | KeyboardInterrupt):
+                raise abort.__cause__ from None
+            raise
+
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """What the server is told of a call. The flow itself gets them whole."""
         if overrides := parameters.get("overrides"):

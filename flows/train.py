@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from grpo_core.common.errors import RunStopped
 from grpo_core.config import RunConfig
 from grpo_core.run.branching import plan_training
 from grpo_core.store.record import Origin
@@ -22,12 +23,13 @@ from grpo_tasks.load_batch import load_batch
 from grpo_tasks.prepare import prepare
 from grpo_tasks.push import push_to_hub
 from grpo_tasks.reference import cache_references
-from grpo_tasks.report import report
+from grpo_tasks.report import ending_with_report
 from grpo_tasks.score import score
 from grpo_tasks.support.alerts import Alerts
 from grpo_tasks.support.flow_run import watched_flow_run
 from grpo_tasks.support.page import run_page
 from grpo_tasks.support.run import Batch, Run, Weights, start_run
+from grpo_tasks.support.stopping import Stop
 from grpo_tasks.sync_weights import sync_weights
 from grpo_tasks.traces import save_traces
 from grpo_tasks.train import train_on
@@ -54,16 +56,17 @@ def train(
 
 
 def run_to_the_end(config: RunConfig, origin: Origin | None = None) -> str:
-    """The one loop, which every objective shares."""
-    alerts = Alerts(config)
-    with watched_flow_run(config.tracking.alert_block), alerts.of_the_outcome():
+    """The one loop, which every objective shares. Raises RunStopped if it is asked to stop."""
+    alerts, stop = Alerts(config), Stop()
+    with (
+        watched_flow_run(config.tracking.alert_block, stop),
+        alerts.of_the_outcome(),
+    ):
         setup = prepare(config, origin)
         with run_page(setup):
             if not setup.is_finished:
-                with start_run(setup) as run, alerts.of_stalls(lambda: max(run.metrics.step, 0)):
+                with ending_with_report(setup), start_run(setup, alerts, stop) as run:
                     run_steps(run)
-                if setup.objective.trains:
-                    report(setup)
         if setup.objective.trains and setup.config.tracking.push_to_hub:
             push_to_hub(setup)
     return setup.folder.url
@@ -74,6 +77,7 @@ def run_steps(run: Run) -> None:
     cache_references(run)
     weights = publish(run, Weights(run.workers.learners.version))
     run.metrics.begin()
+    run.stop.steps_have_begun = True
     for batch in batches(run, weights.version):
         if run.objective.trains:
             weights = publish(run, train_on(run, batch))
@@ -81,9 +85,20 @@ def run_steps(run: Run) -> None:
                 save_traces(run, batch)
             if run.needs_checkpoint(weights):
                 checkpoint(run, weights)
-        run.metrics.end_step()
+        end_step(run, batch, weights)
     if run.objective.trains:
         export(run, weights)
+
+
+def end_step(run: Run, batch: Batch, weights: Weights) -> None:
+    """Record the step. If a stop has been asked for, and this is not the last step, stop here."""
+    metrics = run.metrics.end_step()
+    if batch.step >= run.setup.stored_steps:
+        run.stop.ask_callback(batch.step, metrics)
+    if run.stop.reason and batch.step + 1 < run.setup.total_steps:
+        if run.saves_checkpoints:
+            checkpoint(run, weights, wait=True)
+        raise RunStopped(run.stop.reason)
 
 
 def batches(run: Run, first: int) -> Iterator[Batch]:

@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-from grpo_core.common.errors import GrpoError, InputError, RunError
+from grpo_core.common.errors import GrpoError, InputError, RunError, RunStopped
 from grpo_core.config import RunConfig
 
 if TYPE_CHECKING:
     from grpo_core.analysis.reader import RunReader
 
-__all__ = ["GrpoError", "InputError", "RunConfig", "RunError", "RunReader"]
+__all__ = ["GrpoError", "InputError", "RunConfig", "RunError", "RunReader", "RunStopped"]
 
 
 def __getattr__(name: str) -> Any:

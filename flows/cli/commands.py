@@ -47,12 +47,19 @@ def _integer(_: type, tokens: Sequence[Token]) -> int:
     return int(tokens[-1].value)
 
 
+def _checkpoint(_: type, tokens: Sequence[Token]) -> int | str:
+    return "best" if tokens[-1].value == "best" else int(tokens[-1].value)
+
+
 # The words that are not the command's own flags. `load_config` reads them, as it does a recipe's settings.
 Word = Annotated[str, Parameter(allow_leading_hyphen=True, show=False)]
 Subject = Annotated[Word, Parameter(validator=_comes_first)]
 DryRun = Annotated[bool, Parameter(help="Make the checks of a start, show the first prompt, and stop.")]
 _INTEGER = Parameter(metavar="N", converter=_integer)
 Count = Annotated[int | None, _INTEGER]
+Checkpoint = Annotated[
+    int | Literal["best"] | None, Parameter(metavar="N", converter=_checkpoint, show_choices=False)
+]
 Name = Annotated[str | None, Parameter(metavar="NAME")]
 _POSITIVE = Parameter(validator=Number(gt=0, lt=10**6))
 
@@ -185,6 +192,56 @@ def resume(run: Subject, /, *flags: Word, dry_run: DryRun = False) -> None:
     _start(config, dry_run)
 
 
+@_command("ls [FOLDER]", "")
+def ls(folder: Annotated[str, Parameter(show=False)] = "output", /, *, json: bool = False) -> None:
+    """List the runs in a folder, newest first. FOLDER is a path or URL. Unset: output.
+
+    Args:
+        json: Print JSON.
+    """
+    from grpo_core.analysis.status import list_runs
+    from grpo_flows.cli.runs import show_runs
+
+    show_runs(list_runs(folder), json)
+
+
+@_command("status RUN", "")
+def status(run: Subject, /, *, json: bool = False) -> None:
+    """Show a run's state, step, scores, time left, size and warnings.
+
+    Args:
+        json: Print JSON.
+    """
+    from grpo_flows.cli.runs import show_status
+
+    show_status(run, json)
+
+
+@_command("stop RUN", "")
+def stop(run: Subject, /, *, now: bool = False, no_wait: bool = False) -> None:
+    """Stop a run after its present step, with a checkpoint, from any machine that can write its folder.
+
+    Args:
+        now: Do not finish the step. No stored step is lost.
+        no_wait: Return once the run has been asked.
+    """
+    from grpo_flows.cli.runs import stop_run
+
+    stop_run(run, now, wait=not no_wait)
+
+
+@_command("clean RUN", "")
+def clean(run: Subject, /, *, all: bool = False) -> None:
+    """Delete a run's checkpoints, but for the newest and the best. Rollouts and models always stay.
+
+    Args:
+        all: Delete those two as well. A resume would then train on every stored step again.
+    """
+    from grpo_flows.cli.runs import clean_run
+
+    clean_run(run, everything=all)
+
+
 @_command("replay RUN", "run model loss optimizer checkpoints learners cluster tracking")
 def replay(
     run: Subject,
@@ -304,7 +361,7 @@ def export(
     /,
     *,
     format: Literal["model", "adapter", "traces", "sft", "dpo"] = "model",
-    step: Count = None,
+    step: Checkpoint = None,
     model_dtype: Literal["float32", "bfloat16"] | None = None,
     overwrite: bool = False,
     output: Annotated[str | None, Parameter(metavar="PATH")] = None,
@@ -315,7 +372,7 @@ def export(
 
     Args:
         format: Traces are open-instruct's JSONL.
-        step: For model and adapter: the checkpoint. Unset: the newest.
+        step: For model and adapter: the checkpoint after N steps, or `best`. Unset: the newest.
         model_dtype: For model. Unset: float32.
         overwrite: For all but traces: replace an export that is already there.
         output: For traces, a folder. For sft and dpo, a JSONL file. Unset: in RUN.

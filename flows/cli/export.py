@@ -12,9 +12,12 @@ from grpo_core.analysis.traces import write_traces
 from grpo_core.analysis.training_rows import write_training_rows
 from grpo_core.common.errors import InputError
 from grpo_core.store.folder import RunFolder, export_name
+from grpo_core.store.metrics import HELD_OUT_SIGNS, best_version, read_rows
 from grpo_flows.cli.terminal import quiet_terminal
 
 logger = logging.getLogger("grpo")
+
+Step = int | Literal["best"] | None
 
 _FLAGS_OF = {
     "model": ("step", "model_dtype", "overwrite"),
@@ -51,15 +54,27 @@ def export_rollouts(
     return written
 
 
-def export_checkpoint(url: str, step: int | None, dtype: str, is_adapter: bool, overwrite: bool) -> str:
+def choose_checkpoint(folder: RunFolder, step: Step) -> int:
+    """With no `step`, the newest that is sound."""
+    versions = folder.checkpoints.versions()
+    found = f"Its checkpoints: {', '.join(map(str, versions))}." if versions else "It has none."
+    if step == "best":
+        if (version := folder.checkpoints.best()) is None:
+            raise InputError(f"{folder.url} has no checkpoint with a held-out score. {found}")
+        if (overall := best_version(read_rows(folder.storage, HELD_OUT_SIGNS))) != version:
+            logger.warning("The held-out score was better after %s steps, which have no checkpoint.", overall)
+        logger.info("The best checkpoint is that of %d steps.", version)
+    else:
+        version = folder.checkpoints.latest() if step is None else step
+    if version not in versions:
+        raise InputError(f"{folder.url} has no such checkpoint. {found}")
+    return version
+
+
+def export_checkpoint(url: str, step: Step, dtype: str, is_adapter: bool, overwrite: bool) -> str:
     folder = RunFolder(url)
     record = folder.require_record()
-    versions = folder.checkpoints.versions()
-    version = folder.checkpoints.latest() if step is None else step
-    if version not in versions:
-        found = f"Its checkpoints: {', '.join(map(str, versions))}." if versions else "It has none."
-        raise InputError(f"{folder.url} has no such checkpoint. {found}")
-
+    version = choose_checkpoint(folder, step)
     if step is not None and (damage := folder.checkpoints.damage(version)):
         raise InputError(f"Checkpoint {version} is damaged: {damage}.")
     name = export_name(version) + ("-adapter" if is_adapter else "")

@@ -6,14 +6,14 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from grpo_core.common.errors import GrpoError, InputError
+from grpo_core.common.errors import GrpoError, InputError, RunStopped
 from grpo_core.common.redaction import redact
 from grpo_flows.cli.commands import run_command
 from grpo_flows.cli.terminal import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status is 0 when done, 2 for a mistake in the settings or input, and otherwise 1."""
+    """The exit status is 0 when done or asked to stop, 2 for a mistake in settings or input, and else 1."""
     logger, handler = logging.getLogger("grpo"), logging.StreamHandler()
     logger.setLevel(logging.INFO)
     logger.propagate = False
@@ -21,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         run_command(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
+    except RunStopped as stop:
+        print(printable(f"Stopped. {stop}\nThe same command resumes the run."), file=sys.stderr)
     except GrpoError as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

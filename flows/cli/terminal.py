@@ -7,9 +7,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from grpo_flows.cli.output_filter import redacting_into
 
@@ -21,22 +22,19 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-class _Display(logging.Handler):
+class TerminalDisplay(logging.Handler):
     """Records with a `progress` attribute move the bar; where there is no terminal, they are lines too."""
 
-    def __init__(self, console: Console) -> None:
+    def __init__(self, screen: TextIO) -> None:
         super().__init__()
-        self._console = console
+        self._console = Console(file=screen, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._shown: set[str] = set()
         self._bar = Progress(
             TextColumn("step"),
             MofNCompleteColumn(),
             BarColumn(),
             TextColumn("{task.description}", markup=False),
-            TimeRemainingColumn(),
-            TextColumn("left"),
-            console=console,
-            speed_estimate_period=4 * 3600,
+            console=self._console,
             refresh_per_second=1,
             redirect_stdout=False,
             redirect_stderr=False,
@@ -63,25 +61,35 @@ class _Display(logging.Handler):
 
 @contextmanager
 def quiet_terminal(log_path: Path) -> Iterator[None]:
-    """Redirects by file descriptor, which also catches compiled libraries and child processes."""
-    logger = logging.getLogger("grpo")
-    originals = {fd: os.dup(fd) for fd in (1, 2)}
+    with redirected(log_path) as screens, displayed(screens[2]):
+        yield
+
+
+@contextmanager
+def displayed(screen: TextIO) -> Iterator[None]:
+    logger, display = logging.getLogger("grpo"), TerminalDisplay(screen)
+    logger.addHandler(display)
+    try:
+        yield
+    finally:
+        logger.removeHandler(display)
+        display.close()
+
+
+@contextmanager
+def redirected(log_path: Path) -> Iterator[dict[int, TextIO]]:
+    """By file descriptor, which also catches compiled libraries and child processes. Yields the originals."""
     with (
-        open(originals[2], "w", closefd=False, errors="replace") as screen,
+        open(os.dup(1), "w", errors="replace", buffering=1) as stdout,
+        open(os.dup(2), "w", errors="replace", buffering=1) as stderr,
         log_path.open("ab") as log,
         redacting_into(log.fileno()) as to_log,
     ):
-        display = _Display(Console(file=screen, markup=False, emoji=False, highlight=False, soft_wrap=True))
-        _point(dict.fromkeys(originals, to_log))
-        logger.addHandler(display)
+        _point({1: to_log, 2: to_log})
         try:
-            yield
+            yield {1: stdout, 2: stderr}
         finally:
-            logger.removeHandler(display)
-            display.close()
-            _point(originals)
-    for fd in originals.values():
-        os.close(fd)
+            _point({1: stdout.fileno(), 2: stderr.fileno()})
 
 
 def _point(targets: dict[int, int]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from grpo_core.algorithm.advantages import all_equal
 from grpo_core.algorithm.pass_at_k import is_correct, pass_at_k_metrics, share_of_full
 from grpo_core.common.rollouts import FilteredGroup, Group, Status
 from grpo_core.config.rewards import RewardConfig
@@ -44,6 +45,7 @@ def batch_metrics(
         "batch/filtered_prompts_solved": solved,
         "batch/filtered_prompts_nonzero": len(rejected) - zero - solved,
         "batch/filtered_prompts_pct": 100 * len(rejected) / len(sampled),
+        "batch/tied_share": np.mean([all_equal(group.rewards_G) for group in sampled]),
         "batch/percent_solved_mean": np.nanmean(
             share_of_full(_rewards(kept), _full_scores(kept, full_score))
         ),
@@ -64,6 +66,8 @@ def evaluation_metrics(groups: Sequence[Group], full_score: float) -> dict[str, 
         metrics |= {"pass_at_1_low": correct_PN.mean(), "pass_at_1_high": (correct_PN | failed_PN).mean()}
     if not np.isnan(rewards_PN).all():
         metrics["scores"] = np.nanmean(rewards_PN)
+        means_P = np.nanmean(rewards_PN[~failed_PN.all(axis=1)], axis=1)
+        metrics["scores_stderr"] = means_P.std() / np.sqrt(max(len(means_P) - 1, 1))
     metrics |= _episode_metrics(groups)
     metrics |= cost_metrics(score for group in groups for score in group.scores)
     passes = pass_at_k_metrics(correct_PN, ~failed_PN)

@@ -3,22 +3,31 @@
 import base64
 import itertools
 import re
+import shlex
+import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import IO, Any
+from urllib.parse import quote
 
 import leather
 import pyarrow.parquet as pq
 from tokenizers import Tokenizer
 
 from grpo_core.analysis.curves import Curve
-from grpo_core.config.objectives import ObjectiveSpec
+from grpo_core.config import RunConfig
+from grpo_core.config.objectives import EVAL
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.metrics import MetricsTable
+from grpo_core.tracking.time_left import duration, seconds_left
+from grpo_core.tracking.warnings import LiveWarnings
 
 CURVE_POINTS = 200
 GROUPS, SAMPLES, CHARACTERS = 2, 4, 1500
+LINE_CHARACTERS = 100  # Prefect does not wrap fenced text
+VIEW_URL = "http://127.0.0.1:4300/"
 
 
 @dataclass(frozen=True)
@@ -32,41 +41,73 @@ class Artifact:
 class RunArtifacts:
     """Reads each step's metrics once, so a refresh costs the same however long the run."""
 
-    def __init__(self, folder: RunFolder, total_steps: int, objective: ObjectiveSpec) -> None:
-        self._folder, self._total_steps, self._objective = folder, total_steps, objective
+    def __init__(
+        self, folder: RunFolder, total_steps: int, config: RunConfig, is_replay: bool = False
+    ) -> None:
+        self._folder, self._total_steps, self._objective = folder, total_steps, config.objective
+        self._warnings = LiveWarnings((), config, is_replay)
         self._training: dict[int, float] = {}
         self._held_out: dict[int, float] = {}
+        self._step_seconds: list[float] = []
         self._latest: dict[str, float] = {}
-        self._samples = ""
+        self._samples = self._time_left = ""
 
-    def current(self) -> list[Artifact]:
+    def current(self, is_live: bool = True) -> list[Artifact]:
+        found = self._of_evaluation() if self._objective is EVAL else self._of_steps(is_live)
+        return [
+            *found,
+            Artifact("files", "markdown", self._files(), "The view, checkpoints, model and report"),
+        ]
+
+    def _of_evaluation(self) -> list[Artifact]:
+        log = self._folder.evaluations
+        if 0 not in log:
+            return []
+        samples = self._folder.storage.scan(log.name(0), self._groups)
+        return [
+            Artifact("metrics", "markdown", _table(log.footer(0).metrics), "The evaluation's metrics"),
+            Artifact("samples", "markdown", samples, "The first prompts and their samples"),
+        ]
+
+    def _of_steps(self, is_live: bool) -> list[Artifact]:
         self._read_new_steps()
         done, total, label = len(self._training), self._total_steps, self._objective.curve.label
-        found = []
-        if total:
-            found.append(Artifact("progress", "progress", 100 * done / total, f"{done:,} of {total:,} steps"))
+        progress = f"{done:,} of {total:,} steps{self._time_left * is_live}"
+        found = [Artifact("progress", "progress", 100 * done / total, progress)]
         if len((training := Curve.of(self._training)).steps):
-            chart = _chart(training, Curve.of(self._held_out), label)
-            found.append(Artifact(label, "image", chart, f"Mean {label}, by step"))
+            image = chart(training, Curve.of(self._held_out), label)
+            found.append(Artifact(label, "image", image, f"Mean {label}, by step"))
         if done:
-            found.append(
-                Artifact("metrics", "markdown", _table(self._latest), f"The metrics of step {done - 1}")
-            )
-            self._samples = self._samples or self._folder.storage.scan(
-                self._folder.rollouts.name(done - 1), self._groups
-            )
-            found.append(Artifact("samples", "markdown", self._samples, f"Groups of step {done - 1}"))
-        return [*found, Artifact("files", "markdown", self._files(), "Checkpoints, the model and the report")]
+            name = self._folder.rollouts.name(done - 1)
+            self._samples = self._samples or self._folder.storage.scan(name, self._groups)
+            warnings = [f"{warning.title}. {warning.text}" for warning in self._warnings.current()]
+            found += [
+                Artifact("metrics", "markdown", _table(self._latest), f"The metrics of step {done - 1}"),
+                Artifact("samples", "markdown", self._samples, f"Groups of step {done - 1}"),
+                Artifact(
+                    "warnings",
+                    "markdown",
+                    "\n\n".join(_verbatim(_wrapped(text)) for text in warnings) or "None.",
+                    f"{len(warnings) or 'None'} as of step {done - 1}",
+                ),
+            ]
+        return found
 
     def _read_new_steps(self) -> None:
-        table, curve = MetricsTable(self._folder.storage), self._objective.curve
-        for step in itertools.count(len(self._training)):
-            row = table.row(step)
+        table, curve, before = MetricsTable(self._folder.storage), self._objective.curve, len(self._training)
+        for step in itertools.count(before):
+            self._warnings.add(step, row := table.row(step))
             if curve.held_out in row:
                 self._held_out[step] = row[curve.held_out]
             if curve.training not in row:
-                return
+                break
             self._training[step], self._latest, self._samples = row[curve.training], row, ""
+            if "time/total" in row:
+                self._step_seconds.append(row["time/total"])
+        if step > before:
+            left = seconds_left(self._step_seconds, self._total_steps - step)
+            end = datetime.now(UTC) + timedelta(seconds=left or 0)
+            self._time_left = f", {duration(left)} left: ends {end:%a %H:%M} UTC" if left else ""
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -91,9 +132,8 @@ class RunArtifacts:
 
     def _text(self, tokens: list[int]) -> str:
         text = self._tokenizer.decode(tokens, skip_special_tokens=False)
-        return (
-            text if len(text) <= CHARACTERS else f"{text[: CHARACTERS // 2]} […] {text[-CHARACTERS // 2 :]}"
-        )
+        half = CHARACTERS // 2
+        return _wrapped(text if len(text) <= CHARACTERS else f"{text[:half]} […] {text[-half:]}")
 
     def _files(self) -> str:
         folder, storage = self._folder, self._folder.storage
@@ -101,7 +141,20 @@ class RunArtifacts:
         places["Checkpoints"] = [folder.checkpoints.url(v) for v in folder.checkpoints.newest_first()[:10]]
         places["Model"] = [storage.url_of("model")] * storage.exists("model/config.json")
         places["Report"] = [storage.url_of("report.html")] * storage.exists("report.html")
-        return "\n\n".join(f"### {name}\n\n{_verbatim(*urls)}" for name, urls in places.items() if urls)
+        parent, _, run = folder.url.rpartition("/")
+        view = (
+            f"### Every sample\n\n[Open this run in the view]({VIEW_URL}#run={quote(run)}), while this "
+            f"is running:\n\n{_verbatim(shlex.join(['grpo', 'view', parent or '/']))}"
+        )
+        return "\n\n".join(
+            [view, *(f"### {name}\n\n{_verbatim(*urls)}" for name, urls in places.items() if urls)]
+        )
+
+
+def _wrapped(text: str) -> str:
+    return "\n".join(
+        textwrap.fill(line, LINE_CHARACTERS, break_on_hyphens=False) for line in text.split("\n")
+    )
 
 
 def _verbatim(*lines: str) -> str:
@@ -118,13 +171,13 @@ def _table(metrics: Mapping[str, float]) -> str:
     return "\n".join(["| Metric | Value |", "|---|---|", *rows])
 
 
-def _chart(training: Curve, held_out: Curve, name: str) -> str:
+def chart(training: Curve, held_out: Curve, name: str) -> str:
     """An SVG, as a data URL."""
-    chart, (steps, values) = leather.Chart(), training.points(CURVE_POINTS)
-    chart.add_line(list(zip(steps, values, strict=True)), name=f"training {name}")
+    figure, (steps, values) = leather.Chart(), training.points(CURVE_POINTS)
+    figure.add_line(list(zip(steps, values, strict=True)), name=f"training {name}")
     if len(held_out.steps):
-        chart.add_dots(list(zip(held_out.steps, held_out.values, strict=True)), name="held out")
+        figure.add_dots(list(zip(held_out.steps, held_out.values, strict=True)), name="held out")
     heights = [0, *values, *held_out.values]  # with 0, so that a flat curve has a scale too
-    chart.add_y_scale(min(heights), max(heights))
-    chart.add_x_scale(0, max([4, steps[-1], *held_out.steps]))
-    return f"data:image/svg+xml;base64,{base64.b64encode(chart.to_svg(None, 720, 320).encode()).decode()}"
+    figure.add_y_scale(min(heights), max(heights))
+    figure.add_x_scale(0, max([4, steps[-1], *held_out.steps]))
+    return f"data:image/svg+xml;base64,{base64.b64encode(figure.to_svg(None, 720, 320).encode()).decode()}"

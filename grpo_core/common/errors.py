@@ -18,6 +18,10 @@ class RunError(GrpoError):
     """A run with valid input cannot go on. The command exits with status 1."""
 
 
+class RunStopped(GrpoError):
+    """The run has stopped because it was asked to, and can be resumed. The command exits with status 0."""
+
+
 class ProcessLost(RunError):
     """A process that a call needed has died or hung. It is being replaced, so the call can be made again."""
 

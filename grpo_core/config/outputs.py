@@ -23,7 +23,7 @@ class TrackingConfig(Section):
     rollouts_save_path: str | None = Field(None, min_length=1)
     """The folder or fsspec URL for `save_traces`. Unset: `traces/` in the run folder."""
     alert_block: str | None = Field(None, pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")
-    """A Prefect notification block, as `slack-webhook/NAME`, to tell of a failure, a stall or the end."""
+    """A Prefect notification block, as `slack-webhook/NAME`, to tell of trouble and of the end."""
     stall_alert_minutes: float = Field(60.0, ge=0)
     """A step that has taken this long counts as a stall. 0 is never."""
     push_to_hub: bool = False
@@ -47,5 +47,7 @@ class CheckpointConfig(Section):
     """Also save once this long has passed since the last checkpoint. 0 is never."""
     keep_last_n_checkpoints: int = Field(3, ge=-1)
     """Older checkpoints are deleted; the newest always stays. -1 keeps all."""
+    keep_best_checkpoint: bool = True
+    """Also save a checkpoint whenever the held-out score is the best so far, and keep the best one."""
     save_freq: int = Field(-1, ge=-1)
     """Also export a Hugging Face model to `exports/` every this many steps. -1 is never."""

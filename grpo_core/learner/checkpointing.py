@@ -25,7 +25,7 @@ class Checkpointer:
 
     def __init__(self, folder: RunFolder, config: CheckpointConfig, cluster: ClusterConfig) -> None:
         self._storage, self._checkpoints = folder.storage, folder.checkpoints
-        self._keep = config.keep_last_n_checkpoints
+        self._keep, self._keep_best = config.keep_last_n_checkpoints, config.keep_best_checkpoint
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
         # The upload's thread cannot share a process group with training.
         self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=cluster.task_timeout))
@@ -70,7 +70,7 @@ class Checkpointer:
             shutil.rmtree(staged, ignore_errors=True)
         files = {name: fingerprint for part in parts for name, fingerprint in part.items()}
         self._on_first_rank(lambda: checkpoints.seal(version, files))
-        self._on_first_rank(lambda: checkpoints.prune(version, self._keep))
+        self._on_first_rank(lambda: checkpoints.prune(version, self._keep, self._keep_best))
 
     def _staging_folder(self) -> Path:
         """In a local run folder, so that no byte is copied. What a killed rank left there is cleared."""

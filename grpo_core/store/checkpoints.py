@@ -3,11 +3,12 @@
 import json
 import logging
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Self
 
+from grpo_core.store.metrics import HELD_OUT_SIGNS, best_version, read_rows
 from grpo_core.store.storage import Storage
 
 logger = logging.getLogger("grpo")
@@ -46,6 +47,11 @@ class Checkpoints:
                 return version
             logger.warning("Passing over a damaged checkpoint: %s.", damage)
         return 0
+
+    def best(self) -> int | None:
+        """Of those that were evaluated, the one with the best held-out score."""
+        saved = self.versions()
+        return best_version(row for row in read_rows(self._storage, HELD_OUT_SIGNS) if row["step"] in saved)
 
     def damage(self, version: int, part: int = 0, parts: int = 1) -> str | None:
         """What is wrong with the checkpoint, if anything. Ranks can each check a part of its files."""
@@ -86,13 +92,19 @@ class Checkpoints:
             self._storage.copy(other._storage, f"{_folder(version)}/{name}")
         self.seal(version, files)
 
-    def prune(self, newest: int, keep: int) -> None:
+    def prune(self, newest: int, keep: int, keep_best: bool = False) -> None:
         """Keep `newest` and the ones just before it, `keep` in all; a negative number keeps every one."""
-        sealed = self.newest_first(newest)
+        sealed, best = self.newest_first(newest), self.best() if keep_best else None
         kept = sealed if keep < 0 else sealed[: max(keep, 1)]
         for version in self._folders():
-            if version < newest and version not in kept:
+            if version < newest and version not in kept and version != best:
                 self.discard(version)
+
+    def keep_only(self, kept: Collection[int]) -> None:
+        """For a run with no driver. It also removes the shards that a killed rank was still writing."""
+        for version in set(self._folders()) - set(kept):
+            self.discard(version)
+        self._storage.revoke_unfinished_writes()
 
     def _folders(self) -> list[int]:
         return sorted(int(name) for name in self._storage.names("checkpoints") if name.isdecimal())

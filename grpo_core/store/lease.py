@@ -2,6 +2,7 @@
 
 Each driver creates the next numbered file, and rewrites it for as long as it lives. Creating file n + 1
 is what ends lease n: the holder of n, and each of its actors, looks for that file before every write.
+The last lease also says how the run ended, and `n.stop` beside it asks its holder to stop.
 """
 
 import json
@@ -18,7 +19,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from grpo_core.common.errors import GrpoError, LeaseError
+from grpo_core.common.errors import GrpoError, LeaseError, RunStopped
+from grpo_core.common.redaction import redact
 from grpo_core.store.storage import Storage
 
 logger = logging.getLogger("grpo")
@@ -26,6 +28,7 @@ logger = logging.getLogger("grpo")
 RENEWALS_PER_TERM = 8
 CLOCK_SKEW_SECONDS = 600.0
 RELEASE_SECONDS = 3.0
+MAX_REASON_CHARS = 2000
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,9 @@ class Holder:
     renewed: float
     """Unix time."""
     released: bool = False
+    failed: bool = False
+    reason: str | None = None
+    """Why it was released, unless its work was done."""
 
     @classmethod
     def this_process(cls, term: float) -> Self:
@@ -49,9 +55,37 @@ class Holder:
         return cls(socket.gethostname(), pid, _machine(), _start_of(pid), uuid.uuid4().hex, term, time.time())
 
     @property
+    def is_this_process(self) -> bool:
+        return (self.machine, self.pid, self.started) == (_machine(), os.getpid(), _start_of(os.getpid()))
+
+    @property
+    def is_live(self) -> bool:
+        """At a glance, which trusts the holder's clock. To take the run over needs `is_surely_gone`."""
+        return not self.is_surely_gone and time.time() < self.renewed + self.term
+
+    @property
     def is_surely_gone(self) -> bool:
         died_here = self.machine == _machine() and _start_of(self.pid) != self.started
         return self.released or died_here or time.time() > self.renewed + self.term + CLOCK_SKEW_SECONDS
+
+    def ended_by(self, error: BaseException) -> Self:
+        if isinstance(error, GrpoError):
+            reason = str(error)
+        elif isinstance(error, Exception):
+            reason = redact(f"{type(error).__name__}: {error}")
+        elif isinstance(error, KeyboardInterrupt):
+            reason = "It was interrupted with Ctrl-C."
+        else:
+            reason = "It was sent SIGTERM, or was cancelled or suspended in Prefect."
+        failed = isinstance(error, Exception) and not isinstance(error, RunStopped)
+        return replace(self, failed=failed, reason=reason[:MAX_REASON_CHARS])
+
+
+@dataclass(frozen=True)
+class StopRequest:
+    reason: str
+    now: bool = False
+    """Whether to leave the step that is under way unfinished."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +94,21 @@ class Lease:
     """Refuses every write once the lease has passed to another driver."""
     lost: Future[None]
     """Only ever fails: when the lease has passed on, or cannot be renewed."""
+    number: int
+
+    def stop_request(self) -> StopRequest | None:
+        with suppress(ValueError, TypeError, FileNotFoundError):
+            return StopRequest(**json.loads(self.storage.read(_stop_name(self.number))))
+        return None
+
+
+def last_holder(storage: Storage) -> Holder | None:
+    return _read(storage, _name(_last_number(storage)))
+
+
+def request_stop(storage: Storage, request: StopRequest) -> None:
+    """It is addressed to the present lease, so a later resume does not see it."""
+    storage.write(_stop_name(_last_number(storage)), json.dumps(asdict(request)).encode())
 
 
 @contextmanager
@@ -67,7 +116,10 @@ def hold_lease(url: str, term: float, patience: float) -> Iterator[Lease]:
     """Raises LeaseError if the run has a live driver. `patience` is that of `Storage`."""
     storage, holder = Storage(url, patience), Holder.this_process(term)
     number = _acquire(storage, holder)
-    lease, ending = Lease(Storage(url, patience, fence=_name(number + 1)), Future()), threading.Event()
+    lease, ending = (
+        Lease(Storage(url, patience, fence=_name(number + 1)), Future(), number),
+        threading.Event(),
+    )
     storage.revoke_unfinished_writes()
 
     def renew() -> None:
@@ -84,15 +136,21 @@ def hold_lease(url: str, term: float, patience: float) -> Iterator[Lease]:
     renewing.start()
     try:
         yield lease
+    except BaseException as error:
+        holder = holder.ended_by(error)  # for the last renewal to write
+        raise
     finally:
         ending.set()
         renewing.join(RELEASE_SECONDS)  # with the store down, the lease is left to lapse
 
 
-def _acquire(storage: Storage, holder: Holder) -> int:
+def _last_number(storage: Storage) -> int:
     stems = (name.removesuffix(".json") for name in storage.names("leases"))
-    last = max((int(stem) for stem in stems if stem.isdecimal()), default=0)
-    if last:
+    return max((int(stem) for stem in stems if stem.isdecimal()), default=0)
+
+
+def _acquire(storage: Storage, holder: Holder) -> int:
+    if last := _last_number(storage):
         _wait_for_lapse(storage, _name(last))
     try:
         storage.create(_name(last + 1), _encoded(holder))
@@ -132,6 +190,10 @@ def _encoded(holder: Holder) -> bytes:
 
 def _name(number: int) -> str:
     return f"leases/{number:06d}.json"
+
+
+def _stop_name(number: int) -> str:
+    return f"leases/{number:06d}.stop"
 
 
 def _machine() -> str:

@@ -1,7 +1,9 @@
 """`metrics/`: a row per step and a column per metric."""
 
 import logging
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -14,6 +16,11 @@ from grpo_core.store.storage import Storage
 logger = logging.getLogger("grpo")
 
 STEPS_PER_FILE = 100
+HELD_OUT_SIGNS = {"eval/scores": 1, "eval/loss": -1}
+"""A run has one of these. Times its sign, more is better."""
+
+Row = Mapping[str, Any]
+"""A `step`, and its metrics. Those that it lacks may be None."""
 
 
 class MetricsTable:
@@ -68,11 +75,32 @@ class MetricsTable:
         self._firsts.add(first)
 
 
-def read_metrics_file(storage: Storage, name: str) -> pa.Table | None:
+def read_rows(storage: Storage, columns: Collection[str] | None = None) -> list[Row]:
+    """In order of step, with only the metrics that each has. A damaged file is passed over."""
+    names = [f"metrics/{name}" for name in storage.names("metrics") if name.endswith(".parquet")]
+    wanted = None if columns is None else ["step", *columns]
+    with ThreadPoolExecutor(16) as pool:
+        tables = list(pool.map(lambda name: read_metrics_file(storage, name, wanted), names))
+    rows = (row for table in tables if table is not None for row in table.to_pylist())
+    return [{name: value for name, value in row.items() if value is not None} for row in rows]
+
+
+def best_version(rows: Iterable[Row]) -> int | None:
+    """The trained policy with the best held-out score, and of equals the first."""
+    merits = {
+        row["step"]: sign * row[name]
+        for row in rows
+        for name, sign in HELD_OUT_SIGNS.items()
+        if row["step"] and math.isfinite(row.get(name, math.nan))
+    }
+    return max(merits, key=merits.__getitem__, default=None)
+
+
+def read_metrics_file(storage: Storage, name: str, columns: list[str] | None = None) -> pa.Table | None:
     """None if it is damaged: neither training nor the samples depend on it."""
     data = storage.read(name)  # in one go, as a live run replaces it
     try:
-        table = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read()
+        table = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(columns)
     except (pa.ArrowException, OSError, ValueError):
         return None
     return table if "step" in table.column_names else None

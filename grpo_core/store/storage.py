@@ -67,10 +67,21 @@ class Storage:
             return []
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
+    def folders(self) -> list[str]:
+        """The names of those at the top."""
+        entries = self._read("", lambda path: self._fs.ls(path, detail=True))
+        paths = [entry["name"] for entry in entries if entry["type"] == "directory"]
+        return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
+
     def files(self, folder: str) -> list[str]:
         """The names of all but hidden files, at any depth."""
         names = (path.removeprefix(self._path("")) for path in self._read(folder, self._fs.find))
         return [name for name in names if "/." not in name]
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The bytes of every file, at any depth, by its name."""
+        found = self._read(folder, lambda path: self._fs.find(path, detail=True))
+        return {path.removeprefix(self._path("")): about["size"] for path, about in found.items()}
 
     def size(self, name: str) -> int:
         return self._read(name, self._fs.size)

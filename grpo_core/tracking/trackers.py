@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 
-from grpo_core.common.errors import InputError
+from grpo_core.common.errors import InputError, RunStopped
 from grpo_core.config import RunConfig
 from grpo_core.config.outputs import TrackingConfig
 from grpo_core.tracking.hub import hub_problems
@@ -52,10 +52,12 @@ def open_trackers(
         wanted.append(WeightsAndBiases(config, run_url))
     if config.tracking.with_tensorboard:
         wanted.append(TensorBoard(config, run_url))
-    trackers, failed = Trackers(wanted), True
+    trackers, failed = Trackers(wanted), False
     try:
         yield trackers
-        failed = False
+    except Exception as error:  # Ctrl-C and the like are no failure either
+        failed = not isinstance(error, RunStopped)
+        raise
     finally:
         trackers.close(failed, close_seconds)
 

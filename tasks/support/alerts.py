@@ -1,4 +1,4 @@
-"""Telling people that a run has failed, stalled or finished, through one of Prefect's notification blocks."""
+"""Telling people that a run is in trouble or has finished, through one of Prefect's notification blocks."""
 
 import asyncio
 import inspect
@@ -12,11 +12,12 @@ from contextlib import contextmanager
 from prefect.blocks.abstract import NotificationBlock
 from prefect.blocks.core import Block
 
-from grpo_core.common.errors import InputError
+from grpo_core.common.errors import InputError, RunStopped
 from grpo_core.common.redaction import redact
 from grpo_core.common.threads import in_background
 from grpo_core.config import RunConfig
 from grpo_core.config.naming import run_name, run_url
+from grpo_core.tracking.warnings import RunWarning
 
 logger = logging.getLogger("grpo")
 
@@ -25,12 +26,13 @@ MAX_CHARACTERS = 1500
 
 
 class Alerts:
-    """With no `alert_block`, a stall is still logged."""
+    """With no `alert_block`, stalls and warnings are still logged."""
 
     def __init__(self, config: RunConfig) -> None:
         self._name, self._url = run_name(config), run_url(config)
         self._stall_seconds = 60 * config.tracking.stall_alert_minutes
         self._block = _load(config.tracking.alert_block) if config.tracking.alert_block else None
+        self._warnings: list[futures.Future[None]] = []
 
     @contextmanager
     def of_the_outcome(self) -> Iterator[None]:
@@ -38,9 +40,18 @@ class Alerts:
         try:
             yield
         except Exception as error:
-            self._send("has failed", str(error) or type(error).__name__)
+            if not isinstance(error, RunStopped):
+                self._send("has failed", str(error) or type(error).__name__)
             raise
+        finally:
+            futures.wait(self._warnings, SEND_SECONDS)
         self._send("has finished", f"The results are in {self._url}")
+
+    def warn(self, warning: RunWarning) -> None:
+        """Training does not wait for it to be sent."""
+        line = f"{warning.title}. {warning.text}"
+        logger.warning(line)
+        self._warnings.append(in_background("warning", lambda: self._send("has a warning", line)))
 
     @contextmanager
     def of_stalls(self, steps_trained: Callable[[], int]) -> Iterator[None]:

@@ -1,7 +1,5 @@
-"""Keeping the flow run's state in Prefect true: Cancel stops it, and it is Crashed only if it has died."""
+"""Keeping the flow run's state in Prefect true: a stop is Cancelled, and only a death is Crashed."""
 
-import os
-import signal
 import threading
 from collections.abc import Iterator
 from concurrent import futures
@@ -11,70 +9,77 @@ from typing import Any
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient, get_client
-from prefect.client.schemas.objects import StateType
+from prefect.client.schemas.objects import State, StateType
 from prefect.context import FlowRunContext
 from prefect.events import emit_event
 from prefect.events.actions import ChangeFlowRunState, SendNotification
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
-from prefect.exceptions import Abort, TerminationSignal
+from prefect.exceptions import Abort
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Running
 
+from grpo_core.common.errors import RunStopped
 from grpo_core.common.threads import in_background
+from grpo_core.store.lease import StopRequest
+from grpo_tasks.support.stopping import Stop
 
 CHECK_SECONDS = 5.0
-LEAVE_SECONDS = 3.0
+LEAVE_SECONDS = 5.0
 MISSED_HEARTBEATS = 2.5
 _VANISHED = "No heartbeat has come from the run's machine. Retry resumes it."
 
 
 @contextmanager
-def watched_flow_run(alert_block: str | None) -> Iterator[None]:
+def watched_flow_run(alert_block: str | None, stop: Stop) -> Iterator[None]:
     """All of it happens on another thread, so a server that is down holds nothing up."""
     context = FlowRunContext.get()
     assert context and context.flow_run
-    flow_run_id, ending, cancelled = context.flow_run.id, threading.Event(), threading.Event()
+    flow_run_id, ending = context.flow_run.id, threading.Event()
+    cancelled: State | None = None
 
     def watch() -> None:
         alarms: list[UUID] | None = None
         while not ending.is_set():
             with suppress(Exception), get_client(sync_client=True) as client:
-                if _is_cancelled(client, flow_run_id) and not (ending.is_set() or cancelled.is_set()):
-                    # Only a worker passes Cancel on, and after an outage of the server it no longer does.
-                    cancelled.set()
-                    os.kill(os.getpid(), signal.SIGTERM)
+                state = _mended_state(client, flow_run_id)
+                # Only a worker passes Cancel on, and after an outage of the server it no longer does.
+                if state and (state.is_cancelling() or state.is_cancelled()) and not ending.is_set():
+                    stop.ask(StopRequest("It was cancelled in Prefect.", now=True))
                 if alarms is None:
                     alarms = _arm_crash_alarms(client, flow_run_id, alert_block)
             ending.wait(CHECK_SECONDS)
         with get_client(sync_client=True) as client:
+            if cancelled:
+                client.set_flow_run_state(flow_run_id, cancelled, force=True)
+            else:
+                _mended_state(client, flow_run_id)
             for alarm in alarms or []:
                 client.delete_automation(alarm)
-            if cancelled.is_set():
-                client.set_flow_run_state(flow_run_id, Cancelled(), force=True)
 
     watching = in_background("flow run", watch)
     try:
-        yield
-    except TerminationSignal:
-        if cancelled.is_set():
-            raise Abort("Cancelled.") from None  # or Prefect would call it a crash
-        raise
+        with stop.as_error():
+            yield
+    except (RunStopped, KeyboardInterrupt) as error:
+        # Prefect would call the one a failure, and the other a crash. An Abort leaves the state to us.
+        abort, cancelled = Abort(), Cancelled(message=str(error) or "It was interrupted with Ctrl-C.")
+        abort.state = cancelled  # type: ignore[attr-defined]
+        raise abort from error
     finally:
         ending.set()
         futures.wait([watching], LEAVE_SECONDS)
 
 
-def ignore_sigterm() -> None:
-    """For the clean-up after a signal, which a second SIGTERM must not cut short."""
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, lambda *_: None)  # Prefect puts the old handler back as the flow ends
-
-
-def _is_cancelled(client: SyncPrefectClient, flow_run_id: UUID) -> bool:
+def _mended_state(client: SyncPrefectClient, flow_run_id: UUID) -> State | None:
     state = client.read_flow_run(flow_run_id).state
     if state and state.is_crashed() and state.message == _VANISHED:  # it was the server that was away
         client.set_flow_run_state(flow_run_id, Running(), force=True)
-    return bool(state and (state.is_cancelling() or state.is_cancelled()))
+    elif state and state.is_paused() and state.state_details.pause_timeout:
+        # The UI's Suspend has a time limit, after which Prefect would fail a run that can still resume.
+        details = state.state_details.model_copy(update={"pause_timeout": None, "transition_id": None})
+        lasting: State = State(type=state.type, name=state.name, state_details=details)
+        client.set_flow_run_state(flow_run_id, lasting, force=True)
+    return state
 
 
 def _arm_crash_alarms(client: SyncPrefectClient, flow_run_id: UUID, alert_block: str | None) -> list[UUID]:

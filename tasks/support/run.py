@@ -8,16 +8,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from prefect.exceptions import TerminationSignal
+from prefect.exceptions import Pause, TerminationSignal
 
 from grpo_core.cluster.workers import Workers, start_workers
+from grpo_core.common.errors import RunStopped
 from grpo_core.common.threads import in_background
 from grpo_core.run.claim import claim_run
 from grpo_core.run.setup import RunSetup
 from grpo_core.store.folder import export_name
 from grpo_core.tracking.trackers import open_trackers
-from grpo_tasks.support.flow_run import ignore_sigterm
+from grpo_tasks.support.alerts import Alerts
 from grpo_tasks.support.step_metrics import StepMetrics
+from grpo_tasks.support.stopping import Stop
 
 logger = logging.getLogger("grpo")
 
@@ -43,9 +45,10 @@ class Weights:
 class Run:
     """Not a dataclass, because Prefect would walk through all of its fields at every task."""
 
-    def __init__(self, setup: RunSetup, workers: Workers, metrics: StepMetrics) -> None:
+    def __init__(self, setup: RunSetup, workers: Workers, metrics: StepMetrics, stop: Stop) -> None:
         self.setup, self.config, self.objective = setup, setup.config, setup.objective
-        self.workers, self.metrics = workers, metrics
+        self.workers, self.metrics, self.stop = workers, metrics, stop
+        self.saves_checkpoints = self.objective.trains and self.config.checkpoints.checkpoint_state_freq > 0
         self._last_checkpoint_time = time.monotonic()
 
     def map_one_ahead(self, collect: Callable[[int], Batch], steps: Iterable[int]) -> Iterator[Batch]:
@@ -65,7 +68,7 @@ class Run:
         self._last_checkpoint_time = time.monotonic()
 
     def checkpoint_if_it_fits(self) -> None:
-        """For a run that has been told to stop."""
+        """For a run that has been interrupted."""
         learners = self.workers.learners
 
         def save() -> None:
@@ -73,7 +76,7 @@ class Run:
                 self.metrics.note(learners.train(step))  # joins the call that was interrupted
             self.checkpoint(learners.version, wait=True)
 
-        if learners.manager.ready and self.config.checkpoints.checkpoint_state_freq > 0:
+        if learners.manager.ready and self.saves_checkpoints:
             logger.info("Stopping, after a checkpoint if that takes under %d s.", LAST_CHECKPOINT_SECONDS)
             saving = in_background("last checkpoint", save)
             if futures.wait([saving], LAST_CHECKPOINT_SECONDS).not_done or saving.exception():
@@ -88,8 +91,10 @@ class Run:
 
     def needs_checkpoint(self, weights: Weights) -> bool:
         options, minutes = self.config.checkpoints, (time.monotonic() - self._last_checkpoint_time) / 60
-        is_late = options.checkpoint_state_freq > 0 and 0 < options.checkpoint_state_minutes <= minutes
-        return is_late or self.is_due(options.checkpoint_state_freq, weights)
+        is_late = 0 < options.checkpoint_state_minutes <= minutes
+        is_best = options.keep_best_checkpoint and self.metrics.is_best(weights.version)
+        is_due = self.is_due(options.checkpoint_state_freq, weights)
+        return self.saves_checkpoints and (is_due or is_late or is_best)
 
     def needs_export(self, weights: Weights) -> bool:
         """Short of the end. It may have been made already, before a crash."""
@@ -105,17 +110,23 @@ class Run:
 
 
 @contextmanager
-def start_run(setup: RunSetup) -> Iterator[Run]:
+def start_run(setup: RunSetup, alerts: Alerts, stop: Stop) -> Iterator[Run]:
     """Takes the run's lease, and starts its actors."""
     with (
         claim_run(setup) as (setup, lease),
+        stop.heeding(lease),
         open_trackers(setup.config, setup.folder.url) as trackers,
         start_workers(setup, lease.lost) as workers,
     ):
-        run = Run(setup, workers, StepMetrics(setup, trackers, first_step=workers.learners.version))
+        metrics = StepMetrics(setup, trackers, alerts, first_step=workers.learners.version)
+        run = Run(setup, workers, metrics, stop)
         try:
-            yield run
-        except (KeyboardInterrupt, TerminationSignal):
-            ignore_sigterm()
+            with alerts.of_stalls(lambda: max(metrics.step, 0)):
+                yield run
+        except (KeyboardInterrupt, TerminationSignal, Pause):
+            stop.protect_clean_up()
             run.checkpoint_if_it_fits()
+            raise
+        except RunStopped:
+            stop.protect_clean_up()
             raise

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from grpo_core.run.setup import RunSetup
-from grpo_core.store.metrics import MetricsTable
+from grpo_core.store.metrics import HELD_OUT_SIGNS, MetricsTable, best_version, read_rows
+from grpo_core.tracking.time_left import duration, seconds_left
 from grpo_core.tracking.trackers import Trackers
-from grpo_core.tracking.warnings import MetricWarnings
+from grpo_core.tracking.warnings import LiveWarnings
+from grpo_tasks.support.alerts import Alerts
 
 logger = logging.getLogger("grpo")
 
@@ -17,10 +19,15 @@ _TASKS = ("generate", "score", "filter", "training", "weight_sync", "evaluate", 
 
 
 class StepMetrics:
-    def __init__(self, setup: RunSetup, trackers: Trackers, first_step: int) -> None:
-        self._setup, self._trackers = setup, trackers
+    def __init__(self, setup: RunSetup, trackers: Trackers, alerts: Alerts, first_step: int) -> None:
+        self._setup, self._trackers, self._alerts = setup, trackers, alerts
         self._table = MetricsTable(setup.folder.storage)
-        self._warnings = MetricWarnings(is_replay=bool(setup.origin and setup.origin.replay))
+        rows = read_rows(setup.folder.storage)
+        self._warnings = LiveWarnings(
+            rows, setup.config, is_replay=bool(setup.origin and setup.origin.replay)
+        )
+        self._evaluations = [row for row in rows if HELD_OUT_SIGNS.keys() & row]
+        self._step_seconds = [row["time/total"] for row in rows if "time/total" in row]
         self.step = first_step - 1  # what comes before the first step belongs to none
         self._pending: defaultdict[int, dict[str, float]] = defaultdict(
             lambda: {f"time/{task}": 0.0 for task in _TASKS}
@@ -55,6 +62,10 @@ class StepMetrics:
         row = self._table.row(version)
         return "eval/loss" in row or ("eval/stop_rate" in row and version in self._setup.folder.evaluations)
 
+    def is_best(self, version: int) -> bool:
+        """Also when catching up, so that a best checkpoint which a crash cut short is saved again."""
+        return version == best_version(self._evaluations)
+
     def flush(self) -> None:
         """Store what is known of the step so far."""
         if "lr" in self._pending[self.step] and "time/total" not in self._table.row(self.step):
@@ -63,9 +74,15 @@ class StepMetrics:
     def record(self, step: int, metrics: dict[str, float]) -> None:
         self._table.record(step, metrics)
         self._trackers.log(step, metrics)
+        self._warnings.add(step, metrics)
+        if HELD_OUT_SIGNS.keys() & metrics:
+            self._evaluations.append({"step": step, **metrics})
 
-    def end_step(self) -> None:
-        """A step that is being caught up on keeps the metrics of its first time."""
+    def end_step(self) -> dict[str, float]:
+        """Returns the step's metrics, with those of an evaluation that followed it.
+
+        A step that is being caught up on keeps the stored metrics of its first time.
+        """
         step, metrics, now = self.step, self._pending.pop(self.step), time.monotonic()
         seconds = now - self._step_started
         self.step, self._step_started = step + 1, now
@@ -78,13 +95,25 @@ class StepMetrics:
             metrics["learner_tokens_per_second_overall"] = self._trained_tokens / (now - self._started)
         if "time/total" not in self._table.row(step):
             self.record(step, metrics)
+        if is_new:
+            self._step_seconds.append(seconds)
 
-        status = objective.summary(metrics) if is_new else "caught up from stored rollouts"
+        status = self._status(metrics) if is_new else "caught up from stored rollouts"
         total = self._setup.total_steps
         self._progress(step + 1, f"Step {step} ({step + 1}/{total}): {status} ({seconds:.1f} s)", status)
         if is_new and objective.trains:  # an old step would stop every resume
-            for warning in self._warnings.check(step, metrics):
-                logger.warning(warning)
+            for warning in self._warnings.new_at(step):
+                self._alerts.warn(warning)
+        evaluation = next((row for row in self._evaluations[-1:] if row["step"] == step + 1), {})
+        return metrics | {name: value for name, value in evaluation.items() if name.startswith("eval/")}
+
+    def _status(self, metrics: dict[str, float]) -> str:
+        parts = [self._setup.objective.summary(metrics)]
+        if "lr" in metrics:
+            parts.append(f"lr {metrics['lr']:.2e}")
+        if left := seconds_left(self._step_seconds, self._setup.total_steps - self.step):
+            parts.append(f"{duration(left)} left")
+        return ", ".join(parts)
 
     def _progress(self, done: int, line: str, status: str) -> None:
         logger.info(line, extra={"progress": (done, self._setup.total_steps, status)})

@@ -100,7 +100,7 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished_by_a_new_server(
     page.get_by_role("tablist").get_by_text("Task Runs").click()
     page.get_by_role("link", name="train 2").first.wait_for()
     page.get_by_role("tablist").get_by_text("Artifacts").click()
-    for key in ("progress", "reward", "metrics", "samples", "files"):
+    for key in ("progress", "reward", "metrics", "samples", "warnings", "files"):
         page.get_by_role("link", name=f"{key} Created").wait_for()
     page.screenshot(path=tmp_path / "artifacts.png")
     page.goto("about:blank")

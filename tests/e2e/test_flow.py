@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import re
 from collections import Counter
 
 import numpy as np
@@ -59,6 +60,7 @@ def test_it_listens_on_loopback_only_and_leaves_no_process(trained):
 def test_the_terminal_shows_progress_and_the_log_has_the_noise(trained):
     run, command = trained
     assert f"({STEPS}/{STEPS}): reward" in command.stderr
+    assert re.search(r"\(2/30\): .*, lr \d\.\d\de-0\d, \d+ (s|min) left", command.stderr)
     assert str(run) in command.stdout
     assert "Finished in state" not in command.stdout + command.stderr
     log = (run / "train.log").read_text()
@@ -115,7 +117,10 @@ def test_the_final_model_loads_and_is_what_the_engines_served(trained):
 
 def test_old_checkpoints_are_pruned_and_any_other_can_be_exported(trained, capsys):
     run = trained[0]
-    assert RunFolder(str(run)).checkpoints.versions() == [20, 30]
+    scores = {row["step"]: row["eval/scores"] for row in rows(run / "metrics")}
+    best = max((15, 30), key=scores.get)
+    # That of 15 steps was the best when it was saved.
+    assert RunFolder(str(run)).checkpoints.versions() == sorted({best, 20, 30})
     during_training = load_file(run / "exports/000020/model.safetensors")
     (run / "exports/000020/model.safetensors").unlink()
 

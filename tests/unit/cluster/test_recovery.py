@@ -18,7 +18,6 @@ from grpo_core.common.errors import ProcessLost
 from grpo_core.common.rollouts import Completion
 from grpo_core.engines.interface import Engine, EngineSpec, Request
 from grpo_core.sampling.load_balancer import LoadBalancer, StickyClient
-from grpo_core.tracking.warnings import MAX_SKIPPED_STEPS, MetricWarnings
 
 GAP = "debug/vllm_vs_local_logprob_diff_mean"
 
@@ -37,23 +36,6 @@ def test_only_a_second_loss_of_one_part_in_one_step_stops_the_run():
         failures.add(part, "learner", step, "It died.")
     with pytest.raises(RunError, match=r"(?s)Step 5 has lost the learner twice.*died.*hung.*--pack_length"):
         failures.add("the learner", "learner", 5, "It hung.")
-
-
-def test_skipped_updates_are_reported_and_a_long_stretch_of_them_stops_the_run():
-    symptoms, nearly = MetricWarnings(), [1] * (MAX_SKIPPED_STEPS - 1)
-    for step, skipped in enumerate([*nearly, 0, *nearly]):
-        assert len(symptoms.check(step, {"optim/skipped_updates": skipped})) == skipped
-    with pytest.raises(RunError, match=r"Steps 10 to 19 .* not finite"):
-        symptoms.check(19, {"optim/skipped_updates": 1})
-
-
-@pytest.mark.parametrize(("lag", "cause"), [(0, "same weights"), (4, "--async_steps")])
-def test_a_growing_logprob_gap_is_reported_with_its_likely_cause_each_time_it_doubles(lag, cause):
-    symptoms, gaps = MetricWarnings(), [0.02] * 5 + [3.0] + [0.02] * 5 + [0.15] * 9 + [0.2] * 9 + [0.4] * 9
-    metrics = {"optim/skipped_updates": 0, "num_steps_off_policy": lag}
-    said = [line for step, gap in enumerate(gaps) for line in symptoms.check(step, metrics | {GAP: gap})]
-    assert [("0.15" in line, "0.40" in line) for line in said] == [(True, False), (False, True)]
-    assert all(cause in line for line in said)
 
 
 @given(st.integers(0, 999), st.integers(1, 3), st.integers(0, 4))
@@ -181,14 +163,6 @@ def test_a_deterministic_engine_serves_one_group_at_a_time(deterministic, togeth
         await groups
 
     asyncio.run(go())
-
-
-def test_a_tool_whose_every_call_fails_is_reported_once():
-    symptoms, metrics = MetricWarnings(), {"optim/skipped_updates": 0, "tools/buy/failure_rate": 0.9}
-    metrics |= {f"tools/{name}/failure_rate": 1.0 for name in ("price", "malformed", "aggregate")}
-    (warning,) = symptoms.check(0, metrics)
-    assert "every call of price failed" in warning
-    assert symptoms.check(1, metrics) == []
 
 
 @pytest.mark.slow
