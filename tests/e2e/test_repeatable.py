@@ -109,7 +109,7 @@ def test_a_branch_takes_new_data_and_ranks_and_can_be_cancelled(calm, prefect_se
     command.wait_until(lambda: 15 in folder.rollouts)
     state = cancel_the_running_flow(prefect_server.url)
 
-    assert "Resuming from a checkpoint of 8 steps, with 2 more" in command.finish(status=1).stderr
+    assert "Resuming from a checkpoint of 8 steps, with 2 more" in command.finish().stderr
     assert (state(), command.processes()) == ("CANCELLED", [])
     assert folder.checkpoints.latest() >= 15
     samples = rows(run / "rollouts")
