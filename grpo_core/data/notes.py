@@ -69,3 +69,10 @@ def check_share(label: str, count: int, total: int, fault: str, advice: str) -> 
             f"{label} is refused: {count:,} of its {total:,} rows, more than {MAX_UNUSABLE_SHARE:.0%}, "
             f"{fault}\n{advice}"
         )
+
+
+def check_matchable(label: str, faults: Sequence[str], count: int, total: int) -> None:
+    """`faults` are those of the first of `count` rows whose ground truth is blank or cannot be read."""
+    rows = named_rows(faults, count, "\n  ")
+    advice = "Mend or remove them, or check --verifier and --ground_truths_key."
+    check_share(label, count, total, f"have a ground truth that no response could match:\n  {rows}", advice)

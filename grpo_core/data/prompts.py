@@ -13,7 +13,7 @@ from grpo_core.config.data import DataConfig
 from grpo_core.data.cache import cached, tokenizer_digest
 from grpo_core.data.columns import map_row
 from grpo_core.data.encoding import Tokenizer
-from grpo_core.data.notes import MAX_NAMED_ROWS, check_share, named_rows, note_clauses
+from grpo_core.data.notes import MAX_NAMED_ROWS, check_matchable, check_share, named_rows, note_clauses
 from grpo_core.data.prompt_set import CachedSource, PromptSet, Summary
 from grpo_core.data.rendering import Renderer
 from grpo_core.data.sources import open_source
@@ -128,10 +128,7 @@ def _report(label: str, summary: Summary, kept: int, unmatchable: dict[int, str]
 def _check_usable(label: str, summary: Summary, unmatchable: dict[int, str], room: int | None) -> None:
     blank = [f"{place}: it is blank" for place in summary.dropped_places.get("empty_ground_truth", ())]
     count = len(unmatchable) + summary.dropped.get("empty_ground_truth", 0)
-    rows = named_rows([*filter(None, unmatchable.values()), *blank], count, "\n  ")
-    advice = "Mend or remove them, or check --verifier and --ground_truths_key."
-    fault = f"have a ground truth that no response could match:\n  {rows}"
-    check_share(label, count, summary.num_rows, fault, advice)
+    check_matchable(label, [*filter(None, unmatchable.values()), *blank], count, summary.num_rows)
     if room and (count := summary.dropped.get("too_long", 0)):
         rows = named_rows(summary.dropped_places["too_long"], count)
         fault = f"are longer than the {room:,} tokens that there is room for before the response: {rows}."

@@ -15,8 +15,9 @@ from grpo_core.data.notes import waiving_new_rules
 from grpo_core.data.sources import at_commits, hub_commits
 from grpo_core.objectives.base import Objective
 from grpo_core.objectives.catalogue import objective_class
-from grpo_core.objectives.inputs import Inputs
+from grpo_core.objectives.inputs import Inputs, check_available
 from grpo_core.run.branching import check_replay_takes, is_replayed
+from grpo_core.run.first_look import look_at_data
 from grpo_core.run.format_1 import check_no_earlier_name, with_stored_defaults
 from grpo_core.run.resuming import changed_settings, check_finished, check_inheritance, check_resume
 from grpo_core.run.stored_code import check_stored_steps, remember_as_own
@@ -96,6 +97,9 @@ def _loaded(
     objective, at_first_read = objective_class(config, origin), config
     commits: dict[str, str] = {}
     if objective.reads_data:
+        if not stored_steps:
+            check_available(config)
+            look_at_data(config)
         began = folder if stored_steps else origin and RunFolder(origin.run)
         commits, at_first_read = _with_commits(config, began.require_record().data_commits if began else {})
     inputs = objective.load_inputs(at_first_read, earlier, has_begun=bool(stored_steps))
