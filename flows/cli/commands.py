@@ -5,6 +5,7 @@ Prefect is loaded.
 """
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
@@ -287,9 +288,23 @@ def plan(
 
 
 @_command("eval MODEL [RECIPE]", "run model data rewards tools sampling evaluation engines cluster tracking")
-def evaluate(model: Subject, /, *words: Word) -> None:
-    """Measure pass@k of a model on dataset_mixer_eval_list."""
-    _start_evaluation(load_config(*_recipe_and_flags(words), overrides={"model_name_or_path": model}))
+def evaluate(model: Subject, /, *words: Word, step: Checkpoint = None) -> None:
+    """Measure pass@k of a model on dataset_mixer_eval_list. MODEL may be a run, which brings its settings.
+
+    Args:
+        step: For a run: the checkpoint after N steps, or `best`. Unset: its newest weights.
+    """
+    from grpo_core.store.folder import RunFolder
+
+    is_run = not os.path.isfile(model) and RunFolder(model).storage.exists("run.json")
+    if step is None and not is_run:
+        return _start_evaluation(
+            load_config(*_recipe_and_flags(words), overrides={"model_name_or_path": model})
+        )
+    from grpo_flows.cli.evaluate import evaluation_of_run
+
+    with evaluation_of_run(RunFolder(model), step, *_recipe_and_flags(words)) as config:
+        _start_evaluation(config)
 
 
 @_command("score FILE", "rewards data model")
