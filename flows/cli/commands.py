@@ -311,8 +311,10 @@ def evaluate(model: Subject, /, *words: Word, step: Checkpoint = None) -> None:
 def score(file: Subject, /, *flags: Word) -> None:
     """Score the responses in a file."""
     from grpo_flows.cli import score
+    from grpo_flows.cli.terminal import redacted_stderr
 
-    score.run(file, load_config(None, flags))
+    with redacted_stderr():
+        score.run(file, load_config(None, flags))
 
 
 @_command("rescore RUN", "rewards filters cluster")
@@ -324,8 +326,11 @@ def rescore(run: Subject, /, *flags: Word, name: Name = None) -> None:
     """
     from grpo_core.cluster import rescoring
     from grpo_flows.cli.rescore import show_changes
+    from grpo_flows.cli.terminal import redacted_stderr
 
-    show_changes(run, rescoring.rescore(run, flags, name))
+    with redacted_stderr():
+        name = rescoring.rescore(run, flags, name)
+    show_changes(run, name)
 
 
 @_command("report RUN...", "")

@@ -92,6 +92,17 @@ def redirected(log_path: Path) -> Iterator[dict[int, TextIO]]:
             _point({1: stdout.fileno(), 2: stderr.fileno()})
 
 
+@contextmanager
+def redacted_stderr() -> Iterator[None]:
+    """For a command that has no log, so that what the user's code prints goes to the terminal."""
+    with open(os.dup(2), "wb") as screen, redacting_into(screen.fileno()) as to_screen:
+        _point({2: to_screen})
+        try:
+            yield
+        finally:
+            _point({2: screen.fileno()})
+
+
 def _point(targets: dict[int, int]) -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):  # the log's disk may be full

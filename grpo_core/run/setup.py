@@ -24,6 +24,7 @@ from grpo_core.run.stored_code import check_stored_steps, remember_as_own
 from grpo_core.store.code import reference_to_copy
 from grpo_core.store.folder import LOG_FILE, RunFolder
 from grpo_core.store.log import Footer
+from grpo_core.store.metrics import read_rows
 from grpo_core.store.origin import inherited_footers
 from grpo_core.store.record import Origin, RunRecord
 from grpo_core.store.storage import Storage
@@ -162,8 +163,13 @@ def _with_commits(config: RunConfig, first_read: dict[str, str]) -> tuple[dict[s
 
 
 def _stored_footers(folder: RunFolder) -> list[Footer]:
+    # A lost last step leaves no hole among the others. These are read first, since a live driver goes on.
+    timed = [row["step"] + 1 for row in read_rows(folder.storage, ["time/total"]) if "time/total" in row]
+    trained = max([folder.require_record().model_steps or 0, *folder.checkpoints.versions(), *timed])
     try:
-        return folder.rollouts.footers()
+        if len(footers := folder.rollouts.footers()) < trained:
+            raise RunError(f"{folder.rollouts.url(len(footers))} is missing, but {trained} steps were done.")
+        return footers
     except RunError as error:
         raise InputError(
             f"{folder.url} cannot be resumed: {error}\nRestore that file, or keep the steps before it in a "
@@ -206,11 +212,6 @@ def _resumed(config: RunConfig, folder: RunFolder, origin: Origin | None, steps:
         setup = replace(setup, origin=origin.with_changed(set(filter(is_replayed, names))))
     if changes:
         logger.warning("\n  ".join([f"Changed from step {steps} on:", *changes.values()]))
-    checkpointed = max(folder.checkpoints.versions(), default=0)
-    if checkpointed > len(folder.rollouts.steps()):  # counted again, since a live driver may have gone on
-        raise InputError(
-            f"{folder.url} has a checkpoint of {checkpointed} steps, but only {steps} are stored."
-        )
     return setup
 
 

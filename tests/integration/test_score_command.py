@@ -9,11 +9,13 @@ from importlib import resources
 import pytest
 from support.paths import DATA
 from support.scoring import TOKENIZER
+from support.stored import Writer, group
 
 from grpo_core.common.errors import InputError, RunError
 from grpo_core.config import RunConfig
 from grpo_core.config.loading import load_config
 from grpo_flows.cli import score
+from grpo_flows.cli.main import main
 
 pytestmark = pytest.mark.slow
 
@@ -87,6 +89,22 @@ def test_adjacent_rows_of_one_prompt_are_a_group_and_prints_stay_out_of_the_outp
     (tmp_path / "size.py").write_text(code)
     lines = run("prompt,response\na,1\na,2\nbbb,3\n", reward_functions=[f"{tmp_path}/size.py"])
     assert [line["score"] for line in lines] == [2, 2, 3]
+
+
+@pytest.mark.parametrize("command", ["score", "rescore"])
+def test_a_key_that_a_reward_prints_does_not_reach_the_terminal(command, tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("GRADER_API_KEY", "made-up-4471")
+    code = "import os\ndef reward(sample): return print('Asking with', os.environ['GRADER_API_KEY']) or 1"
+    (tmp_path / "loud.py").write_text(code)
+    (tmp_path / "rows.csv").write_text("response\na\n")
+    Writer(tmp_path / "run").step(group("a", ("1", 0.0), ("2", 0.0)))
+    subject = tmp_path / ("run" if command == "rescore" else "rows.csv")
+
+    flags = ["--reward_functions", f"{tmp_path}/loud.py", "--num_reward_workers", "1"]
+    assert main([command, str(subject), *flags]) == 0
+
+    shown = "".join(capfd.readouterr())
+    assert "Asking with $GRADER_API_KEY" in shown and "made-up" not in shown
 
 
 def test_a_reward_that_fails_is_shown_and_fails_the_command(run, tmp_path, capfd):

@@ -29,6 +29,7 @@ from grpo_core.run.claim import record_run
 from grpo_core.run.evaluation import for_evaluation
 from grpo_core.run.setup import check_run
 from grpo_core.store.folder import RunFolder
+from grpo_core.store.metrics import MetricsTable
 from grpo_flows.cli.main import main
 
 pytestmark = pytest.mark.slow
@@ -134,6 +135,22 @@ def test_a_resume_with_a_step_missing_is_refused_by_its_dry_run(config, capsys):
     folder.storage.remove(folder.rollouts.name(1))
     assert main(["resume", folder.url, "--dry_run"]) == 2
     assert "000001.parquet is missing" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "leave_sign",
+    [
+        lambda folder: folder.update_record(model_steps=3),
+        lambda folder: folder.checkpoints.seal(3, {}),
+        lambda folder: MetricsTable(folder.storage).record(2, {"time/total": 1.0}),
+    ],
+)
+def test_a_lost_last_step_is_not_quietly_generated_again(config, leave_sign):
+    leave_sign(folder := store_steps(config, 3))
+    assert check_run(config).stored_steps == 3
+    folder.storage.remove(folder.rollouts.name(2))
+    with pytest.raises(InputError, match=r"000002\.parquet is missing"):
+        check_run(config)
 
 
 def test_a_resume_may_hold_out_other_rows_or_add_a_kl_penalty_and_keeps_its_reference(
