@@ -6,8 +6,9 @@ Prefect is loaded.
 
 import logging
 import os
+import signal
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from importlib.metadata import version
 from itertools import pairwise
@@ -331,6 +332,29 @@ def rescore(run: Subject, /, *flags: Word, name: Name = None) -> None:
     with redacted_stderr():
         name = rescoring.rescore(run, flags, name)
     show_changes(run, name)
+
+
+@_command("view [FOLDER]", "")
+def view(
+    folder: Annotated[str, Parameter(show=False)] = "output",
+    /,
+    *,
+    port: Annotated[int, Parameter(metavar="PORT", validator=Number(gte=0, lt=2**16))] = 4300,
+) -> None:
+    """Read, search and compare the runs in a folder, or one run, in the browser.
+
+    Args:
+        port: It listens only on this machine. 0 takes any free port.
+    """
+    from grpo_core.analysis.status import list_runs
+    from grpo_core.analysis.view.server import serving
+
+    if not list_runs(folder):
+        raise InputError(f"{folder} is not a run, and holds none. Name the output_dir of your runs.")
+    with suppress(KeyboardInterrupt), serving(folder, port) as served:
+        logger.info("Open this link. It holds the token, so keep it to yourself. Ctrl-C stops the view.")
+        print(served.link, flush=True)
+        signal.pause()
 
 
 @_command("report RUN...", "")

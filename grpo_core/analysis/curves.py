@@ -1,4 +1,4 @@
-"""A run's numbers by step, from its samples and its metrics, under the names that the report draws."""
+"""A run's numbers by step, from its samples and its metrics, under the names that the page draws."""
 
 import re
 from collections import defaultdict
@@ -8,11 +8,10 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from grpo_core.analysis.scan import Scan
-from grpo_core.analysis.stored_run import StoredRun
+from grpo_core.analysis.scan import StepTotals
+from grpo_core.analysis.stored_run import Split, StoredRun
 
 MAX_LINES = 10
 """Of data sets, and of the reward's parts."""
@@ -25,12 +24,19 @@ _FROM_METRICS = {
     "grad_norm": "optim/grad_norm",
     "skipped": "optim/skipped_updates",
     "clipped": "policy/clipfrac_avg",
+    "learning_rate": "lr",
     "speed": "val/actor_tokens_per_second",
     **{
         f"time:{name}": f"time/{name}"
         for name in (*TIMES, "total", "score", "generation_waiting_for_trainer")
     },
 }
+_FROM_SAMPLES = (
+    *((start, "reward") for start in ("scores", "unfiltered_scores", "eval/scores")),
+    ("eval/pass_at", "pass_1"),
+    ("batch/", "tied_solved"),
+)
+"""How the names of some metrics start, and the curve that is worked out from the samples in their place."""
 _EPISODES = {
     "env": "env/(.+)",
     "eval_env": "eval/env/(.+)",
@@ -45,7 +51,6 @@ _SUPERVISED = {
     "teacher_kl": "loss/teacher_kl",
     "top_k_mass": "teacher/top_k_mass",
     "eval_accuracy": "eval/accuracy",
-    "learning_rate": "lr",
     "training_speed": "tokens_per_second",
     **{name: f"rewards/{name}" for name in ("accuracy", "chosen", "rejected")},
 }
@@ -75,55 +80,39 @@ class Curve:
         return [steps.round().astype(int).tolist(), [float(f"{value:.4g}") for value in values]]
 
 
-def curves_of(run: StoredRun, training: Scan, held_out: Scan) -> dict[str, Curve]:
+def curves_of(
+    run: StoredRun, totals: Mapping[Split, Mapping[int, StepTotals]], metrics: pa.Table
+) -> dict[str, Curve]:
     found: defaultdict[str, dict[int, float]] = defaultdict(dict)
-    for step, numbers in training.steps.items():
-        for name, value in numbers.items():
+    for step, one in totals["training"].items():
+        for name, value in one.numbers.items():
             found[name][step] = value
-    for step, numbers in held_out.steps.items():
+    for step, one in totals["held-out"].items():
         for name in ("reward", "pass_1", "pass_k", "length"):
-            found[f"eval_{name}"][step] = numbers[name]
+            found[f"eval_{name}"][step] = one.numbers[name]
     for name in sorted((name for name in found if name.startswith("part:")), key=len)[MAX_LINES:]:
         del found[name]
-    if run.folder.require_record().holds_traces:  # traces hold neither versions nor rejected groups
-        for name in ("lag", "lag_max", "trained", "tied_solved", "tied_unsolved", "masked", "error"):
+    if run.record.holds_traces:  # traces hold neither versions nor rejected groups
+        for name in ("lag", "lag_max", "tied_solved", "tied_unsolved", "masked", "error"):
             found.pop(name, None)
 
-    for dataset in by_dataset(training.groups)["dataset"].to_pylist()[:MAX_LINES]:
-        found[f"dataset:{dataset}"] = reward_by_step(training.groups, dataset)
-
-    metrics = run.metrics()
-    columns = _FROM_METRICS | (
-        _of_episodes(metrics.column_names) if run.config.objective.samples else _SUPERVISED
-    )
-    for name, column in columns.items():
-        if column in metrics.column_names:
-            found[name] = dict(zip(metrics["step"].to_pylist(), metrics[column].to_pylist(), strict=True))
-
-    return {name: curve for name, by_step in found.items() if len((curve := Curve.of(by_step)).steps)}
+    curves = {name: Curve.of(by_step) for name, by_step in found.items()}
+    steps = metrics["step"].to_pylist()
+    for name, column in _metric_columns(run, metrics.column_names).items():
+        curves[name] = Curve.of(dict(zip(steps, metrics[column].to_pylist(), strict=True)))
+    return {name: curve for name, curve in curves.items() if len(curve.steps)}
 
 
-def _of_episodes(columns: Sequence[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
+def curve_showing(run: StoredRun, metric: str) -> str:
+    """The name of the curve that is nearest in meaning to a metric, or "" if none is."""
+    names = [name for name, column in _metric_columns(run, [metric]).items() if column == metric]
+    return next(iter(names), next((name for start, name in _FROM_SAMPLES if metric.startswith(start)), ""))
+
+
+def _metric_columns(run: StoredRun, columns: Sequence[str]) -> dict[str, str]:
+    """Those of `columns` that are drawn, by the name of their curve."""
+    found = _FROM_METRICS | ({} if run.config.objective.samples else _SUPERVISED)
     for family, pattern in _EPISODES.items():
         matches = [match for column in sorted(columns) if (match := re.fullmatch(pattern, column))]
         found |= {f"{family}:{match[1]}": match[0] for match in matches[:MAX_LINES]}
-    return found
-
-
-def reward_by_step(groups: pa.Table, dataset: str) -> dict[int, float]:
-    totals = _sums(groups.filter(pc.field("dataset") == dataset), "step", "reward", "scored")
-    return {row["step"]: row["reward"] / row["scored"] for row in totals.to_pylist() if row["scored"]}
-
-
-def by_dataset(groups: pa.Table) -> pa.Table:
-    """Totals, with the largest data set first."""
-    totals = _sums(
-        groups, "dataset", "samples", "scored", "reward", "solved", "truncated", "trained", "tokens"
-    )
-    return totals.sort_by([("samples", "descending"), ("dataset", "ascending")])
-
-
-def _sums(groups: pa.Table, key: str, *columns: str) -> pa.Table:
-    totals = groups.group_by(key).aggregate([(column, "sum") for column in columns])
-    return totals.rename_columns({f"{column}_sum": column for column in columns})
+    return {name: column for name, column in found.items() if column in columns}

@@ -1,4 +1,4 @@
-"""Warnings in plain words, from a run's curves. docs/analysis.md lists the thresholds."""
+"""The warnings that take a run's samples to see. Those that its metrics show are in `tracking.warnings`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 
 from grpo_core.analysis.curves import Curve
 
-_MIN_STEPS = 10
+MIN_STEPS = 10
 """For a trend."""
 
 
@@ -15,24 +15,26 @@ _MIN_STEPS = 10
 class Finding:
     title: str
     text: str
-    chart: str
-    """The curve that shows it."""
+    chart: str = ""
+    """The curve that shows it, if any does."""
+    step: int | None = None
+    """Where to start reading."""
 
 
 def findings_of(curves: Mapping[str, Curve], reward_changes: Sequence[int]) -> list[Finding]:
-    found = [*_trends(curves), *_levels(curves), *_held_out(curves)]
+    found = [*_trends(curves), *_levels(curves)]
     if reward_changes:
         steps = ", ".join(map(str, reward_changes[:10]))
         text = (
             f"Their settings or code changed at step {steps}, so earlier rewards may not compare with later."
         )
-        found.append(Finding("The rewards changed during the run", text, "reward"))
+        found.append(Finding("The rewards changed during the run", text, "reward", reward_changes[0]))
     return found
 
 
 def _moved(curves: Mapping[str, Curve], name: str) -> tuple[float, float]:
     """The means of the first and last fifth. NaN, which passes no test, unless they differ beyond noise."""
-    if name in curves and len(curves[name].values) >= _MIN_STEPS:
+    if name in curves and len(curves[name].values) >= MIN_STEPS:
         first, last = curves[name].ends()
         # From one step to the next a trend adds little, so the differences measure the noise.
         noise = np.sqrt(np.mean(np.diff(curves[name].values) ** 2) / len(first))
@@ -72,60 +74,18 @@ def _trends(curves: Mapping[str, Curve]) -> Iterator[Finding]:
             "Entropy is climbing", f"{change} Check whether late responses are still coherent.", name
         )
 
-    first, last = _moved(curves, "reward")
-    if last < first:
-        text = f"It went from {first:.3g} to {last:.3g}. Lower learning_rate, or branch from an earlier step."
-        yield Finding("The reward is falling", text, "reward")
-
 
 def _levels(curves: Mapping[str, Curve]) -> Iterator[Finding]:
     values = curves["length_correlation"].values if "length_correlation" in curves else np.empty(0)
-    if len(values) >= _MIN_STEPS and abs(mean := values[len(values) // 2 :].mean()) > 0.4:
+    if len(values) >= MIN_STEPS and abs(mean := values[len(values) // 2 :].mean()) > 0.4:
         text = (
             f"Within a group, {'longer' if mean > 0 else 'shorter'} responses score higher: the correlation "
             f"is {mean:+.2f} over the second half of the run. Check that you mean to reward that."
         )
         yield Finding("The reward tracks length", text, "length_correlation")
 
-    easy, hard = _lately(curves, "tied_solved"), _lately(curves, "tied_unsolved")
-    if easy + hard > 0.5:
-        cause = (
-            "too easy: try harder ones, or no_resampling_pass_rate"
-            if easy > hard
-            else "too hard, or unscorable"
-        )
-        text = (
-            f"Lately {easy + hard:.0%} of samples are in groups whose rewards tie. The prompts are {cause}."
-        )
-        yield Finding("Most samples teach nothing", text, "tied_solved")
     if "pass_k" in curves and not curves["pass_k"].values.any():
         text = (
             "The pass rates and the prompts' verdicts count only the full score, so go by the reward instead."
         )
         yield Finding("No sample has the full score", text, "pass_1")
-    if "error" in curves and (share := curves["error"].values.mean()) > 0.01:
-        text = f"{share:.1%} of samples have no reward. The error column of rollouts says why."
-        yield Finding("Scoring often fails", text, "tied_solved")
-    if (gap := _lately(curves, "gap")) > 0.1:
-        advice = "Lower learning_rate, or in a live run async_steps."
-        text = f"Its logprobs lately differ from the stored ones by {gap:.2f} a token. {advice}"
-        yield Finding("The learner is far from the policy that sampled", text, "gap")
-    if "skipped" in curves and (skipped := curves["skipped"].values.sum()):
-        yield Finding(
-            "Updates were skipped", f"{skipped:.0f} had a gradient that was not finite.", "grad_norm"
-        )
-
-
-def _held_out(curves: Mapping[str, Curve]) -> Iterator[Finding]:
-    if "eval_loss" in curves and (losses := curves["eval_loss"].values)[-1] > 1.05 * losses.min():
-        best = curves["eval_loss"].steps[losses.argmin()]
-        text = f"It was {losses.min():.3g} after {best:.0f} steps, and is now {losses[-1]:.3g}."
-        yield Finding("The held-out loss is rising", f"{text} Train less, or on more data.", "loss")
-    first, last = _moved(curves, "reward")
-    values = curves["eval_reward"].values if "eval_reward" in curves else np.empty(0)
-    if last > first and len(values) >= 2 and values[-1] <= values[0]:
-        text = (
-            f"The training reward rose from {first:.3g} to {last:.3g}, while the held-out reward went from "
-            f"{values[0]:.3g} to {values[-1]:.3g}. Read late samples for memorised answers or a gamed reward."
-        )
-        yield Finding("Held-out prompts do not improve", text, "reward")

@@ -1,34 +1,33 @@
-"""The report: one HTML page, with its data, styles and script inside it."""
+"""The report: the view's page as one file, with the runs' summaries and as many groups as fit inside it."""
 
 import base64
-import hashlib
-import html
+import gzip
 import logging
 import os
-from dataclasses import asdict
-from importlib import resources
-from string import Template
+from collections import defaultdict
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from grpo_core.analysis.curves import TIMES, Curve, by_dataset, curves_of, reward_by_step
-from grpo_core.analysis.findings import Finding, findings_of
-from grpo_core.analysis.prompt_browser import browse, embeddable
-from grpo_core.analysis.scan import scan
-from grpo_core.analysis.stored_run import StoredRun, gaps_of, open_runs, rescores_of, storage_of
+from grpo_core.analysis.stored_run import StoredRun, open_runs, rescores_of, storage_of
+from grpo_core.analysis.view.groups import group_of
+from grpo_core.analysis.view.index import SPLITS, RunIndex
+from grpo_core.analysis.view.page import embeddable, page_html
+from grpo_core.analysis.view.queries import fair_prompts, prompts_page
+from grpo_core.analysis.view.summary import summary_of
 from grpo_core.common.errors import InputError
-from grpo_core.common.redaction import in_strings
-from grpo_core.config import RunConfig
-from grpo_core.config.reference import as_words
 
 logger = logging.getLogger("grpo")
 
 MAX_BYTES, MAX_RUNS = 15_000_000, 20
-_PAGE_BYTES = 100_000  # set aside for the styles and the script
-_MAX_DATASETS, _SETTING_CHARS = 50, 300
-_SCRIPTS = ("elements.js", "charts.js", "browser.js", "report.js")
+_TOKEN_BYTES, _GROUP_BYTES = 5, 400  # only to plan with; what is packed is then measured
+_LEAST_VISIT_BYTES = 80
+_FULL = 0.95
+"""The share of its room at which a report stops looking for more that might fit."""
+_Visit = tuple[dict[str, Any], dict[str, Any]]
+"""A row of `fair_prompts`, and one of its visits."""
 
 
 def write_report(*urls: str | os.PathLike, output: str | None = None, rescored: str | None = None) -> str:
@@ -42,87 +41,74 @@ def write_report(*urls: str | os.PathLike, output: str | None = None, rescored: 
     storage, name = (runs[0].folder.storage, "report.html")
     if output or len(runs) > 1:
         storage, name = storage_of(output or name, ".html")
-    storage.write(name, _page([_describe(run, (MAX_BYTES - _PAGE_BYTES) // len(runs)) for run in runs]))
+    room = (MAX_BYTES - len(page_html()) - 1000) // len(runs)
+    written = datetime.now(UTC).isoformat("T", "seconds")
+    described = [_describe(run, room) for run in runs]
+    storage.write(name, page_html({"written": written, "megabytes": MAX_BYTES / 1e6, "runs": described}))
     return storage.url_of(name)
 
 
-def _describe(run: StoredRun, budget: int) -> dict[str, Any]:
-    record, evaluations = run.folder.require_record(), run.folder.evaluations
-    training = scan(run.log, run.steps if run.config.objective.samples else [])
-    held_out = scan(evaluations, [] if run.rescore_name else evaluations.steps())
-    curves, defaults = curves_of(run, training, held_out), RunConfig().flat()
-    groups = {"training": training.groups, "held-out": held_out.groups}
-    origin = record.origin
-    gaps = [Finding("The run folder is not whole", gap, chart="") for gap in gaps_of(run).values()]
-    for gap in gaps:
-        logger.warning("Warning: in %s, %s", run.folder.url, gap.text)
-    settings = in_strings(run.config.flat())  # an older run may have stored a link's credentials
-    most_points = min(500, budget // 5000)
-    summary = {
-        "name": f"{run.name} ({run.rescore_name})" if run.rescore_name else run.name,
-        "model": settings["model_name_or_path"],
-        "started": record.start_time,
-        "imported": record.holds_traces,
-        "origin": origin and origin.in_words(),
-        "has_text": run.tokenizer is not None,
-        "steps": len(run.steps),
-        "planned_steps": origin.total_steps(run.config) if origin else run.config.sizes.steps,
-        "samples": sum(pc.sum(table["samples"], min_count=0).as_py() for table in groups.values()),
-        "tokens": sum(pc.sum(table["tokens"], min_count=0).as_py() for table in groups.values()),
-        "k": {split: pc.max(table["samples"]).as_py() for split, table in groups.items()},
-        "averaged": any(len(curve.steps) > most_points for curve in curves.values()),
-        "curves": {name: curve.points(most_points) for name, curve in curves.items()},
-        "ends": {
-            name: _ends(curve, name.startswith("eval_")) for name, curve in curves.items() if ":" not in name
-        },
-        "seconds": {
-            n: float(curves[f"time:{n}"].values.sum()) for n in (*TIMES, "total") if f"time:{n}" in curves
-        },
-        "datasets": [
-            row | {"split": split}
-            for split, table in groups.items()
-            for row in _datasets(table, split == "held-out")
-        ],
-        "findings": list(map(asdict, gaps + findings_of(curves, training.reward_changes))),
-        "settings": {
-            name: [as_words(value)[:_SETTING_CHARS], value == defaults[name]]
-            for name, value in settings.items()
-        },
-    }
-    if not run.config.objective.samples:
-        totals = [run.log.footer(step).metrics for step in run.steps]
-        summary["samples"] = sum(one["batch/examples"] for one in totals)
-        summary["tokens"] = sum(one["batch/tokens"] for one in totals)
-    return summary | browse(run, groups, budget - len(embeddable(summary)) - 1000)
+def _describe(run: StoredRun, room: int) -> dict[str, Any]:
+    """At most `room` bytes of JSON."""
+    with TemporaryDirectory(prefix="grpo-report-") as scratch, closing(RunIndex(run, Path(scratch))) as index:
+        summary = summary_of(run, index, patience=None, most_points=min(1000, room // 5000))
+        for gap in summary["gaps"]:
+            logger.warning("Warning: in %s, %s", run.folder.url, gap)
+        splits = SPLITS if summary["is_sampled"] else ()  # the other objectives' rows are the user's own
+        verdicts = {split: prompts_page(index, split, "", None, None, 0)["verdicts"] for split in splits}
+        summary |= {"verdicts": verdicts, "prompts": []}
+        room -= len(embeddable(summary))
+        prompts = [one for split in splits for one in fair_prompts(index, split, room // _LEAST_VISIT_BYTES)]
+        prompts.sort(key=lambda prompt: prompt["rank"])
+        _pack(index, _in_order_of_interest(prompts), room)
+    return summary | {"prompts": [prompt for prompt in prompts if _is_shown(prompt)]}
 
 
-def _ends(curve: Curve, is_held_out: bool) -> list[float]:
-    """An evaluation is steady enough by itself. A training step is not."""
-    first, last = (curve.values[:1], curve.values[-1:]) if is_held_out else curve.ends()
-    return [float(first.mean()), float(last.mean())]
+def _in_order_of_interest(prompts: list[dict[str, Any]]) -> list[_Visit]:
+    """Each prompt's last and first visits, and only then those between."""
+    ends = [
+        (prompt, visit) for prompt in prompts for visit in prompt["visits"][-1:] + prompt["visits"][:-1][:1]
+    ]
+    return ends + [(prompt, visit) for prompt in prompts for visit in prompt["visits"][1:-1]]
 
 
-def _datasets(groups: pa.Table, is_held_out: bool) -> list[dict[str, Any]]:
-    rows = by_dataset(groups).slice(0, _MAX_DATASETS).to_pylist()
-    for row in rows:
-        rewards = reward_by_step(groups, row["dataset"])
-        row["ends"] = _ends(Curve.of(rewards), is_held_out) if rewards else [None, None]
-    return rows
+def _pack(index: RunIndex, waiting: list[_Visit], room: int) -> None:
+    """Gives visits their group, as `packed`. Each round reads the steps again, for what should still fit."""
+    spare, scale = room * (1 - _FULL), 1.0
+    while waiting and room > spare:
+        chosen, later, planned = list[_Visit](), list[_Visit](), 0.0
+        for prompt, visit in waiting:
+            size = scale * (visit["tokens"] * _TOKEN_BYTES + _GROUP_BYTES)
+            if planned + size <= room and not later:
+                chosen.append((prompt, visit))
+                planned += size
+            elif size <= room:
+                later.append((prompt, visit))
+        packed, wanted = _packed(index, chosen), 0
+        for prompt, visit in chosen:
+            group = packed[prompt["split"], visit["step"], visit["group_id"]]
+            size = (
+                len(group) + len(',"packed":""') + (0 if _is_shown(prompt) else len(embeddable(prompt)) + 1)
+            )
+            wanted += size
+            if size <= room:
+                visit["packed"] = group
+                room -= size
+        waiting, scale = later, scale * wanted / max(planned, 1)
 
 
-def _page(runs: list[dict[str, Any]]) -> bytes:
-    """Its policy lets the browser run our own script and styles, by their hashes, and fetch nothing."""
-    assets = resources.files(__package__) / "page"
-    script = "\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS)
-    style = (assets / "report.css").read_text("utf-8")
-    script_hash, style_hash = (
-        base64.b64encode(hashlib.sha256(t.encode()).digest()).decode() for t in (script, style)
-    )
-    page = Template((assets / "report.html").read_text("utf-8")).substitute(
-        policy=f"default-src 'none'; script-src 'sha256-{script_hash}'; style-src 'sha256-{style_hash}'",
-        title=html.escape(" vs ".join(run["name"] for run in runs)),
-        style=style,
-        data=embeddable(runs).decode(),
-        script=script,
-    )
-    return page.encode()
+def _packed(index: RunIndex, visits: list[_Visit]) -> dict[tuple[str, int, int], str]:
+    """Each group as JSON, gzipped, in base 64."""
+    by_step, packed = defaultdict(list), {}
+    for prompt, visit in visits:
+        by_step[prompt["split"], visit["step"]].append(visit["group_id"])
+    for (split, step), group_ids in by_step.items():
+        rows = index.rows(index.step(split, step))
+        for group_id in group_ids:
+            data = gzip.compress(embeddable(group_of(index.run, rows, group_id)), 6, mtime=0)
+            packed[split, step, group_id] = base64.b64encode(data).decode()
+    return packed
+
+
+def _is_shown(prompt: dict[str, Any]) -> bool:
+    return any("packed" in visit for visit in prompt["visits"])

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -18,10 +19,12 @@ from grpo_core.rewards.tags import keeping_tags
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import StepLog
 from grpo_core.store.metrics import read_metrics_file
+from grpo_core.store.record import RunRecord
 from grpo_core.store.storage import Storage
 
 logger = logging.getLogger("grpo")
 
+Split = Literal["training", "held-out"]
 _NAMED_FILES = 5
 
 
@@ -34,12 +37,19 @@ class StoredRun:
     steps: list[int]
     rescore_name: str | None = None
 
+    def log_of(self, split: Split) -> StepLog:
+        return self.log if split == "training" else self.folder.evaluations
+
+    @cached_property
+    def record(self) -> RunRecord:
+        return self.folder.require_record()
+
     @cached_property
     def config(self) -> RunConfig:
         if self.rescore_name:
             return self.log.footer(self.steps[-1]).config
         # Not `stored_config`, since a copy of the folder may have a name that no run could.
-        return self.folder.require_record().config
+        return self.record.config
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -55,6 +65,10 @@ class StoredRun:
                 "If it holds imported traces, import them again with --model_name_or_path."
             )
         return self.tokenizer
+
+    def text_of(self, tokens: list[int], skip_special: bool = True) -> str:
+        """The ids themselves, if there is no tokenizer."""
+        return self.tokenizer.decode(tokens, skip_special) if self.tokenizer else " ".join(map(str, tokens))
 
     def metrics(self) -> pa.Table:
         """A rescore has only its footers'."""

@@ -77,6 +77,10 @@ class Mixture(Generic[T]):
         """With the rows that `without` has taken out."""
         return Mixture(self._sources)
 
+    def source_sizes(self) -> list[int]:
+        """How many positions each source fills."""
+        return np.diff(self._starts - self._left_out.searchsorted(self._starts)).tolist()
+
     def keys(self) -> NDArray[np.int64]:
         return np.delete(np.concatenate([np.arange(0), *(s.keys() for s in self._sources)]), self._left_out)
 

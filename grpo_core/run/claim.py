@@ -60,6 +60,10 @@ def record_run(setup: RunSetup) -> None:
         data_commits=setup.data_commits,
         rows_fingerprint=(inputs.examples or inputs.prompts).fingerprint,
         eval_fingerprint=inputs.eval_fingerprint,
+        source_sizes={
+            "train": (inputs.examples or inputs.prompts).source_sizes(),
+            "eval": (inputs.eval_examples or inputs.eval_prompts).source_sizes(),
+        },
         reward_hashes=inputs.scoring.hashes,
         tool_hashes=inputs.episodes.hashes,
         versions=_versions(),

@@ -17,6 +17,7 @@ from grpo_core.store.migrations import read_settings
 from grpo_core.store.storage import Storage
 
 _FOOTER_KEY = b"grpo_flow"
+_FILE = re.compile(r"(\d+)\.parquet")
 # Arrow cannot read over 2 GiB of a list of text at once, and a step's test cases can be more than that.
 ROW_GROUP_BYTES = 2**27
 _TAIL_BYTES = 2**16
@@ -72,7 +73,13 @@ class StepLog:
 
     def steps(self) -> list[int]:
         names = self._storage.names(self._folder)
-        return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"(\d+)\.parquet", name)))
+        return sorted(int(match[1]) for name in names if (match := _FILE.fullmatch(name)))
+
+    def sizes(self) -> dict[int, int]:
+        """The bytes of each step's file, in order of step."""
+        files = self._storage.sizes(self._folder).items()
+        found = ((_FILE.fullmatch(name.removeprefix(f"{self._folder}/")), size) for name, size in files)
+        return dict(sorted((int(match[1]), size) for match, size in found if match))
 
     def url(self, step: int) -> str:
         return self._storage.url_of(self.name(step))

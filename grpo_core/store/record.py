@@ -96,6 +96,8 @@ class RunRecord(BaseModel):
     rows_fingerprint: str | None = None
     """Of those that are trained on."""
     eval_fingerprint: str | None = None
+    source_sizes: dict[str, list[int]] = {}
+    """For `train` and `eval`: how many positions of the mixture each entry of the mixer list fills."""
     reward_hashes: dict[str, str] = {}
     tool_hashes: dict[str, str] = {}
 

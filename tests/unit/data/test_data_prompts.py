@@ -153,6 +153,7 @@ def test_a_row_that_equals_a_held_out_one_is_not_trained_on(caplog):
     Path("b.csv").write_text("Prompt,ground_truth,note\n2+0?,2,x\n3+0?,4,x\n5+0?,5,x\n")
     train = without_held_out(load("a.jsonl", 2.0), load("b.csv", 1.0))
     assert answers(pickle.loads(pickle.dumps(train))) == [0, 1, 3, 4, 6, 7, 8, 9] * 2
+    assert without_held_out(load("a.jsonl", 1.0, "b.csv", 1.0), load("b.csv", 1.0)).source_sizes() == [8, 0]
     assert "Took 4 of 20 rows out of training" in caplog.text
     assert train.fingerprint != train.fingerprint_as_read == load("a.jsonl", 2.0).fingerprint
     with pytest.raises(InputError, match="All 10 training rows are also in"):
