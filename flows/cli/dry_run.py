@@ -13,7 +13,7 @@ from grpo_core.analysis.traces import check_traces
 from grpo_core.common.errors import RunError
 from grpo_core.common.redaction import redact, without_credentials
 from grpo_core.config import RunConfig
-from grpo_core.run.preflight import check_start, trial_failures
+from grpo_core.run.preflight import check_outputs_last, check_start, trial_failures
 from grpo_core.run.setup import RunSetup, check_is_run_or_unused, output_dir_errors
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.record import Origin
@@ -24,6 +24,7 @@ MAX_SHOWN_CHARS = 4000
 
 def dry_run(config: RunConfig, origin: Origin | None = None) -> None:
     """Needs no GPU, Ray or Prefect server, and writes only to caches."""
+    check_outputs_last(config, under_worker=False)
     with output_dir_errors(folder := RunFolder.of(config)):
         check_is_run_or_unused(folder)
     check_traces(config)

@@ -1,7 +1,10 @@
 """All that is checked at a start. Beyond `check_run`, that is what costs a request or runs a reward."""
 
 import logging
+import os
+import re
 
+from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.rewards.trial import function_failures, judge_failures
 from grpo_core.run.setup import RunSetup, check_run
@@ -39,3 +42,18 @@ def trial_failures(setup: RunSetup, max_seconds: float, with_functions: bool = T
         group_size = setup.config.sampling.num_samples_per_prompt_rollout
         failures += function_failures(inputs.scoring, inputs.prompts[0], group_size, max_seconds)
     return failures
+
+
+def check_outputs_last(config: RunConfig, under_worker: bool) -> None:
+    """Refuses a place to write to that would be gone when the run ends."""
+    places = {"output_dir": config.run.output_dir, "rollouts_save_path": config.tracking.rollouts_save_path}
+    for name, url in places.items():
+        # The last link of an fsspec chain, as in simplecache::file://runs, is where the files go.
+        path = re.sub(r"^(file|local):(//)?", "", (url or "/").rpartition("::")[2])
+        if path.startswith("memory://"):
+            reason = "is in the memory of one process, and goes with it"
+        elif under_worker and "://" not in path and not os.path.isabs(os.path.expanduser(path)):
+            reason = "is relative, and a worker deletes its working folder after each run"
+        else:
+            continue
+        raise InputError(f"{name} {url!r} {reason}. Give an absolute path or the URL of a store.")

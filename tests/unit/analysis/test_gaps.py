@@ -4,8 +4,8 @@ import pytest
 from support.stored import Writer, group
 
 from grpo_core import InputError, RunConfig
+from grpo_core.run.preflight import check_outputs_last
 from grpo_flows.cli.main import main
-from grpo_tasks.prepare import check_outputs_last
 
 
 @pytest.fixture
@@ -61,3 +61,8 @@ def test_a_place_that_would_be_gone_after_the_run_is_refused(setting):
         assert is_refused(url, True) and not is_refused(url, False)
     assert is_refused("memory://out", True) and is_refused("memory://out", False)
     assert not any(is_refused(url, True) for url in ("/out", "~/out", "file:///out", "s3://bucket/out"))
+
+
+def test_a_dry_run_refuses_such_a_place_as_a_start_does(capsys):
+    assert main(["train", "quickstart", "--output_dir", "memory://out", "--dry_run"]) == 2
+    assert "is in the memory of one process" in capsys.readouterr().err
