@@ -63,6 +63,18 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def architecture_folder(tmp_path_factory):
+    """The same for any `model_type` of transformers."""
+    from support import architectures
+
+    @cache
+    def saved(model_type, **options):
+        return architectures.save(model_type, tmp_path_factory.mktemp(model_type), **options)
+
+    return saved
+
+
+@pytest.fixture(scope="session")
 def one_rank():
     """This process as a process group of one."""
     import torch

@@ -1,6 +1,5 @@
 """`grpo export`: a checkpoint as a Hugging Face model, or rollouts as JSONL, with no GPU, Ray or Prefect."""
 
-import json
 import logging
 import os
 from itertools import chain
@@ -83,22 +82,27 @@ def export_checkpoint(url: str, step: Step, dtype: str, is_adapter: bool, overwr
         raise InputError(f"{folder.storage.url_of(name)} already holds an export. --overwrite replaces it.")
     with quiet_terminal(Path(os.devnull)):
         import torch
-        from transformers import AutoConfig
 
         from grpo_core.learner.conversion import checkpoint_weights
         from grpo_core.learner.export import export_model
-        from grpo_core.learner.lora_export import export_adapter, merged_weights, starting_model
-        from grpo_core.models.stored_weights import StoredWeights
+        from grpo_core.learner.lora_export import (
+            export_adapter,
+            merged_weights,
+            starting_model,
+            stored_policy,
+        )
 
         if is_adapter:
             export_adapter(folder, version, name)
             return folder.storage.url_of(name)
-        config = AutoConfig.for_model(**json.loads(folder.storage.read("tokenizer/config.json")))
-        if folder.stored_config().optimizer.use_peft:
-            weights = merged_weights(folder, version, getattr(torch, dtype))
+        policy = stored_policy(folder)
+        if policy.adapters:
+            trained = merged_weights(folder, version, getattr(torch, dtype))
         else:
-            weights = checkpoint_weights(config, folder.checkpoints.url(version), getattr(torch, dtype))
-        if config.get_text_config() is not config:
-            weights = chain(weights, StoredWeights(starting_model(folder)).untrained())
+            trained = checkpoint_weights(policy, folder.checkpoints.url(version), getattr(torch, dtype))
+        rest = (
+            policy.stored_weights(starting_model(folder)).untrained() if policy.has_untrained_tensors else ()
+        )
+        weights = chain(policy.as_in_files(trained), rest)
         export_model(weights, dtype, record.stop_token_ids, folder.storage, name)
     return folder.storage.url_of(name)

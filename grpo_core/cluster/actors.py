@@ -197,7 +197,7 @@ class LearnerActor(HeartbeatActor):
         self._sender = WeightSender(self._plan.layout.transport, self._buffer, deliver, workers, host, limit)
 
     def send_weights(self, version: int) -> None:
-        self._learner.gather(version, lambda weights: self._sender.send(weights))
+        self._learner.send(version, lambda weights: self._sender.send(weights))
 
     def train(self, step: int) -> dict[str, float]:
         return self._learner.train(step)

@@ -71,6 +71,8 @@ class Completion:
     """What the response follows, if that is not its group's prompt."""
     earlier: tuple["Completion", ...] = ()
     agent: AgentResult | None = None
+    routing_TLK: NDArray[np.signedinteger] | None = None
+    """In a mixture, the K experts of each of L layers that predicted a token. -1 where it was not sampled."""
 
     @property
     def segments(self) -> tuple["Completion", ...]:
@@ -178,3 +180,4 @@ class Sample:
     """Above 0, it belongs to the same episode as the sample before it."""
     episode_length: int | None = None
     """Tokens in the loss in all the episode's segments. None: its own."""
+    routing_TLK: NDArray[np.signedinteger] | None = None

@@ -36,6 +36,8 @@ class LearnerConfig(Section):
     """Recompute only these parts of each block, unless `activation_memory_budget` is in force."""
     attention_backend: Literal["auto", "flex", "sdpa"] = "auto"
     """`auto` is FlexAttention on an A100 or any later GPU, and otherwise SDPA with a dense mask."""
+    learner_backend: Literal["auto", "olmo_core", "transformers"] = "auto"
+    """The library that builds the model. `auto` is OLMo-core for its families, and otherwise transformers."""
 
     @property
     def world_size(self) -> int:
@@ -86,6 +88,8 @@ class EngineConfig(Section):
     """Read a group's prompt once per decode step. Unset: on a Hopper GPU, if the prompts are long enough."""
     deterministic: bool = False
     """Generate one group at a time, each sample from its own seed. Slower, and repeatable on a CPU."""
+    routing_replay: bool = True
+    """For a mixture of experts, store the experts that the engine chose, and train through the same ones."""
     single_gpu_mode: bool = False
     """Put the learner and the engine on one GPU. Turns itself on when there is only one."""
     weight_transport: Literal["auto", "ipc", "broadcast", "cpu"] = "auto"

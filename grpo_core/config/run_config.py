@@ -55,7 +55,7 @@ class ModelConfig(Section):
     """The model to start from."""
 
     model_name_or_path: str = ""
-    """A Hub id, a folder or an OLMo-core checkpoint. docs/running.md lists the families."""
+    """A Hub id, a folder or an OLMo-core checkpoint. docs/models.md says which can be trained."""
     model_revision: str | None = None
     """A branch, tag or commit on the Hub."""
     trust_remote_code: bool = False

@@ -9,7 +9,9 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from grpo_core.common.user_code import absolute_reference
 from grpo_core.config.section import Section
 
-ParserName = Literal["legacy", "dr_tulu", "vllm_hermes", "vllm_olmo3", "vllm_qwen3_xml", "vllm_llama3_json"]
+ParserName = Literal[
+    "legacy", "dr_tulu", "vllm_hermes", "vllm_olmo3", "vllm_qwen3_xml", "vllm_llama3_json", "vllm_mistral"
+]
 
 _SECRET = re.compile(r"(^|_)(token|api_key|password|secret)$", re.IGNORECASE)
 

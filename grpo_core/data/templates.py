@@ -74,7 +74,8 @@ def invites_thinking(tokenizer: Tokenizer, config: DataConfig) -> bool:
     """Whether the cue opens `<think>`, or leaves the model to do so."""
     cue = render(tokenizer, _PROBE, config).lower().rpartition(_PROBE_TEXT)[2]
     template = tokenizer.get_chat_template()
-    return "</think>" not in cue and ("<think>" in cue or "enable_thinking" in template)
+    may_think = "enable_thinking" in template or "<|channel|>analysis" in template
+    return "</think>" not in cue and ("<think>" in cue or may_think)
 
 
 def template_warnings(tokenizer: Tokenizer, config: DataConfig) -> list[str]:

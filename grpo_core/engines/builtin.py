@@ -1,7 +1,7 @@
 """A small engine on transformers, for machines without vLLM.
 
-It decodes the waiting samples as one batch with a KV cache, dropping each as it ends, then takes the next.
-B counts samples, U distinct prompts, L cached tokens and V the vocabulary.
+It decodes the waiting samples as one batch, dropping each as it ends, then takes the next.
+B counts samples, T a sample's tokens and V the vocabulary. L counts layers, and K a token's experts.
 """
 
 import asyncio
@@ -13,12 +13,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from grpo_core.common.cpu_kernels import choose_cpu_kernels
 from grpo_core.common.rollouts import Completion, FinishReason, TopTokens
+from grpo_core.engines.batches import CachedBatch, RoutingRecorder, UncachedBatch, decodes_with_cache
 from grpo_core.engines.interface import Engine, EngineSpec, Request
-from grpo_core.models.shape import ModelShape
+from grpo_core.models.architecture import model_class, own_attention
+from grpo_core.models.families import FAMILIES
+from grpo_core.models.shape import shape_of
+from grpo_core.models.source import ModelSource
 from grpo_core.models.tensor_names import tensor_in
 from grpo_core.planning.memory import BUILTIN_CACHE_BYTES
 from grpo_core.weights.transports import WeightReceiver
@@ -34,13 +38,16 @@ class _Sequence:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    routing: list[NDArray[np.signedinteger]] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
     def deliver(self, finish_reason: FinishReason) -> None:
         if not self.result.done():
             tokens_T, versions_T = np.array(self.tokens, np.int32), np.array(self.versions, np.int32)
+            logprobs_T = np.array(self.logprobs, np.float32)
+            routing_TLK = np.stack(self.routing) if self.routing else None
             self.result.set_result(
-                Completion(tokens_T, np.array(self.logprobs, np.float32), versions_T, finish_reason)
+                Completion(tokens_T, logprobs_T, versions_T, finish_reason, routing_TLK=routing_TLK)
             )
 
 
@@ -49,11 +56,17 @@ class BuiltinEngine(Engine):
         choose_cpu_kernels()
         self._device = device
         trust = {"trust_remote_code": spec.trust_remote_code}
-        self._model = AutoModelForCausalLM.from_pretrained(spec.model_folder, dtype=spec.dtype, **trust)
+        hf = ModelSource(spec.model_folder, None, spec.trust_remote_code).hf_config()
+        is_family = hf.model_type in FAMILIES
+        kind = AutoModelForCausalLM if is_family else model_class(hf) or AutoModelForCausalLM
+        self._model = kind.from_pretrained(
+            spec.model_folder, dtype=spec.dtype, attn_implementation=own_attention(hf), **trust
+        )
         self._model.to(device).requires_grad_(False)
         self._tokenizer = AutoTokenizer.from_pretrained(spec.model_folder, **trust)
-        shape = ModelShape.of(self._model.config.get_text_config())
-        cache_tokens = BUILTIN_CACHE_BYTES // (shape.cache_per_token * self._model.dtype.itemsize)
+        self._batch_kind = CachedBatch if is_family or decodes_with_cache(self._model) else UncachedBatch
+        self._recorder = RoutingRecorder(self._model, spec.routing) if spec.routing else None
+        cache_tokens = BUILTIN_CACHE_BYTES // (shape_of(hf).cache_per_token * self._model.dtype.itemsize)
         super().__init__(spec, cache_tokens, shares_prompts=False)
         self._gather_seconds = 0 if spec.deterministic else GATHER_SECONDS
         self._receiver = WeightReceiver(self._load, device)
@@ -63,6 +76,11 @@ class BuiltinEngine(Engine):
         self._server: asyncio.Task[None] | None = None
         self._unpaused = asyncio.Event()
         self._unpaused.set()
+
+    async def warnings(self) -> list[str]:
+        if self._batch_kind is CachedBatch:
+            return []
+        return ["The built-in engine cannot use this model's cache in a batch, so it generates slowly."]
 
     async def receive(self, message: bytes) -> None:
         await asyncio.wrap_future(self._thread.submit(self._receiver.handle, message))
@@ -99,6 +117,8 @@ class BuiltinEngine(Engine):
                 torch.tensor(x, device=self._device).long() for x in (tokens_S, targets_T - 1)
             )
             logits_TV = self._model(tokens[None], use_cache=False, logits_to_keep=predictors).logits[0]
+            if len(logits_TV) != len(predictors):  # older architectures give them all
+                logits_TV = logits_TV[predictors]
             logprobs_TK, tokens_TK = logits_TV.float().log_softmax(dim=1).topk(self._top_k)
             return tokens_TK.int().cpu().numpy(), logprobs_TK.cpu().numpy()
 
@@ -128,40 +148,19 @@ class BuiltinEngine(Engine):
     def _decode(self, batch: list[_Sequence]) -> Iterator[None]:
         """Each `next` adds a token to every unfinished sequence."""
         requests = list(dict.fromkeys(sequence.request for sequence in batch))
-        longest = max(len(request.prompt_P) for request in requests)
-        tokens, mask = torch.zeros((2, len(requests), longest), dtype=torch.int64, device=self._device)
-        for row, request in enumerate(requests):
-            tokens[row, -len(request.prompt_P) :] = torch.tensor(request.prompt_P)
-            mask[row, -len(request.prompt_P) :] = 1
-        cache = DynamicCache(config=self._model.config)
-        logits_UV = self._forward(tokens, mask, cache)
+        inputs = self._batch_kind(self._model, [request.prompt_P for request in requests])
         rows = [requests.index(sequence.request) for sequence in batch]
-        logits_BV = logits_UV[rows]
         while True:
-            for sequence, logits_V in zip(batch, logits_BV, strict=True):
-                self._extend(sequence, logits_V)
+            routing_BLK = self._recorder.at(inputs.last_B) if self._recorder else None
+            for sequence, row in zip(batch, rows, strict=True):
+                self._extend(sequence, inputs.logits_BV[row])
+                if routing_BLK is not None and sequence.request.with_routing:
+                    sequence.routing.append(routing_BLK[row])
             yield
             rows = [row for row, sequence in zip(rows, batch, strict=True) if not sequence.finish_reason]
             batch = [sequence for sequence in batch if not sequence.finish_reason]
-            if rows != list(range(len(mask))):
-                cache.reorder_cache(torch.tensor(rows, device=self._device))
-            mask = torch.nn.functional.pad(mask[rows], (0, 1), value=1)
+            inputs.advance(rows, [sequence.tokens[-1] for sequence in batch])
             rows = list(range(len(batch)))
-            logits_BV = self._forward(
-                mask.new_tensor([sequence.tokens[-1:] for sequence in batch]), mask, cache
-            )
-
-    def _forward(self, tokens: Tensor, mask_BL: Tensor, cache: DynamicCache) -> Tensor:
-        positions = (mask_BL.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        output = self._model(
-            tokens,
-            attention_mask=mask_BL,
-            position_ids=positions,
-            past_key_values=cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
-        return output.logits[:, 0].float().cpu()
 
     def _extend(self, sequence: _Sequence, logits_V: Tensor) -> None:
         request = sequence.request

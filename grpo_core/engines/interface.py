@@ -14,6 +14,7 @@ from packaging.version import Version
 from grpo_core.common.errors import InputError
 from grpo_core.common.rollouts import Completion, Sample, TopTokens
 from grpo_core.engines.request_queue import RequestQueue
+from grpo_core.models.shape import Routing
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,8 @@ class Request:
     """With a sample's index, seeds that sample in the built-in engine. vLLM draws from one stream,
     unless it is `deterministic`."""
     urgent: bool = False
+    with_routing: bool = True
+    """If the engine reports any."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,9 @@ class EngineSpec:
     """The longest that a bucket of weights may take to arrive."""
     gains_from_groups: bool = False
     """Whether decoding would be faster for reading each group's prompt only once."""
+    is_mixture: bool = False
+    routing: Routing | None = None
+    """What to report of each sampled token."""
 
 
 @dataclass(frozen=True)

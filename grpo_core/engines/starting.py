@@ -8,6 +8,7 @@ from grpo_core.engines.interface import Engine, EngineSpec
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
 from grpo_core.planning.hardware import HOPPER, Gpu
+from grpo_core.planning.layouts import stored_routing
 from grpo_core.planning.plan import Plan
 
 
@@ -37,6 +38,8 @@ async def start_engine(
         shape.is_recurrent,
         config.cluster.transfer_timeout,
         plan.gains_from_groups,
+        shape.is_mixture,
+        stored_routing(config, shape),
     )
     if plan.layout.engine == "builtin":
         from grpo_core.engines.builtin import BuiltinEngine

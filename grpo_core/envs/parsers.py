@@ -14,6 +14,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from grpo_core.common.errors import InputError
 from grpo_core.config.tools import ParserName
 from grpo_core.envs.interface import ToolCall
 
@@ -66,8 +67,8 @@ class Parser:
 
 def _after_reasoning(text: str) -> str:
     """A call that was only drafted is not made. The template may have written the opening tag."""
-    _, closed, rest = text.partition("</think>")
-    return rest if closed else "" if text.lstrip().startswith("<think>") else text
+    *closed, rest = re.split(r"</think>|\[/THINK\]", text, maxsplit=1)
+    return rest if closed else "" if text.lstrip().startswith(("<think>", "[THINK]")) else text
 
 
 def _call(name: Any, arguments: Any, functions: Functions) -> ToolCall | Malformed:
@@ -230,6 +231,26 @@ def _qwen3_xml(text: str, functions: Functions) -> Iterator[Reading]:
     return (partial(read, span) for span in _between("<tool_call>", "</tool_call>", text))
 
 
+# For transformers' parser. Older models write a list of calls, and newer ones a name before the arguments.
+_MISTRAL_CALL = {
+    "open_pattern": r"\[TOOL_CALLS\](?P<name>[\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]",
+    "content": "json",
+    "transform": {"name": "{name}", "arguments": "{content}"},
+}
+
+
+def _mistral(text: str, functions: Functions) -> Iterator[Reading]:
+    from transformers.utils.chat_parsing import parse_response  # Takes a second.
+
+    def read(span: str) -> list[tuple[Any, Any]]:
+        if span.lstrip().startswith("["):
+            return [_named(call) for call in _JSON.decode(span.strip())]
+        template = {"start_anchor": "[/INST]", "fields": {"call": _MISTRAL_CALL}}
+        return [_named(parse_response(f"[TOOL_CALLS]{span}", template, prefix="").get("call"))]
+
+    return (partial(read, span) for span in text.split("[TOOL_CALLS]")[1:])
+
+
 PARSERS = {
     "legacy": Parser(_legacy, "</{name}>", "output"),
     "dr_tulu": Parser(_dr_tulu, "</call_tool>", "tool_output"),
@@ -237,6 +258,7 @@ PARSERS = {
     "vllm_olmo3": Parser(_olmo3, marks=("<function_calls>", "</function_calls>")),
     "vllm_qwen3_xml": Parser(_qwen3_xml, marks=("<tool_call>", "</tool_call>")),
     "vllm_llama3_json": Parser(_llama3),
+    "vllm_mistral": Parser(_mistral),
 }
 
 
@@ -246,11 +268,22 @@ _TEMPLATE_SIGNS: dict[ParserName, str] = {
     "vllm_hermes": r"<tool_call>",
     "vllm_olmo3": r"<function_calls>|<functions>",
     "vllm_llama3_json": r"""<\|python_tag\|>|\\?"name\\?": .{0,80}\\?"parameters\\?": """,
+    "vllm_mistral": r"\[TOOL_CALLS\]",
     "dr_tulu": r"<call_tool",
 }
+# Their templates write a result only after the call that it answers, which an episode never renders again.
+_UNREAD_FORMS = {"<|call|>": "gpt-oss", "<|tool_call>": "Gemma 4"}
 
 
 def parser_asked_for(template: str) -> ParserName | None:
+    """Raises InputError if it asks for a form that no parser reads."""
+    for sign, family in _UNREAD_FORMS.items():
+        if sign in template:
+            raise InputError(
+                f"The chat template asks for tool calls in the form of {family}, which cannot be read. "
+                "Describe the tools in the prompt, with --pass_tools_to_chat_template false and "
+                "--tool_parser_type legacy."
+            )
     return next(
         (name for name, sign in _TEMPLATE_SIGNS.items() if re.search(sign, template, re.DOTALL)), None
     )

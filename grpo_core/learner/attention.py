@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._dynamo import maybe_mark_dynamic
 from torch.distributed import DeviceMesh
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from grpo_core.common.errors import InputError
+from grpo_core.learner.head import soft_cap
 from grpo_core.learner.packing import PackedRow
 from grpo_core.learner.sequence import split_heads, split_tokens
 from grpo_core.models.shape import key_head_copies
@@ -23,7 +24,7 @@ from grpo_core.models.shape import key_head_copies
 TILE = 128  # tokens; FlexAttention skips whole tiles of the score matrix
 
 # Uncompiled, FlexAttention builds the whole score matrix.
-_flex_attention = torch.compile(flex_attention)
+_flex_attention: Any = torch.compile(flex_attention)
 # Bytes of shared memory for a block on an A100. An L4, 4090, L40S or 5090 has 101,376.
 A100_SHARED_MEMORY = 166_912
 SMALL_TILES = {f"BLOCK_{side}": 32 for side in ("M", "N", "M1", "N1", "M2", "N2")} | {
@@ -149,20 +150,46 @@ class PackedAttention(nn.Module):
 
     def _attend(self, *qkv: Tensor) -> Tensor:
         q_1HSK, k_1HSK, v_1HSK = (x_1SHK.transpose(1, 2) for x_1SHK in qkv)
-        if isinstance(self.mask, Tiles):
-            _, heads, length, width = q_1HSK.shape
-            if (copies := key_head_copies(heads, k_1HSK.shape[1])) > 1:
-                k_1HSK, v_1HSK = (x.repeat_interleave(copies, 1) for x in (k_1HSK, v_1HSK))
-            out_1HSK: Any = _flex_attention(
-                *(q_1HSK, k_1HSK, v_1HSK),
-                block_mask=self.mask.block_mask(length),
-                enable_gqa=True,
-                kernel_options=kernel_options(width * q_1HSK.element_size(), self.mask.small_tiles),
-            )
-        elif q_1HSK.is_cuda:
-            # The one GPU kernel that takes a mask, and never builds the scores, wants a key head per query.
-            keys, values = (x.repeat_interleave(q_1HSK.shape[1] // x.shape[1], 1) for x in (k_1HSK, v_1HSK))
-            out_1HSK = F.scaled_dot_product_attention(q_1HSK, keys, values, self.mask)
-        else:
-            out_1HSK = F.scaled_dot_product_attention(q_1HSK, k_1HSK, v_1HSK, self.mask, enable_gqa=True)
-        return out_1HSK.transpose(1, 2).contiguous()
+        return attend(q_1HSK, k_1HSK, v_1HSK, self.mask).transpose(1, 2).contiguous()
+
+
+def attend(
+    q_1HSK: Tensor,
+    k_1HSK: Tensor,
+    v_1HSK: Tensor,
+    mask: Tiles | Tensor,
+    scale: float | None = None,
+    cap: float | None = None,
+    sinks_H: Tensor | None = None,
+) -> Tensor:
+    """`cap` is a soft cap on the scores. A sink is one more score in the softmax, which has no value."""
+    _, heads, length, width = q_1HSK.shape
+    if isinstance(mask, Tiles):
+        if (copies := key_head_copies(heads, k_1HSK.shape[1])) > 1:
+            k_1HSK, v_1HSK = (x.repeat_interleave(copies, 1) for x in (k_1HSK, v_1HSK))
+        result = _flex_attention(
+            *(q_1HSK, k_1HSK, v_1HSK),
+            score_mod=(lambda score, batch, head, q, k: soft_cap(score, cap)) if cap else None,
+            block_mask=mask.block_mask(length),
+            scale=scale,
+            enable_gqa=True,
+            kernel_options=kernel_options(width * q_1HSK.element_size(), mask.small_tiles),
+            return_aux=None if sinks_H is None else AuxRequest(lse=True),
+        )
+        return result if sinks_H is None else _with_sinks(result[0], result[1].lse, sinks_H)
+    is_plain = not cap and sinks_H is None
+    if is_plain and not q_1HSK.is_cuda:
+        return F.scaled_dot_product_attention(q_1HSK, k_1HSK, v_1HSK, mask, scale=scale, enable_gqa=True)
+    # The one GPU kernel that takes a mask, and never builds the scores, wants a key head per query.
+    k_1HSK, v_1HSK = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k_1HSK, v_1HSK))
+    if is_plain:
+        return F.scaled_dot_product_attention(q_1HSK, k_1HSK, v_1HSK, mask, scale=scale)
+    scores_1HSS = soft_cap((q_1HSK @ k_1HSK.mT).float() * (scale or width**-0.5), cap)
+    scores_1HSS = scores_1HSS.masked_fill(~mask, -torch.inf)
+    out_1HSK = scores_1HSS.softmax(dim=3).to(v_1HSK.dtype) @ v_1HSK
+    return out_1HSK if sinks_H is None else _with_sinks(out_1HSK, scores_1HSS.logsumexp(dim=3), sinks_H)
+
+
+def _with_sinks(out_1HSK: Tensor, log_sum_1HS: Tensor, sinks_H: Tensor) -> Tensor:
+    kept_1HS = torch.sigmoid(log_sum_1HS - sinks_H.float()[:, None])
+    return (out_1HSK * kept_1HS[..., None]).to(out_1HSK.dtype)

@@ -1,4 +1,4 @@
-"""Moving weights between a `Policy` and Hugging Face's layout. The two differ in names only."""
+"""Moving weights between a `Policy` and Hugging Face's layout."""
 
 import math
 from collections.abc import Iterator
@@ -6,15 +6,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoModelForCausalLM
 
 from grpo_core.common.errors import InputError
+from grpo_core.config.hardware import LearnerConfig
 from grpo_core.learner.backends.catalogue import backend_for
 from grpo_core.learner.backends.interface import Policy
-from grpo_core.learner.lora import first_value, is_adapter, merged
+from grpo_core.learner.lora import adapter_path, first_value, is_adapter, merged
 from grpo_core.learner.shards import load_blocks
 from grpo_core.models.source import ModelSource
-from grpo_core.models.stored_weights import StoredWeights
 from grpo_core.models.tensor_names import tensor_in
 
 
@@ -26,7 +26,12 @@ def hf_parameters(policy: Policy) -> dict[str, nn.Parameter]:
 @torch.no_grad()
 def load_pretrained(policy: Policy, source: ModelSource, seed: int = 0) -> None:
     """One tensor at a time, each rank keeping its shard. `seed` draws any adapters."""
-    stored = StoredWeights(source)
+    stored = policy.stored_weights(source)
+    for name, buffer in policy.stored_buffers().items():
+        if (
+            stored.shape(name) is not None
+        ):  # as in transformers, one that the files lack keeps its first value
+            buffer.copy_(stored.read(name))
     for name, parameter in hf_parameters(policy).items():
         tensor = first_value(name, parameter.shape, seed) if is_adapter(name) else stored.read(name)
         tensor = tensor.to(parameter.device, parameter.dtype)
@@ -46,7 +51,7 @@ def gather_weights(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Te
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     for name, parameter in parameters.items():
-        module = name.removesuffix(".weight")
+        module = adapter_path(name)
         if f"{module}.lora_A" in parameters:
             a, b = (whole(f"{module}.lora_{factor}", torch.float32) for factor in "AB")
             yield name, merged(whole(name, parameter.dtype), a, b, policy.adapters[0].scale).to(dtype)
@@ -54,27 +59,30 @@ def gather_weights(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Te
             yield name, whole(name, dtype)
 
 
-def checkpoint_weights(
-    config: PreTrainedConfig, url: str, dtype: torch.dtype
-) -> Iterator[tuple[str, Tensor]]:
+def checkpoint_weights(policy: Policy, url: str, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """The same from a checkpoint, with no process group, and a block's worth in memory at a time."""
-    policy = backend_for(config).build()
     for block in load_blocks(policy, url):
         yield from ((policy.hf_name(name), tensor.to(dtype)) for name, tensor in block.items())
 
 
-def check_round_trip(source: ModelSource) -> None:
-    """Prove, with no weights in memory, that the model will load now and export after training."""
-    config = source.hf_config()
-    ours = {name: tuple(p.shape) for name, p in hf_parameters(backend_for(config).build()).items()}
-    with torch.device("meta"):
-        hf_model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    stored = StoredWeights(source)
-    for name, shape in ours.items():
+def check_loads(policy: Policy, source: ModelSource) -> None:
+    """Prove, with no weights in memory, that the files hold every parameter."""
+    stored = policy.stored_weights(source)
+    for name, parameter in hf_parameters(policy).items():
         if (found := stored.shape(name)) is None:
             raise InputError(f"The weights of {source.name} lack {name}.")
-        if found != shape:
+        if found != (shape := tuple(parameter.shape)):
             raise InputError(f"In {source.name}, {name} has shape {found}, but config.json gives {shape}.")
+
+
+def check_round_trip(source: ModelSource) -> None:
+    """Prove that OLMo-core's model will load now, and export after training."""
+    config = source.hf_config()
+    policy = backend_for(config, LearnerConfig(learner_backend="olmo_core")).build()
+    check_loads(policy, source)
+    ours = {name: tuple(parameter.shape) for name, parameter in hf_parameters(policy).items()}
+    with torch.device("meta"):
+        hf_model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     try:
         is_same = all(tensor_in(hf_model, name).shape == shape for name, shape in ours.items())
     except AttributeError:

@@ -12,15 +12,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding, embedding_bag
+from torch.utils.checkpoint import checkpoint
 
 from grpo_core.learner.packing import PackedRow
 
 # A chunk is 0.5 GiB of bfloat16 on a GPU, and 64 MiB of float32 on a CPU.
 LOGITS_PER_CHUNK = {"cuda": 2**28, "cpu": 2**24}
 
-Extra = Callable[[Tensor, Tensor, PackedRow, Tensor], Tensor]
-"""From the hidden states, the head's weight, the row and the targets' logprobs, to a value a token."""
+Extra = Callable[[Tensor, Tensor, PackedRow, Tensor, float], Tensor]
+"""From the hidden states, the head's weight, the row, its logprobs and the soft cap, to a value a token."""
+
+
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    """A cap of 0 is none."""
+    return cap * torch.tanh(x / cap) if cap else x
 
 
 def token_logprobs(
@@ -30,6 +36,7 @@ def token_logprobs(
     temperature: float,
     with_entropy: bool = False,
     keep: bool = False,
+    cap: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Float32 logprobs of the targets, and each token's entropy (no gradient; zeros unless asked for).
 
@@ -46,22 +53,30 @@ def token_logprobs(
         with_entropy,
         group,
         keep and torch.is_grad_enabled(),
+        cap,
     )
 
 
 @torch.no_grad()
-def log_sum_of_squares(hidden_TD: Tensor, weight_VD: Tensor, row: PackedRow, logprobs_T: Tensor) -> Tensor:
+def log_sum_of_squares(
+    hidden_TD: Tensor, weight_VD: Tensor, row: PackedRow, logprobs_T: Tensor, cap: float
+) -> Tensor:
     """log(sum of p²). At temperature 1/2 a token's probability is its p² over that sum."""
-    return 2 * logprobs_T - token_logprobs(hidden_TD, weight_VD, row.targets_T, 0.5)[0]
+    return 2 * logprobs_T - token_logprobs(hidden_TD, weight_VD, row.targets_T, 0.5, cap=cap)[0]
 
 
-def teacher_logprob_gap(hidden_TD: Tensor, weight_VD: Tensor, row: PackedRow, logprobs_T: Tensor) -> Tensor:
+def teacher_logprob_gap(
+    hidden_TD: Tensor, weight_VD: Tensor, row: PackedRow, logprobs_T: Tensor, cap: float
+) -> Tensor:
     """The teacher's mean of our logprobs, less the target's logprob.
 
     Logprobs differ as logits do, and logits are linear in the head's rows, so this takes one dot product.
     """
     ids_TK = torch.cat((row.teacher_tokens_TK, row.targets_T[:, None]), dim=1)
     shares_TK = torch.cat((row.teacher_probs_TK, -row.teacher_probs_TK.sum(dim=1, keepdim=True)), dim=1)
+    if cap:  # capped logits are not linear, so each takes its own product
+        logits_TK = torch.stack([_logit(hidden_TD, weight_VD, ids_T) for ids_T in ids_TK.T], dim=1)
+        return (soft_cap(logits_TK, cap) * shares_TK).sum(dim=1)
     weight_VD, first, group = _vocabulary_shard(weight_VD)
     own_TK = (ids_TK - first).clamp(0, len(weight_VD) - 1)
     shares_TK = (shares_TK * (own_TK == ids_TK - first)).to(weight_VD.dtype)
@@ -74,6 +89,15 @@ def teacher_logprob_gap(hidden_TD: Tensor, weight_VD: Tensor, row: PackedRow, lo
     return gap_T + (whole_T - gap_T.detach())
 
 
+def _logit(hidden_TD: Tensor, weight_VD: Tensor, ids_T: Tensor) -> Tensor:
+    """Of one word at each position. The words' rows are not kept for the backward pass."""
+
+    def product(hidden_TD: Tensor, weight_VD: Tensor) -> Tensor:
+        return (hidden_TD.float() * embedding(ids_T, weight_VD).float()).sum(dim=1)
+
+    return checkpoint(product, hidden_TD, weight_VD, use_reentrant=False)
+
+
 def _vocabulary_shard(weight_VD: Tensor) -> tuple[Tensor, int, dist.ProcessGroup | None]:
     """This rank's rows of the head, the id of the first, and the ranks that hold the others."""
     if not isinstance(weight_VD, DTensor):
@@ -83,11 +107,13 @@ def _vocabulary_shard(weight_VD: Tensor) -> tuple[Tensor, int, dist.ProcessGroup
 
 
 def _normalise(
-    logits_CV: Tensor, targets_C: Tensor, temperature: float, with_entropy: bool
+    logits_CV: Tensor, targets_C: Tensor, temperature: float, with_entropy: bool, cap: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    scaled_CV = logits_CV.float() / temperature
+    scaled_CV = soft_cap(logits_CV.float(), cap) / temperature
     log_sum_C = scaled_CV.logsumexp(dim=-1)
-    logprobs_C = logits_CV.gather(1, targets_C[:, None])[:, 0].float() / temperature - log_sum_C
+    logprobs_C = (
+        soft_cap(logits_CV.gather(1, targets_C[:, None])[:, 0].float(), cap) / temperature - log_sum_C
+    )
     entropy_C = torch.zeros_like(log_sum_C)
     if with_entropy:
         entropy_C = log_sum_C - (torch.exp(scaled_CV - log_sum_C[:, None]) * scaled_CV).sum(dim=-1)
@@ -109,11 +135,13 @@ def _join_shards(
 
 
 def _logit_gradient(
-    logits_CV: Tensor, targets_C: Tensor, log_sum_C: Tensor, grad_C: Tensor, temperature: float
+    logits_CV: Tensor, targets_C: Tensor, log_sum_C: Tensor, grad_C: Tensor, temperature: float, cap: float
 ) -> Tensor:
-    probs_CV = torch.exp(logits_CV.float() / temperature - log_sum_C[:, None])
+    capped_CV = soft_cap(logits_CV.float(), cap)
+    probs_CV = torch.exp(capped_CV / temperature - log_sum_C[:, None])
     is_target_CV = torch.arange(logits_CV.shape[1], device=logits_CV.device) == targets_C[:, None]
-    return ((is_target_CV.float() - probs_CV) * (grad_C / temperature)[:, None]).to(logits_CV.dtype)
+    grad_CV = (is_target_CV.float() - probs_CV) * (grad_C / temperature)[:, None]
+    return (grad_CV * (1 - (capped_CV / cap) ** 2) if cap else grad_CV).to(logits_CV.dtype)
 
 
 @cache
@@ -150,6 +178,7 @@ class _ChunkedHead(torch.autograd.Function):
         entropy: bool,
         group: dist.ProcessGroup | None,
         keep: bool,
+        cap: float,
     ) -> tuple[Tensor, Tensor]:
         logprobs_T, log_sum_T, entropy_T = (
             torch.empty_like(targets_T, dtype=torch.float32) for _ in range(3)
@@ -159,7 +188,12 @@ class _ChunkedHead(torch.autograd.Function):
         for chunk in _chunks(hidden_TD, weight_VD):
             ctx.logits.append(hidden_TD[chunk] @ weight_VD.T)
             logprobs_T[chunk], log_sum_T[chunk], entropy_T[chunk] = _fused(
-                _normalise, ctx.logits[-1] if keep else ctx.logits.pop(), ids_T[chunk], temperature, entropy
+                _normalise,
+                ctx.logits[-1] if keep else ctx.logits.pop(),
+                ids_T[chunk],
+                temperature,
+                entropy,
+                cap,
             )
         if group is not None:
             logprobs_T, log_sum_T, joined_T = _join_shards(
@@ -167,7 +201,7 @@ class _ChunkedHead(torch.autograd.Function):
             )
             entropy_T = joined_T if entropy else entropy_T
         ctx.save_for_backward(hidden_TD, weight_VD, targets_T, log_sum_T)
-        ctx.temperature = temperature
+        ctx.temperature, ctx.cap = temperature, cap
         ctx.mark_non_differentiable(entropy_T)
         return logprobs_T, entropy_T
 
@@ -185,8 +219,9 @@ class _ChunkedHead(torch.autograd.Function):
                 log_sum_T[chunk],
                 grad_T[chunk],
                 ctx.temperature,
+                ctx.cap,
             )
             grad_hidden_TD[chunk] = grad_logits_CV @ weight_VD
             if grad_weight_VD is not None:
                 grad_weight_VD.addmm_(grad_logits_CV.T, hidden_TD[chunk])
-        return grad_hidden_TD, grad_weight_VD, None, None, None, None, None
+        return grad_hidden_TD, grad_weight_VD, None, None, None, None, None, None

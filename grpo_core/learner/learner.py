@@ -1,7 +1,7 @@
 """One learner rank: trains on committed steps, and saves, exports and hands out its weights."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import chain
@@ -17,13 +17,13 @@ from torch import Tensor
 from grpo_core.common.errors import RunError
 from grpo_core.common.rollouts import Sample
 from grpo_core.config import RunConfig
+from grpo_core.learner.agreement import check_agreement
 from grpo_core.learner.checkpointing import Checkpointer
 from grpo_core.learner.conversion import gather_weights
 from grpo_core.learner.export import export_model
 from grpo_core.learner.state import TrainState
 from grpo_core.learner.updates import sample_logprobs
 from grpo_core.models.source import ModelSource
-from grpo_core.models.stored_weights import StoredWeights
 from grpo_core.planning.hardware import Gpu
 from grpo_core.planning.memory import MEMORY_ADVICE
 from grpo_core.planning.plan import Plan
@@ -83,7 +83,7 @@ class Learner:
         version: int = 0,
     ) -> None:
         """Starts from the newest sound checkpoint up to `version`, or failing that from `source`."""
-        self._update, self._folder = update, folder
+        self._update, self._folder, self._engine = update, folder, plan.layout.engine
         self._checkpointer = Checkpointer(folder, config.checkpoints, config.cluster)
         self.state = TrainState(config, source, device, plan)
         version, self.damaged_checkpoints = self._checkpointer.choose(version)
@@ -103,6 +103,8 @@ class Learner:
         self._checkpointer.raise_if_failed()
         table, footer = self._folder.rollouts.read(step, self._update.columns)
         samples, config = self._update.samples(table), footer.config
+        if step == 0 and self.state.policy.checks_engine and self._samples_its_first_step():
+            check_agreement(self.state, samples, config.sampling.temperature)
         self.version = None
         try:
             self._last_metrics = footer.metrics | self._update.train(self.state, samples, step, config)
@@ -113,6 +115,12 @@ class Learner:
             ) from error
         self.version = step + 1
         return self._last_metrics
+
+    def _samples_its_first_step(self) -> bool:
+        """A replay's was sampled elsewhere, and so may a branch's have been."""
+        record = self._folder.read_record()
+        is_inherited = record and record.origin and record.origin.kept_steps
+        return self.state.config.objective.samples and self._engine is not None and not is_inherited
 
     def logprobs(self, samples: Sequence[Sample]) -> NDArray[np.float64]:
         return sample_logprobs(self.state, samples, of_reference=False)
@@ -138,8 +146,20 @@ class Learner:
     def export(self, version: int, name: str, stop_token_ids: tuple[int, ...]) -> None:
         """Write a Hugging Face model to the folder `name` of the run."""
         dtype, storage = str(self.state.dtype).removeprefix("torch."), self._folder.storage
-        rest = StoredWeights(self.state.source).untrained() if self.state.policy.has_other_towers else ()
-        self.gather(version, lambda own: export_model(chain(own, rest), dtype, stop_token_ids, storage, name))
+        policy, source = self.state.policy, self.state.source
+
+        def write(trained: NamedTensors) -> None:
+            rest = policy.stored_weights(source).untrained() if policy.has_untrained_tensors else ()
+            export_model(chain(policy.as_in_files(trained), rest), dtype, stop_token_ids, storage, name)
+
+        self.gather(version, write)
+
+    def send(self, version: int, send: Callable[[Iterable[tuple[str, Tensor]]], None]) -> None:
+        """The built-in engine takes transformers' own tensors, and vLLM those of the model's files."""
+        as_in_files = self.state.policy.as_in_files
+        self.gather(
+            version, lambda weights: send(as_in_files(weights) if self._engine == "vllm" else weights)
+        )
 
     def gather(self, version: int, consume: Callable[[NamedTensors], None]) -> None:
         """Streams the whole weights through `consume`, on the first rank."""

@@ -27,18 +27,47 @@ class LoraLinear(nn.Linear):
         return out + F.linear(F.linear(x, self.lora_A) * self.scale, self.lora_B) if self.enabled else out
 
 
-def add_adapters(
-    model: nn.Module, hf_name: Callable[[str], str], options: OptimizerConfig
-) -> list[LoraLinear]:
+class LoraStack(nn.Module):
+    """One adapter for each matrix of a stack of experts. The experts' forward pass applies it."""
+
+    def __init__(self, stack: Tensor, options: OptimizerConfig) -> None:
+        super().__init__()
+        experts, rows, columns = stack.shape
+        self.lora_A = nn.Parameter(torch.empty(experts, options.lora_r, columns, device="meta"))
+        self.lora_B = nn.Parameter(torch.empty(experts, rows, options.lora_r, device="meta"))
+        self.scale, self.enabled = options.lora_scale, True
+
+
+Adapter = LoraLinear | LoraStack
+
+
+def adapt(model: nn.Module, path: str, options: OptimizerConfig) -> Adapter:
+    """`path` leads to a linear layer, or to a stack."""
+    parent, _, name = path.rpartition(".")
+    owner = model.get_submodule(parent)
+    if isinstance(base := getattr(owner, name), nn.Linear):
+        owner.add_module(name, linear := LoraLinear(base, options))
+        return linear
+    if not hasattr(owner, "adapters"):
+        owner.add_module("adapters", nn.ModuleDict())
+    owner.get_submodule("adapters").add_module(name, stack := LoraStack(base, options))
+    return stack
+
+
+def adapter_path(weight_name: str) -> str:
+    """Where the factors of this weight's adapter are, if it has one."""
+    parent, _, name = weight_name.rpartition(".")
+    return parent if name == "weight" else f"{parent}.adapters.{name}"
+
+
+def add_adapters(model: nn.Module, hf_name: Callable[[str], str], options: OptimizerConfig) -> list[Adapter]:
     """To a model on the meta device, whose own parameters are then frozen. Targets are named as in PEFT."""
     model.requires_grad_(False)
-    adapters = []
-    linears = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear)}
-    for path, linear in linears.items():
-        if hf_name(f"{path}.weight").split(".")[-2] in options.lora_target_modules:
-            adapters.append(LoraLinear(linear, options))
-            model.set_submodule(path, adapters[-1])
-    return adapters
+    paths = [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]
+    targets = [
+        path for path in paths if hf_name(f"{path}.weight").split(".")[-2] in options.lora_target_modules
+    ]
+    return [adapt(model, path, options) for path in targets]
 
 
 def is_adapter(name: str) -> bool:
@@ -50,16 +79,16 @@ def first_value(name: str, shape: torch.Size, seed: int) -> Tensor:
     if name.endswith("B"):
         return torch.zeros(shape)
     random = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    return (2 * torch.rand(shape, generator=random) - 1) / shape[1] ** 0.5
+    return (2 * torch.rand(shape, generator=random) - 1) / shape[-1] ** 0.5
 
 
 def merged(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
     """In float32, so that the sum is rounded only once."""
-    return torch.addmm(weight.float(), b, a, alpha=scale)
+    return (torch.addmm if weight.ndim == 2 else torch.baddbmm)(weight.float(), b, a, alpha=scale)
 
 
 @contextmanager
-def switched_off(adapters: Sequence[LoraLinear]) -> Iterator[None]:
+def switched_off(adapters: Sequence[Adapter]) -> Iterator[None]:
     """The model is then its base."""
     for adapter in adapters:
         adapter.enabled = False

@@ -7,18 +7,17 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 from torch import Tensor
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from grpo_core.common.errors import InputError
-from grpo_core.learner.backends.catalogue import backend_for
+from grpo_core.learner.backends.catalogue import backend_for, uses_olmo_core
 from grpo_core.learner.backends.interface import Policy
 from grpo_core.learner.conversion import hf_parameters
 from grpo_core.learner.export import copy_tokenizer
-from grpo_core.learner.lora import is_adapter, merged
+from grpo_core.learner.lora import LoraStack, adapter_path, is_adapter, merged
 from grpo_core.learner.pretrained import ensure_converted
 from grpo_core.learner.shards import load_shards
 from grpo_core.models.source import ModelSource
-from grpo_core.models.stored_weights import StoredWeights
 from grpo_core.models.tensor_names import plain_name
 from grpo_core.store.folder import RunFolder
 
@@ -28,8 +27,16 @@ def export_adapter(run: RunFolder, version: int, folder: str) -> None:
     options, base = run.stored_config().optimizer, starting_model(run)
     if not options.use_peft:
         raise InputError(f"{run.url} has no adapter: it was trained without --use_peft.")
-    adapters = _adapters(run, version, _policy(run))
-    tensors = {f"base_model.model.{plain_name(name)}.weight": tensor for name, tensor in adapters.items()}
+    policy = stored_policy(run)
+    if any(isinstance(adapter, LoraStack) for adapter in policy.adapters):
+        raise InputError("Adapters on experts cannot be exported for PEFT. Export the merged model instead.")
+    adapters = _adapters(run, version, policy)
+    # Whole paths, since another tower may have layers of the same names.
+    targets: list[str] = sorted({name.rpartition(".")[0] for name in adapters})
+    if uses_olmo_core(_stored_hf_config(run), run.stored_config().learners):  # PEFT gets its text model alone
+        adapters = {plain_name(name): tensor for name, tensor in adapters.items()}
+        targets = [*options.lora_target_modules]
+    tensors = {f"base_model.model.{name}.weight": tensor for name, tensor in adapters.items()}
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -38,7 +45,7 @@ def export_adapter(run: RunFolder, version: int, folder: str) -> None:
         "revision": base.revision,
         "r": options.lora_r,
         "lora_alpha": options.lora_alpha,
-        "target_modules": options.lora_target_modules,
+        "target_modules": targets,
     }
     run.storage.remove(f"{folder}/adapter_config.json")
     run.storage.write(f"{folder}/adapter_model.safetensors", save(tensors, metadata={"format": "pt"}))
@@ -50,17 +57,17 @@ def export_adapter(run: RunFolder, version: int, folder: str) -> None:
 
 def merged_weights(run: RunFolder, version: int, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """One tensor at a time. The base is checked at once, before an export can replace anything."""
-    base, policy, scale = starting_model(run), _policy(run), run.stored_config().optimizer.lora_scale
+    base, policy, scale = starting_model(run), stored_policy(run), run.stored_config().optimizer.lora_scale
     if base.fingerprint() != run.require_record().model_fingerprint:
         raise InputError(
             f"{base.name} is not the model that {run.url} began with, so cannot take its adapter."
         )
-    adapters, stored = _adapters(run, version, policy), StoredWeights(base)
+    adapters, stored = _adapters(run, version, policy), policy.stored_weights(base)
 
     def read(name: str) -> Tensor:
         tensor = stored.read(name)
-        if (a := adapters.get(f"{name.removesuffix('.weight')}.lora_A")) is not None:
-            tensor = merged(tensor, a, adapters[f"{name.removesuffix('.weight')}.lora_B"], scale)
+        if (a := adapters.get(f"{adapter_path(name)}.lora_A")) is not None:
+            tensor = merged(tensor, a, adapters[f"{adapter_path(name)}.lora_B"], scale)
         return tensor.to(dtype)
 
     return ((name, read(name)) for name in hf_parameters(policy) if not is_adapter(name))
@@ -68,15 +75,23 @@ def merged_weights(run: RunFolder, version: int, dtype: torch.dtype) -> Iterator
 
 def starting_model(run: RunFolder) -> ModelSource:
     model = run.stored_config().model
-    source = ModelSource(model.model_name_or_path, model.model_revision, model.trust_remote_code)
+    source = ModelSource(
+        model.model_name_or_path, model.model_revision, model.trust_remote_code, dequantise=True
+    )
     return ensure_converted(source)
 
 
-def _policy(run: RunFolder) -> Policy:
-    config = AutoConfig.for_model(**json.loads(run.storage.read("tokenizer/config.json")))
-    policy = backend_for(config).build()
-    policy.add_lora(run.stored_config().optimizer)
+def stored_policy(run: RunFolder) -> Policy:
+    """On the meta device, with the parameters that the run's checkpoints are named by."""
+    config = run.stored_config()
+    policy = backend_for(_stored_hf_config(run), config.learners).build()
+    if config.optimizer.use_peft:
+        policy.add_lora(config.optimizer)
     return policy
+
+
+def _stored_hf_config(run: RunFolder) -> PreTrainedConfig:
+    return AutoConfig.for_model(**json.loads(run.storage.read("tokenizer/config.json")))
 
 
 def _adapters(run: RunFolder, version: int, policy: Policy) -> dict[str, Tensor]:

@@ -57,7 +57,7 @@ class Muon(torch.optim.Optimizer):
             dist.broadcast(whole, rank)
             update = distribute_tensor(whole, matrix.device_mesh, matrix.placements, src_data_rank=None)
             # Scaled to the usual size of AdamW's updates, so that one learning rate serves both.
-            matrix.mul_(1 - rate * decay).add_(update, alpha=-rate * 0.2 * max(matrix.shape) ** 0.5)
+            matrix.mul_(1 - rate * decay).add_(update, alpha=-rate * 0.2 * max(matrix.shape[-2:]) ** 0.5)
 
     def _step_others(self, parameters: list[Any], rate: float, decay: float) -> None:
         for parameter in parameters:
@@ -77,6 +77,8 @@ class Muon(torch.optim.Optimizer):
 
 def orthogonalise(matrix: Tensor) -> Tensor:
     """Five Newton-Schulz steps, which bring the singular values near 1."""
+    if matrix.ndim == 3:  # a stack of experts
+        return torch.stack([orthogonalise(one) for one in matrix])
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalise(matrix.T).T
     a, b, c = _NEWTON_SCHULZ
@@ -89,7 +91,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 def parameter_groups(policy: Policy) -> list[dict[str, Any]]:
     """The blocks' matrices, and then any other parameters."""
-    in_blocks = {id(parameter) for parameter in policy.blocks.parameters() if parameter.ndim == 2}
+    in_blocks = set(map(id, policy.matrices()))
     trained = policy.trained().values()
     groups = [p for p in trained if id(p) in in_blocks], [p for p in trained if id(p) not in in_blocks]
     return [{"params": group} for group in groups if group]

@@ -44,6 +44,8 @@ class PackedRow:
     """Renormalised over the K tokens. Zeros where there is no teacher."""
     episode_length_T: Tensor
     """Tokens in the loss in this token's episode, whose other segments may be in other rows."""
+    routing_TLK: Tensor
+    """The experts that the engine chose at each predictor, or -1. Empty if no sample has any."""
 
     def to(self, device: torch.device) -> Self:
         return type(self)(*(getattr(self, f.name).to(device, non_blocking=True) for f in fields(self)))
@@ -223,6 +225,7 @@ def collate(row: Row, length: int) -> PackedRow:
         teacher_tokens_TK=teacher_tokens_TK,
         teacher_probs_TK=teacher_probs_TK,
         episode_length_T=join(episode_lengths, torch.int64),
+        routing_TLK=_routing(samples),
     )
 
 
@@ -236,3 +239,17 @@ def _teacher(samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
             tokens_TK[start:end, : own_tokens.shape[1]] = own_tokens
             probs_TK[start:end, : own_tokens.shape[1]] = own_logprobs.softmax(dim=1).nan_to_num()
     return tokens_TK, probs_TK
+
+
+def _routing(samples: Sequence[Sample]) -> Tensor:
+    """A sample's first predictor is left out: it is the prompt's, on which a group's samples may disagree."""
+    sizes = next((one.routing_TLK.shape[1:] for one in samples if one.routing_TLK is not None), None)
+    if sizes is None:
+        return torch.empty(0, 0, 0, dtype=torch.int16)
+    parts = []
+    for sample in samples:
+        routing_TLK = np.full((len(sample.response_T), *sizes), -1, np.int16)
+        if sample.routing_TLK is not None:
+            routing_TLK[1:] = sample.routing_TLK[1:]
+        parts.append(routing_TLK[sample.loss_mask_T])
+    return torch.from_numpy(np.concatenate(parts))

@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import pickle
+import re
 import shutil
 from collections.abc import Iterator
 from itertools import groupby
@@ -59,10 +60,15 @@ def load_shards(
 
 def load_blocks(model: torch.nn.Module, url: str) -> Iterator[dict[str, torch.Tensor]]:
     """The model's parameters in float32, a block at a time, with no process group."""
-    for _, block in groupby(model.named_parameters(), key=lambda item: item[0].split(".")[:2]):
+    for _, block in groupby(model.named_parameters(), key=lambda item: _block_of(item[0])):
         tensors = {name: torch.empty(parameter.shape) for name, parameter in block}
         load_shards({"model": tensors}, url, alone=True)
         yield tensors
+
+
+def _block_of(name: str) -> str:
+    match = re.match(r".*?\.\d+\.", name)
+    return match[0] if match else name
 
 
 class _MetadataUnpickler(pickle.Unpickler):

@@ -2,6 +2,7 @@
 
 import gc
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -38,7 +39,7 @@ class TrainState:
         choose_cpu_kernels()
         self.config, self.source, self.device, self.rows = config, source, device, plan.rows
         self.dtype: torch.dtype = getattr(torch, plan.dtype)
-        self.backend = backend_for(source.hf_config())
+        self.backend = backend_for(source.hf_config(), config.learners)
         learners, options = config.learners, config.optimizer
         frozen = options.use_peft  # weights that never move need no float32 master
         self.policy = self.backend.build(self.dtype if frozen else torch.float32, learners.attention_backend)
@@ -47,6 +48,7 @@ class TrainState:
         self.optimizer = self.backend.shard(self.policy, learners, options, self.dtype, device)
         self.policy.keeps_logits = plan.rows.keeps_logits
         load_pretrained(self.policy, source, config.run.seed)
+        self.backend.check_loaded(self.policy)
         # Frozen weights need no cast, and would only be held twice.
         self._masters = _skip_fsdp_copies(self.policy) if dist.get_world_size() == 1 and not frozen else []
         self.shares_prompts = learners.share_prompts and self.policy.can_share_prompts
@@ -69,6 +71,7 @@ class TrainState:
         gc.collect()  # FSDP's hooks form cycles
 
     def reference_logprobs(self, row: PackedRow, temperature: float) -> Tensor:
+        row = replace(row, routing_TLK=row.routing_TLK[:0])  # the engine's routing is not the reference's
         with switched_off(self.policy.adapters):
             return (self.policy if self.reference is None else self.reference)(row, temperature)[0]
 
@@ -92,6 +95,11 @@ class TrainState:
     def apply_gradient(self, learning_rate: float, options: OptimizerConfig, loss: Tensor) -> float:
         """Returns the gradient's norm before clipping. Unless that is finite, the update is skipped."""
         parameters = list(self.policy.parameters())
+        for parameter in parameters:
+            if (
+                parameter.requires_grad and parameter.grad is None
+            ):  # unused, but a checkpoint needs its moments
+                parameter.grad = torch.zeros_like(parameter)
         total = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
         total = total.full_tensor() if isinstance(total, DTensor) else total
         torch.nn.utils.clip_grads_with_norm_(parameters, options.max_grad_norm, total)
@@ -115,7 +123,8 @@ class TrainState:
         """Of one forward and backward pass through the weights; attention scores are not counted."""
 
         def per_token(*parameters: Tensor) -> float:
-            return sum((6.0 if p.requires_grad else 4.0) * p.numel() for p in parameters)
+            used = [p.numel() * (self.policy.expert_share if p.ndim == 3 else 1) for p in parameters]
+            return sum((6.0 if p.requires_grad else 4.0) * n for p, n in zip(parameters, used, strict=True))
 
         blocks, head = per_token(*self.policy.blocks.parameters()), per_token(self.policy.head_weight())
         return blocks * row_tokens + head * loss_tokens
@@ -154,11 +163,11 @@ def _skip_fsdp_copies(policy: Policy) -> list[torch.nn.Parameter]:
     For each row FSDP would cast every weight again, and copy every gradient twice on its way to the master's.
     Now the weights are cast once an update, and each gradient is added where it belongs.
     """
-    masters, units = list(policy.parameters()), policy.fsdp_units()
+    masters, units = list(policy.trained().values()), policy.fsdp_units()
     cast(FSDPModule, policy).set_reshard_after_forward(False)
     for unit in units:
         unit.unshard()
-    for master, copy in zip(masters, policy.parameters(), strict=True):
+    for master, copy in zip(masters, policy.trained().values(), strict=True):
         copy.register_post_accumulate_grad_hook(partial(_add_to_master, master))
     for unit in units:
         unit.reshard()

@@ -37,6 +37,8 @@ SHORTEST_ROW = 4096  # tokens, on a GPU. The compiler would make several more gr
 
 def row_capacity(state: TrainState, longest: int, total: int) -> int:
     """For `total` tokens, whose `longest` sample must fit even if the length limit has since been lowered."""
+    if not state.policy.can_pack:
+        return 0  # nothing fits beside a row's first sample or group
     # A small step is cut short enough to give every rank a row.
     ranks = dist.get_world_size() // state.config.learners.ranks_per_row
     return max(min(state.rows.tokens, total // ranks + longest), state.rows.least_tokens, longest)
@@ -47,7 +49,7 @@ def own_rows(state: TrainState, rows: Sequence[Row], capacity: int) -> list[tupl
     together = state.config.learners.ranks_per_row  # neighbouring ranks, which split a row evenly
     own = []
     for row in rows_of_rank(rows, dist.get_rank() // together, dist.get_world_size() // together):
-        if state.device.type != "cuda":
+        if state.device.type != "cuda" or not state.policy.can_pack:
             length, unit = row_length(row) or 1, together
         elif state.policy.takes_any_length:
             length, unit = max(row_length(row), min(SHORTEST_ROW, capacity)), TILE
@@ -83,7 +85,7 @@ def supervised_step(
 ) -> dict[str, float]:
     """One update. `losses_of` gives a row's losses, and the terms to report beside them."""
     started, means = time.perf_counter(), TokenMeans(state.device)
-    rows, own = _pack_whole_groups(state, samples)
+    rows, own = rows_of_whole_groups(state, samples)
     loss_tokens = sum(int(sample.loss_mask_T.sum()) for sample in samples)
 
     def loss_of(part: tuple[Row, PackedRow]) -> Tensor:
@@ -103,7 +105,7 @@ def sample_logprobs(state: TrainState, samples: Sequence[Sample], of_reference: 
     """For each sample, the sum over its tokens in the loss. Every rank gets them all."""
     index_of = {sample: index for index, sample in enumerate(samples)}
     totals = torch.zeros(len(samples), dtype=torch.float64, device=state.device)
-    for row, packed in _pack_whole_groups(state, samples)[1]:
+    for row, packed in rows_of_whole_groups(state, samples)[1]:
         logprobs_T = state.reference_logprobs(packed, 1.0) if of_reference else state.policy(packed, 1.0)[0]
         indices = [index_of[sample] for block in row for sample in block]
         totals[indices] = sum_by_sample(logprobs_T, packed, len(indices))
@@ -112,7 +114,7 @@ def sample_logprobs(state: TrainState, samples: Sequence[Sample], of_reference: 
     return totals.cpu().numpy() / state.config.learners.ranks_per_row
 
 
-def _pack_whole_groups(
+def rows_of_whole_groups(
     state: TrainState, samples: Sequence[Sample]
 ) -> tuple[list[Row], list[tuple[Row, PackedRow]]]:
     groups = whole_groups(samples, state.shares_prompts)
@@ -145,5 +147,6 @@ def speed_metrics(
         "learner_loss_tokens": loss_tokens,
         "learner_row_tokens": row_tokens,
         "learner_tokens_per_second_step": loss_tokens / seconds,
+        **state.policy.take_metrics(),
         **gpu_metrics(state.device, flops / seconds / dist.get_world_size()),
     }

@@ -1,1 +1,1 @@
-"""Hugging Face models: finding their files, and which architectures can be trained."""
+"""Hugging Face models: their files, their architectures and their sizes."""

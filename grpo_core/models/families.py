@@ -1,10 +1,14 @@
-"""The architectures that can be trained, and how each differs from Llama."""
+"""The architectures that OLMo-core trains, how each differs from Llama, and what no back end takes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from grpo_core.common.errors import InputError
+from grpo_core.models.dequantising import can_dequantise
+
+# Other kinds change their frequencies with the length of the batch, so packing would alter the result.
+ROPE_KINDS = ("default", "linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True)
@@ -37,16 +41,43 @@ FAMILIES = {
 }
 
 
+def rope_settings(text_config: Any) -> list[dict[str, Any]]:
+    """One set for all layers, or one for each kind of layer."""
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    return [settings for settings in rope.values() if isinstance(settings, dict)] or [rope]
+
+
+def olmo_core_lacks(hf: Any) -> str | None:
+    """What keeps OLMo-core from building the model of this config."""
+    if hf.model_type not in FAMILIES:
+        return f"the architecture {hf.model_type}"
+    text = hf.get_text_config()
+    if (activation := getattr(text, "hidden_act", "silu")) != "silu":
+        return f"the activation {activation}"
+    kinds = {settings.get("rope_type", "default") for settings in rope_settings(text)} - set(ROPE_KINDS)
+    return f"the RoPE scaling {min(kinds)}" if kinds else None
+
+
 def check_supported(name: str, config_json: Mapping[str, Any]) -> None:
     """Refuse a model from its config.json alone, before its weights are fetched or its code is run."""
-    model_type = config_json.get("model_type")
-    family = FAMILIES.get(str(model_type))
-    architectures = config_json.get("architectures") or []
-    if family is None or (architectures and family.architecture not in architectures):
-        supported = ", ".join(f"{known.title} ({known.architecture})" for known in FAMILIES.values())
+    model_type, architectures = str(config_json.get("model_type")), config_json.get("architectures") or []
+    classes = (
+        {FAMILIES[model_type].architecture} if model_type in FAMILIES else _generating_classes(model_type)
+    )
+    if not classes or (architectures and classes.isdisjoint(architectures)):
         found = architectures[0] if architectures else f"of type {model_type!r}"
-        raise InputError(f"The model {name} is {found}, which is not supported. Supported: {supported}.")
-    if config_json.get("quantization_config"):
-        raise InputError(f"The model {name} is quantised. Train its full-precision version.")
-    if (activation := config_json.get("hidden_act", "silu")) != "silu":
-        raise InputError(f"The model {name} has the activation {activation!r}; only 'silu' is supported.")
+        raise InputError(
+            f"The model {name} is {found}, which is not one of the installed transformers' causal language "
+            "models. Code from a model's repository is never trained."
+        )
+    if (quantization := config_json.get("quantization_config")) and not can_dequantise(quantization):
+        raise InputError(
+            f"The model {name} is quantised, and not as `fp8` or `mxfp4`. Train its full-precision version."
+        )
+
+
+def _generating_classes(model_type: str) -> set[str]:
+    from transformers.models.auto import modeling_auto as auto
+
+    tables = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return {table[model_type] for table in tables if model_type in table}

@@ -1,14 +1,21 @@
-"""The sizes of a model that decide its memory and how it can be split. They need no weights, and no torch."""
+"""The sizes of a model that decide its memory and how it can be split.
+
+They need no weights, and for OLMo-core's families no torch.
+"""
 
 import json
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Self, get_args
 
-from grpo_core.config.algorithm import OptimizerConfig
+import numpy as np
+
+from grpo_core.config.algorithm import LoraTarget, OptimizerConfig
 from grpo_core.config.run_config import ModelConfig
+from grpo_core.models.families import FAMILIES, olmo_core_lacks
 
 _FIELDS = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
 _FIELDS += ["num_key_value_heads", "head_dim", "vocab_size", "tie_word_embeddings"]
@@ -19,12 +26,48 @@ _PUBLISHED = {
     ("Qwen/Qwen3-8B",): (4096, 12_288, 36, 32, 8, 128, 151_936, False),
     ("allenai/Olmo-3-1025-7B", "allenai/Olmo-3-7B"): (4096, 11_008, 32, 32, 32, 128, 100_278, False),
     ("allenai/Olmo-3-1125-32B", "allenai/Olmo-3-32B"): (5120, 27_648, 64, 40, 8, 128, 100_278, False),
+    ("Qwen/Qwen3-30B-A3B",): (2048, 6144, 48, 32, 4, 128, 151_936, False),
 }
+_PUBLISHED_MIXTURES = {
+    "Qwen/Qwen3-30B-A3B": {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8}
+    | {"moe_intermediate_size": 768},
+}
+_FUSED = {"qkv_proj": {"q_proj", "k_proj", "v_proj"}, "gate_up_proj": {"gate_proj", "up_proj"}}
+
+
+def is_lora_target(name: str, targets: Collection[str]) -> bool:
+    """With every target named, so is a matrix of any other name. A fused one needs all its parts named."""
+    return set(get_args(LoraTarget)) <= set(targets) or _FUSED.get(name, {name}) <= set(targets)
+
+
+def covered_targets(names: Collection[str], targets: Collection[str]) -> set[str]:
+    """Those of the targets that a model with matrices of these names has."""
+    if names and set(get_args(LoraTarget)) <= set(targets):
+        return set(targets)
+    return {part for name in names if is_lora_target(name, targets) for part in _FUSED.get(name, {name})}
 
 
 def key_head_copies(heads: int, key_heads: int) -> int:
     """FlexAttention's backward pass shares its work out by key head, so a few leave half the GPU idle."""
     return heads // key_heads if key_heads < 8 else 1
+
+
+@dataclass(frozen=True)
+class Routing:
+    """What an engine reports of each token of a mixture: the `chosen` of the `experts`, in every layer."""
+
+    layers: int
+    chosen: int
+    experts: int
+
+    @property
+    def dtype(self) -> np.dtype:
+        """It also holds -1, for a token that no engine sampled."""
+        return np.min_scalar_type(-self.experts)
+
+    @property
+    def bytes_per_token(self) -> int:
+        return self.layers * self.chosen * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -45,19 +88,26 @@ class ModelShape:
     """Bytes that vLLM's cache holds for a sample of any length, if the model has recurrent layers."""
     splits: dict[str, int] = field(default_factory=dict)
     """What parallel ranks divide between them, by its name in config.json."""
+    in_olmo_core: bool = True
+    block_parameters: int = 0
+    """Of the largest block, where that may be larger than the embedding."""
+    is_mixture: bool = False
+    routing: Routing | None = None
+    """None unless the model is a mixture whose routing can be replayed."""
 
     @property
     def is_recurrent(self) -> bool:
         return self.state_per_sample > 0
 
     def adapter_parameters(self, options: OptimizerConfig) -> int:
+        targets = options.lora_target_modules
         return options.lora_r * sum(
-            self.adapter_widths.get(name, 0) for name in set(options.lora_target_modules)
+            n for name, n in self.adapter_widths.items() if is_lora_target(name, targets)
         )
 
     @classmethod
     def of(cls, hf: Any) -> Self:
-        """Exact for the attention-only families that can be trained, and near enough for other models."""
+        """Exact for OLMo-core's attention-only families, and near enough for its others."""
         width, layers, heads = hf.hidden_size, hf.num_hidden_layers, hf.num_attention_heads
         head = getattr(hf, "head_dim", None) or width // heads
         queries, keys = head * heads, head * getattr(hf, "num_key_value_heads", heads)
@@ -90,18 +140,37 @@ class ModelShape:
         )
 
 
+def shape_of(hf: Any) -> ModelShape:
+    """Of the text model of any config."""
+    from grpo_core.models.architecture import model_class
+    from grpo_core.models.measuring import measured_shape
+
+    if hf.model_type in FAMILIES or model_class(hf) is None:  # a model with code of its own can be evaluated
+        return replace(ModelShape.of(hf.get_text_config()), in_olmo_core=not olmo_core_lacks(hf))
+    return measured_shape(hf)
+
+
 def shape_at_hand(model: ModelConfig) -> ModelShape | None:
     """Without the network: from the model's folder, the Hub's cache, or the table above."""
     from huggingface_hub import try_to_load_from_cache
 
     name = model.model_name_or_path
-    with suppress(OSError, ValueError, TypeError, AttributeError):
+    with suppress(Exception):  # a model's class may reject its config in any way
         path = Path(name, "config.json").expanduser()
         if not path.exists():
             path = Path(str(try_to_load_from_cache(name, path.name, revision=model.model_revision)))
-        config = json.loads(path.read_text())
-        return ModelShape.of(SimpleNamespace(**config | config.get("text_config", {})))
+        return _shape_from(json.loads(path.read_text()))
     for starts, sizes in _PUBLISHED.items():
         if name.startswith(starts):
-            return ModelShape.of(SimpleNamespace(**dict(zip(_FIELDS, sizes, strict=True))))
+            return _shape_from(
+                dict(zip(_FIELDS, sizes, strict=True)) | _PUBLISHED_MIXTURES.get(starts[0], {})
+            )
     return None
+
+
+def _shape_from(config: dict[str, Any]) -> ModelShape:
+    if config.get("model_type", "llama") in FAMILIES:
+        return ModelShape.of(SimpleNamespace(**config | config.get("text_config", {})))
+    from transformers import AutoConfig
+
+    return shape_of(AutoConfig.for_model(**config))

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from grpo_core.common.errors import InputError, RunError
 from grpo_core.common.files import cache_root
 from grpo_core.common.retries import with_hub_retries
-from grpo_core.models.families import FAMILIES
+from grpo_core.models.dequantising import can_dequantise, dequantised
 from grpo_core.models.tied_head import has_own_head, untied
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ class ModelSource:
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
+    dequantise: bool = False
+    """Open the weights of an FP8 or MXFP4 model as a plain copy, which can be trained."""
 
     def folder(self, weights: bool = True) -> Path:
         """Only with its weights is it settled whether the model's head is tied."""
@@ -59,16 +61,20 @@ class ModelSource:
             if not folder.exists():
                 raise RunError(f"The converted copy of {self.name} is missing from {folder.parent}.")
             return folder
-        return Path(self.name) if Path(self.name).is_dir() else _download(self.name, self.revision, weights)
+        folder = Path(self.name) if Path(self.name).is_dir() else _download(self.name, self.revision, weights)
+        config = self.read_json("config.json") if weights and self.dequantise else {}
+        if can_dequantise(config.get("quantization_config") or {}):
+            return dequantised(folder, config, self._files_in(folder))
+        return folder
 
     def _says_tied(self) -> bool:
         """Some families are tied unless their config says otherwise."""
         return self.read_json("config.json").get("tie_word_embeddings", True)
 
     def hf_config(self, weights: bool = True) -> "PreTrainedConfig":
-        from transformers import AutoConfig
+        from transformers import CONFIG_MAPPING, AutoConfig
 
-        is_known = self.read_json("config.json").get("model_type") in FAMILIES
+        is_known = self.read_json("config.json").get("model_type") in CONFIG_MAPPING
         folder = self.folder(weights)
         try:
             return AutoConfig.from_pretrained(
@@ -92,7 +98,10 @@ class ModelSource:
         if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise InputError(f"The model {self.name} has no tokenizer files.")
         try:
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+            # With vLLM installed, Mistral's would otherwise be its own library's, which has no chat template.
+            return AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=self.trust_remote_code, mistral_format=False
+            )
         except (OSError, ValueError) as error:
             raise InputError(f"The tokenizer of {self.name} does not load: {error}") from error
 
@@ -108,8 +117,10 @@ class ModelSource:
 
     def weight_files(self) -> dict[str, Path]:
         """The file that holds each tensor."""
-        folder = self._as_stored(weights=True)
-        index = self.read_json("model.safetensors.index.json").get("weight_map", {})
+        return self._files_in(self._as_stored(weights=True))
+
+    def _files_in(self, folder: Path) -> dict[str, Path]:
+        index = _read_json(folder / "model.safetensors.index.json").get("weight_map", {})
         files: dict[str, Path] = {}
         for path in {folder / name for name in index.values()} or {folder / "model.safetensors"}:
             try:
@@ -136,11 +147,14 @@ class ModelSource:
 
     def read_json(self, name: str, weights: bool = False) -> dict[str, Any]:
         """One of the model's files, or nothing if it has no such file."""
-        path = self.folder(weights) / name
-        try:
-            return json.loads(path.read_bytes()) if path.exists() else {}
-        except ValueError as error:
-            raise InputError(f"{path} is not valid JSON: {error}") from error
+        return _read_json(self.folder(weights) / name)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
 
 
 def _native_tokenizer(checkpoint: Path) -> str:

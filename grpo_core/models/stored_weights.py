@@ -1,6 +1,7 @@
 """Reading a model's tensors, however the program that saved them named and cut them."""
 
 from collections.abc import Iterator
+from typing import Protocol
 
 import torch
 from safetensors import safe_open
@@ -8,6 +9,15 @@ from torch import Tensor
 
 from grpo_core.models.source import ModelSource
 from grpo_core.models.tensor_names import CONVOLUTION, UNTRAINED_PREFIXES, convolution_part, plain_name
+
+
+class Weights(Protocol):
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """None if the files lack it."""
+
+    def read(self, name: str) -> Tensor: ...
+
+    def untrained(self) -> Iterator[tuple[str, Tensor]]: ...
 
 
 class StoredWeights:

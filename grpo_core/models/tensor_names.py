@@ -1,6 +1,7 @@
 """The names of a model's tensors, where its files and transformers' modules disagree."""
 
 import re
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ def plain_name(name: str) -> str:
 
 def tensor_in(model: "nn.Module", name: str) -> "Tensor":
     """The part of a transformers model that the stored tensor fills. Raises AttributeError if none."""
+    with suppress(AttributeError):
+        return model.get_parameter(name)
     name = plain_name(name)
     parts = CONVOLUTION.fullmatch(name)
     if not parts or not hasattr(layer := model.get_submodule(parts[1]), "conv1d"):

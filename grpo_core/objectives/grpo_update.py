@@ -99,6 +99,7 @@ def warm_up(state: TrainState) -> None:
                 state.reference_logprobs(row, temperature)
         accumulate_gradient(state, [row], lambda row: state.policy(row, temperature, with_entropy)[0].sum())
     state.optimizer.zero_grad()
+    state.policy.take_metrics()
     torch.cuda.empty_cache()
 
 

@@ -1,7 +1,6 @@
 """A run's model, prompts, tools and rewards, loaded and checked."""
 
-import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,16 +16,14 @@ from grpo_core.data.prompt_set import PromptSet
 from grpo_core.data.templates import read_system_prompt
 from grpo_core.engines.interface import check_vllm_installed
 from grpo_core.learner.pretrained import resolve_model
-from grpo_core.models.families import check_supported
+from grpo_core.models.families import check_supported, rope_settings
 from grpo_core.models.served_template import with_training_defaults
-from grpo_core.models.shape import ModelShape
+from grpo_core.models.shape import ModelShape, shape_of
 from grpo_core.models.source import ModelSource
 from grpo_core.objectives.lengths import TokenBudget
 from grpo_core.planning.layouts import check_layout
 from grpo_core.rewards.scorer import ScorerSpec, prepare_scoring
 from grpo_core.sampling.episode_setup import EpisodeSpec
-
-logger = logging.getLogger("grpo")
 
 
 @dataclass(frozen=True)
@@ -85,30 +82,28 @@ def open_model(config: RunConfig, trains: bool) -> tuple[ModelSource, Any, Token
     source = resolve_model(config.model)
     if trains:
         check_supported(source.name, source.read_json("config.json"))
+        source = replace(source, dequantise=True)
     tokenizer = source.tokenizer()
     hf_config = source.hf_config(weights=False).get_text_config()
+    for rope in rope_settings(hf_config) if trains else ():
+        # Past that length, LongRoPE changes the angles of a whole row, and so of tokens already sampled.
+        if rope.get("rope_type") == "longrope":
+            hf_config.max_position_embeddings = rope["original_max_position_embeddings"]
     budget = TokenBudget.of(config, hf_config)
     _check_tokenizer(config.model.model_name_or_path, hf_config, tokenizer)
     return source, tokenizer, budget
 
 
 def check_weights(config: RunConfig, source: ModelSource, trains: bool, has_engines: bool) -> ModelShape:
-    shape = ModelShape.of(source.hf_config().get_text_config())
-    check_layout(config, shape, with_engines=has_engines)
+    hf = source.hf_config()
     if not trains:
+        check_layout(config, shape := shape_of(hf), with_engines=has_engines)
         source.weight_files()  # fetches them, and refuses any that cannot be read
         return shape
     # The back end takes seconds to import, which an evaluation or an earlier mistake need not wait for.
-    from grpo_core.learner.conversion import check_round_trip
+    from grpo_core.learner.admission import admit
 
-    check_round_trip(source)
-    if (
-        shape.is_recurrent
-        and config.learners.share_prompts
-        and config.objective.takes("learners", "share_prompts")
-    ):
-        logger.info("%s has recurrent layers, so share_prompts is off.", source.name)
-    return shape
+    return admit(config, source, has_engines)
 
 
 def tokenizer_files(tokenizer: Any, source: ModelSource, data: DataConfig) -> dict[str, bytes]:
@@ -123,7 +118,14 @@ def tokenizer_files(tokenizer: Any, source: ModelSource, data: DataConfig) -> di
 def _check_tokenizer(name: str, hf_config: Any, tokenizer: Any) -> None:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(f"The tokenizer of {name} is not backed by the `tokenizers` library.")
-    if len(tokenizer) > hf_config.vocab_size:
+    added, template = tokenizer.added_tokens_decoder, str(tokenizer.chat_template)
+
+    def is_never_used(token: int) -> bool:
+        """Such as the marker for an image in Gemma 3 1B's."""
+        is_marker = token in added and added[token].special and added[token].content not in template
+        return is_marker and token not in (tokenizer.bos_token_id, tokenizer.eos_token_id)
+
+    if not all(map(is_never_used, range(hf_config.vocab_size, len(tokenizer)))):
         raise InputError(
             f"The tokenizer of {name} has {len(tokenizer)} tokens, but the model only {hf_config.vocab_size}."
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.config.hardware import EngineConfig, LearnerConfig
-from grpo_core.models.shape import ModelShape
+from grpo_core.models.shape import ModelShape, Routing
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,10 @@ def _engine_model_problems(engines: EngineConfig, shape: ModelShape) -> list[str
 
 
 def _learner_model_problems(learners: LearnerConfig, shape: ModelShape) -> list[str]:
+    if learners.learner_backend == "olmo_core" and not shape.in_olmo_core:
+        return ["learner_backend olmo_core lacks this model's architecture. Leave the setting at auto."]
+    if learners.ranks_per_row > 1 and (learners.learner_backend == "transformers" or not shape.in_olmo_core):
+        return ["tensor_parallel_size and sequence_parallel_size must be 1 on the transformers back end."]
     tensor = ("tensor_parallel_size", learners.tensor_parallel_size)
     both = ("tensor_parallel_size x sequence_parallel_size", learners.ranks_per_row)
     needs = {"num_attention_heads": both, "num_key_value_heads": tensor, "intermediate_size": tensor}
@@ -118,6 +122,12 @@ def _learner_model_problems(learners: LearnerConfig, shape: ModelShape) -> list[
 def engine_kind(engines: EngineConfig, on_gpu: bool) -> str:
     """`engine`, with `auto` resolved."""
     return engines.engine if engines.engine != "auto" else "vllm" if on_gpu else "builtin"
+
+
+def stored_routing(config: RunConfig, shape: ModelShape) -> Routing | None:
+    """What the engines are to report of each token, for the log."""
+    is_replayed = config.engines.routing_replay and config.objective.samples and config.objective.trains
+    return shape.routing if is_replayed else None
 
 
 def shares_a_gpu(config: RunConfig, gpus: int) -> bool:

@@ -93,7 +93,9 @@ class MemoryModel:
         parts = (
             self._model_bytes() / learners.shard_degree,
             shape.activations_per_token * tokens * value * self._share_kept() / learners.ranks_per_row,
-            gathered * shape.embedding_parameters / learners.tensor_parallel_size,
+            gathered
+            * max(shape.embedding_parameters, shape.block_parameters)
+            / learners.tensor_parallel_size,
             (tokens * shape.vocabulary if rows.keeps_logits else chunk) * value,
             chunk * value,  # the gradient of a chunk of logits
             min(shape.parameters * value, GIB),  # the bucket that carries weights

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from grpo_core.config import RunConfig
 from grpo_core.models.shape import ModelShape
 from grpo_core.planning.hardware import GIB, Gpu, Hardware
-from grpo_core.planning.layouts import assumed_gpus, shares_a_gpu
+from grpo_core.planning.layouts import assumed_gpus, shares_a_gpu, stored_routing
 from grpo_core.planning.plan import Plan, plan
 
 BYTES_PER_STORED_TOKEN = 6  # with its logprob, as benchmarks/store.py measures it
@@ -47,7 +47,7 @@ def needs_of(config: RunConfig, shape: ModelShape | None, cluster: Cluster) -> N
     nodes = _count_nodes(
         learners, 0 if config.engines.single_gpu_mode else engines, width, cluster.gpus_per_node
     )
-    counts = (sum(learners), engines * width, nodes, _step_bytes(config))
+    counts = (sum(learners), engines * width, nodes, _step_bytes(config) + _routing_bytes(config, shape))
     if shape is None:
         return Needs(*counts)
     planned = _plan_on(cluster, config, shape)
@@ -114,3 +114,12 @@ def _step_bytes(config: RunConfig) -> int:
         )
     prompts = config.sampling.num_unique_prompts_rollout * config.sizes.prompt_length
     return (prompts + config.sizes.samples_per_step * config.sizes.response_length) * BYTES_PER_STORED_TOKEN
+
+
+def _routing_bytes(config: RunConfig, shape: ModelShape | None) -> int:
+    routing = stored_routing(config, shape) if shape else None
+    return (
+        config.sizes.samples_per_step * config.sizes.response_length * routing.bytes_per_token
+        if routing
+        else 0
+    )

@@ -5,10 +5,12 @@ import re
 
 from tokenizers import Tokenizer
 
-_THINK = re.compile(r"<think(?:ing)?>|\[THINK\]")
-_END_THINK = re.compile(r"</think(?:ing)?>|\[/THINK\]")
+# The last two of each are the channels of gpt-oss and Gemma 4.
+_THINK = re.compile(r"<think(?:ing)?>|\[THINK\]|<\|channel\|>analysis|<\|channel>thought")
+_END_THINK = re.compile(r"</think(?:ing)?>|\[/THINK\]|<\|channel\|>final|<channel\|>")
 _OPENING = re.compile(rf"{_THINK.pattern}|<answer>")
 _TAG = re.compile(rf"{_THINK.pattern}|{_END_THINK.pattern}|</?(?:answer|finish)>")
+_KEPT_TOKEN = re.compile(rf"{_TAG.pattern}|<\|channel\|?>|<\|message\|>")
 # Such as <|im_end|>. Decoding drops these, but a file of responses may still hold them.
 _CONTROL_TOKEN = re.compile(r"<\|\w{1,40}\|>")
 
@@ -16,11 +18,11 @@ _CONTROL_TOKEN = re.compile(r"<\|\w{1,40}\|>")
 def keeping_tags(tokenizer: Tokenizer) -> Tokenizer:
     """One that still decodes these tags when it skips special tokens."""
     added = tokenizer.get_added_tokens_decoder().values()
-    if not any(token.special and _TAG.fullmatch(token.content) for token in added):
+    if not any(token.special and _KEPT_TOKEN.fullmatch(token.content) for token in added):
         return tokenizer
     described = json.loads(tokenizer.to_str())
     for token in described["added_tokens"]:
-        token["special"] &= not _TAG.fullmatch(token["content"])
+        token["special"] &= not _KEPT_TOKEN.fullmatch(token["content"])
     return Tokenizer.from_str(json.dumps(described))
 
 
@@ -36,8 +38,8 @@ def left_open(before: str, prefill: str = "") -> str:
 
 def after_thinking(text: str) -> str:
     """Empty if the thinking never ended."""
-    rest = _END_THINK.split(_CONTROL_TOKEN.sub("", text))[-1]
-    return "" if _THINK.search(rest) else rest
+    rest = _END_THINK.split(text)[-1]
+    return "" if _THINK.search(rest) else _CONTROL_TOKEN.sub("", rest)
 
 
 def spans(text: str, tag: str) -> list[str]:

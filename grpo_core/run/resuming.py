@@ -16,7 +16,7 @@ from grpo_core.store.folder import RunFolder
 logger = logging.getLogger("grpo")
 
 # Changing one of these would change what the stored steps do to the model.
-_FIXED: tuple[str, ...] = ("ref_policy_update_freq", "optimizer_type")
+_FIXED: tuple[str, ...] = ("ref_policy_update_freq", "optimizer_type", "learner_backend")
 _FIXED += ("use_peft", "lora_r", "lora_alpha", "lora_target_modules")
 _FIXED += ("objective", "examples_per_step", "distill_top_k")
 # These say where and how a run works, and leave its results alone.

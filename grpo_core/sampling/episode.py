@@ -59,6 +59,7 @@ class Transcript:
                 logprobs_T=np.zeros(count, np.float32),
                 policy_versions_T=np.full(count, last.policy_versions_T[-1], np.int32),
                 loss_mask_T=np.full(count, not self._mask_observations),
+                routing_TLK=None,
             )
             self.add(observation)
 
@@ -69,6 +70,19 @@ class Transcript:
             np.concatenate([part.policy_versions_T for part in self._parts]),
             finish_reason,
             np.concatenate([part.sampled_T for part in self._parts]),
+            routing_TLK=self._routing(),
+        )
+
+    def _routing(self) -> NDArray[np.signedinteger] | None:
+        known = next((part.routing_TLK for part in self._parts if part.routing_TLK is not None), None)
+        if known is None:
+            return None
+        unknown_1LK = np.full_like(known[:1], -1)
+        return np.concatenate(
+            [
+                unknown_1LK.repeat(len(part.tokens_T), 0) if part.routing_TLK is None else part.routing_TLK
+                for part in self._parts
+            ]
         )
 
 

@@ -39,6 +39,7 @@ async def evaluate(
             stop_strings=tuple(config.sampling.stop_strings),
             seed=(config.run.seed, version, position, 1),  # the 1 sets it apart from a training seed
             urgent=True,
+            with_routing=False,
         )
 
     check_budget(producer.dollars, config.rewards)

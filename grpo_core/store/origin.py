@@ -63,6 +63,12 @@ def copy_replayed_step(origin: Origin, folder: RunFolder, config: RunConfig, ste
         raise InputError(f"{log.url(source_step)}, which this run replays, is gone.") from None
     if RunFolder(origin.run).identity() != origin.identity:
         raise InputError(f"{origin.run} now holds another run than the one that this replays.")
+    models = {run.require_record().model_fingerprint for run in (RunFolder(origin.run), folder)}
+    if (
+        len(models) > 1 and "routing" in table.column_names
+    ):  # another model's experts mean nothing to this one
+        nothing = pa.nulls(len(table), table["routing"].type)
+        table = table.set_column(table.schema.get_field_index("routing"), "routing", nothing)
     settings = config.flat()
     changes = {name: settings[name] for name in (*origin.replay.changed, "run_name", "output_dir")}
     settings = footer.config.with_settings(changes).model_dump(mode="json")

@@ -3,6 +3,7 @@
 A sample is one row, or one for each of its segments. Those are adjacent, and repeat the sample's score.
 """
 
+import io
 import itertools
 import json
 from collections.abc import Sequence
@@ -56,6 +57,7 @@ SCHEMA = pa.schema(
         "reward_notes": pa.string(),
         "segment_idx": pa.int32(),
         "is_final": pa.bool_(),
+        "routing": pa.large_binary(),
     }
 )
 
@@ -69,6 +71,7 @@ SAMPLE_COLUMNS = [
     "status",
     "segment_idx",
     "is_final",
+    "routing",
 ]
 
 
@@ -110,6 +113,7 @@ def to_table(step: int, groups: Sequence[FilteredGroup], epoch_size: int) -> pa.
                     "tool_info": segment.tool_info,
                     "segment_idx": segment_idx,
                     "is_final": segment_idx == len(completion.earlier),
+                    "routing": _as_npy(segment.routing_TLK),
                 }
                 rows.append(sample | own)
     return pa.Table.from_pylist(rows, SCHEMA)
@@ -175,6 +179,7 @@ def _segment(row: dict[str, Any], prompt: Prompt) -> Completion:
         tool_info=row["tool_info"],
         prompt_P=None if np.array_equal(row["prompt_tokens"], prompt.tokens_P) else row["prompt_tokens"],
         agent=AgentResult(*(agent[one.name] for one in fields(AgentResult))) if agent else None,
+        routing_TLK=_from_npy(row.get("routing")),
     )
 
 
@@ -192,6 +197,9 @@ def trained_samples(table: pa.Table) -> list[Sample]:
             strict=True,
         )
     ]
+    if "routing" in table.column_names:
+        stored = zip(samples, table["routing"], strict=True)
+        samples = [replace(sample, routing_TLK=_from_npy(routing.as_py())) for sample, routing in stored]
     if len(final_rows(table)) == len(table):
         return samples
     indices_N = table["segment_idx"].to_numpy()
@@ -201,3 +209,15 @@ def trained_samples(table: pa.Table) -> list[Sample]:
         replace(sample, segment_idx=int(index), episode_length=int(length))
         for sample, index, length in zip(samples, indices_N, lengths_N, strict=True)
     ]
+
+
+def _as_npy(array: np.ndarray | None) -> bytes | None:
+    """With hundreds of values a token, a Parquet list would be far larger and slower."""
+    if array is None:
+        return None
+    np.save(file := io.BytesIO(), array, allow_pickle=False)
+    return file.getvalue()
+
+
+def _from_npy(stored: bytes | None) -> np.ndarray | None:
+    return None if stored is None else np.load(io.BytesIO(stored), allow_pickle=False)

@@ -50,7 +50,7 @@ class Rig:
 
     def sync(self, drain=False):
         self.start(self.engine.begin_update(drain)).result(120)
-        self.sender.send(gather_weights(self.policy, torch.float32))
+        self.sender.send(self.policy.as_in_files(gather_weights(self.policy, torch.float32)))
         return self.start(self.engine.finish_update(self.engine.version + 1)).result(120)
 
     def scramble(self, pattern=""):

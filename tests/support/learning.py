@@ -1,5 +1,7 @@
 """Running our learner, and the same step in plain transformers, on tiny models."""
 
+import shutil
+
 import torch
 from olmo_core.distributed import parallel
 
@@ -8,11 +10,13 @@ from grpo_core.algorithm.loss import LossInputs, grpo_loss, loss_denominator
 from grpo_core.learner.conversion import gather_weights, hf_parameters
 from grpo_core.learner.learner import Learner, smallest_gpu
 from grpo_core.learner.state import TrainState
-from grpo_core.models.shape import ModelShape
+from grpo_core.models.shape import shape_of
 from grpo_core.models.source import ModelSource
 from grpo_core.objectives.catalogue import objective_class
 from grpo_core.planning.hardware import Hardware
 from grpo_core.planning.plan import plan
+from grpo_core.store.folder import RunFolder
+from grpo_core.store.record import RunRecord
 from support import tiny
 
 CPU = torch.device("cpu")
@@ -32,7 +36,7 @@ def forget_mesh():
 
 def plan_for(settings, source, device):
     hardware = Hardware(1, smallest_gpu(device)) if device.type == "cuda" else Hardware(0)
-    return plan(settings, ModelShape.of(source.hf_config().get_text_config()), hardware, with_engines=False)
+    return plan(settings, shape_of(source.hf_config()), hardware, with_engines=False)
 
 
 def state(folder, device=CPU, **settings):
@@ -45,6 +49,21 @@ def learner(settings, source, folder, version=0):
     forget_mesh()
     update = objective_class(settings).update()
     return Learner(settings, update, source, folder, CPU, plan_for(settings, source, CPU), version)
+
+
+def saved_run(state, url):
+    """A run's folder, with a checkpoint of version 2."""
+    model, run = state.config.model.model_name_or_path, RunFolder(str(url))
+    shutil.copytree(model, f"{url}/tokenizer", ignore=shutil.ignore_patterns("*.safetensors"))
+    settings = state.config.model_dump(mode="json")
+    fingerprint = ModelSource(model).fingerprint()
+    run.write_record(
+        RunRecord.model_validate(
+            {"settings": settings, "model_fingerprint": fingerprint, "stop_token_ids": [tiny.EOS]}
+        )
+    )
+    state.save(run.checkpoints.url(2))
+    return run
 
 
 def weights(policy):

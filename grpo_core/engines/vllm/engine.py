@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from tempfile import NamedTemporaryFile
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import vllm
 from numpy.typing import NDArray
+from packaging.version import Version
 from vllm import SamplingParams
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
@@ -33,6 +35,10 @@ _GROUPED_WORKER = "grpo_core.engines.vllm.grouped_attention.GroupedWorkerExtensi
 # Our scheduler and worker extend classes that vLLM does not keep stable. Other releases get vLLM's own,
 # so this module names ours and never imports them.
 TESTED_RELEASES = ("0.26.", "0.32.")
+_NO_ROUTING = (
+    "routing_replay is off: vLLM reports its routing only from release 0.32 on, on a GPU, and with its "
+    "prefix cache, which recurrent layers cannot use. Watch debug/vllm_vs_local_logprob_diff_mean."
+)
 
 
 class VllmEngine(Engine):
@@ -51,7 +57,9 @@ class VllmEngine(Engine):
         self._is_seeded = spec.deterministic  # a generator for each sample slows the sampling kernel
         self._is_grouped, self._max_length = _is_grouped(spec, config), spec.max_length
         self._must_group = config.vllm_grouped_decode
-        self.keeps_gpu_busy = _is_tested() and is_multi_step(self._llm.vllm_config)
+        self._routing = spec.routing if _reports_routing(spec, config) else None
+        self._lacks_routing = spec.routing is not None and self._routing is None
+        self.keeps_gpu_busy = _is_tested() and not self._routing and is_multi_step(self._llm.vllm_config)
         self.keeps_gpu_busy &= not config.vllm_enforce_eager
         self._transfer_seconds = spec.transfer_seconds
         self._transfer_deadlines: list[float] = []  # a dead sender's transfer may overlap its successor's
@@ -65,6 +73,9 @@ class VllmEngine(Engine):
         await self._sample(Request(np.zeros(2, np.int32), 1, 2), 0)
 
     async def warnings(self) -> list[str]:
+        return [_NO_ROUTING] * self._lacks_routing + await self._grouping_warnings()
+
+    async def _grouping_warnings(self) -> list[str]:
         """Call `warm_up` first. Its sample fits in any window, but CUDA graphs are made for the longest."""
         if not self._is_grouped:
             return []
@@ -130,12 +141,23 @@ class VllmEngine(Engine):
         request_id = str(next(self._ids))
         changes = self._version_changes[request_id] = [(0, self.version)]
         parameters = _parameters(request, _seed(request, index) if self._is_seeded else None)
+        routing = self._routing if request.with_routing else None
+        if self._routing:  # from the token that predicts the first of the response
+            parameters.routed_experts_prompt_start = len(request.prompt_P) - 1
         try:
             with self._while_alive():
                 (final,) = [output async for output in self._llm.generate(prompt, parameters, request_id)]
         finally:
             del self._version_changes[request_id]
-        return _completion(final.outputs[0], changes)
+        completion = _completion(final.outputs[0], changes)
+        if routing is None:
+            return completion
+        routing_TLK = final.outputs[0].routed_experts[: len(completion.tokens_T)].astype(routing.dtype)
+        if routing_TLK.shape != (len(completion.tokens_T), routing.layers, routing.chosen):
+            raise RuntimeError(
+                f"vLLM's routing has the shape {routing_TLK.shape}. Set --routing_replay false."
+            )
+        return replace(completion, routing_TLK=routing_TLK)
 
     async def _read(self, tokens_S: NDArray[np.int32], targets_T: NDArray[np.int64]) -> TopTokens:
         parameters = SamplingParams(
@@ -185,7 +207,11 @@ def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemor
         generation_config="vllm",  # not the model's
         worker_extension_cls=_GROUPED_WORKER if _is_grouped(spec, config) else _WORKER,
         disable_log_stats=True,
-        **_lean_options(),
+        # Several steps at a time would lose all but one step's routing.
+        **({"enable_return_routed_experts": True} if _reports_routing(spec, config) else _lean_options()),
+        # The other kernels rearrange the experts' weights after loading, and an update would not.
+        **({"moe_backend": "triton"} if spec.is_mixture and current_platform.is_cuda() else {}),
+        **_tower_options(spec),
         **_window_options(spec),
         **_recurrent_options(spec),
     )
@@ -193,6 +219,11 @@ def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemor
 
 def _is_grouped(spec: EngineSpec, config: EngineConfig) -> bool:
     return spec.gains_from_groups if config.vllm_grouped_decode is None else config.vllm_grouped_decode
+
+
+def _reports_routing(spec: EngineSpec, config: EngineConfig) -> bool:
+    can_report = current_platform.is_cuda() and Version(vllm.__version__) >= Version("0.32")
+    return bool(spec.routing) and can_report and config.vllm_enable_prefix_caching and not spec.is_recurrent
 
 
 def is_multi_step(vllm_config: Any) -> bool:
@@ -232,8 +263,13 @@ def _recurrent_options(spec: EngineSpec) -> dict[str, Any]:
         return {}
     if ModelSource(spec.model_folder).read_json("config.json").get("model_type") == "olmo_hybrid":
         return {"load_format": PLAIN_NAMES}
-    prefill = {} if find_spec("flashinfer") else {"gdn_prefill_backend": "triton"}
-    return {"language_model_only": True, **prefill}
+    return {} if find_spec("flashinfer") else {"gdn_prefill_backend": "triton"}
+
+
+def _tower_options(spec: EngineSpec) -> dict[str, Any]:
+    config = ModelSource(spec.model_folder).read_json("config.json")
+    may_take_images = "text_config" in config or config.get("model_type") == "qwen3_5_text"
+    return {"language_model_only": True} if may_take_images else {}
 
 
 def _seed(request: Request, index: int) -> int:

@@ -5,7 +5,7 @@ T counts a row's tokens in the loss, D is the model's width and V the vocabulary
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -16,9 +16,11 @@ from transformers import PreTrainedConfig
 from grpo_core.config.algorithm import OptimizerConfig
 from grpo_core.config.hardware import LearnerConfig
 from grpo_core.learner.head import Extra, token_logprobs
-from grpo_core.learner.lora import LoraLinear, add_adapters
+from grpo_core.learner.lora import Adapter, add_adapters
 from grpo_core.learner.packing import PackedRow
 from grpo_core.learner.sequence import SequenceShard
+from grpo_core.models.source import ModelSource
+from grpo_core.models.stored_weights import StoredWeights, Weights
 
 CHECKPOINTED = "_checkpoint_wrapped_module"  # what activation checkpointing adds to a module's path
 
@@ -28,13 +30,20 @@ class Policy(nn.Module, ABC):
 
     blocks: nn.Module
     """Holds every layer between the embedding and the head."""
+    can_pack = True
+    """Otherwise a row holds one sample, or one group where the loss needs it whole."""
     can_share_prompts: bool
     takes_any_length: bool
     """Otherwise a GPU's rows are all padded to one length."""
-    has_other_towers: bool
-    """Such as one for images, which is not trained."""
+    has_untrained_tensors: bool
+    """Such as a tower for images, which an export must copy from the starting model."""
+    checks_engine = False
+    """Whether training stops if its logprobs are not the engine's at the start."""
+    expert_share = 1.0
+    """Of a mixture's experts, that a token goes through."""
+    logit_cap = 0.0
     keeps_logits = False
-    adapters: Sequence[LoraLinear] = ()
+    adapters: Sequence[Adapter] = ()
     sequence_group: dist.ProcessGroup | None = None
 
     @abstractmethod
@@ -50,7 +59,32 @@ class Policy(nn.Module, ABC):
 
     @abstractmethod
     def hf_name(self, name: str) -> str:
-        """A parameter's name in the model's Hugging Face files."""
+        """A parameter's name in transformers."""
+
+    def head_operands(self, hidden_TD: Tensor) -> tuple[Tensor, Tensor]:
+        """`hidden_TD` and `weight_VD`, whose product is the logits before any cap."""
+        return hidden_TD, self.head_weight()
+
+    def stored_weights(self, source: ModelSource) -> Weights:
+        """A model's files, by the names that `hf_name` gives."""
+        return StoredWeights(source)
+
+    def as_in_files(self, weights: Iterable[tuple[str, Tensor]]) -> Iterable[tuple[str, Tensor]]:
+        """From those names, to the tensors that an export holds and vLLM takes."""
+        return weights
+
+    def stored_buffers(self) -> dict[str, Tensor]:
+        """Tensors that are read from the files but never trained, such as a router's bias."""
+        stored = self.state_dict().keys()
+        return {self.hf_name(name): buffer for name, buffer in self.named_buffers() if name in stored}
+
+    def matrices(self) -> list[nn.Parameter]:
+        """Those that Muon updates."""
+        return [parameter for parameter in self.blocks.parameters() if parameter.ndim == 2]
+
+    def take_metrics(self) -> dict[str, float]:
+        """Of the training passes since the last call. A collective."""
+        return {}
 
     def forward(
         self, row: PackedRow, temperature: float, with_entropy: bool = False, extra: Extra | None = None
@@ -61,11 +95,11 @@ class Policy(nn.Module, ABC):
         """
         shard = None if self.sequence_group is None else SequenceShard.of(row, self.sequence_group)
         own = shard.row if shard else row
-        hidden_TD, weight_VD = self.hidden_states(row, own), self.head_weight()
+        hidden_TD, weight_VD = self.head_operands(self.hidden_states(row, own))
         logprobs_T, entropy_T = token_logprobs(
-            hidden_TD, weight_VD, own.targets_T, temperature, with_entropy, self.keeps_logits
+            hidden_TD, weight_VD, own.targets_T, temperature, with_entropy, self.keeps_logits, self.logit_cap
         )
-        others_T = extra(hidden_TD, weight_VD, own, logprobs_T) if extra else entropy_T
+        others_T = extra(hidden_TD, weight_VD, own, logprobs_T, self.logit_cap) if extra else entropy_T
         return (shard.joined(logprobs_T), shard.joined(others_T)) if shard else (logprobs_T, others_T)
 
     def add_lora(self, options: OptimizerConfig) -> None:
@@ -105,3 +139,6 @@ class TrainBackend(ABC):
     @abstractmethod
     def shard_reference(self, reference: Policy) -> None:
         """As the policy was, with no optimiser."""
+
+    def check_loaded(self, policy: Policy) -> None:  # noqa: B027
+        """Raises RunError if the policy, now that it has its weights, computes wrongly. A collective."""

@@ -20,6 +20,8 @@ def register():
     _custom_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _custom_ops.cpu_attn_reshape_and_cache = write_cache
     _custom_ops.cpu_attention_with_kv_cache = attend
+    _custom_ops.cpu_prepack_moe_weight = lambda weight, _: weight
+    _custom_ops.cpu_fused_moe = run_experts
     cpu_triton_utils._compute_slot_mapping_kernel_impl = map_slots
 
 
@@ -29,6 +31,12 @@ def draw_tokens(logits_BV, seeds_B):
         for logits_V, seed in zip(logits_BV, seeds_B, strict=True)
     ]
     return torch.cat(draws)
+
+
+def run_experts(output_SD, hidden_SD, gate_up_EFD, down_EDF, _, __, weights_SK, ids_SK, *___):
+    gate, up = torch.einsum("sd,skfd->skf", hidden_SD, gate_up_EFD[ids_SK.long()]).chunk(2, dim=2)
+    inner_SKF = torch.nn.functional.silu(gate) * up * weights_SK[..., None]
+    output_SD.copy_(torch.einsum("skf,skdf->sd", inner_SKF, down_EDF[ids_SK.long()]))
 
 
 def map_slots(num_tokens, max_tokens, starts, positions, block_table, stride, slots, block_size, *_):

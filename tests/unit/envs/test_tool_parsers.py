@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from grpo_core.common.errors import InputError
 from grpo_core.envs import ToolCall
-from grpo_core.envs.parsers import PARSERS, Malformed
+from grpo_core.envs.parsers import PARSERS, Malformed, parser_asked_for
 
 TEXT, NUMBER = {"type": "string"}, {"anyOf": [{"type": "integer"}, {"type": "null"}]}
 FUNCTIONS = {
@@ -54,6 +55,13 @@ WAIT = ToolCall("wait", {})
             [FIND, WAIT],
         ),
         ("vllm_llama3_json", 'The answer is {"name": "Ada", "born": 1815}.', []),
+        (
+            "vllm_mistral",
+            'So.[TOOL_CALLS]find[ARGS]{"query": "7", "limit": 2}[TOOL_CALLS]wait[ARGS]{}',
+            [FIND, WAIT],
+        ),
+        ("vllm_mistral", '[TOOL_CALLS] [{"name": "wait", "arguments": {}, "id": "a"}]', [WAIT]),
+        ("vllm_mistral", "[THINK][TOOL_CALLS]find[ARGS]{[/THINK][TOOL_CALLS]wait[CALL_ID]a1[ARGS]{}", [WAIT]),
     ],
 )
 def test_calls_are_read(parser, text, calls):
@@ -81,6 +89,8 @@ def test_calls_are_read(parser, text, calls):
         ("vllm_qwen3_xml", "<tool_call>find</tool_call>"),
         ("vllm_llama3_json", '{"name": "find", "parameters": {'),
         ("vllm_llama3_json", "<|python_tag|>print(1)"),
+        ("vllm_mistral", '[TOOL_CALLS]find[ARGS]{"query":'),
+        ("vllm_mistral", "[TOOL_CALLS]find it"),
     ],
     ids=lambda value: value[:60],
 )
@@ -91,7 +101,7 @@ def test_a_malformed_call_is_named_as_one(parser, text):
 
 PIECES = """<find> </find> </guess> <guess> <call_tool name= </call_tool> <tool_call> </tool_call> <function=
     <parameter= </function> <function_calls> </function_calls> {"name": "find" "arguments": find ( ) query =
-    > { } [ ] , " ' 1 \\ \0"""
+    [TOOL_CALLS] [ARGS] > { } [ ] , " ' 1 \\ \0"""
 
 
 @given(st.lists(st.sampled_from([*PIECES.split(), "\n", " "]), max_size=30).map("".join))
@@ -117,3 +127,9 @@ def test_a_call_that_was_cut_off_or_only_drafted_is_not_made():
     assert (first.args, "cut off" in second.problem) == ({"command": "rm -r build/old"}, True)
     assert parser.parse(f"<think>{unclosed}? No.</think>{whole}", functions) == [first]
     assert parser.parse(f"<think>{whole}", functions) == []
+
+
+def test_a_template_that_asks_for_a_form_that_is_not_read_is_refused():
+    assert parser_asked_for("{{ '[TOOL_CALLS]' + name + '[ARGS]' }}") == "vllm_mistral"
+    with pytest.raises(InputError, match="form of gpt-oss"):
+        parser_asked_for("{{ arguments | tojson }}<|call|>")

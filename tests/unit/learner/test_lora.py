@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from support import learning, tiny
-from support.learning import gradient, relative_error, weights
+from support.learning import gradient, relative_error, saved_run, weights
 from support.policies import packed_logprobs
 from torch.distributed.checkpoint import FileSystemReader
 from transformers import Olmo3Config
@@ -15,13 +15,10 @@ from grpo_core.config.loading import load_config
 from grpo_core.learner.lora_export import export_adapter, merged_weights
 from grpo_core.learner.packing import collate
 from grpo_core.models.shape import ModelShape
-from grpo_core.models.source import ModelSource
 from grpo_core.objectives.grpo_update import train_step
 from grpo_core.planning.hardware import GIB, Hardware
 from grpo_core.planning.layouts import check_layout
 from grpo_core.planning.plan import plan
-from grpo_core.store.folder import RunFolder
-from grpo_core.store.record import RunRecord
 
 SAMPLES = tiny.samples((6, [2, 19, 4]), (3, [18, 5]))
 SETTINGS = {"max_prompt_token_length": 6, "response_length": 19, "pack_length": 30, "learning_rate": 3e-3}
@@ -33,21 +30,6 @@ def trained(model, steps=2, **settings):
     for step in range(steps):
         train_step(state, SAMPLES, step, state.config)
     return state
-
-
-def saved_run(state, url):
-    """A run's folder, with a checkpoint of version 2."""
-    model, run = state.config.model.model_name_or_path, RunFolder(str(url))
-    shutil.copytree(model, f"{url}/tokenizer", ignore=shutil.ignore_patterns("*.safetensors"))
-    settings = state.config.model_dump(mode="json")
-    fingerprint = ModelSource(model).fingerprint()
-    run.write_record(
-        RunRecord.model_validate(
-            {"settings": settings, "model_fingerprint": fingerprint, "stop_token_ids": [tiny.EOS]}
-        )
-    )
-    state.save(run.checkpoints.url(2))
-    return run
 
 
 def ours(state):

@@ -95,6 +95,7 @@ def test_nodes(layout, nodes, planned):
         ("single_gpu", 1.7, 1),
         ("multi_node", 8.2, 2),
         ("qwen3_4b_dapo", 4.0, 1),
+        pytest.param("qwen3_30b_a3b", 30.5, 3, marks=pytest.mark.slow),
         ("olmo3_7b_rlzero", 7.3, 9),
         ("olmo3_32b_think", 32.2, 18),
         ("olmo3_32b_rlzero", 32.2, 9),

@@ -52,14 +52,10 @@ def edit_json(path, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (
-            {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]},
-            "GPT2LMHeadModel, which is not supported.*Qwen3",
-        ),
+        ({"model_type": "t5", "architectures": ["T5Model"]}, "T5Model, which is not one of"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
-        ({"hidden_act": "gelu"}, "gelu"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
+        ({"model_type": "phi3", "architectures": ["Phi3ForCausalLM"]}, "lack .*qkv_proj"),
         ({"intermediate_size": 64}, r"gate_proj.weight has shape \(96, 128\)"),
         ({"max_position_embeddings": 16}, "only 16 positions"),
         ({"vocab_size": 10}, "44 tokens"),

@@ -14,11 +14,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from grpo_core.common.errors import InputError
-
-# Other kinds change their frequencies with the length of the batch, so packing would alter the result.
-_SCALINGS = ("linear", "llama3", "yarn")
-
 
 @dataclass(frozen=True)
 class Rope:
@@ -50,8 +45,6 @@ def rope_of(config: PreTrainedConfig, layer_type: str, head_dim: int) -> Rope | 
         rotated = int(head_dim * parameters.get("partial_rotary_factor", 1))
         exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
         return Rope(1.0 / parameters["rope_theta"] ** exponents, 1.0)
-    if kind not in _SCALINGS:
-        raise InputError(f"The model's RoPE scaling {kind!r} is not supported, only {', '.join(_SCALINGS)}.")
     return Rope(*ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type if per_layer else None))
 
 

@@ -59,7 +59,7 @@ class OlmoPolicy(Policy, Transformer):
         self.family = family = FAMILIES[hf.model_type]
         # A recurrent layer reads the row in order, so one response would see the one before.
         self.can_share_prompts = self.takes_any_length = not family.delta_net
-        self.has_other_towers = hf.get_text_config() is not hf
+        self.has_untrained_tensors = hf.get_text_config() is not hf
         is_tied, hf = hf.tie_word_embeddings, hf.get_text_config()
         self.layer_types = getattr(hf, "layer_types", None) or ["full_attention"] * hf.num_hidden_layers
         self.head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
@@ -152,7 +152,7 @@ class OlmoPolicy(Policy, Transformer):
             norms = _NORMS_AFTER if self.family.norm_after and not is_recurrent else _NORMS_BEFORE
             theirs = (_BLOCK_MODULES | norms).get(inner) or inner.replace("attention", "linear_attn", 1)
             path = f"model.layers.{layer}.{theirs}"
-        return f"{path}.{leaf}".replace("model.", TEXT_PREFIX if self.has_other_towers else "model.", 1)
+        return f"{path}.{leaf}".replace("model.", TEXT_PREFIX if self.has_untrained_tensors else "model.", 1)
 
     def init_weights(self, *, device: torch.device, **_: Any) -> None:
         """Allocate only: drawing random weights is slow, and they would be overwritten."""

@@ -1,0 +1,1 @@
+"""Any causal language model, on transformers' own classes."""

@@ -1,0 +1,59 @@
+"""The shape of any architecture, counted on the meta device."""
+
+from collections import Counter
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from grpo_core.models.architecture import (
+    block_matrices,
+    blocks_of,
+    experts_by_layer,
+    experts_per_token,
+    text_model,
+)
+from grpo_core.models.shape import ModelShape, Routing
+
+STATE_PER_WIDTH = 256  # values of a recurrent layer's state; Mamba 2 has 128 for each of twice its width
+
+
+def measured_shape(hf: PreTrainedConfig) -> ModelShape:
+    """The counts of parameters are exact, and leave out other towers. The rest are estimates."""
+    model, text = text_model(hf), hf.get_text_config()
+    blocks, experts, chosen = blocks_of(model), experts_by_layer(model), experts_per_token(hf)
+    vocabulary, width = model.get_input_embeddings().weight.shape
+    in_blocks = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks]
+
+    def size(name: str, default: int) -> int:
+        value: Any = vars(text).get(text.attribute_map.get(name, name))
+        return value if isinstance(value, int) and value > 0 else default
+
+    heads = size("num_attention_heads", 1)
+    key_heads, mlp = size("num_key_value_heads", heads), size("intermediate_size", 4 * width)
+    adapter_widths: Counter[str] = Counter()
+    activations = 0
+    for path, matrix in block_matrices(model).items():
+        is_stack, sides = matrix.ndim == 3, sum(matrix.shape[-2:])
+        adapter_widths[path.rpartition(".")[2]] += sides * (len(matrix) if is_stack else 1)
+        activations += sides * (2 * chosen if is_stack else 1)  # experts are not compiled, so keep more
+    activations = max(activations, 16 * width * len(blocks))
+    count = max((module.num_experts for module in experts.values()), default=0)
+    return ModelShape(
+        vocabulary,
+        model.num_parameters(),
+        model.num_parameters() - sum(in_blocks),
+        activations,
+        2 * len(blocks) * key_heads * size("head_dim", width // heads),
+        dict(adapter_widths),
+        min(width * len(blocks) / activations + 2 / len(blocks), 1.0),
+        4 * len(blocks) * width * STATE_PER_WIDTH if model._is_stateful else 0,
+        {
+            "num_attention_heads": heads,
+            "num_key_value_heads": key_heads,
+            "intermediate_size": size("moe_intermediate_size", mlp),
+        },
+        in_olmo_core=False,
+        block_parameters=max(in_blocks),
+        is_mixture=bool(experts),
+        routing=Routing(len(blocks), chosen, count) if count and chosen else None,
+    )
