@@ -1,10 +1,18 @@
-"""The Prefect flows and the `grpo` command."""
+"""The Prefect flows, the `grpo` command, and the trainers for Python that `__all__` lists."""
 
 import logging
 import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from grpo_core.common.errors import GrpoError
 from grpo_core.common.redaction import redact
+
+if TYPE_CHECKING:
+    from grpo_flows.api.trained_run import TrainedRun
+    from grpo_flows.api.trainers import DPOTrainer, GRPOTrainer, SFTTrainer
+
+__all__ = ["DPOTrainer", "GRPOTrainer", "SFTTrainer", "TrainedRun"]
 
 # Prefect reads these when it is imported, and would otherwise report usage to its makers.
 os.environ.setdefault("DO_NOT_TRACK", "1")
@@ -35,3 +43,9 @@ def _redact_record(record: logging.LogRecord) -> bool:
 for _name in ("grpo", "prefect.flow_runs", "prefect.task_runs", "prefect.engine"):
     logging.getLogger(_name).addFilter(_quieten_record)
     logging.getLogger(_name).addFilter(_redact_record)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:  # Every command imports this package, and none of them needs these.
+        return getattr(import_module("grpo_flows.api.trainers"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

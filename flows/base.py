@@ -1,18 +1,20 @@
-"""What all flows share: their messages go to their page in Prefect, and no secret does."""
+"""What all flows share: a Prefect server, and a page on it that gets their messages but no secret."""
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Flow
 from prefect.context import FlowRunContext
 from prefect.exceptions import Abort
 from prefect.logging.handlers import APILogHandler
+from prefect.settings import PREFECT_API_URL
 
 from grpo_core.common.errors import RunStopped
 from grpo_core.common.redaction import in_strings, redact
 from grpo_core.config.data import amounts_as_text
+from grpo_flows.server.launcher import prefect_server
 from grpo_tasks.support.decorator import redacted_errors
 
 P = ParamSpec("P")
@@ -24,7 +26,8 @@ logger = logging.getLogger("grpo")
 class _Flow(Flow[P, R]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return super().__call__(*args, **kwargs)
+            with nullcontext() if PREFECT_API_URL.value() else _private_server():
+                return super().__call__(*args, **kwargs)
         except Abort as abort:  # in which `watched_flow_run` has carried a stop past Prefect
             if isinstance(abort.__cause__, RunStopped | KeyboardInterrupt):
                 raise abort.__cause__ from None
@@ -39,6 +42,15 @@ class _Flow(Flow[P, R]):
 
 def run_flow(name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
     return lambda function: _Flow(_on_its_page()(function), name=name, persist_result=False)
+
+
+@contextmanager
+def _private_server() -> Iterator[None]:
+    """Left to itself, Prefect would start a temporary one, which has no password and may time out."""
+    logger.setLevel(logging.INFO)
+    with prefect_server() as wait_for_server:
+        wait_for_server()
+        yield
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from grpo_flows.server.launcher import prefect_server
 logger = logging.getLogger("grpo")
 
 # By objective. A flow is slow to import, so that is done while the server starts.
-_FLOWS = {
+FLOWS = {
     "grpo": "grpo_flows.train:train",
     "sft": "grpo_flows.supervised:sft",
     "dpo": "grpo_flows.supervised:dpo",
@@ -34,7 +34,7 @@ _FLOWS = {
 
 def launch(config: RunConfig) -> None:
     with _launched(config) as folder:
-        result = pkgutil.resolve_name(_FLOWS[config.objective.name])(config=config)
+        result = pkgutil.resolve_name(FLOWS[config.objective.name])(config=config)
     if config.objective is EVAL:
         print(json.dumps(result, indent=2, sort_keys=True))
         logger.info("The samples are in %s", folder.storage.url_of("eval"))

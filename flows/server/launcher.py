@@ -20,6 +20,7 @@ from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary
 
 from grpo_core.common.errors import RunError
 from grpo_core.common.janitor import Janitor
+from grpo_core.common.threads import in_background
 from grpo_flows.server.password import new_password, stored_password
 from grpo_flows.server.watchdog import Watchdog
 
@@ -113,15 +114,20 @@ def prefect_server() -> Iterator[Callable[[], None]]:
         stack.enter_context(
             temporary_settings({PREFECT_API_URL: f"{url}/api", PREFECT_API_AUTH_STRING: password})
         )
-        # Left to the exit of the process, these would find the server gone and keep retrying.
-        stack.callback(EventsWorker.drain_all, timeout=2)
-        stack.callback(APILogWorker.drain_all, timeout=2)
+        # On another thread, as under a notebook's event loop these would return without waiting.
+        stack.callback(lambda: in_background("last records", _send_last_records).result())
 
         def wait() -> None:
             wait_until_up(url, server)
             logger.info(greeting)
 
         yield wait
+
+
+def _send_last_records() -> None:
+    """Left to the exit of the process, they would find the server gone and keep retrying."""
+    APILogWorker.drain_all(timeout=2)
+    EventsWorker.drain_all(timeout=2)
 
 
 def _check_configured_server() -> None:

@@ -180,4 +180,6 @@ def chart(training: Curve, held_out: Curve, name: str) -> str:
     heights = [0, *values, *held_out.values]  # with 0, so that a flat curve has a scale too
     figure.add_y_scale(min(heights), max(heights))
     figure.add_x_scale(0, max([4, steps[-1], *held_out.steps]))
-    return f"data:image/svg+xml;base64,{base64.b64encode(figure.to_svg(None, 720, 320).encode()).decode()}"
+    svg = figure.to_svg(None, 720, 320)
+    text = getattr(svg, "data", svg)  # under IPython, leather wraps it for display
+    return f"data:image/svg+xml;base64,{base64.b64encode(text.encode()).decode()}"

@@ -24,6 +24,7 @@ from grpo_core.config.settings import all_settings
 from grpo_core.rewards.metrics import check_budget
 from grpo_core.rewards.scorer import ScorerSpec, check_ground_truth, prepare_scoring
 from grpo_core.run.stored_code import check_stored_settings, remember_as_own
+from grpo_core.store.given import with_given_in
 
 logger = logging.getLogger("grpo")
 
@@ -85,7 +86,7 @@ def _is_finished(run: StoredRun, name: str) -> bool:
 def _config(run: StoredRun, settings: Sequence[str] | dict[str, Any]) -> RunConfig:
     # The machines that trained the run are not the ones at hand.
     here = {"ray_address": None, "num_reward_workers": None} | run.folder.permissions()
-    base = run.config.with_settings(here)
+    base = with_given_in(run.folder.url, run.config).with_settings(here)
     flags, overrides = ((), settings) if isinstance(settings, dict) else (settings, None)
     config = load_config(None, flags, overrides=overrides, base=base)
     before = base.flat()

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from importlib import resources
 from typing import Any
@@ -11,6 +12,12 @@ from grpo_core.common.redaction import in_strings
 from grpo_core.config.defaults import EDITION
 from grpo_core.config.mixer import plain_path
 from grpo_core.config.run_config import RunConfig
+
+GIVEN = re.compile(
+    r"(?P<place>.+)/(?P<folder>(code|data)/[0-9a-f]{16})/"
+    r"(\w+-\d+\.pickle:[^/:]+|(train|eval)_dataset\.jsonl)"
+)
+"""A reference to a function or to rows that were given from Python. The folder is named by their hash."""
 
 _SECTIONS_THAT_AFFECT_LEARNING = (
     "model",
@@ -83,5 +90,7 @@ def portable_paths(value: str | list[str]) -> str | list[str]:
 
 
 def _portable(word: str) -> str:
+    if given := GIVEN.fullmatch(word):
+        return word.removeprefix(given["place"])
     path, shipped = plain_path(word), os.path.abspath(str(resources.files("grpo_recipes"))) + os.sep
     return f"grpo_recipes:{path.removeprefix(shipped)}" if path.startswith(shipped) else path

@@ -14,6 +14,7 @@ from grpo_core.run.evaluation import require_no_result
 from grpo_core.run.setup import RunSetup, check_run
 from grpo_core.store.code import write_copy
 from grpo_core.store.folder import MODEL_CONFIGS, RunFolder
+from grpo_core.store.given import copy_given
 from grpo_core.store.lease import Lease, hold_lease
 from grpo_core.store.migrations import FORMAT_VERSION
 from grpo_core.store.origin import inherit
@@ -71,6 +72,7 @@ def record_run(setup: RunSetup) -> None:
     )
     folder.write_record(record)
     folder.remember_permissions()
+    copy_given(setup.given, folder.storage)
     for code in inputs.custom_code.values():
         write_copy(code, folder.storage)
     if not setup.stored_steps:

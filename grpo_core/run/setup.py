@@ -23,6 +23,7 @@ from grpo_core.run.resuming import changed_settings, check_finished, check_inher
 from grpo_core.run.stored_code import check_stored_steps, remember_as_own
 from grpo_core.store.code import reference_to_copy
 from grpo_core.store.folder import LOG_FILE, RunFolder
+from grpo_core.store.given import given_references, with_given_in
 from grpo_core.store.log import Footer
 from grpo_core.store.metrics import read_rows
 from grpo_core.store.origin import inherited_footers
@@ -46,6 +47,8 @@ class RunSetup:
     """Those of `FROM_THE_DATA` that the user left unset."""
     data_commits: dict[str, str] = field(default_factory=dict)
     """Of each source that is on the Hub, by its name."""
+    given: tuple[str, ...] = ()
+    """Where the functions and rows that came from Python are, until the run has copied them."""
 
     @cached_property
     def objective(self) -> Objective:
@@ -109,7 +112,10 @@ def _loaded(
     config = config.with_settings(config.objective_defaults() | inputs.settled)
     length = objective.length(config, inputs, folder.stored_config() if stored_steps else None)
     pinned = _pinned(config.with_settings(length), inputs, folder)
-    return RunSetup(pinned, inputs, folder, origin, stored_steps, unset=unset, data_commits=commits)
+    given = given_references(config)
+    return RunSetup(
+        pinned, inputs, folder, origin, stored_steps, unset=unset, data_commits=commits, given=given
+    )
 
 
 @contextmanager
@@ -217,6 +223,7 @@ def _resumed(config: RunConfig, folder: RunFolder, origin: Origin | None, steps:
 
 def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder) -> RunConfig:
     """A copy that means the same from any directory, on any day and in any later release."""
+    config = with_given_in(folder.url, config)
     return config.with_settings(
         {
             **config.data.with_absolute_paths().model_dump(),

@@ -12,6 +12,7 @@ from grpo_core.common.redaction import in_strings
 from grpo_core.config import RunConfig
 from grpo_core.config.naming import json_hash, run_url
 from grpo_core.store.checkpoints import Checkpoints
+from grpo_core.store.given import with_given_in
 from grpo_core.store.log import StepLog
 from grpo_core.store.migrations import FOOTER_FIELDS, FORMAT_VERSION, migrated
 from grpo_core.store.record import RunRecord
@@ -90,7 +91,7 @@ class RunFolder:
     def stored_config(self) -> RunConfig:
         """The run's settings, pointed at where the folder is now, since it may have been moved."""
         output_dir, _, run_name = self.url.rpartition("/")
-        config = self.require_record().config
+        config = with_given_in(self.url, self.require_record().config)
         try:
             return config.with_settings(
                 {"output_dir": output_dir or "/", "run_name": run_name} | self.permissions()

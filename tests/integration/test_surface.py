@@ -9,7 +9,9 @@ import yaml
 from support.paths import ROOT
 
 import grpo_core
+import grpo_flows
 from grpo_core.config.recipes import shipped_recipes
+from grpo_flows.api.keywords import CHOICES, RENAMED
 from grpo_flows.cli.commands import app
 
 PINNED = ROOT / "tests/surface.txt"
@@ -35,11 +37,14 @@ def surface():
     for section, settings in grpo_core.RunConfig().model_dump(mode="json").items():
         yield from (f"setting {section}.{name} = {json.dumps(value)}" for name, value in settings.items())
 
-    for module in map(import_module, ("grpo_core", "grpo_core.envs")):
+    for module in map(import_module, ("grpo_core", "grpo_core.envs", "grpo_flows")):
         yield from (f"python {module.__name__}.{name}" for name in module.__all__)
-    for name, member in inspect.getmembers(grpo_core.RunReader, inspect.isfunction):
-        if name == "__init__" or not name.startswith("_"):
-            yield f"python {call(f'grpo_core.RunReader.{name}', member)}"
+    classes = {f"grpo_flows.{name}": getattr(grpo_flows, name) for name in grpo_flows.__all__}
+    for owner, kind in (classes | {"grpo_core.RunReader": grpo_core.RunReader}).items():
+        for name, member in inspect.getmembers(kind, inspect.isfunction):
+            if name == "__init__" or not name.startswith("_"):
+                yield f"python {call(f'{owner}.{name}', member)}"
+    yield from (f"python keyword {name}" for name in (*RENAMED, *CHOICES, "report_to"))
     for deployment in yaml.safe_load((ROOT / "prefect.yaml").read_text())["deployments"]:
         module, name = deployment["entrypoint"].split(":")
         flow = getattr(import_module(module), name)

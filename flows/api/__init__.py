@@ -1,0 +1,1 @@
+"""Training from Python: a script, or a notebook."""

@@ -1,0 +1,128 @@
+"""A trainer's keywords as settings. TRL's names are taken where they mean what one of ours does."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from grpo_core.common.errors import InputError
+from grpo_core.config.settings import all_settings
+
+logger = logging.getLogger("grpo")
+
+RENAMED = {
+    "model": "model_name_or_path",
+    "train_dataset": "dataset_mixer_list",
+    "eval_dataset": "dataset_mixer_eval_list",
+    "reward_funcs": "reward_functions",
+    "max_steps": "max_train_steps",
+    "max_tool_calling_iterations": "max_steps",
+    "num_generations": "num_samples_per_prompt_rollout",
+    "num_generations_eval": "eval_pass_at_k",
+    "num_iterations": "num_epochs",
+    "max_completion_length": "response_length",
+    "max_prompt_length": "max_prompt_token_length",
+    "max_length": "max_seq_length",
+    "top_p": "vllm_top_p",
+    "epsilon": "clip_lower",
+    "epsilon_high": "clip_higher",
+    "chat_template_kwargs": "template_kwargs",
+    "eval_steps": "local_eval_every",
+    "eval_on_start": "eval_on_step_0",
+    "save_steps": "checkpoint_state_freq",
+    "save_total_limit": "keep_last_n_checkpoints",
+    "hub_model_id": "hf_repo_id",
+    "hub_private_repo": "hf_private",
+}
+# Each has our setting, and our value for each of TRL's.
+CHOICES: dict[str, tuple[str, dict[Any, str]]] = {
+    "scale_rewards": (
+        "advantage_normalization_type",
+        {"group": "standard", True: "standard", "none": "centered", False: "centered"},
+    ),
+    "bf16": ("model_dtype", {True: "bfloat16", False: "float32"}),
+    "use_cpu": ("device", {True: "cpu", False: "auto"}),
+    "use_vllm": ("engine", {True: "vllm", False: "auto"}),
+}
+_TRACKERS = {"wandb": {"with_tracking": True}, "tensorboard": {"with_tensorboard": True}, "none": {}}
+_DPO_LOSSES = {"sigmoid": "dpo", "sigmoid_norm": "dpo_norm"}
+_TRL_BETA = 0.1
+_INSTEAD = {
+    "args": "give its fields to the trainer itself, as keywords",
+    "peft_config": "give use_peft=True, with lora_r, lora_alpha and lora_target_modules",
+    "processing_class": "the model's own tokenizer is always used; chat_template_name changes its template",
+    "ref_model": "the reference is always the starting model",
+    "environment_factory": "give the class in tools",
+    "generation_batch_size": "a step has num_unique_prompts_rollout x num_generations samples",
+}
+_FLAG = re.compile(r"`grpo [^`]*`|(?:overrides: )?--([a-z]\w*)")  # a whole command keeps its flags
+
+
+class Keywords:
+    def __init__(self, objective: str, given: Mapping[str, Any]) -> None:
+        self._objective, self._given = objective, given
+        self._spelling = {RENAMED[name]: name for name in ("model", "train_dataset", "reward_funcs")}
+        """The keyword of each setting that has another name here."""
+        self._spelling |= {"max_steps": "max_tool_calling_iterations"}
+        self._spelling |= {RENAMED[name]: name for name in given if name in RENAMED}
+        self._spelling |= {CHOICES[name][0]: name for name in given if name in CHOICES}
+
+    def settings(self) -> dict[str, Any]:
+        """Raises InputError for what cannot be put in our terms. The values are not checked."""
+        settings: dict[str, Any] = {}
+        keywords: dict[str, str] = {}
+        mistakes = []
+        for keyword, given in self._given.items():
+            try:
+                for name, value in _translated(keyword, given).items():
+                    if keywords.setdefault(name, keyword) != keyword:
+                        raise ValueError(f"means the same as {keywords[name]}; give only one")
+                    settings[name] = value
+            except ValueError as error:
+                mistakes.append(f"{keyword}: {error}")
+        if mistakes:
+            raise InputError("\n".join(mistakes))
+        if "epsilon" in self._given and settings.get("clip_higher") is None:
+            settings["clip_higher"] = self._given["epsilon"]
+        if "per_device_train_batch_size" in settings:
+            step = "num_unique_prompts_rollout" if self._objective == "grpo" else "examples_per_step"
+            logger.warning(f"per_device_train_batch_size affects only speed here. {step} sets a step's size.")
+        return settings | (_dpo_loss(settings) if self._objective == "dpo" else {})
+
+    def in_message(self, message: str) -> str:
+        """With keywords in place of the command's flags."""
+
+        def keyword(flag: re.Match[str]) -> str:
+            is_ours = flag[1] in all_settings() or flag[1] in self._given
+            return self._spelling.get(flag[1], flag[1]) if is_ours else flag[0]
+
+        return _FLAG.sub(keyword, message).replace("unknown flag", "unknown keyword")
+
+
+def _translated(keyword: str, value: Any) -> Mapping[str, Any]:
+    if keyword in _INSTEAD and value is not None:
+        raise ValueError(_INSTEAD[keyword])
+    if keyword in _INSTEAD or (keyword == "max_steps" and value == -1):  # TRL's ways to leave them unset
+        return {}
+    if keyword in CHOICES:
+        name, values = CHOICES[keyword]
+        return {name: _chosen(values, value)}
+    if keyword == "report_to":
+        names = value if isinstance(value, list | tuple) else [value or "none"]
+        return {setting: on for name in names for setting, on in _chosen(_TRACKERS, name).items()}
+    return {RENAMED.get(keyword, keyword): value}
+
+
+def _chosen(values: Mapping[Any, Any], value: Any) -> Any:
+    if value not in list(values):
+        raise ValueError(f"must be one of {', '.join(map(repr, values))}, not {value!r:.40}")
+    return values[value]
+
+
+def _dpo_loss(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Our default loss takes a beta fifty times TRL's, so the one is never paired with the other unasked."""
+    loss = settings.get("loss_type", "sigmoid" if "beta" in settings else None)
+    loss = loss[0] if isinstance(loss, list) and len(loss) == 1 else loss
+    if loss not in list(_DPO_LOSSES):
+        return {}
+    return {"loss_type": _DPO_LOSSES[loss], "beta": settings.get("beta", _TRL_BETA)}
