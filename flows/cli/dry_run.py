@@ -70,9 +70,11 @@ def _limits(setup: RunSetup) -> str:
         return f"{config.sizes.seq_length:,} tokens in a conversation"
     sizes = config.sizes
     text = f"{sizes.prompt_length:,} tokens in a prompt, and {sizes.response_length:,} in a response"
-    return text + f"\nTool calls are read by {config.tools.tool_parser_type}" * bool(
-        setup.inputs.episodes.tools
-    )
+    episodes = setup.inputs.episodes
+    if episodes.agent:
+        text = f"{sizes.max_sample_length:,} tokens in a context, and {sizes.response_length:,} in a reply"
+    has_calls = episodes.tools or episodes.agent
+    return f"{text}\nTool calls are read by {config.tools.tool_parser_type}" if has_calls else text
 
 
 def _first_row(setup: RunSetup) -> Iterator[tuple[str, str]]:
@@ -84,7 +86,10 @@ def _first_row(setup: RunSetup) -> Iterator[tuple[str, str]]:
 
     if prompts := inputs.prompts or inputs.eval_prompts:
         prompt = prompts[0]
-        yield "First prompt", text(prompt.tokens_P.tolist())
+        if len(prompt.tokens_P):
+            yield "First prompt", text(prompt.tokens_P.tolist())
+        else:
+            yield "First row", prompt.columns
         for verifier, truth in zip(prompt.datasets, prompt.ground_truths, strict=True):
             yield "Ground truth", f"{truth} (for {setup.config.rewards.verifier_for(verifier)})"
     elif inputs.examples:

@@ -7,6 +7,7 @@ number of samples; nothing here knows how they were packed.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import assert_never
 
 import torch
 from torch import Tensor
@@ -62,13 +63,8 @@ def grpo_loss(
     if custom is not None:
         policy_T = custom_objective(custom, inputs, old_T)
         clipped_T = torch.zeros_like(new_T, dtype=torch.bool)
-    elif config.loss_fn == "cispo":
-        policy_T, clipped_T = cispo(new_T, ratio_T, inputs.advantages_T, config)
-    elif config.loss_fn == "dapo":
-        policy_T, clipped_T = clipped(ratio_T, inputs.advantages_T, config)
     else:
-        whole_T = sample_ratio(new_T - old_T, inputs.sample_T, config)
-        policy_T, clipped_T = clipped(whole_T, inputs.advantages_T, config)
+        policy_T, clipped_T = policy_objective(inputs, old_T, ratio_T, config)
     weight_T, terms = (
         rho_weights(inputs, config) if config.use_rho_correction else (torch.ones_like(new_T), {})
     )
@@ -90,6 +86,22 @@ def grpo_loss(
         length_T = inputs.episode_length_T
         total_T = total_T / (sample_length(inputs.sample_T) if length_T is None else length_T)
     return Loss(total_T.sum() / denominator, {name: term.detach() for name, term in terms.items()})
+
+
+def policy_objective(
+    inputs: LossInputs, old_T: Tensor, ratio_T: Tensor, config: LossConfig
+) -> tuple[Tensor, Tensor]:
+    """g as `loss_fn` names it, and where it clipped."""
+    match config.loss_fn:
+        case "dapo":
+            return clipped(ratio_T, inputs.advantages_T, config)
+        case "cispo":
+            return cispo(inputs.new_logprobs_T, ratio_T, inputs.advantages_T, config)
+        case "gspo" | "rloo":
+            whole_T = sample_ratio(inputs.new_logprobs_T - old_T, inputs.sample_T, config)
+            return clipped(whole_T, inputs.advantages_T, config)
+        case _:
+            assert_never(config.loss_fn)
 
 
 def loss_denominator(tokens: int, config: LossConfig, samples: int = 1) -> float:

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import ray
@@ -37,6 +37,9 @@ from grpo_core.sampling.evaluation import cost_of_evaluations, evaluate
 from grpo_core.sampling.producer import GroupProducer
 from grpo_core.sampling.sampler import Sampler, SamplingRound
 from grpo_core.store.folder import RunFolder
+
+if TYPE_CHECKING:
+    from grpo_core.sampling.agents.runner import AgentRunner
 
 
 class EngineActor(HeartbeatActor):
@@ -105,7 +108,7 @@ class SamplerActor(HeartbeatActor):
         reward_hashes: dict[str, str],
     ) -> None:
         self._config, self._stop_token_ids, self._folder = config, stop_token_ids, folder
-        self._episodes = EpisodeRunner(episodes)
+        self._episodes = _runner_of(episodes)
         share = math.ceil(config.sizes.groups_in_flight / config.engines.vllm_num_engines)
         self._producer = GroupProducer(rollout=self._episodes.rollout, groups_per_engine=share)
         self._producer.dollars += cost_of_evaluations(folder.evaluations)
@@ -118,6 +121,9 @@ class SamplerActor(HeartbeatActor):
 
     async def add_scorer(self, scorer: ActorHandle) -> None:
         self._producer.scorers.add(_while_alive(scorer, "score"))
+
+    async def take_warnings(self) -> list[str]:
+        return [] if isinstance(self._episodes, EpisodeRunner) else self._episodes.take_warnings()
 
     async def close(self) -> None:
         await self._episodes.close()
@@ -213,6 +219,14 @@ class LearnerActor(HeartbeatActor):
 
     def export(self, version: int, name: str, stop_token_ids: tuple[int, ...]) -> None:
         self._learner.export(version, name, stop_token_ids)
+
+
+def _runner_of(episodes: EpisodeSpec) -> "EpisodeRunner | AgentRunner":
+    if not episodes.agent:
+        return EpisodeRunner(episodes)
+    from grpo_core.sampling.agents.runner import AgentRunner  # Other actors need not import a web server.
+
+    return AgentRunner(episodes)
 
 
 def _while_alive(actor: ActorHandle, method: str) -> Callable[..., Awaitable[Any]]:

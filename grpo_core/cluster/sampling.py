@@ -79,11 +79,11 @@ class Sampling:
     def give_way(self) -> None:
         """Leave a shared GPU to the learner until the next sync, which costs less than taking turns with it.
 
-        This does not wait, so the engine's last steps overlap the learner's reading. Tools and stop strings
-        leave gaps in the engine's work for the learner to fill, and a draining engine must go on.
+        This does not wait, so the engine's last steps overlap the learner's reading. Tools, agents and stop
+        strings leave gaps in the engine's work for the learner to fill, and a draining engine must go on.
         """
-        sampling = self._setup.config.sampling
-        has_gaps = self._setup.inputs.episodes.tools or sampling.stop_strings
+        sampling, episodes = self._setup.config.sampling, self._setup.inputs.episodes
+        has_gaps = episodes.tools or episodes.agent or sampling.stop_strings
         if self._placement.plan.layout.shared and sampling.inflight_updates and not has_gaps:
             for engine in self.engines():
                 engine.submit("give_way")
@@ -93,7 +93,7 @@ class Sampling:
 
     def score(self, sampling_round: SamplingRound) -> None:
         self._call(f"scoring for step {sampling_round.step}", "score", sampling_round)
-        self._show_reward_warnings()
+        self._show_warnings()
 
     def filter(self, sampling_round: SamplingRound) -> int:
         return self._call(f"the commit of step {sampling_round.step}", "filter", sampling_round)
@@ -101,7 +101,7 @@ class Sampling:
     def evaluate(self, version: int) -> dict[str, float]:
         prompts = self._setup.inputs.eval_prompts
         metrics = self._call(f"the evaluation of policy version {version}", "evaluate", prompts, version)
-        self._show_reward_warnings()
+        self._show_warnings()
         return metrics
 
     def top_tokens(self, step: int, samples: Sequence[Sample]) -> list[TopTokens]:
@@ -123,11 +123,14 @@ class Sampling:
     def _call(self, what: str, method: str, *args: Any) -> Any:
         return self._sampler.group().call(what, method, *args)
 
-    def _show_reward_warnings(self) -> None:
-        with suppress(ProcessLost):
-            if scorer := self._scorer.ready:
-                for warning in scorer.call("the scorer's warnings", "take_warnings"):
-                    logger.warning(warning)
+    def _show_warnings(self) -> None:
+        for manager in (
+            (self._sampler, self._scorer) if self._setup.inputs.episodes.agent else (self._scorer,)
+        ):
+            with suppress(ProcessLost):
+                if group := manager.ready:
+                    for warning in group.call(f"the warnings of {group.name}", "take_warnings"):
+                        logger.warning(warning)
 
     def _connect_sampler(self) -> None:
         """Tell the sampler of the engines and the scorer that it has not met."""

@@ -5,6 +5,9 @@ LEAST_STEPS = 200
 
 RESPONSE_LENGTH, THINKING_RESPONSE_LENGTH = 2048, 8192
 
+AGENT_PROMPT_LENGTH = 8192
+"""An agent's prompts are not known beforehand, so it gets this much, or as much as the model has."""
+
 ASSUMED_PROMPT_LENGTH, ASSUMED_SEQ_LENGTH = 512, 2048
 """For estimates that are made before the data has been read, as by `grpo plan`."""
 

@@ -87,9 +87,11 @@ def missing_files(config: RunConfig) -> list[str]:
         for tool in tools
         if not CodeReference.parse(tool).target
     ]
+    code = {"reward_functions": config.rewards.reward_functions, "tools": tools}
+    code["rollout"] = [config.tools.rollout] if config.tools.rollout else []
     missing += [
         (flag, reference.target, "file" if reference.is_file else "module")
-        for flag, words in {"reward_functions": config.rewards.reward_functions, "tools": tools}.items()
+        for flag, words in code.items()
         for reference in map(CodeReference.parse, words)
         if reference.is_missing
     ]

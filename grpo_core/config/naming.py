@@ -37,6 +37,7 @@ NOT_LEARNING = frozenset(
     | {"code_api_url", "allow_unsandboxed_code"}
     | {"llm_judge_timeout", "llm_judge_max_concurrency", "llm_judge_prices", "llm_judge_budget"}
     | {"max_error_share", "max_resample_factor", "pool_size", "tool_timeout", "tool_rate_limits"}
+    | {"num_agent_workers", "endpoint_host"}
 )
 _PATHS = (
     "model_name_or_path",
@@ -45,6 +46,7 @@ _PATHS = (
     "system_prompt_override_file",
     "reward_functions",
     "tools",
+    "rollout",
     "custom_loss",
     "custom_advantage",
 )

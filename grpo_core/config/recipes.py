@@ -20,7 +20,7 @@ from grpo_core.config.run_config import RunConfig
 from grpo_core.config.settings import Given, plain_name
 
 MIXERS = ("dataset_mixer_list", "dataset_mixer_eval_list")
-FILE_SETTINGS = ("chat_template_name", "system_prompt_override_file", "reward_functions", "tools")
+FILE_SETTINGS = ("chat_template_name", "system_prompt_override_file", "reward_functions", "tools", "rollout")
 MAX_BYTES = 128 * 1024
 MAX_DEPTH = 16
 

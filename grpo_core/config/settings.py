@@ -126,7 +126,6 @@ _FROM_OTHER_TRAINERS = {
     "num_generations": "did you mean --num_samples_per_prompt_rollout?",
     "max_completion_length": "did you mean --response_length?",
     "max_length": "did you mean --response_length, or in SFT and DPO --max_seq_length?",
-    "rollout": "did you mean --num_samples_per_prompt_rollout?",
     "rollouts": "did you mean --num_samples_per_prompt_rollout?",
     "max_prompt_length": "did you mean --max_prompt_token_length?",
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 from grpo_core.config.data import DataConfig
 from grpo_core.data.messages import (
+    PROMPT_COLUMNS,
     Message,
     check_text_only,
     prompt_messages,
@@ -50,15 +51,18 @@ def map_row(
     system_prompt: str | None = None,
     remap: Mapping[str, str] | None = None,
     verifiers: Collection[str] | None = None,
+    needs_prompt: bool = True,
 ) -> Example | None:
-    """None if the row's prompt is blank. A `ValueError` says what else is wrong with it.
+    """None if the row's prompt is blank, and is needed. A `ValueError` says what else is wrong with it.
 
     `remap` gives the verifier of a `dataset` that is not its own, which decides how its answer is read.
     `verifiers` are given if the user's own function rewards every row: any other `dataset` is then a label.
     """
     check_text_only(row)
     reader = RowReader(row, config, remap or {}, verifiers)
-    messages = reader.conversation(system_prompt)
+    messages = reader.conversation(system_prompt) if needs_prompt or reader.has_prompt else []
+    if not (messages or needs_prompt):
+        return reader.example(reader.system_turns(system_prompt))
     return reader.example(messages) if messages else None
 
 
@@ -72,6 +76,7 @@ class RowReader:
         self._names_its_column = config.ground_truths_key != "ground_truth"
         self._has_truth = self._names_its_column or bool(row.find(*_ANSWER_COLUMNS))
         self._notes: set[str] = set()
+        self.has_prompt = bool(config.prompt_key or row.find(config.sft_messages_key, *PROMPT_COLUMNS))
 
     def conversation(self, system_prompt: str | None) -> list[Message]:
         own = prompt_messages(self._row, self._config)
@@ -81,6 +86,12 @@ class RowReader:
         if messages is not own and system_prompt is None:
             self._notes.add("system_column")
         return with_system_prompt(messages, system_prompt)
+
+    def system_turns(self, system_prompt: str | None) -> list[Message]:
+        """Of a row that asks nothing itself."""
+        own = prompt_messages(self._row, self._config) if self.has_prompt else []
+        messages = with_system_column(self._row, own or [{"role": "user", "content": ""}])
+        return [one for one in with_system_prompt(messages, system_prompt) if one["role"] == "system"]
 
     def example(self, messages: list[Message]) -> Example:
         row = self._row

@@ -20,7 +20,7 @@ from grpo_core.data.columns import Example
 from grpo_core.data.mixture import task_key
 from grpo_core.data.notes import MAX_NAMED_ROWS
 from grpo_core.data.prompt_set import ORDER_FILE, ROWS_FILE, SCHEMA, SUMMARY_FILE, Summary
-from grpo_core.data.rendering import Renderer, with_row_kwargs
+from grpo_core.data.rendering import Rendered, Renderer, with_row_kwargs
 from grpo_core.data.rows import Row
 from grpo_core.data.sources import Table
 from grpo_core.envs.rows import Setup
@@ -39,13 +39,14 @@ class _Rendered(NamedTuple):
     example: Example | None
     """None if its prompt is blank."""
     text: str = ""
+    """Empty if an agent or an environment writes the whole prompt."""
     setup: Setup | None = None
 
 
 @dataclass(frozen=True)
 class SourceWriter:
     config: DataConfig
-    map_row: Callable[[Row], Example | None]
+    map_row: Callable[..., Example | None]
     renderer: Renderer
     toolbox: Toolbox
     limit: int
@@ -85,12 +86,12 @@ class SourceWriter:
         notes = Counter[str]()
         for index, row in rows:
             try:
-                if not (example := self.map_row(row)):
+                setup, unknown = self.toolbox.choose(row.get("tools"), row.get("env_config"))
+                needs_prompt = not (self.toolbox.has_agent or self.toolbox.observes_first(setup))
+                if not (example := self.map_row(row, needs_prompt=needs_prompt)):
                     yield _Rendered(index, row.place, None)
                     continue
-                setup, unknown = self.toolbox.choose(row.get("tools"), row.get("env_config"))
-                config, schemas = with_row_kwargs(self.config, row), self.toolbox.schemas(setup)
-                rendered = self.renderer.prompt(example.messages, config, schemas)
+                rendered = self._prompt(row, example, setup)
             except ValueError as error:
                 raise InputError(f"{row.where}: {error}") from error
             notes.update(example.notes | rendered.notes)
@@ -98,8 +99,17 @@ class SourceWriter:
             yield _Rendered(index, row.place, example, rendered.text, setup)
         summary.notes = dict(notes)
 
+    def _prompt(self, row: Row, example: Example, setup: Setup | None) -> Rendered:
+        config = with_row_kwargs(self.config, row)
+        if self.toolbox.has_agent or all(turn["role"] == "system" for turn in example.messages):
+            return Rendered("", set())
+        rendered = self.renderer.prompt(example.messages, config, self.toolbox.schemas(setup))
+        if rendered.notes & {"templated", "prefill"} and self.toolbox.observes_first(setup):
+            raise ValueError("its prompt is templated or prefilled, so what reset() returns cannot join it")
+        return rendered
+
     def _why_dropped(self, item: _Rendered, tokens: list[int], summary: Summary) -> str | None:
-        if not (item.example and tokens):
+        if not item.example or (item.text and not tokens):
             reason = "empty_prompt"
         elif item.example.lacks_answer:
             reason = "empty_ground_truth"
@@ -129,7 +139,7 @@ class SourceWriter:
             "columns": example.columns,
             "setup": setup and setup.to_json(),
             "place": item.place,
-            "key": task_key(to_json(tokens) + task),
+            "key": task_key(to_json(tokens or example.prompt_id) + task),
         }
 
 

@@ -1,6 +1,8 @@
 """One entry of `tools`: a built-in by name or the user's code, and what kind of thing that code is."""
 
+import dis
 import inspect
+import itertools
 import pkgutil
 import re
 from dataclasses import dataclass, field
@@ -81,6 +83,8 @@ class LoadedTool:
         self._target, self.is_shared = target, tool.reference in SHARED
         self.kind, self.errors_seen = _kind(target), set[type]()
         self.reset = _method(target, "reset") if hasattr(target, "reset") else None
+        self.observes_first = bool(self.reset) and self.kind != "step" and _may_return(target.reset)
+        """Whether `reset` may give a first observation, and so must run before the policy's first turn."""
         self.functions: dict[str, Signature] = {}
         """Empty for the kinds `text` and `step`."""
         if not inspect.isclass(target):
@@ -117,6 +121,19 @@ def _kind(target: Any) -> Kind:
     if not inspect.isclass(target) or "__call__" in dir(target):
         return "function"
     return "text" if hasattr(target, "respond") else "step" if hasattr(target, "step") else "methods"
+
+
+def _may_return(function: Any) -> bool:
+    """Whether it has a `return` with a value. Its source may be on another machine, so its code is read."""
+    if not (code := getattr(inspect.unwrap(function), "__code__", None)):
+        return True
+    for before, step in itertools.pairwise(dis.get_instructions(code)):
+        if step.opname == "RETURN_CONST" and step.argval is not None:
+            return True
+        gives_none = before.opname == "LOAD_CONST" and before.argval is None and not step.is_jump_target
+        if step.opname == "RETURN_VALUE" and not gives_none:
+            return True
+    return False
 
 
 def _method(owner: type, name: str) -> Signature:

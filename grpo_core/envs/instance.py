@@ -64,10 +64,15 @@ class Instance:
     async def reset(self, arguments: Mapping[str, Any]) -> Any:
         if not (signature := self._loaded.reset):
             return None
-        shown = await self._must(
+        return await self._must(
             "failed in reset", lambda: self._object.reset(**signature.read(deepcopy(arguments)))
         )
-        return without_secrets(shown) if isinstance(shown, str) else shown
+
+    def observation(self, shown: Any) -> str:
+        """The text of what `reset` returned. Gymnasium's form is a pair, whose second half is not shown."""
+        first = shown[0] if isinstance(shown, tuple) and shown else shown
+        is_result = isinstance(first, Mapping) and "result" in first
+        return self._result(first if is_result or isinstance(first, StepResult) else StepResult(first)).result
 
     async def respond(self, text: str) -> StepResult:
         """Any text is a valid turn, so an exception here is the environment's fault."""

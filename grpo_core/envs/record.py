@@ -40,12 +40,17 @@ class EpisodeRecord:
     """For each tool and environment of the episode, the last value of each key of its metadata."""
     turns: list[TurnRecord] = field(default_factory=list)
     done: bool = False
+    opening: list[dict[str, Any]] | None = None
+    """The messages of the prompt, if `reset` added to the row's."""
 
     @property
     def calls(self) -> list[CallRecord]:
         return [call for turn in self.turns for call in turn.calls]
 
     def to_json(self) -> str:
+        return json.dumps(self.to_dict(), ensure_ascii=False)
+
+    def to_dict(self) -> dict[str, Any]:
         """The keys up to `rollout_state` are those of open-instruct's `request_info`."""
         calls = self.calls
         rewards = [call.reward for call in calls]
@@ -68,7 +73,7 @@ class EpisodeRecord:
             "turn_rewards": rewards,
             "turns": list(map(asdict, self.turns)),
         }
-        return json.dumps(stored, ensure_ascii=False)
+        return stored | {"opening": self.opening} if self.opening else stored
 
 
 def episode_metrics(tool_infos: Iterable[str | None]) -> dict[str, float]:
@@ -86,7 +91,10 @@ def episode_metrics(tool_infos: Iterable[str | None]) -> dict[str, float]:
             if isinstance(metadata, dict):  # A trace imported from open-instruct has other things here.
                 reports[name].append({k: v for k, v in metadata.items() if isinstance(v, int | float)})
 
-    metrics = {}
+    metrics: dict[str, float] = {}
+    if agents := [episode["agent"] for episode in episodes if episode.get("agent")]:
+        metrics |= {f"agent/{name}": fmean(one[name] for one in agents) for name in ("calls", "segments")}
+        metrics["agent/failure_rate"] = fmean(bool(one["failure"]) for one in agents)
     for name, made in calls.items():
         metrics[f"tools/{name}/avg_calls_per_rollout"] = len(made) / len(episodes)
         if made:

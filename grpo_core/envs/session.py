@@ -17,7 +17,7 @@ class Session(AsyncExitStack):
     """Each method adds a call to the record's last turn. Only EpisodeError is raised, after adding it.
 
     An environment is held from its first use to the end, and a tool with no state for one call at a time.
-    So an episode that waits for its first turn holds nothing.
+    So an episode that waits for its first turn holds nothing, unless it needed a first observation.
     """
 
     def __init__(self, setup: Setup, pools: Mapping[str, Pool]) -> None:
@@ -25,10 +25,16 @@ class Session(AsyncExitStack):
         self._setup = setup
         self._pools = {name: pools[name] for name in sorted(setup.tools)}
         self._held: dict[str, Instance] = {}
+        self._first_observations: list[str] = []
         self.record = EpisodeRecord({name: {} for name in self._pools})
         self.text_environment = next(
             (n for n, pool in self._pools.items() if pool.loaded.kind == "text"), None
         )
+
+    async def begin(self) -> str:
+        """Resets the environments now, and returns what they show first. It adds no call."""
+        await self._environments()
+        return "\n\n".join(filter(None, self._first_observations)).encode(errors="replace").decode()
 
     async def call(self, call: ToolCall | Malformed) -> str:
         if isinstance(call, Malformed):
@@ -70,7 +76,9 @@ class Session(AsyncExitStack):
         for name, pool in self._pools.items():
             if pool.loaded.has_state and name not in self._held:
                 self._held[name] = await self.enter_async_context(pool.lease())
-                await self._held[name].reset(self._setup.tools[name])
+                shown = await self._held[name].reset(self._setup.tools[name])
+                if pool.loaded.observes_first:
+                    self._first_observations.append(self._held[name].observation(shown))
         return self._held
 
     def _record(self, call: CallRecord) -> str:

@@ -51,10 +51,21 @@ class Toolbox:
         """All that decides what `choose` and `schemas` make of a row."""
         listed = [(t.name, t.code.sha256 if t.code else t.reference, t.schemas) for t in self._listed]
         built_in = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
-        return [listed, built_in, self._config.pass_tools_to_chat_template, self._config.max_steps]
+        config = self._config
+        return [listed, built_in, config.pass_tools_to_chat_template, config.max_steps, self.has_agent]
+
+    @property
+    def has_agent(self) -> bool:
+        """If so, it writes the prompts and brings the tools."""
+        return bool(self._config.rollout)
+
+    def observes_first(self, setup: Setup | None) -> bool:
+        return any(self._loaded[name].observes_first for name in setup.tools) if setup else False
 
     def choose(self, tools_cell: Any, env_cell: Any) -> tuple[Setup | None, list[str]]:
         """A row's setup, if it has tools, and the names in `tools` that mean nothing. Raises ValueError."""
+        if self.has_agent:
+            return None, []
         allowed, (environments, max_steps) = read_allowed(tools_cell), read_environments(env_cell)
         chosen = {self._environment(name).name: arguments for name, arguments in environments.items()}
         named = {name: self._find(name) for name in allowed or ()}
@@ -92,7 +103,7 @@ class Toolbox:
 
     def may_reward(self, setup: Setup | None) -> bool:
         tools = [self._tools[name] for name in setup.tools] if setup else []
-        return any(tool.code or tool.reference in GAMES for tool in tools)
+        return self.has_agent or any(tool.code or tool.reference in GAMES for tool in tools)
 
     def ready(self, names: Collection[str]) -> tuple[Tool, ...]:
         """These tools, each started once to see that it can be: its key is set, its sandbox works."""

@@ -10,8 +10,8 @@ from grpo_core.algorithm.custom import check_custom_code
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.config.data import Source
-from grpo_core.config.defaults import LEAST_STEPS
-from grpo_core.config.lookups import own_reward_verifiers
+from grpo_core.config.defaults import AGENT_PROMPT_LENGTH, LEAST_STEPS
+from grpo_core.config.lookups import VERIFIER_NAMES, own_reward_verifiers
 from grpo_core.data.mixture import without_held_out
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.data.prompts import load_prompts
@@ -21,8 +21,9 @@ from grpo_core.envs.toolbox import Toolbox
 from grpo_core.objectives.base import Metrics, Objective, Workers
 from grpo_core.objectives.inputs import Inputs, check_available, check_weights, open_model, tokenizer_files
 from grpo_core.planning.layouts import engine_kind
+from grpo_core.rewards.composition import AGENT_REWARD
 from grpo_core.rewards.scorer import check_ground_truth, prepare_scoring
-from grpo_core.sampling.episode_setup import prepare_episodes
+from grpo_core.sampling.episode_setup import find_agent, prepare_agent, prepare_episodes
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.record import Origin
 
@@ -39,13 +40,15 @@ class Grpo(Objective):
         check_available(config)
         trains = config.objective.trains
         custom_code = check_custom_code(config) if trains else {}
+        agent = find_agent(config.tools)
         source, tokenizer, budget = open_model(config, trains)
         apply_template_settings(tokenizer, config.data)
         thinks = invites_thinking(tokenizer, config.data)
 
         check, remap = partial(check_ground_truth, config.rewards), config.rewards.remap
         toolbox = Toolbox(config.tools, config.rewards.allow_unsandboxed_code)
-        verifiers, most = own_reward_verifiers(config.rewards), budget.for_a_prompt(thinks)
+        verifiers = frozenset(VERIFIER_NAMES) if agent else own_reward_verifiers(config.rewards)
+        most = budget.for_a_prompt(thinks)
 
         def load(split: Literal["train", "eval"]) -> PromptSet:
             options: dict[str, Any] = {"verifiers": verifiers, "room": most, "has_begun": has_begun}
@@ -56,14 +59,20 @@ class Grpo(Objective):
             raise InputError("No prompts of dataset_mixer_eval_list are left to evaluate on.")
         prompts = without_held_out(prompts, eval_prompts, has_begun)
         # The stored steps must still fit.
-        least_prompt = earlier.stored_config().sizes.prompt_length if earlier else 0
+        least_prompt = earlier.stored_config().sizes.prompt_length if earlier else 1
+        least_prompt = max(least_prompt, AGENT_PROMPT_LENGTH) if agent else least_prompt
         limits = budget.limits(max(prompts.longest, eval_prompts.longest, min(least_prompt, most)), thinks)
         config = config.with_settings(limits)
         datasets = prompts.datasets | eval_prompts.datasets
         rewarded = not (prompts.needs_reward or eval_prompts.needs_reward)
         tokenizer_json = tokenizer.backend_tokenizer.to_str()
         scoring = prepare_scoring(config.rewards, datasets, tokenizer_json, environment_rewards=rewarded)
-        episodes = prepare_episodes(config, toolbox, prompts.tools | eval_prompts.tools, tokenizer)
+        if agent and AGENT_REWARD in scoring.hashes:
+            raise InputError(f"--reward_functions: the agent's own reward is already named {AGENT_REWARD!r}.")
+        if agent:
+            episodes = prepare_agent(config, agent, tokenizer)
+        else:
+            episodes = prepare_episodes(config, toolbox, prompts.tools | eval_prompts.tools, tokenizer)
 
         shape = check_weights(config, source, trains, has_engines=True)
         uses_vllm = engine_kind(config.engines, on_gpu=config.cluster.device != "cpu") == "vllm"

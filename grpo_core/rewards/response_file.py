@@ -16,7 +16,6 @@ from grpo_core.config.lookups import own_reward_verifiers
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.config.run_config import ModelConfig
 from grpo_core.data.columns import RowReader
-from grpo_core.data.messages import PROMPT_COLUMNS
 from grpo_core.data.readers import read_rows
 from grpo_core.data.rendering import Renderer, with_row_kwargs
 from grpo_core.data.rows import Row, fold_name
@@ -55,8 +54,7 @@ def _sample(row: Row, config: RunConfig, system_prompt: str | None) -> TextSampl
     remap, verifiers = config.rewards.remap, own_reward_verifiers(config.rewards)
     task = replace(row, values=values)
     reader = RowReader(task, config.data, remap, verifiers)
-    has_prompt = config.data.prompt_key or task.find(config.data.sft_messages_key, *PROMPT_COLUMNS)
-    example = reader.example(reader.conversation(system_prompt) if has_prompt else [])
+    example = reader.example(reader.conversation(system_prompt) if reader.has_prompt else [])
     for dataset, truth in zip(example.datasets, example.ground_truths, strict=True):
         check_ground_truth(config.rewards, dataset, truth)
     text = "" if response is None else str(response)

@@ -71,7 +71,7 @@ def run_function(name: str, samples: list[TextSample], seconds: float) -> list[V
         if any(map(inspect.isawaitable, results)):
             results = _event_loop().run_until_complete(_await_all(results, seconds))
         if not function.per_group:
-            return [_verdict(result) for result in results]
+            return [read_verdict(result) for result in results]
         return _group_verdicts(results[0], len(samples))
     except (Exception, SystemExit) as error:
         return [_failure(error)] * len(samples)
@@ -111,16 +111,16 @@ def _failure(error: BaseException) -> Verdict:
 
 def _group_verdicts(results: Any, count: int) -> list[Verdict]:
     if results is None or isinstance(results, Verdict):
-        return [_verdict(results)] * count
+        return [read_verdict(results)] * count
     if isinstance(results, Mapping | str) or not isinstance(results, Iterable):
         raise TypeError(f"a function of a whole group must return a list, not {redact(repr(results)):.60}")
-    verdicts = [_verdict(result) for result in results]
+    verdicts = [read_verdict(result) for result in results]
     if len(verdicts) != count:
         raise ValueError(f"returned {len(verdicts)} rewards for {count} samples")
     return verdicts
 
 
-def _verdict(result: Any) -> Verdict:
+def read_verdict(result: Any) -> Verdict:
     if isinstance(result, Verdict):
         return result
     named = {str(k): v for k, v in result.items()} if isinstance(result, Mapping) else {"reward": result}

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
-from grpo_core.config.lookups import own_reward_verifiers
+from grpo_core.config.lookups import TOOL_NAMES, VERIFIER_NAMES, own_reward_verifiers
 from grpo_core.config.mixer import Source, parse_amount
-from grpo_core.data.columns import map_row
+from grpo_core.data.columns import Example, map_row
 from grpo_core.data.messages import demonstration, preference
 from grpo_core.data.notes import check_matchable
 from grpo_core.data.readers import read_rows
@@ -45,10 +45,18 @@ def _takes_every_row(source: Source) -> bool:
     return source.split == source.split_name and not isinstance(amount, int) and amount >= 1
 
 
+def _example(row: Row, config: RunConfig) -> Example | None:
+    """An agent needs no prompt. Whether a user's environment does is known only once it has been loaded."""
+    agent = config.tools.rollout
+    verifiers = VERIFIER_NAMES if agent else own_reward_verifiers(config.rewards)
+    needs_prompt = not agent and set(config.tools.tools) <= set(TOOL_NAMES)
+    return map_row(row, config.data, None, config.rewards.remap, verifiers, needs_prompt)
+
+
 def _fault(row: Row, config: RunConfig) -> ValueError | None:
     try:
         if config.objective.samples:
-            map_row(row, config.data, None, config.rewards.remap, own_reward_verifiers(config.rewards))
+            _example(row, config)
         elif config.objective.rows == "pairs":
             preference(row, config.data)
         else:
@@ -64,7 +72,7 @@ def _check_ground_truths(source: Source, rows: Sequence[Row], config: RunConfig)
     for row in rows:
         if time.monotonic() > deadline:
             return
-        example = map_row(row, config.data, None, rewards.remap, own_reward_verifiers(rewards))
+        example = _example(row, config)
         if example and example.lacks_answer:
             unmatchable[row.place] = f"{row.place}: it is blank"
         elif example:

@@ -23,7 +23,7 @@ _FIXED += ("objective", "examples_per_step", "distill_top_k")
 _RUNNING_SECTIONS = ("checkpoints", "learners", "engines", "cluster", "tracking")
 # What these name may move, as its content is compared.
 _PLACES = {"output_dir", "model_name_or_path", "dataset_mixer_list", "dataset_mixer_eval_list", "exp_name"}
-_PLACES |= {"chat_template_name", "system_prompt_override_file", "reward_functions", "tools"}
+_PLACES |= {"chat_template_name", "system_prompt_override_file", "reward_functions", "tools", "rollout"}
 _FORMAT_1_NOTICE = (
     "the rules of this release: the run began under an earlier one. It keeps its stored settings and steps, "
     "but new samples are graded, and its files read, by today's rules (CHANGELOG.md)"
@@ -43,7 +43,7 @@ def check_resume(config: RunConfig, inputs: Inputs, folder: RunFolder) -> dict[s
     if record.reward_hashes != in_strings(inputs.scoring.hashes):
         changes["reward_hashes"] = "the code of the reward functions"
     if record.tool_hashes != in_strings(inputs.episodes.hashes):
-        changes["tool_hashes"] = "the code of the tools"
+        changes["tool_hashes"] = "the code of the agent" if config.tools.rollout else "the code of the tools"
     if record.eval_fingerprint != inputs.eval_fingerprint:
         changes["eval_fingerprint"] = "the held-out prompts"
     if "seed" in changes:

@@ -228,7 +228,7 @@ def _pinned(config: RunConfig, inputs: Inputs, folder: RunFolder) -> RunConfig:
         {
             **config.data.with_absolute_paths().model_dump(),
             "reward_functions": config.rewards.with_absolute_paths().reward_functions,
-            "tools": config.tools.with_absolute_paths().tools,
+            **config.tools.with_absolute_paths().model_dump(include={"tools", "rollout"}),
             **{name: reference_to_copy(code, folder.url) for name, code in inputs.custom_code.items()},
             "rollouts_save_path": (traces := config.tracking.rollouts_save_path) and Storage(traces).url,
             "output_dir": folder.url.rpartition("/")[0] or "/",

@@ -77,6 +77,7 @@ def _custom(config: RunConfig) -> list[str]:
 
 def _others(config: RunConfig) -> list[str]:
     tools = [tool for tool in config.tools.tools if tool not in BUILT_IN]
+    tools += [config.tools.rollout] if config.tools.rollout else []
     # An MCP server's `command` is code too, with its arguments and its environment.
     servers = [in_strings(options) for options in config.tools.tool_configs if options.get("command")]
     commands = [json.dumps(options, sort_keys=True) for options in servers]

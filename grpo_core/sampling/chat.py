@@ -1,9 +1,11 @@
-"""The tokens between two of the policy's turns, as the chat template would write them.
+"""The tokens before and between the policy's turns, as the chat template would write them.
 
-The conversation is never rendered again, since that would tokenise what was sampled anew. The template
-renders only the new messages, after a stand-in for the policy's turn, and all up to the stand-in is dropped.
+A conversation that goes on is never rendered again, since that would tokenise what was sampled anew. The
+template renders only the new messages, after a stand-in for the policy's turn, and all up to it is dropped.
 """
 
+import asyncio
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,9 +14,13 @@ from typing import TYPE_CHECKING, Any, Self
 from tokenizers import Tokenizer
 
 from grpo_core.data.messages import Message
+from grpo_core.envs.interface import Schema
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+MAX_CHARS_PER_TOKEN = 64
+"""On average. A text with more for each token that still fits is cut or refused before it is tokenised."""
 
 _TURN = "grpo-flow turn"
 _OPENING = [{"role": "user", "content": "grpo-flow question"}, {"role": "assistant", "content": _TURN}]
@@ -51,26 +57,53 @@ class Chat:
         self._anchor = special[0] if special else ""
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self._has_tool_role = self.can_render("tool")
+        self._has_developer_role = "developer" in spec.template
+        self.can_go_on = self.can_render("user")
+        self.shows_tools = "tools" in spec.template
+        self.writes_calls = "tool_calls" in spec.template
+        self.thinks = "<think>" in spec.template or "reasoning_content" in spec.template
 
     def can_render(self, role: str) -> bool:
         """Whether the template writes a message of this role that follows the policy's turn."""
         try:
-            return "grpo-flow reply" in self._render([{"role": role, "content": "grpo-flow reply"}])
+            return "grpo-flow reply" in self.after_turn([{"role": role, "content": "grpo-flow reply"}])
         except Exception:  # A template is a program of the user's or the model's, and can fail in any way.
             return False
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=False)
 
-    def encode(self, text: str) -> list[int]:
-        """As in the middle of a text. At the start, SentencePiece would add a space."""
+    def encode(self, text: str, is_start: bool = False) -> list[int]:
+        """SentencePiece adds a space at the start of a text, but not in its middle."""
+        anchor = "" if is_start else self._anchor
         # The batch form lets other threads run.
-        (encoding,) = self._tokenizer.encode_batch([self._anchor + text], add_special_tokens=False)
-        return encoding.ids[bool(self._anchor) :]
+        (encoding,) = self._tokenizer.encode_batch([anchor + text], add_special_tokens=False)
+        return encoding.ids[bool(anchor) :]
+
+    async def tokens_of(self, text: str, is_start: bool = False) -> list[int]:
+        if len(text) < 2000:  # A short text takes less time than handing it to a thread.
+            return self.encode(text, is_start)
+        return await asyncio.to_thread(self.encode, text, is_start)
 
     def as_text(self, output: str) -> str:
         """A space goes into any special token that a tool wrote, so that it cannot pose as a turn."""
         return self._special.sub(lambda token: f"{token[0][0]} {token[0][1:]}", output)
+
+    def as_turns(self, messages: Sequence[Message]) -> list[Message]:
+        """In roles that the template knows, and with special tokens only in the assistant's."""
+        turns: list[Message] = []
+        for role, alike in itertools.groupby(messages, lambda message: message["role"]):
+            own = [m if role == "assistant" else m | {"content": self.as_text(m["content"])} for m in alike]
+            if role == "tool" and not self._has_tool_role:
+                own = [{"role": "user", "content": "\n".join(_wrapped(one["content"]) for one in own)}]
+            elif role == "developer" and not self._has_developer_role:
+                own = [one | {"role": "system"} for one in own]
+            turns += own
+        return turns
+
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Schema], kwargs: Mapping[str, Any]) -> str:
+        """A whole conversation, with the cue for the policy's turn."""
+        return self._render(self.as_turns(messages), {**kwargs, "tools": list(tools) or None})
 
     def between_turns(
         self,
@@ -80,24 +113,38 @@ class Chat:
         closed: bool,
         row_kwargs: Mapping[str, Any] | None = None,
     ) -> str:
-        """Ends the policy's turn, adds tools' `results` and a user's `reply`, and cues the next turn.
+        """`after_turn`, for tools' `results` and a user's `reply`."""
+        messages = [{"role": "tool", "content": result} for result in results]
+        if results and not self._has_tool_role:
+            wrapped = list(map(_wrapped, results))
+            messages, reply = [], "\n".join(wrapped if reply is None else [*wrapped, reply])
+        messages += [] if reply is None else [{"role": "user", "content": reply}]
+        return self.after_turn(messages, stops, closed, row_kwargs)
+
+    def after_turn(
+        self,
+        messages: list[Message],
+        stops: Sequence[str] = (),
+        closed: bool = False,
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Ends the policy's turn, adds the messages, and cues the next turn.
 
         If the policy `closed` its turn with one of the stop tokens, the template's own is left out.
         """
-        messages = [{"role": "tool", "content": result} for result in results]
-        if results and not self._has_tool_role:
-            wrapped = [f"<tool_response>\n{result}\n</tool_response>" for result in results]
-            messages, reply = [], "\n".join(wrapped if reply is None else [*wrapped, reply])
-        messages += [] if reply is None else [{"role": "user", "content": reply}]
-        text = self._render(messages, row_kwargs)
+        text = self._render([*_OPENING, *messages], kwargs or {}).partition(_TURN)[2]
         ending = re.match(rf"\s*({'|'.join(map(re.escape, stops))})", text) if closed else None
         return text[ending.end() :] if ending else text
 
-    def _render(self, messages: list[Message], row_kwargs: Mapping[str, Any] | None = None) -> str:
+    def _render(self, messages: list[Message], kwargs: Mapping[str, Any]) -> str:
         (text,), _ = self._render_template(
-            conversations=[[*_OPENING, *messages]],
+            conversations=[messages],
             chat_template=self._spec.template,
             add_generation_prompt=True,
-            **{**self._spec.variables, **(row_kwargs or {})},
+            **{**self._spec.variables, **kwargs},
         )
-        return text.partition(_TURN)[2]
+        return text
+
+
+def _wrapped(result: str) -> str:
+    return f"<tool_response>\n{result}\n</tool_response>"

@@ -3,12 +3,11 @@
 import asyncio
 import json
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from grpo_core.common.rollouts import Completion, FinishReason, Prompt
 from grpo_core.data.rendering import row_kwargs
@@ -20,70 +19,11 @@ from grpo_core.envs.pool import Pool
 from grpo_core.envs.record import TurnRecord
 from grpo_core.envs.rows import Setup
 from grpo_core.envs.session import Session
-from grpo_core.sampling.chat import Chat
+from grpo_core.sampling.chat import MAX_CHARS_PER_TOKEN, Chat
 from grpo_core.sampling.episode_setup import EpisodeSpec
+from grpo_core.sampling.transcript import Transcript, unstarted
 
 Generate = Callable[[Request], Awaitable[list[Completion]]]
-
-# An output is cut to this many characters for each token that still fits, before it is tokenised.
-_MAX_CHARS_PER_TOKEN = 64
-
-
-class Transcript:
-    """An episode's response as it grows. Sampled ids are only ever appended."""
-
-    def __init__(self, limit: int, mask_observations: bool) -> None:
-        self._limit, self._mask_observations = limit, mask_observations
-        self._parts: list[Completion] = []
-        self.length = 0
-
-    @property
-    def room(self) -> int:
-        return self._limit - self.length
-
-    @property
-    def tokens_T(self) -> NDArray[np.int32]:
-        return np.concatenate([part.tokens_T for part in self._parts])
-
-    def add(self, turn: Completion) -> None:
-        self._parts.append(turn)
-        self.length += len(turn.tokens_T)
-
-    def add_observation(self, tokens: list[int]) -> None:
-        """What a tool or the template wrote, as far as it fits. It keeps the last token's policy version."""
-        if count := min(len(tokens), self.room):
-            last = self._parts[-1]
-            observation = replace(
-                last,
-                tokens_T=np.array(tokens[:count], np.int32),
-                logprobs_T=np.zeros(count, np.float32),
-                policy_versions_T=np.full(count, last.policy_versions_T[-1], np.int32),
-                loss_mask_T=np.full(count, not self._mask_observations),
-                routing_TLK=None,
-            )
-            self.add(observation)
-
-    def joined(self, finish_reason: FinishReason) -> Completion:
-        return Completion(
-            self.tokens_T,
-            np.concatenate([part.logprobs_T for part in self._parts]),
-            np.concatenate([part.policy_versions_T for part in self._parts]),
-            finish_reason,
-            np.concatenate([part.sampled_T for part in self._parts]),
-            routing_TLK=self._routing(),
-        )
-
-    def _routing(self) -> NDArray[np.signedinteger] | None:
-        known = next((part.routing_TLK for part in self._parts if part.routing_TLK is not None), None)
-        if known is None:
-            return None
-        unknown_1LK = np.full_like(known[:1], -1)
-        return np.concatenate(
-            [
-                unknown_1LK.repeat(len(part.tokens_T), 0) if part.routing_TLK is None else part.routing_TLK
-                for part in self._parts
-            ]
-        )
 
 
 @dataclass(frozen=True)
@@ -96,6 +36,16 @@ class _Group:
     functions: Functions
     template_kwargs: dict[str, Any]
     """The row's own."""
+    prompt: Prompt
+
+
+async def all_or_none(episodes: Iterable[Coroutine[Any, Any, Completion]]) -> list[Completion]:
+    tasks = [asyncio.create_task(episode) for episode in episodes]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:  # If one fails, the others must give back what they hold.
+            task.cancel()
 
 
 class EpisodeRunner:
@@ -117,45 +67,80 @@ class EpisodeRunner:
         functions = {name: parameters for name, parameters in offered if name in setup.functions}
         stop_strings = request.stop_strings + self._parser.stop_strings(functions)
         kwargs = row_kwargs(Columns(json.loads(prompt.columns)).get("chat_template_kwargs"))
-        group = _Group(generate, replace(request, stop_strings=stop_strings), setup, functions, kwargs)
+        group = _Group(
+            generate, replace(request, stop_strings=stop_strings), setup, functions, kwargs, prompt
+        )
+        if any(self._pools[name].loaded.observes_first for name in setup.tools):
+            return await all_or_none(self._observe_first(group, i) for i in range(request.samples))
 
         started = time.monotonic()
         firsts = await generate(replace(group.request, max_tokens=self._turn_limit(request.max_tokens)))
         seconds = time.monotonic() - started
-        episodes = [
-            asyncio.create_task(self._episode(group, i, one, seconds)) for i, one in enumerate(firsts)
-        ]
-        try:
-            return await asyncio.gather(*episodes)
-        finally:
-            for episode in episodes:  # If one fails, the others must give their environments back.
-                episode.cancel()
+        return await all_or_none(self._episode(group, i, one, seconds) for i, one in enumerate(firsts))
 
-    async def _episode(self, group: _Group, sample: int, turn: Completion, seconds: float) -> Completion:
+    async def _episode(self, group: _Group, sample: int, first: Completion, seconds: float) -> Completion:
+        async with Session(group.setup, self._pools) as session:
+            return await self._take_turns(group, session, sample, first, seconds)
+
+    async def _observe_first(self, group: _Group, sample: int) -> Completion:
+        """What `reset` returns joins the prompt, which is then this episode's own."""
+        async with Session(group.setup, self._pools) as session:
+            try:
+                request = await self._first_request(group, session)
+            except EpisodeError as failure:
+                return unstarted(str(failure).encode(errors="replace").decode())
+            started, limit = time.monotonic(), self._turn_limit(request.max_tokens)
+            seed = (*request.seed, sample, 0)
+            (first,) = await group.generate(replace(request, samples=1, max_tokens=limit, seed=seed))
+            own, seconds = replace(group, request=request), time.monotonic() - started
+            completion = await self._take_turns(own, session, sample, first, seconds)
+        return replace(completion, prompt_P=request.prompt_P)
+
+    async def _first_request(self, group: _Group, session: Session) -> Request:
+        """Like any other observation, the first counts towards the response's length."""
+        request = group.request
+        if not (observation := await session.begin()):
+            if not len(request.prompt_P):
+                raise EpisodeError("The row has no prompt, and reset() returned no observation.")
+            return request
+        messages = json.loads(group.prompt.columns)["messages"]
+        asked = [messages.pop()["content"]] if messages and messages[-1]["role"] == "user" else []
+        observation = observation[: (request.max_tokens + 1) * MAX_CHARS_PER_TOKEN]
+        session.record.opening = [*messages, {"role": "user", "content": "\n\n".join([*asked, observation])}]
+        offered = [schema for name in group.setup.tools for schema in self._pools[name].tool.schemas]
+        schemas = [schema for schema in offered if schema["function"]["name"] in group.functions]
+        tools = schemas if self._config.pass_tools_to_chat_template else []
+        text = self._chat.prompt(session.record.opening, tools, group.template_kwargs)
+        prompt_P = np.array(await self._chat.tokens_of(text, is_start=True), np.int32)
+        if (room := request.max_tokens - max(len(prompt_P) - len(request.prompt_P), 0)) < 1:
+            raise EpisodeError("The observation that reset() returned is longer than --response_length.")
+        return replace(request, prompt_P=prompt_P, max_tokens=room)
+
+    async def _take_turns(
+        self, group: _Group, session: Session, sample: int, turn: Completion, seconds: float
+    ) -> Completion:
         transcript = Transcript(group.request.max_tokens, self._config.mask_tool_use)
         finish_reason: FinishReason
-        error = None
-        async with Session(group.setup, self._pools) as session:
-            turns = session.record.turns
-            while True:
-                start, finish_reason = transcript.length, turn.finish_reason
-                transcript.add(turn)
-                end = transcript.length
-                turns.append(TurnRecord(start, end, end, finish_reason, round(seconds, 6)))
-                try:
-                    transcript.add_observation(await self._call_tools(group, session, turn, transcript.room))
-                except EpisodeError as failure:
-                    error = str(failure).encode(errors="replace").decode()
-                    break
-                turns[-1].end = transcript.length
-                if not turns[-1].calls or self._is_over(group, session):
-                    break
-                if not transcript.room:
-                    finish_reason = "length"
-                    break
-                started = time.monotonic()
-                (turn,) = await group.generate(self._next_request(group, transcript, (sample, len(turns))))
-                seconds = time.monotonic() - started
+        turns, error = session.record.turns, None
+        while True:
+            start, finish_reason = transcript.length, turn.finish_reason
+            transcript.add(turn)
+            end = transcript.length
+            turns.append(TurnRecord(start, end, end, finish_reason, round(seconds, 6)))
+            try:
+                transcript.add_observation(await self._call_tools(group, session, turn, transcript.room))
+            except EpisodeError as failure:
+                error = str(failure).encode(errors="replace").decode()
+                break
+            turns[-1].end = transcript.length
+            if not turns[-1].calls or self._is_over(group, session):
+                break
+            if not transcript.room:
+                finish_reason = "length"
+                break
+            started = time.monotonic()
+            (turn,) = await group.generate(self._next_request(group, transcript, (sample, len(turns))))
+            seconds = time.monotonic() - started
         return replace(
             transcript.joined(finish_reason),
             turn_rewards=tuple(call.reward for call in session.record.calls),
@@ -170,7 +155,7 @@ class EpisodeRunner:
         text = chat.decode(tokens[:-1] if closed else tokens)
 
         def shown(output: str) -> str:
-            return chat.as_text(output[: (room + 1) * _MAX_CHARS_PER_TOKEN])
+            return chat.as_text(output[: (room + 1) * MAX_CHARS_PER_TOKEN])
 
         results, reply = [], None
         for call in self._parser.parse(text, group.functions, is_cut=turn.finish_reason == "length"):
@@ -187,8 +172,7 @@ class EpisodeRunner:
             between += chat.between_turns(
                 results, reply, stops, closed and not between, group.template_kwargs
             )
-        # A short text takes less time than handing it to a thread.
-        return chat.encode(between) if len(between) < 2000 else await asyncio.to_thread(chat.encode, between)
+        return await chat.tokens_of(between)
 
     def _is_over(self, group: _Group, session: Session) -> bool:
         max_steps = group.setup.max_steps or self._config.max_steps

@@ -1,11 +1,15 @@
 """What episodes need, checked on the driver: a run's tools, prompts and chat template must fit together."""
 
+import inspect
 import logging
 import os
+import socket
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 from grpo_core.common.errors import InputError
+from grpo_core.common.user_code import CodeReference, UserCode, find_code, loading
 from grpo_core.config import RunConfig
 from grpo_core.config.tools import ToolConfig
 from grpo_core.envs.definition import BUILT_IN, Tool
@@ -26,14 +30,22 @@ class EpisodeSpec:
     tools: tuple[Tool, ...] = ()
     chat: ChatSpec | None = None
     samples_in_flight: int = MAX_DEFAULT_POOL_SIZE
+    agent: UserCode | None = field(default=None, repr=False)
+    prompt_length: int = 0
+    """In tokens. With a response's, it is the most that an agent's context may hold."""
 
     @property
     def hashes(self) -> dict[str, str]:
-        """The SHA-256 of each of the user's tools, by its name."""
-        return {tool.name: tool.code.sha256 for tool in self.tools if tool.code}
+        """The SHA-256 of each of the user's tools, by its name, or of the agent."""
+        agent = {"rollout": self.agent.sha256} if self.agent else {}
+        return {tool.name: tool.code.sha256 for tool in self.tools if tool.code} | agent
+
+    @property
+    def episodes_at_once(self) -> int:
+        return self.config.pool_size or min(self.samples_in_flight, MAX_DEFAULT_POOL_SIZE)
 
     def pool_size(self, tool: Tool) -> int:
-        size = self.config.pool_size or min(self.samples_in_flight, MAX_DEFAULT_POOL_SIZE)
+        size = self.episodes_at_once
         if tool.reference == "python" and not tool.options.get("api_endpoint"):
             size = min(size, 2 * (os.cpu_count() or 1))  # More programs at once would only take memory.
         return tool.pool_size or size
@@ -42,6 +54,33 @@ class EpisodeSpec:
         """Calls a second. A built-in's own name finds it also when tool_call_names gives it another."""
         limits = self.config.tool_rate_limits
         return limits.get(tool.name) or limits.get(tool.reference)
+
+
+def find_agent(settings: ToolConfig) -> UserCode | None:
+    """Loads the `rollout` function once, to see that it will work. Raises InputError."""
+    if not settings.rollout:
+        return None
+    if find_spec("openai") is None:
+        raise InputError("--rollout needs the `openai` client. Install grpo-flow[agents].")
+    try:
+        socket.create_server((settings.endpoint_host, 0)).close()
+    except OSError as error:
+        raise InputError(f"--endpoint_host {settings.endpoint_host}: cannot listen there: {error}") from None
+    with loading("rollout", settings.rollout):
+        code = find_code(CodeReference.parse(settings.rollout, default="rollout"))
+        function = code.load()
+        try:
+            inspect.signature(function).bind("row", "client")
+        except (TypeError, ValueError):
+            raise InputError(f"{code.attribute} must take two arguments, `row` and `client`") from None
+        return code.with_all_sources()
+
+
+def prepare_agent(config: RunConfig, agent: UserCode, tokenizer: Any) -> EpisodeSpec:
+    chat = ChatSpec.of(tokenizer, config.data.template_kwargs, config.tools.pass_tools_to_chat_template)
+    parser = config.tools.tool_parser_type or parser_asked_for(chat.template) or "legacy"
+    settings, sizes = config.tools.model_copy(update={"tool_parser_type": parser}), config.sizes
+    return EpisodeSpec(settings, (), chat, sizes.samples_in_flight, agent, sizes.prompt_length)
 
 
 def prepare_episodes(

@@ -24,7 +24,11 @@ class PendingGroup:
 
 
 class GroupProducer:
-    """A group stays on one engine, so that its prompt is prefilled once, and is scored as soon as it ends."""
+    """A group stays on one engine, so that its prompt is prefilled once, and is scored as soon as it ends.
+
+    An engine or a scorer is any function that does its work. In a run, `SamplerActor` in cluster/actors.py
+    adds one for each `EngineActor.generate` and `ScorerActor.score`, and gives the `rollout`.
+    """
 
     def __init__(
         self,
