@@ -1,8 +1,9 @@
 """What all flows share: a Prefect server, and a page on it that gets their messages but no secret."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import chdir, contextmanager, nullcontext, suppress
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Flow
@@ -13,8 +14,14 @@ from prefect.settings import PREFECT_API_URL
 
 from grpo_core.common.errors import RunStopped
 from grpo_core.common.redaction import in_strings, redact
+from grpo_core.config import RunConfig
 from grpo_core.config.data import amounts_as_text
+from grpo_core.run.preflight import check_outputs_last
+from grpo_core.store.folder import RunFolder
+from grpo_flows.cli.terminal import displayed
+from grpo_flows.logs import logged
 from grpo_flows.server.launcher import prefect_server
+from grpo_tasks.prepare import SERVE_FOLDER, is_in_scratch_folder
 from grpo_tasks.support.decorator import redacted_errors
 
 P = ParamSpec("P")
@@ -54,14 +61,27 @@ def _private_server() -> Iterator[None]:
 
 
 @contextmanager
+def logged_under_a_worker(config: RunConfig) -> Iterator[None]:
+    """A deployment's run has a process to itself, and no command that would keep its train.log."""
+    context = FlowRunContext.get()
+    if not (context and context.flow_run and context.flow_run.deployment_id):
+        yield
+        return
+    check_outputs_last(config, is_in_scratch_folder())
+    with logged(RunFolder.of(config)) as screens, displayed(screens[2]):
+        yield
+
+
+@contextmanager
 def _on_its_page() -> Iterator[None]:
     """The core cannot import Prefect, so it writes to the plain `grpo` logger."""
     handler = APILogHandler()
     handler.addFilter(lambda record: FlowRunContext.get() is not None)  # a tracker's thread has no run
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
+    home = os.environ.get(SERVE_FOLDER)  # which is what relative paths mean under `grpo serve`
     try:
-        with redacted_errors(), _forgetting_credentials():
+        with redacted_errors(), _forgetting_credentials(), chdir(home) if home else nullcontext():
             yield
     finally:
         logger.removeHandler(handler)

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from grpo_core.config import RunConfig
 from grpo_core.config.loading import load_for
 from grpo_flows.base import run_flow
+from grpo_flows.form import ConfigForm
 from grpo_flows.train import run_to_the_end
 
 
 @run_flow("grpo-distill")
 def distill(
-    recipe: str | None = None, overrides: dict[str, Any] | None = None, config: RunConfig | None = None
+    recipe: str | None = None, overrides: dict[str, Any] | None = None, config: ConfigForm | None = None
 ) -> str:
     """Store a teacher's top-k logprobs. Returns the run's folder, which SFT takes as a data source.
 

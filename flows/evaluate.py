@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from grpo_core.config import RunConfig
 from grpo_core.config.loading import load_config
 from grpo_core.run.evaluation import for_evaluation
 from grpo_core.store.folder import RunFolder
 from grpo_flows.base import run_flow
+from grpo_flows.form import ConfigForm
 from grpo_flows.train import run_to_the_end
 
 
 @run_flow("grpo-eval")
 def evaluate_model(
-    recipe: str | None = None, overrides: dict[str, Any] | None = None, config: RunConfig | None = None
+    recipe: str | None = None, overrides: dict[str, Any] | None = None, config: ConfigForm | None = None
 ) -> dict[str, float]:
     """Sample and score the held-out prompts, store the samples, and return the metrics.
 

@@ -5,15 +5,15 @@
 
 from typing import Any
 
-from grpo_core.config import RunConfig
 from grpo_core.config.loading import load_for
 from grpo_flows.base import run_flow
+from grpo_flows.form import ConfigForm
 from grpo_flows.train import run_to_the_end
 
 
 @run_flow("grpo-sft")
 def sft(
-    recipe: str | None = None, overrides: dict[str, Any] | None = None, config: RunConfig | None = None
+    recipe: str | None = None, overrides: dict[str, Any] | None = None, config: ConfigForm | None = None
 ) -> str:
     """Train on the assistant's turns of conversations, or on a teacher's logprobs. Returns the run's folder.
 
@@ -27,7 +27,7 @@ def sft(
 
 @run_flow("grpo-dpo")
 def dpo(
-    recipe: str | None = None, overrides: dict[str, Any] | None = None, config: RunConfig | None = None
+    recipe: str | None = None, overrides: dict[str, Any] | None = None, config: ConfigForm | None = None
 ) -> str:
     """Train on pairs of a chosen and a rejected answer. Returns the run's folder.
 

@@ -13,7 +13,8 @@ from grpo_core.common.errors import RunStopped
 from grpo_core.config import RunConfig
 from grpo_core.run.branching import plan_training
 from grpo_core.store.record import Origin
-from grpo_flows.base import run_flow
+from grpo_flows.base import logged_under_a_worker, run_flow
+from grpo_flows.form import ConfigForm
 from grpo_tasks.checkpoint import checkpoint
 from grpo_tasks.evaluate import evaluate
 from grpo_tasks.export import export
@@ -39,7 +40,7 @@ from grpo_tasks.train import train_on
 def train(
     recipe: str | None = None,
     overrides: dict[str, Any] | None = None,
-    config: RunConfig | None = None,
+    config: ConfigForm | None = None,
     from_run: str | None = None,
     step: int | None = None,
 ) -> str:
@@ -61,6 +62,7 @@ def run_to_the_end(config: RunConfig, origin: Origin | None = None) -> str:
     with (
         watched_flow_run(config.tracking.alert_block, stop),
         alerts.of_the_outcome(),
+        logged_under_a_worker(config),
     ):
         setup = prepare(config, origin)
         with run_page(setup):

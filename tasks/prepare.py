@@ -1,4 +1,5 @@
 import logging
+import os
 
 from prefect.runtime import deployment
 
@@ -12,13 +13,20 @@ from grpo_tasks.support.decorator import run_task
 
 logger = logging.getLogger("grpo")
 
+SERVE_FOLDER = "GRPO_SERVE_FOLDER"  # the name of a variable
+
 
 @run_task("prepare", "")
 def prepare(config: RunConfig, origin: Origin | None = None) -> RunSetup:
     """Check the model, data and rewards, and find where the run stands. Nothing is written yet."""
-    check_outputs_last(config, under_worker=bool(deployment.id))
+    check_outputs_last(config, under_worker=is_in_scratch_folder())
     check_traces(config)
     setup = preflight(config, origin)
     if setup.is_finished:
         logger.info("%s has already finished its %d steps.", run_name(config), setup.stored_steps)
     return setup
+
+
+def is_in_scratch_folder() -> bool:
+    """A worker gives each run one. Under `grpo serve`, the run leaves it for the folder of that command."""
+    return bool(deployment.id) and SERVE_FOLDER not in os.environ

@@ -20,6 +20,7 @@ from grpo_flows.server.deployments import POOL, WORKER, deploy, end_orphaned_run
 from grpo_flows.server.launcher import PASSWORD, keep_running, start_server, url_of, wait_until_up
 from grpo_flows.server.password import stored_password
 from grpo_flows.server.watchdog import Watchdog
+from grpo_tasks.prepare import SERVE_FOLDER
 
 logger = logging.getLogger("grpo")
 
@@ -55,9 +56,8 @@ def serve(host: str, port: int, limit: int) -> None:
 
         janitor = stack.enter_context(closing(Janitor("grpo-worker-")))
         words = [*_START_WORKER, "--pool", POOL, "--name", WORKER, "--limit", str(limit)]
-        worker = keep_running(
-            "worker", words, janitor, env=_WORKER_SETTINGS | os.environ | connection, **output
-        )
+        environment = _WORKER_SETTINGS | os.environ | connection | {SERVE_FOLDER: os.getcwd()}
+        worker = keep_running("worker", words, janitor, env=environment, **output)
         stack.callback(worker.close)
         logger.info("Start a run at %s/deployments (%s).", url, where)
         runs = set[psutil.Process]()

@@ -124,9 +124,8 @@ class Serve(Command):
         self.env = {"PREFECT_API_URL": f"{self.site}/api", "PREFECT_HOME": str(home)}
 
     def start(self):
-        super().__init__(
-            "grpo_flows.cli", "serve", "--port", self._port, env={"PREFECT_HOME": str(self.home)}, quiet=True
-        )
+        env = {"PREFECT_HOME": str(self.home)}
+        super().__init__("grpo_flows.cli", "serve", "--port", self._port, env=env, cwd=self.home, quiet=True)
         self.wait_until(lambda: time.sleep(0.5) or self.find("worker start"))
         self.password = (self.home / "grpo-password").read_text().strip()
         self.url = f"http://{self.password}@127.0.0.1:{self._port}/api"
