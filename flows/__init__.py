@@ -21,9 +21,10 @@ os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
 
 def _quieten_record(record: logging.LogRecord) -> bool:
     """Keeps Prefect's own chatter off a run's page, where the flow's last line says how it ended."""
-    if not str(getattr(record, "flow_name", "")).startswith("grpo-"):
-        return True
     is_task, message = record.name == "prefect.task_runs", str(record.msg)
+    is_last_word = message.startswith("Engine execution exited")  # under a worker; it names no flow
+    if not (is_last_word or str(getattr(record, "flow_name", "")).startswith("grpo-")):
+        return True
     is_expected = record.exc_info and isinstance(record.exc_info[1], GrpoError)  # its message says it all
     if is_expected or (is_task and message.startswith("Finished in state")):
         record.send_to_api = False  # train.log still has it
