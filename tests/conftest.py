@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
@@ -29,6 +30,9 @@ gc.set_threshold(50_000)  # at the default, collecting takes a sixth of the time
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

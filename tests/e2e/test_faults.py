@@ -109,6 +109,7 @@ def test_no_token_is_older_than_allowed(battered):
         assert {step - version for row in versions for version in row} <= {0, 1, 2}
 
 
+@pytest.mark.long
 def test_it_ends_bit_identical_to_a_replay_of_its_log(battered, prefect_server, tmp_path):
     folder = battered[0]
 
