@@ -4,11 +4,8 @@ Each imports what it needs when it runs, so that `--help` is quick and a mistake
 Prefect is loaded.
 """
 
-import logging
-import os
-import signal
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from importlib.metadata import version
 from itertools import pairwise
@@ -18,14 +15,10 @@ from cyclopts import App, CycloptsError, Parameter, Token
 from cyclopts.validators import Number
 
 from grpo_core.common.errors import InputError
-from grpo_core.config import RunConfig
-from grpo_core.config.loading import REQUIRED_TO_TRAIN, load_config, load_for
-from grpo_core.config.naming import run_url
-from grpo_core.config.objectives import EVAL
+from grpo_core.config.loading import load_config, load_for
 from grpo_core.config.recipes import shipped_recipes
 from grpo_core.config.reference import flags_help
-
-logger = logging.getLogger("grpo")
+from grpo_flows.cli.starting import evaluate_model_or_run, resume_run, start, start_branch, start_training
 
 app = App(
     name="grpo",
@@ -98,23 +91,6 @@ def _recipe_and_flags(words: Sequence[str]) -> tuple[str | None, Sequence[str]]:
     return (words[0], words[1:]) if words and not words[0].startswith("-") else (None, words)
 
 
-def _start(config: RunConfig, is_dry: bool = False) -> None:
-    if is_dry:
-        from grpo_flows.cli.dry_run import dry_run
-
-        dry_run(config)
-    else:
-        from grpo_flows.cli.launch import launch
-
-        launch(config)
-
-
-def _start_evaluation(config: RunConfig, is_dry: bool = False) -> None:
-    from grpo_core.run.evaluation import for_evaluation
-
-    _start(for_evaluation(config), is_dry)
-
-
 @_command("train [RECIPE]", objective="grpo")
 def train(
     *words: Word,
@@ -129,69 +105,35 @@ def train(
         step: With --from: how many of its steps to keep.
     """
     if source is not None:
-        return _branch(source, step, *_recipe_and_flags(words), dry_run)
-    if step is not None:
+        start_branch(source, step, *_recipe_and_flags(words), dry_run)
+    elif step is not None:
         raise InputError("--step needs --from RUN: it says where to branch from that run.")
-    config = load_config(*_recipe_and_flags(words), required=REQUIRED_TO_TRAIN)
-    (_start_evaluation if config.objective is EVAL else _start)(config, dry_run)
-
-
-def _branch(source: str, step: int | None, recipe: str | None, flags: Sequence[str], is_dry: bool) -> None:
-    from grpo_core.run.branching import changes_to, plan_branch
-
-    changes = changes_to(source, recipe, flags)
-    config, origin = plan_branch(source, step, changes)
-    if is_dry:
-        from grpo_flows.cli.dry_run import dry_run
-
-        dry_run(config, origin)
     else:
-        from grpo_flows.cli.launch import launch_branch
-
-        launch_branch(config, origin, changes)
+        start_training(*_recipe_and_flags(words), dry_run)
 
 
 @_command("sft [RECIPE]", objective="sft")
 def sft(*words: Word, dry_run: DryRun = False) -> None:
     """Train on the assistant's turns of conversations, or on a teacher's logprobs."""
-    _start(load_for("sft", *_recipe_and_flags(words)), dry_run)
+    start(load_for("sft", *_recipe_and_flags(words)), dry_run)
 
 
 @_command("dpo [RECIPE]", objective="dpo")
 def dpo(*words: Word, dry_run: DryRun = False) -> None:
     """Train on pairs of a chosen and a rejected answer."""
-    _start(load_for("dpo", *_recipe_and_flags(words)), dry_run)
+    start(load_for("dpo", *_recipe_and_flags(words)), dry_run)
 
 
 @_command("distill [RECIPE]", objective="distill")
 def distill(*words: Word, dry_run: DryRun = False) -> None:
     """Store a teacher's top-k logprobs of conversations, for `grpo sft`."""
-    _start(load_for("distill", *_recipe_and_flags(words)), dry_run)
+    start(load_for("distill", *_recipe_and_flags(words)), dry_run)
 
 
 @_command("resume RUN")
 def resume(run: Subject, /, *flags: Word, dry_run: DryRun = False) -> None:
     """Resume the run at this path or URL, with its stored settings."""
-    from grpo_core.run.stored_code import check_stored_settings
-    from grpo_core.store.folder import RunFolder
-
-    folder = RunFolder(run)
-    record = folder.require_record()
-    if record.imported:
-        raise InputError(f"{run} holds imported traces. To train on them, run `grpo replay`.")
-    stored = folder.config_to_resume()
-    if stored.objective is EVAL:
-        raise InputError(f"{run} holds an evaluation. To repeat it, run `grpo eval` again.")
-    config = load_config(None, flags, base=stored)
-    if run_url(config) != run_url(stored):
-        raise InputError("--run_name and --output_dir cannot be changed by `grpo resume`: RUN gives both.")
-    check_stored_settings(config, stored, folder)
-    for name in record.had_credentials:
-        if name != "output_dir" and config.flat()[name] == stored.flat()[name]:
-            logger.warning(
-                f"The run keeps no password or signature. If --{name} needs one, give its link again."
-            )
-    _start(config, dry_run)
+    resume_run(run, flags, dry_run)
 
 
 @_command("ls [FOLDER]", "")
@@ -295,17 +237,7 @@ def evaluate(model: Subject, /, *words: Word, step: Checkpoint = None) -> None:
     Args:
         step: For a run: the checkpoint after N steps, or `best`. Unset: its newest weights.
     """
-    from grpo_core.store.folder import RunFolder
-
-    is_run = not os.path.isfile(model) and RunFolder(model).storage.exists("run.json")
-    if step is None and not is_run:
-        return _start_evaluation(
-            load_config(*_recipe_and_flags(words), overrides={"model_name_or_path": model})
-        )
-    from grpo_flows.cli.evaluate import evaluation_of_run
-
-    with evaluation_of_run(RunFolder(model), step, *_recipe_and_flags(words)) as config:
-        _start_evaluation(config)
+    evaluate_model_or_run(model, step, *_recipe_and_flags(words))
 
 
 @_command("score FILE", "rewards data model")
@@ -346,15 +278,9 @@ def view(
     Args:
         port: It listens only on this machine. 0 takes any free port.
     """
-    from grpo_core.analysis.status import list_runs
-    from grpo_core.analysis.view.server import serving
+    from grpo_flows.cli.view import serve_view
 
-    if not list_runs(folder):
-        raise InputError(f"{folder} is not a run, and holds none. Name the output_dir of your runs.")
-    with suppress(KeyboardInterrupt), serving(folder, port) as served:
-        logger.info("Open this link. It holds the token, so keep it to yourself. Ctrl-C stops the view.")
-        print(served.link, flush=True)
-        signal.pause()
+    serve_view(folder, port)
 
 
 @_command("report RUN...", "")
@@ -436,14 +362,9 @@ def export(
 @_command("import TRACES", "run model sampling rewards loss optimizer")
 def import_traces(traces: Subject, /, *flags: Word) -> None:
     """Make a run from open-instruct's traces: their folder, or any one of their files."""
-    from grpo_core.analysis.importing import INFERRED, import_traces
+    from grpo_flows.cli.importing import import_run
 
-    folder = import_traces(traces, flags)
-    settings = folder.stored_config().flat()
-    logger.info("Traces hold no settings. A flag corrects any that is wrong, such as these:")
-    logger.info("\n".join(f"  --{name} {settings[name]}" for name in INFERRED))
-    logger.info("%d steps are in:", len(folder.rollouts.steps()))
-    print(folder.url)
+    print(import_run(traces, flags))
 
 
 @_command("serve", "")
