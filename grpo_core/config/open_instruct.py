@@ -92,10 +92,8 @@ FOREIGN_FLAGS = (
     ForeignFlags("wandb_group_name", "WANDB_RUN_GROUP in the environment names the group"),
     ForeignFlags("enable_queue_dashboard queue_dashboard_port", "Prefect's UI shows a run's progress"),
     ForeignFlags("cache_evolving_rubric_data_dir", "rubrics are stored with the rollouts"),
-    ForeignFlags("bnb_4bit_quant_type use_bnb_nested_quant", "there is no quantisation"),
-    _refused(
-        "load_in_4bit load_in_8bit", "weights cannot be quantised; use_peft saves memory by freezing them"
-    ),
+    ForeignFlags("bnb_4bit_quant_type use_bnb_nested_quant", "load_in_4bit has one format, which is W4A16"),
+    _refused("load_in_8bit", "weights cannot be kept in 8 bits; load_in_4bit keeps them in 4"),
     _refused(
         "lora_dropout",
         "adapters have no dropout, under which the learner's logprobs would not be the engine's",
@@ -167,7 +165,7 @@ _SHARED = """
     code_max_execution_time code_pass_rate_reward_threshold code_apply_perf_penalty llm_judge_model
     llm_judge_max_tokens llm_judge_max_context_length llm_judge_temperature llm_judge_timeout
     apply_evolving_rubric_reward max_active_rubrics use_peft lora_r lora_alpha lora_target_modules
-    max_seq_length max_train_steps
+    max_seq_length max_train_steps load_in_4bit
 """
 SHARED_NAMES = frozenset(_SHARED.split())
 """Settings named as in open-instruct. A prefix tries these first, so a new setting breaks no old script."""

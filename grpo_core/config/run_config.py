@@ -62,6 +62,8 @@ class ModelConfig(Section):
     """Run Python code from the model's repository, and a stored run's code that you have not given here."""
     model_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Precision of compute and export. `auto` is bfloat16 on a GPU. Master weights are always float32."""
+    load_in_4bit: bool = False
+    """Keep the blocks' matrices in 4 bits, in the learner and the engine. Training needs `use_peft`."""
 
 
 @dataclass(frozen=True)

@@ -203,7 +203,7 @@ def test_flags_with_no_effect_get_one_notice(caplog):
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
-        ("--load_in_4bit", "cannot be quantised"),
+        ("--load_in_8bit", "cannot be kept in 8 bits"),
         ("--lora_dropout 0.05 --use_peft", "no dropout"),
         ("--lora_modules_to_save lm_head --use_peft", "only adapters"),
         ("--no_set_weight_decay_on_bias_and_norm --weight_decay 0.1", "every weight"),
@@ -262,7 +262,7 @@ def test_planning_imports_nothing_heavy():
         "--tokenizer_revision main",
         "--dataset_skip_cache",
         "--dataset_transform_fn rlvr_tokenize_v1 rlvr_max_length_filter_v1",
-        "--load_in_4bit False",
+        "--load_in_8bit False",
         "--lora_dropout 0.05",
         "--set_weight_decay_on_bias_and_norm false",
     ],
