@@ -41,12 +41,14 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no-compile": {"compile_model": False},  # on a GPU
     "no-prefix-cache": {"vllm_enable_prefix_caching": False},
     "no-cuda-graphs": {"vllm_enforce_eager": True},
+    "no-routing-replay": {"routing_replay": False},
+    "transformers": {"learner_backend": "transformers"},
 }
 TRL_RUNS = ("trl", "trl-tuned")
 TIMES = ("total", "trainer_waiting_for_data", "generate", "score", "filter", "training", "weight_sync")
 TIMES += ("generation_paused", "group_generation_max")
 GAUGES = ("learner_mfu", "learner_peak_memory_gib", "gpu_memory_used_gib", "val/sequence_lengths")
-GAUGES += ("optim/grad_norm",)
+GAUGES += ("optim/grad_norm", "experts/replayed_share", "experts/overruled_share", "experts/max_load")
 
 
 def run_ours(

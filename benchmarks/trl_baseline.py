@@ -38,7 +38,7 @@ def main(name: str, scratch: Path, result: Path, options: dict[str, Any]) -> Non
     settings = {
         "use_vllm": on_gpu,
         "vllm_mode": "colocate",
-        "vllm_gpu_memory_utilization": 0.4,
+        "vllm_gpu_memory_utilization": workload.trl_engine_share,
         "vllm_max_model_length": 4096,
         "generation_kwargs": sampling if on_gpu else None,
         "num_generations": workload.samples,

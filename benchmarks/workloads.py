@@ -17,6 +17,14 @@ QWEN_2_5 = {
 QWEN_2_5 |= {"num_key_value_heads": 2, "tie_word_embeddings": True}  # the 1.5B model's shape
 OLMO_3_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
 OLMO_3_7B |= {"num_attention_heads": 32, "layer_types": (["sliding_attention"] * 3 + ["full_attention"]) * 8}
+GEMMA_3_1B = {"model_type": "gemma3_text", "hidden_size": 1152, "intermediate_size": 6912, "head_dim": 256}
+GEMMA_3_1B |= {"num_hidden_layers": 26, "num_attention_heads": 4, "num_key_value_heads": 1}
+GEMMA_3_1B |= {"sliding_window": 512}  # in all but every sixth layer
+# Qwen3-MoE's layers, with 2.8B parameters, of which a token meets 0.6B. That is what one 80 GB card holds.
+MIXTURE = {"model_type": "qwen3_moe", "hidden_size": 1536, "num_hidden_layers": 16, "head_dim": 128}
+MIXTURE |= {"num_attention_heads": 12, "num_key_value_heads": 4, "tie_word_embeddings": True}
+MIXTURE |= {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "norm_topk_prob": True}
+MIXTURE |= {"router_aux_loss_coef": 0.0}  # TRL would add that loss, and we do not
 LORA = {"use_peft": True, "learning_rate": 1e-4, "beta": 0.01, "load_ref_policy": True}
 TINY_SHAPE = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -32,9 +40,12 @@ class Workload:
     trl_micro_batch: int = 2
     settings: dict[str, Any] = field(default_factory=dict)
     """Ours, beyond the defaults."""
+    trl_engine_share: float = 0.4
+    """Of the GPU's memory."""
     trl_tuning: dict[str, Any] = field(default_factory=dict)
     """GRPOConfig fields, for the run `trl-tuned`."""
     shape: dict[str, Any] = field(default_factory=SHAPE.copy)
+    """Fields of the model's config. It is an Olmo 3, unless they give a `model_type`."""
     vocabulary: int = 100_352
     timed_steps: int = 6
 
@@ -49,8 +60,11 @@ LESS_WORK = {
 }
 # Its steps end unevenly, so more of them are timed.
 REASONING = Workload(32, 8, 256, 3072, 131, trl_micro_batch=4, trl_tuning=LESS_WORK, timed_steps=10)
+LONG_PROMPT = Workload(16, 16, 1024, 256, 1, trl_micro_batch=8, trl_tuning=LESS_WORK)
 WORKLOADS = {
-    "long-prompt": Workload(16, 16, 1024, 256, 1, trl_micro_batch=8, trl_tuning=LESS_WORK),
+    "long-prompt": LONG_PROMPT,
+    "gemma": replace(LONG_PROMPT, shape=GEMMA_3_1B, vocabulary=262_144),
+    "mixture": replace(LONG_PROMPT, shape=MIXTURE, vocabulary=151_936, trl_engine_share=0.2),
     "reasoning": REASONING,
     "reasoning-gqa": replace(REASONING, shape=QWEN_2_5, vocabulary=151_936, stop_tokens=198),
     "lora-7b": Workload(4, 4, 256, 256, 1, settings={"async_steps": 1, **LORA}, shape=OLMO_3_7B),
@@ -65,15 +79,16 @@ def reward(samples: list[Any]) -> list[float]:
 def write_model(folder: Path, name: str) -> None:
     import torch
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoModelForCausalLM, Olmo3Config, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     shape, vocabulary = WORKLOADS[name].shape, WORKLOADS[name].vocabulary
-    config = Olmo3Config(
+    olmo = {"model_type": "olmo3", "layer_types": ["full_attention"] * shape["num_hidden_layers"]}
+    config = AutoConfig.for_model(
         vocab_size=vocabulary,
         max_position_embeddings=4096,
         eos_token_id=vocabulary - 1,
         pad_token_id=None,
-        **{"layer_types": ["full_attention"] * shape["num_hidden_layers"], **shape},
+        **shape if "model_type" in shape else olmo | shape,
     )
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
@@ -81,7 +96,7 @@ def write_model(folder: Path, name: str) -> None:
     model.generation_config.eos_token_id = stop_token_ids(WORKLOADS[name])
     model.save_pretrained(folder)
 
-    backend = Tokenizer(models.WordLevel({f"w{i}": i for i in range(vocabulary)}, unk_token="w100350"))
+    backend = Tokenizer(models.WordLevel({f"w{i}": i for i in range(vocabulary)}, unk_token="w0"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     eos, template = f"w{vocabulary - 1}", "{{ messages[0].content }}"
     tokenizer = PreTrainedTokenizerFast(
@@ -96,7 +111,7 @@ def stop_token_ids(workload: Workload) -> list[int]:
 
 def write_prompts(path: Path, workload: Workload, steps: int) -> None:
     """Enough that none is used twice."""
-    words, rng = [f"w{i}" for i in range(1000, 90_000)], random.Random(0)
+    words, rng = [f"w{i}" for i in range(1000, min(90_000, workload.vocabulary // 10 * 9))], random.Random(0)
     prompts = (
         " ".join(rng.choices(words, k=workload.prompt_tokens)) for _ in range(workload.prompts * steps)
     )

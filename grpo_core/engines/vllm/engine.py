@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import vllm
 from numpy.typing import NDArray
-from packaging.version import Version
 from vllm import SamplingParams
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
@@ -24,6 +23,7 @@ from grpo_core.common.errors import ProcessLost
 from grpo_core.common.rollouts import Completion, TopTokens
 from grpo_core.config.hardware import EngineConfig
 from grpo_core.engines.interface import Engine, EngineSpec, Request
+from grpo_core.engines.vllm.routing import NO_ROUTING, reports_routing, routing_options
 from grpo_core.models.families import FAMILIES
 from grpo_core.models.source import ModelSource
 from grpo_core.planning.memory import EngineMemory
@@ -35,10 +35,6 @@ _GROUPED_WORKER = "grpo_core.engines.vllm.grouped_attention.GroupedWorkerExtensi
 # Our scheduler and worker extend classes that vLLM does not keep stable. Other releases get vLLM's own,
 # so this module names ours and never imports them.
 TESTED_RELEASES = ("0.26.", "0.32.")
-_NO_ROUTING = (
-    "routing_replay is off: vLLM reports its routing only from release 0.32 on, on a GPU, and with its "
-    "prefix cache, which recurrent layers cannot use. Watch debug/vllm_vs_local_logprob_diff_mean."
-)
 
 
 class VllmEngine(Engine):
@@ -57,7 +53,7 @@ class VllmEngine(Engine):
         self._is_seeded = spec.deterministic  # a generator for each sample slows the sampling kernel
         self._is_grouped, self._max_length = _is_grouped(spec, config), spec.max_length
         self._must_group = config.vllm_grouped_decode
-        self._routing = spec.routing if _reports_routing(spec, config) else None
+        self._routing = spec.routing if reports_routing(spec, config) else None
         self._lacks_routing = spec.routing is not None and self._routing is None
         self.keeps_gpu_busy = _is_tested() and not self._routing and is_multi_step(self._llm.vllm_config)
         self.keeps_gpu_busy &= not config.vllm_enforce_eager
@@ -73,7 +69,7 @@ class VllmEngine(Engine):
         await self._sample(Request(np.zeros(2, np.int32), 1, 2), 0)
 
     async def warnings(self) -> list[str]:
-        return [_NO_ROUTING] * self._lacks_routing + await self._grouping_warnings()
+        return [NO_ROUTING] * self._lacks_routing + await self._grouping_warnings()
 
     async def _grouping_warnings(self) -> list[str]:
         """Call `warm_up` first. Its sample fits in any window, but CUDA graphs are made for the longest."""
@@ -208,7 +204,7 @@ def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemor
         worker_extension_cls=_GROUPED_WORKER if _is_grouped(spec, config) else _WORKER,
         disable_log_stats=True,
         # Several steps at a time would lose all but one step's routing.
-        **({"enable_return_routed_experts": True} if _reports_routing(spec, config) else _lean_options()),
+        **(routing_options() if reports_routing(spec, config) else _lean_options()),
         # The other kernels rearrange the experts' weights after loading, and an update would not.
         **({"moe_backend": "triton"} if spec.is_mixture and current_platform.is_cuda() else {}),
         **_tower_options(spec),
@@ -219,11 +215,6 @@ def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemor
 
 def _is_grouped(spec: EngineSpec, config: EngineConfig) -> bool:
     return spec.gains_from_groups if config.vllm_grouped_decode is None else config.vllm_grouped_decode
-
-
-def _reports_routing(spec: EngineSpec, config: EngineConfig) -> bool:
-    can_report = current_platform.is_cuda() and Version(vllm.__version__) >= Version("0.32")
-    return bool(spec.routing) and can_report and config.vllm_enable_prefix_caching and not spec.is_recurrent
 
 
 def is_multi_step(vllm_config: Any) -> bool:

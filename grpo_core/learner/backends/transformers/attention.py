@@ -52,6 +52,7 @@ def _attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sliding_window: int | None = None,  # the mask has it. Among `others`, each would get a graph of its own.
     **others: Any,
 ) -> tuple[Tensor, None]:
     for name, value in others.items():

@@ -1,15 +1,18 @@
 """Checking a transformers model, spreading it over the ranks with FSDP2, and building its optimiser."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch._dynamo import maybe_mark_dynamic
 from torch._functorch import config as functorch_config
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
@@ -21,6 +24,7 @@ from grpo_core.learner.backends.interface import Policy, TrainBackend
 from grpo_core.learner.backends.transformers.policy import Abilities, TransformersPolicy
 from grpo_core.learner.backends.transformers.self_check import Verdict, probe_row, probe_samples, self_check
 from grpo_core.learner.muon import ADAM, Muon, parameter_groups
+from grpo_core.learner.updates import SHORTEST_ROW
 
 # Mean nats a token. The tokens are random, and so their logprobs are far rougher than a sample's.
 PACKING_TOLERANCE = {torch.float32: 0.02, torch.bfloat16: 0.5}
@@ -81,7 +85,10 @@ class TransformersBackend(TrainBackend):
         if not self._abilities.packs:
             return
         samples = probe_samples(0)
-        packed_T, _ = policy(probe_row(samples, self._abilities, 2 * TILE).to(self._device), 1.0)
+        # On a GPU it is as long as later rows, so that one compiled graph serves them too.
+        length = min(self._learners.pack_length or SHORTEST_ROW, SHORTEST_ROW) * (self._device.type == "cuda")
+        row = probe_row(samples, self._abilities, max(length // TILE, 2) * TILE)
+        packed_T, _ = policy(row.to(self._device), 1.0)
         policy.adopt(Abilities())
         with torch.compiler.set_stance("force_eager"):
             plain_T, _ = policy(probe_row(samples, Abilities()).to(self._device), 1.0)
@@ -106,6 +113,16 @@ def prepare_block(block: nn.Module, learners: LearnerConfig, compiled: bool) -> 
     elif learners.gradient_checkpointing:
         recomputed = [block]
     if compiled:
-        block.forward = torch.compile(block.forward)
+        block.forward = partial(_at_any_length, torch.compile(block.forward))
     for module in recomputed:
         module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+
+
+def _at_any_length(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Spares a first graph for one length. A block takes `hidden_1SD` first, then angles and positions."""
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    length = tensors[0].shape[-2]
+    for tensor in tensors:
+        if length in tensor.shape:
+            maybe_mark_dynamic(tensor, tensor.shape.index(length))
+    return forward(*args, **kwargs)
