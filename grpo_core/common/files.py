@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -67,8 +66,3 @@ def read_text(url: str, setting: str) -> str:
     if not text.strip():
         raise InputError(f"{setting}: {url} is empty.")
     return text
-
-
-def cache_root() -> Path:
-    """Where this user's tokenised prompts are kept. Other caches lie beside it."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "grpo-flow/prompts"

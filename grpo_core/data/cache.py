@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from grpo_core.common.caches import cache_root
 from grpo_core.common.errors import InputError, RunError
-from grpo_core.common.files import cache_root
 from grpo_core.config.naming import json_hash
 from grpo_core.data.encoding import Tokenizer
 from grpo_core.data.notes import waives_new_rules

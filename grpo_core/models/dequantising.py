@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 from safetensors import safe_open
 
+from grpo_core.common.caches import cache_root
 from grpo_core.common.errors import RunError
 
 if TYPE_CHECKING:
@@ -28,8 +29,6 @@ def dequantised(folder: Path, config: dict[str, Any], files: dict[str, Path]) ->
     """Made once on each machine. `files` gives the file that holds each tensor."""
     stamps = sorted((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in set(files.values()))
     key = hashlib.sha256(repr(("dequantised", config, stamps)).encode()).hexdigest()
-    from grpo_core.common.files import cache_root  # `grpo plan` need not wait for fsspec
-
     copy = cache_root().with_name("models") / key[:32]
     if copy.exists():
         return copy

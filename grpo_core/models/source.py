@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
+from grpo_core.common.caches import cache_root
 from grpo_core.common.errors import InputError, RunError
-from grpo_core.common.files import cache_root
 from grpo_core.common.retries import with_hub_retries
 from grpo_core.models.dequantising import can_dequantise, dequantised
 from grpo_core.models.tied_head import has_own_head, untied

@@ -14,8 +14,8 @@ from typing import Any
 
 from safetensors import safe_open
 
+from grpo_core.common.caches import cache_root
 from grpo_core.common.errors import RunError
-from grpo_core.common.files import cache_root
 from grpo_core.models.tensor_names import plain_name
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from grpo_core.common.files import cache_root
+from grpo_core.common.caches import cache_root
 from grpo_core.config.naming import json_hash
 
 

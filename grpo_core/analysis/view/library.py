@@ -10,8 +10,8 @@ from pathlib import Path
 
 from grpo_core.analysis.stored_run import StoredRun, open_run
 from grpo_core.analysis.view.index import RunIndex
+from grpo_core.common.caches import cache_root
 from grpo_core.common.errors import InputError
-from grpo_core.common.files import cache_root
 from grpo_core.config.naming import json_hash
 from grpo_core.store.storage import Storage
 

@@ -27,7 +27,7 @@ from grpo_core.analysis.stored_run import open_run
 from grpo_core.analysis.view import library, queries
 from grpo_core.analysis.view.bulk_decoding import bulk_decoder
 from grpo_core.analysis.view.server import serving
-from grpo_core.common.files import cache_root
+from grpo_core.common.caches import cache_root
 from grpo_core.store.lease import hold_lease
 from grpo_flows.cli.main import main
 

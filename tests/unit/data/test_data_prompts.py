@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from support.paths import ROOT
 from support.tokenising import OWN_TEMPLATE, byte_tokenizer
 
+from grpo_core.common.caches import cache_root
 from grpo_core.common.errors import InputError, RunError
-from grpo_core.common.files import cache_root
 from grpo_core.config.data import DataConfig
 from grpo_core.data import tokenising
 from grpo_core.data.mixture import Mixture, without_held_out

@@ -34,7 +34,7 @@ def source(tmp_path_factory, model_folder):
     folder = setup.folder
     for step in range(STEPS):
         config = setup.config.with_settings({"learning_rate": 0.5} if step < 3 else {})
-        table = pa.table({"step": pa.array([step], pa.int32()), "reward": [step]})
+        table = pa.table({"step": pa.array([step], pa.int32()), "reward": [step], "routing": [b"experts"]})
         folder.rollouts.commit(step, table, Footer(config.model_dump(mode="json"), {}))
         MetricsTable(folder.storage).record(step, {"scores": step, "eval/scores": step})
         if step < 4:
@@ -68,6 +68,7 @@ def test_each_replayed_step_keeps_its_own_settings_except_those_that_were_given(
 
     assert setting(same, "optimizer", "learning_rate") == [0.5] * 3 + [1e-3] * 3
     assert setting(other, "optimizer", "learning_rate") == [1e-3] * 6
+    assert column(other, "routing") == [b"experts"] * 6
     assert (setting(same, "loss", "use_rho_correction"), same.config.tracking.hf_repo_id) == (
         [False] * 6,
         None,
@@ -131,7 +132,9 @@ def test_another_model_starts_from_its_own_weights_and_needs_the_same_tokenizer(
     source, tmp_path, model_folder
 ):
     flags = f"--model_name_or_path {model_folder('qwen3')}"
-    assert column(replayed(source, tmp_path, flags, first_step=4), "reward") == [4, 5]
+    other = replayed(source, tmp_path, flags, first_step=4)
+    assert column(other, "reward") == [4, 5]
+    assert column(other, "routing") == [None, None], "they were the first model's experts"
     with pytest.raises(InputError, match="not the one that the run began with"):
         replayed(source, tmp_path, flags, first_step=4, checkpoint=2)
 
