@@ -18,10 +18,11 @@ import numpy as np
 import torch
 
 from grpo_core import RunConfig
+from grpo_core.cluster.probing import describe_gpu
 from grpo_core.common.rollouts import Prompt
 from grpo_core.config.loading import load_config
 from grpo_core.engines.interface import Engine, Request
-from grpo_core.engines.starting import own_gpu, start_engine
+from grpo_core.engines.starting import start_engine
 from grpo_core.envs.rows import Setup
 from grpo_core.envs.toolbox import Toolbox
 from grpo_core.learner.pretrained import resolve_model
@@ -82,7 +83,9 @@ async def main() -> None:
     spec = prepare_episodes(config, Toolbox(config.tools), frozenset(["waiting"]), source.tokenizer())
     on_gpu, runner = torch.cuda.is_available(), EpisodeRunner(spec)
     shape = ModelShape.of(source.hf_config().get_text_config())
-    hardware = Hardware(2, own_gpu()) if on_gpu else Hardware(0)  # with two, the engine has a GPU to itself
+    hardware = (
+        Hardware(2, describe_gpu("0")) if on_gpu else Hardware(0)
+    )  # with two, the engine has a GPU to itself
     engine = await start_engine(config, source, shape, plan(config, shape, hardware))
     try:
         instant, slow = [await speed(config, engine, runner, delay, options.window) for delay in (0, 1)]

@@ -27,7 +27,7 @@ class WorkerGroup:
         self.name, self.actors, self._limits, self._stopped = name, actors, limits, stopped
         self.lost: futures.Future[None] = futures.Future()
         """Only ever fails."""
-        self.is_placed, self.lost_its_node = threading.Event(), False
+        self.is_placed, self.lost_its_node, self.is_dismissed = threading.Event(), False, False
 
     def submit(self, method: str, *args: Any) -> list[ray.ObjectRef]:
         return [getattr(actor, method).remote(*args) for actor in self.actors]

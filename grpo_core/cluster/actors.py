@@ -8,7 +8,6 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -24,12 +23,12 @@ from grpo_core.common.rollouts import Completion, Prompt, Sample, Score, TopToke
 from grpo_core.config import RunConfig
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.engines.interface import Engine, Progress, Request
-from grpo_core.engines.starting import own_gpu, start_engine
+from grpo_core.engines.starting import start_engine
 from grpo_core.learner.pretrained import ensure_converted
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
 from grpo_core.objectives.catalogue import objective_class
-from grpo_core.planning.plan import Plan, plan
+from grpo_core.planning.plan import Plan
 from grpo_core.rewards.scorer import Scorer, ScorerSpec
 from grpo_core.sampling.episode import EpisodeRunner
 from grpo_core.sampling.episode_setup import EpisodeSpec
@@ -55,8 +54,6 @@ class EngineActor(HeartbeatActor):
         """Returns warnings, since only the driver's log reaches the terminal and the UI."""
         prepare_for_torch(_processes_on_cores(config, config.engines.vllm_num_engines))
         self._loop = asyncio.get_running_loop()
-        if planned.layout.on_gpu:
-            planned = plan(config, shape, replace(planned.hardware, gpu=own_gpu()))
         self._engine = await start_engine(config, ensure_converted(source), shape, planned, seed)
         return await self._engine.warnings()
 
@@ -69,7 +66,10 @@ class EngineActor(HeartbeatActor):
     async def give_way(self) -> None:
         """To a learner on this GPU, until the next update has finished."""
         if self._engine.keeps_gpu_busy:
-            await self._engine.begin_update(drain=False)
+            await self._engine.pause(drain=False)
+
+    async def sleep(self, drain: bool) -> None:
+        await self._engine.sleep(drain)
 
     async def begin_update(self, drain: bool) -> None:
         await self._engine.begin_update(drain)
@@ -148,12 +148,12 @@ class SamplerActor(HeartbeatActor):
 class LearnerActor(HeartbeatActor):
     """Not async, so a repeated call queues behind the first and then finds its work done."""
 
-    def __init__(self, config: RunConfig, shape: ModelShape, planned: Plan) -> None:
+    def __init__(self, config: RunConfig, planned: Plan) -> None:
         super().__init__()
         per_node = config.learners.num_learners_per_node  # without GPUs, they may all be on one node
         peers = max(per_node) if planned.layout.on_gpu else sum(per_node)
         prepare_for_torch(_processes_on_cores(config, peers))
-        self._config, self._shape, self._plan = config, shape, planned
+        self._config, self._plan = config, planned
         self._timeout = timedelta(seconds=config.cluster.task_timeout)
 
     def location(self) -> tuple[str, str]:
@@ -172,7 +172,7 @@ class LearnerActor(HeartbeatActor):
         """Returns the version of the checkpoint that was loaded, and the faults of any passed over."""
         import torch
 
-        from grpo_core.learner.learner import Learner, join_ranks, smallest_gpu
+        from grpo_core.learner.learner import Learner, join_ranks
 
         if not folder.storage.exists("run.json"):
             raise InputError(
@@ -181,9 +181,6 @@ class LearnerActor(HeartbeatActor):
         config, planned, layout = self._config, self._plan, self._plan.layout
         device = torch.device("cuda:0" if layout.on_gpu else "cpu")  # Ray shows each rank one GPU
         join_ranks(address, rank, config.learners.world_size, device, self._timeout)
-        if layout.on_gpu:
-            hardware = replace(planned.hardware, gpu=smallest_gpu(device))
-            planned = plan(config, self._shape, hardware, with_engines=layout.engine is not None)
         update = objective_class(config).update()
         self._learner = Learner(config, update, ensure_converted(source), folder, device, planned, at_most)
         return self._learner.version, self._learner.damaged_checkpoints

@@ -13,8 +13,10 @@ from ray.actor import ActorHandle
 from grpo_core.cluster.actor_group import WorkerGroup, first_loss
 from grpo_core.cluster.actors import LearnerActor
 from grpo_core.cluster.placement import Placement, rank_order
+from grpo_core.cluster.planner import Planner
 from grpo_core.cluster.shell import spawn
 from grpo_core.cluster.supervisor import Supervisor, WorkerManager
+from grpo_core.cluster.turns import Turns
 from grpo_core.cluster.waiting import DeviceError
 from grpo_core.common.rollouts import Sample
 from grpo_core.run.setup import RunSetup
@@ -26,8 +28,15 @@ class Learners:
     """Each method blocks until its work is done. After ProcessLost, call it again."""
 
     def __init__(
-        self, setup: RunSetup, placement: Placement, supervisor: Supervisor, on_ready: Callable[[], None]
+        self,
+        setup: RunSetup,
+        placement: Placement,
+        planner: Planner,
+        turns: Turns,
+        supervisor: Supervisor,
+        on_ready: Callable[[], None],
     ) -> None:
+        self._planner, self._turns = planner, turns
         self._setup, self._placement, self._supervisor = setup, placement, supervisor
         self.version = setup.stored_steps
         """Steps trained. Until the first group has loaded a checkpoint, the most that it can hold."""
@@ -66,7 +75,8 @@ class Learners:
             yield group
 
     def _train(self, group: WorkerGroup, step: int) -> dict[str, float]:
-        metrics = group.wait_or_replace(f"training on step {step}", group.submit("train", step))[0]
+        with self._turns.of_the_learner():
+            metrics = group.wait_or_replace(f"training on step {step}", group.submit("train", step))[0]
         self._versions[group] = step + 1
         return metrics
 
@@ -75,7 +85,7 @@ class Learners:
             return group.wait_or_replace(what, group.submit(method, *args))[0]
 
     def _spawn(self) -> list[ActorHandle]:
-        args = (self._setup.config, self._setup.inputs.shape, self._placement.plan)
+        args = (self._setup.config, self._planner.plan)
         return [spawn(LearnerActor, options, *args) for options in self._placement.learners]
 
     def _start(self, group: WorkerGroup) -> None:
@@ -83,9 +93,10 @@ class Learners:
         group.actors = [group.actors[i] for i in rank_order(group.wait(what, group.submit("location")))]
         (address,) = group.wait(what, [group.actors[0].host_rendezvous.remote()])
         args = (address, setup.inputs.source, setup.folder, self.version)
-        starts = [actor.start.remote(rank, *args) for rank, actor in enumerate(group.actors)]
         try:
-            version, damage = group.wait(what, starts)[0]
+            with self._turns.of_the_learner():
+                starts = [actor.start.remote(rank, *args) for rank, actor in enumerate(group.actors)]
+                version, damage = group.wait(what, starts)[0]
         except DeviceError as fault:
             raise first_loss([group], self._supervisor.limits) or fault from fault
         for reason in damage:

@@ -10,8 +10,10 @@ from typing import Any
 from grpo_core.cluster.actor_group import WorkerGroup
 from grpo_core.cluster.actors import EngineActor, SamplerActor, ScorerActor
 from grpo_core.cluster.placement import ActorOptions, Placement
+from grpo_core.cluster.planner import Planner
 from grpo_core.cluster.shell import spawn
 from grpo_core.cluster.supervisor import Supervisor, WorkerManager
+from grpo_core.cluster.turns import Turns
 from grpo_core.cluster.waiting import wait_for
 from grpo_core.common.errors import GrpoError, ProcessLost
 from grpo_core.common.rollouts import Sample, TopTokens
@@ -27,9 +29,15 @@ class Sampling:
     """Each method blocks until its work is done. After ProcessLost, call it again."""
 
     def __init__(
-        self, setup: RunSetup, placement: Placement, supervisor: Supervisor, want_weights: Callable[[], None]
+        self,
+        setup: RunSetup,
+        placement: Placement,
+        planner: Planner,
+        turns: Turns,
+        supervisor: Supervisor,
+        want_weights: Callable[[], None],
     ) -> None:
-        self._setup, self._placement, self._supervisor = setup, placement, supervisor
+        self._setup, self._planner, self._turns, self._supervisor = setup, planner, turns, supervisor
         # Where nothing trains, an engine serves the weights that it loaded.
         on_new_engine = want_weights if setup.objective.trains else lambda: self.serve(self.engines())
         self._engines = [
@@ -84,7 +92,7 @@ class Sampling:
         """
         sampling, episodes = self._setup.config.sampling, self._setup.inputs.episodes
         has_gaps = episodes.tools or episodes.agent or sampling.stop_strings
-        if self._placement.plan.layout.shared and sampling.inflight_updates and not has_gaps:
+        if self._planner.plan.layout.shared and sampling.inflight_updates and not has_gaps:
             for engine in self.engines():
                 engine.submit("give_way")
 
@@ -149,9 +157,11 @@ class Sampling:
         config, inputs = self._setup.config, self._setup.inputs
         steps = max(self._setup.stored_steps, self._supervisor.step)
         seed = config.run.seed + steps * len(self._engines) + index  # a new engine repeats no stream
-        args = (config, inputs.source, inputs.shape, self._placement.plan, seed)
-        for warning in group.call(f"the start of {group.name}", "start", *args):
-            logger.warning(warning)
+        args = (config, inputs.source, inputs.shape, self._planner.plan, seed)
+        with self._turns.of_the_engines():
+            for warning in group.call(f"the start of {group.name}", "start", *args):
+                logger.warning(warning)
+            self._turns.send_to_sleep(group)
 
     def _start_scorer(self, group: WorkerGroup) -> None:
         group.call("the start of the scorer", "start", self._setup.inputs.scoring)

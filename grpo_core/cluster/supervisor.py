@@ -12,11 +12,10 @@ from ray.actor import ActorHandle
 
 from grpo_core.cluster.actor_group import WorkerGroup
 from grpo_core.cluster.health import FailureTracker, Heartbeat
-from grpo_core.cluster.waiting import OutOfMemory, raise_any
+from grpo_core.cluster.waiting import OutOfMemory, is_about_memory, raise_any
 from grpo_core.common.errors import ProcessLost, RunError
 from grpo_core.common.threads import in_background
 from grpo_core.config.hardware import ClusterConfig
-from grpo_core.planning.memory import MEMORY_ADVICE
 
 logger = logging.getLogger("grpo")
 
@@ -31,6 +30,8 @@ class Supervisor:
         """The one to be trained next."""
         self.stopped: futures.Future[None] = futures.Future()
         """Only ever fails, and ends every wait with its error."""
+        self.on_memory_failure: Callable[[str], bool] = lambda reason: False
+        """Returns whether the run can go on in a leaner way."""
         self._failures, self._lock = FailureTracker(), threading.Lock()
         self._jobs: list[futures.Future] = []
         self.run("ray", self._watch_ray)
@@ -103,10 +104,11 @@ class WorkerManager:
         can_wait: Callable[[], bool] = lambda: False,
         index: int | None = None,
     ) -> None:
-        self._supervisor, self._role = supervisor, role
+        self._supervisor, self.role = supervisor, role
         self._name = f"the {role}" if index is None else f"{role} {index}"
         self._spawn, self._start, self._on_ready, self._can_wait = spawn_actors, start, on_ready, can_wait
         self._group: WorkerGroup | None = None
+        self._newest: WorkerGroup | None = None  # which may still be starting
         self._is_excused = False
 
     def open(self) -> None:
@@ -129,10 +131,17 @@ class WorkerManager:
         while not (self.ready or self._is_excused):
             self._supervisor.pause()
 
+    def dismiss(self) -> None:
+        """Has the group replaced, through no fault of its own."""
+        if group := self._newest:
+            group.is_dismissed = True
+            group.give_up("It was dismissed.")
+
     def _keep_alive(self) -> None:
         supervisor, lost_at = self._supervisor, None
         while True:
             group = WorkerGroup(self._name, self._spawn(), supervisor.limits, supervisor.stopped)
+            self._newest = group
             supervisor.run(f"{self._name} heartbeat", group.watch)
             try:
                 self._bring_up(group)
@@ -143,11 +152,16 @@ class WorkerManager:
                 raise_any([supervisor.stopped, group.lost])
             except ProcessLost as loss:
                 # Until Ray notices that a node is gone, it sends replacements there. That is no new fault.
-                if group.is_placed.is_set() or not group.lost_its_node:
+                if not group.is_dismissed and (group.is_placed.is_set() or not group.lost_its_node):
                     lost_at = time.monotonic()
-                    supervisor.record_failure(self._name, self._role, str(loss))
+                    self._answer_for(str(loss))
             finally:
                 group.give_up("It was dismissed.")
+
+    def _answer_for(self, reason: str) -> None:
+        is_planned = self.role in ("learner", "engine")
+        if not (is_planned and is_about_memory(reason) and self._supervisor.on_memory_failure(reason)):
+            self._supervisor.record_failure(self._name, self.role, reason)
 
     def _bring_up(self, group: WorkerGroup) -> None:
         limit = self._supervisor.limits.resource_timeout
@@ -164,5 +178,5 @@ class WorkerManager:
         try:
             self._start(group)
         except OutOfMemory as error:
-            raise RunError(f"{error}\n{MEMORY_ADVICE[self._role]}") from error
+            raise group.give_up(error) from error
         self._group = group

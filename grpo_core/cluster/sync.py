@@ -8,6 +8,7 @@ from grpo_core.cluster.actor_group import WorkerGroup, first_loss
 from grpo_core.cluster.learners import Learners
 from grpo_core.cluster.sampling import Sampling
 from grpo_core.cluster.supervisor import Supervisor
+from grpo_core.cluster.turns import Turns
 from grpo_core.cluster.waiting import WaitTimeout, raise_any
 from grpo_core.common.errors import ProcessLost, RunError
 from grpo_core.config import RunConfig
@@ -22,12 +23,13 @@ class WeightSync:
         config: RunConfig,
         learners: Learners,
         sampling: Sampling,
+        turns: Turns,
         supervisor: Supervisor,
         wanted: threading.Event,
     ) -> None:
         """A new engine or learner sets `wanted`, and gets a sync as soon as the learner is free."""
         self._learners, self._sampling, self._supervisor = learners, sampling, supervisor
-        self._drain = not config.sampling.inflight_updates
+        self._turns, self._drain = turns, not config.sampling.inflight_updates
         self._connected: list[WorkerGroup] = []  # the learner and the engines that share a transport
         self._progress: dict[WorkerGroup, Progress] = {}
         self._reported_tokens = 0
@@ -62,7 +64,7 @@ class WeightSync:
                     break
 
     def _sync(self) -> None:
-        with self._learners.turn() as learner:
+        with self._learners.turn() as learner, self._turns.of_the_engines():
             if not (engines := self._sampling.engines()):
                 return  # their replacements will ask
             version = self._learners.version

@@ -76,8 +76,13 @@ def explained(error: BaseException, what: str) -> GrpoError:
     message = f"Failed during {what}: {type(error).__name__}: {error}"
     if not isinstance(error, RuntimeError):
         return RunError(message)
-    is_memory = any(sign in message.lower() for sign in _MEMORY_SIGNS)
-    return OutOfMemory(message) if is_memory else DeviceError(message)
+    if is_about_memory(message):
+        return OutOfMemory(message.partition(" If reserved")[0])  # torch's advice, which we have taken
+    return DeviceError(message)
+
+
+def is_about_memory(reason: str) -> bool:
+    return any(sign in reason.lower() for sign in _MEMORY_SIGNS)
 
 
 def _death(report: str, what: str, is_direct: bool) -> ProcessLost:

@@ -6,17 +6,23 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from grpo_core.cluster.learners import Learners
-from grpo_core.cluster.placement import reserve
+from grpo_core.cluster.placement import Placement, reserve
+from grpo_core.cluster.planner import Planner
+from grpo_core.cluster.probing import probed
 from grpo_core.cluster.sampling import Sampling
 from grpo_core.cluster.startup import connect
-from grpo_core.cluster.supervisor import Supervisor
+from grpo_core.cluster.supervisor import Supervisor, WorkerManager
 from grpo_core.cluster.sync import WeightSync
+from grpo_core.cluster.turns import Turns
+from grpo_core.common.errors import InputError
 from grpo_core.common.rollouts import Sample, TopTokens
+from grpo_core.planning.plan import plan
 from grpo_core.run.setup import RunSetup
 
 logger = logging.getLogger("grpo")
@@ -49,16 +55,47 @@ def start_workers(setup: RunSetup, *alarms: Future) -> Iterator[Workers]:
         connect(config.cluster.ray_address) as is_private,
         reserve(config, setup.inputs.shape, is_private, setup.objective.needs_engines) as placement,
         closing(Supervisor(config.cluster)) as supervisor,
-        closing(Sampling(setup, placement, supervisor, sync_wanted.set)) as sampling,
     ):
-        logger.info("Loading %s on %s.", setup.inputs.source.name, placement.plan.layout)
+        planner = _planner(setup, placement)
+        turns = Turns(planner, drain=not config.sampling.inflight_updates)
+        logger.info("Loading %s on %s.", setup.inputs.source.name, planner.plan)
         for alarm in alarms:
             supervisor.stop_on_failure_of(alarm)
-        learners = Learners(setup, placement, supervisor, sync_wanted.set)
-        weights = WeightSync(config, learners, sampling, supervisor, sync_wanted)
+        sampling = Sampling(setup, placement, planner, turns, supervisor, sync_wanted.set)
+        learners = Learners(setup, placement, planner, turns, supervisor, sync_wanted.set)
+        weights = WeightSync(config, learners, sampling, turns, supervisor, sync_wanted)
+        turns.engines = sampling.engines
         managers = [learners.manager] * setup.objective.trains + sampling.managers
-        for manager in managers:
-            manager.open()
-        for manager in managers:
-            manager.await_start()
-        yield Workers(supervisor, learners, sampling, weights)
+        supervisor.on_memory_failure = partial(_restart_leaner, planner, managers)
+        with closing(sampling):
+            for manager in managers:
+                manager.open()
+            for manager in managers:
+                manager.await_start()
+            yield Workers(supervisor, learners, sampling, weights)
+
+
+def _planner(setup: RunSetup, placement: Placement) -> Planner:
+    """For the very cards that were reserved."""
+    hardware, layout = placement.plan.hardware, placement.plan.layout
+    if layout.on_gpu:
+        hardware = probed(hardware, placement.learners + placement.engines * (not layout.shared))
+    planner = Planner(partial(plan, setup.config, setup.inputs.shape, hardware, layout.engine is not None))
+    if planner.plan.misfit:
+        raise InputError(f"{planner.plan.misfit} `grpo plan` names what would fit.")
+    return planner
+
+
+def _restart_leaner(planner: Planner, managers: Sequence[WorkerManager], reason: str) -> bool:
+    """Returns whether there was a leaner way. The learner then catches up from the log, as after a crash."""
+    before = planner.plan
+    if not planner.take_leaner_way(reason):
+        return False
+    is_engine_kept = (before.engine, before.way.takes_turns) == (
+        planner.plan.engine,
+        planner.plan.way.takes_turns,
+    )
+    for manager in managers:
+        if manager.role == "learner" or (manager.role == "engine" and not is_engine_kept):
+            manager.dismiss()
+    return True

@@ -145,8 +145,8 @@ class LossConfig(Section):
 class OptimizerConfig(Section):
     """Which weights are updated, and how."""
 
-    optimizer_type: Literal["adamw", "muon"] = "adamw"
-    """AdamW (betas 0.9 and 0.999, epsilon 1e-8), or Muon for the blocks' matrices and AdamW for the rest."""
+    optimizer_type: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
+    """AdamW (betas 0.9 and 0.999, epsilon 1e-8), the same with 8-bit moments, or Muon for the blocks."""
     learning_rate: float | None = Field(None, ge=0)
     """The peak learning rate. Unset: 1e-6 in GRPO, or 1e-5 with `use_peft`; 2e-5 in SFT; 5e-7 in DPO."""
     lr_scheduler_type: Literal["linear", "constant", "cosine"] = "linear"

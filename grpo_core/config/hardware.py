@@ -30,10 +30,14 @@ class LearnerConfig(Section):
     """Compile the transformer blocks, on a GPU."""
     activation_memory_budget: float = Field(1.0, ge=0, le=1)
     """The share of activations kept for the backward pass; the rest are recomputed. Needs compiling."""
-    gradient_checkpointing: bool = False
-    """Recompute every block in the backward pass, unless `activation_memory_budget` is in force."""
+    gradient_checkpointing: bool | None = None
+    """Recompute every block in the backward pass, or none. Unset: as many as the memory demands."""
     gradient_checkpointing_modules: list[Literal["attention", "feed_forward"]] = Field(default_factory=list)
     """Recompute only these parts of each block, unless `activation_memory_budget` is in force."""
+    offload_activations: bool | None = None
+    """Keep the inputs of recomputed blocks in host memory. Unset: only if nothing else fits."""
+    offload_optimizer: bool | None = None
+    """Keep the optimiser's state in host memory. Unset: if the run needs that, or is faster for it."""
     attention_backend: Literal["auto", "flex", "sdpa"] = "auto"
     """`auto` is FlexAttention on an A100 or any later GPU, and otherwise SDPA with a dense mask."""
     learner_backend: Literal["auto", "olmo_core", "transformers"] = "auto"
@@ -80,6 +84,8 @@ class EngineConfig(Section):
     """GPUs for each vLLM engine, on one node."""
     vllm_gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
     """An engine's share of its GPU. Unset: 0.9, or on a shared GPU what the learner leaves."""
+    vllm_enable_sleep_mode: bool | None = None
+    """Free a shared GPU of the engine while the learner trains. Unset: if that is needed, or faster."""
     vllm_enforce_eager: bool = False
     """Skip vLLM's compiling and CUDA graphs: it starts sooner and generates more slowly."""
     vllm_enable_prefix_caching: bool = True

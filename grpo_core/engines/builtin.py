@@ -94,6 +94,14 @@ class BuiltinEngine(Engine):
     async def _pause(self) -> None:
         self._unpaused.clear()
 
+    async def _sleep(self) -> None:
+        """The running batch's cache stays where it is."""
+        await asyncio.wrap_future(self._thread.submit(self._model.cpu))
+        torch.cuda.empty_cache()
+
+    async def _wake(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._model.to, self._device))
+
     def _running_tokens(self) -> int:
         return sum(len(sequence.versions) for sequence in self._batch)
 

@@ -91,6 +91,7 @@ class Engine(ABC):
         self._paused_at = 0.0
         self._pausing: asyncio.Task[None] | None = None
         self._pause_timer: asyncio.Task[float] | None = None
+        self._is_asleep, self._changing_state = False, asyncio.Lock()
 
     @property
     def sampled_tokens(self) -> int:
@@ -147,14 +148,29 @@ class Engine(ABC):
         finally:
             self._queue.leave(once, 0)
 
-    async def begin_update(self, drain: bool) -> None:
-        """With `drain`, running requests finish first. Otherwise they go on under the new weights."""
+    async def pause(self, drain: bool) -> None:
+        """Until an update has finished. With `drain`, running requests end first. Otherwise they wait."""
         self._queue.close()
         if drain:
             await self._queue.drained()
         self._paused_at = time.monotonic()
         self._pausing = self._pausing or asyncio.create_task(self._pause())
         await asyncio.shield(self._pausing)
+
+    async def sleep(self, drain: bool) -> None:
+        """Pauses, and leaves the GPU's memory to the learner. Running requests keep their tokens."""
+        await self.pause(drain)
+        async with self._changing_state:
+            if not self._is_asleep:
+                await self._sleep()
+                self._is_asleep = True
+
+    async def begin_update(self, drain: bool) -> None:
+        await self.pause(drain)
+        async with self._changing_state:
+            if self._is_asleep:
+                await self._wake()
+                self._is_asleep = False
 
     async def finish_update(self, version: int) -> Progress:
         self.version, self._pausing = version, None
@@ -193,6 +209,13 @@ class Engine(ABC):
 
     @abstractmethod
     async def _pause(self) -> None: ...
+
+    @abstractmethod
+    async def _sleep(self) -> None: ...
+
+    @abstractmethod
+    async def _wake(self) -> None:
+        """It stays paused."""
 
     @abstractmethod
     def _running_tokens(self) -> int: ...

@@ -7,16 +7,9 @@ from grpo_core.config import RunConfig
 from grpo_core.engines.interface import Engine, EngineSpec
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
-from grpo_core.planning.hardware import HOPPER, Gpu
+from grpo_core.planning.hardware import HOPPER
 from grpo_core.planning.layouts import stored_routing
 from grpo_core.planning.plan import Plan
-
-
-def own_gpu() -> Gpu:
-    import torch
-
-    card = torch.cuda.get_device_properties(0)
-    return Gpu(card.total_memory, card.major, card.name)
 
 
 async def start_engine(
@@ -53,8 +46,6 @@ async def start_engine(
         raise InputError("This build of vLLM needs a GPU, and the run has none. Pass --engine builtin.")
     if config.engines.vllm_grouped_decode and on_gpu and gpu.capability != HOPPER:
         raise InputError(f"vllm_grouped_decode needs a Hopper GPU, such as an H100, and this is {gpu.name}.")
-    if plan.engine.misfit:
-        raise InputError(plan.engine.misfit)
     engine = VllmEngine(spec, config.engines, plan.engine)
     await engine.warm_up()
     return engine

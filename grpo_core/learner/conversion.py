@@ -1,7 +1,7 @@
 """Moving weights between a `Policy` and Hugging Face's layout."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,14 @@ def hf_parameters(policy: Policy) -> dict[str, nn.Parameter]:
 
 
 @torch.no_grad()
-def load_pretrained(policy: Policy, source: ModelSource, seed: int = 0) -> None:
-    """One tensor at a time, each rank keeping its shard. `seed` draws any adapters."""
+def load_pretrained(
+    policy: Policy, source: ModelSource, seed: int = 0, masters: Mapping[str, Tensor] | None = None
+) -> None:
+    """One tensor at a time, each rank keeping its shard. `seed` draws any adapters.
+
+    `masters`, named as in a checkpoint, get the values unrounded.
+    """
+    masters = {policy.hf_name(name): master for name, master in (masters or {}).items()}
     stored = policy.stored_weights(source)
     for name, buffer in policy.stored_buffers().items():
         if (
@@ -34,6 +40,8 @@ def load_pretrained(policy: Policy, source: ModelSource, seed: int = 0) -> None:
             buffer.copy_(stored.read(name))
     for name, parameter in hf_parameters(policy).items():
         tensor = first_value(name, parameter.shape, seed) if is_adapter(name) else stored.read(name)
+        if masters.get(name, parameter) is not parameter:
+            masters[name].copy_(tensor)
         tensor = tensor.to(parameter.device, parameter.dtype)
         if isinstance(parameter, DTensor):
             tensor = distribute_tensor(
@@ -42,9 +50,15 @@ def load_pretrained(policy: Policy, source: ModelSource, seed: int = 0) -> None:
         parameter.copy_(tensor)
 
 
-def gather_weights(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors with any adapters merged in, one at a time. Every rank must run this to the end."""
-    parameters = hf_parameters(policy)
+def gather_weights(
+    policy: Policy, dtype: torch.dtype, masters: Mapping[str, Tensor] | None = None
+) -> Iterator[tuple[str, Tensor]]:
+    """Whole tensors with any adapters merged in, one at a time. Every rank must run this to the end.
+
+    The adapters are taken from `masters`, which are named as in a checkpoint.
+    """
+    parameters: dict[str, Tensor] = {**hf_parameters(policy)}
+    parameters |= {policy.hf_name(name): m for name, m in (masters or {}).items() if is_adapter(name)}
 
     def whole(name: str, dtype: torch.dtype) -> Tensor:
         tensor = parameters[name].detach().to(dtype)
@@ -54,7 +68,8 @@ def gather_weights(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Te
         module = adapter_path(name)
         if f"{module}.lora_A" in parameters:
             a, b = (whole(f"{module}.lora_{factor}", torch.float32) for factor in "AB")
-            yield name, merged(whole(name, parameter.dtype), a, b, policy.adapters[0].scale).to(dtype)
+            base = whole(name, parameter.dtype)
+            yield name, merged(base, a.to(base.device), b.to(base.device), policy.adapters[0].scale).to(dtype)
         elif not is_adapter(name):
             yield name, whole(name, dtype)
 

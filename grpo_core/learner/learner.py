@@ -1,5 +1,6 @@
 """One learner rank: trains on committed steps, and saves, exports and hands out its weights."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,8 +25,6 @@ from grpo_core.learner.export import export_model
 from grpo_core.learner.state import TrainState
 from grpo_core.learner.updates import sample_logprobs
 from grpo_core.models.source import ModelSource
-from grpo_core.planning.hardware import Gpu
-from grpo_core.planning.memory import MEMORY_ADVICE
 from grpo_core.planning.plan import Plan
 from grpo_core.store.folder import RunFolder
 from grpo_core.weights.process_groups import Address, join_store
@@ -47,26 +46,25 @@ class Update:
     """Compiles the passes while the engines are starting."""
 
 
+def use_expandable_segments(expandable: bool) -> None:
+    """Without them, rows of many lengths break the GPU's memory into pieces that no tensor fits."""
+    if "expandable_segments:False" not in os.environ.get("PYTORCH_ALLOC_CONF", ""):
+        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{expandable}")
+
+
 def join_ranks(
     address: Address, rank: int, world_size: int, device: torch.device, timeout: timedelta
 ) -> None:
     """Start the default process group, which FSDP shards over."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        use_expandable_segments(True)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     # The groups of a device mesh are made with no timeout, and would get torch's 10 or 30 minutes.
     c10d: Any = dist.distributed_c10d
     c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
     store = join_store(address, timeout)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
-
-
-def smallest_gpu(device: torch.device) -> Gpu:
-    """This rank's card, with the least memory that any rank has: all must cut a step into the same rows."""
-    card = torch.cuda.get_device_properties(device)
-    size = torch.tensor(card.total_memory)
-    dist.all_reduce(size, dist.ReduceOp.MIN)
-    return Gpu(int(size), card.major, card.name)
 
 
 class Learner:
@@ -89,8 +87,9 @@ class Learner:
         version, self.damaged_checkpoints = self._checkpointer.choose(version)
         if version:
             self.state.load(folder.checkpoints.url(version))
-        if update.warm_up and config.learners.compile_model and device.type == "cuda":
-            update.warm_up(self.state)
+        with self.state.on_device():
+            if update.warm_up and self.state.compiles:
+                update.warm_up(self.state)
         self.version: int | None = version  # None while an update is half done
         self._saved_version = version
         self._last_metrics: dict[str, float] = {}
@@ -103,16 +102,11 @@ class Learner:
         self._checkpointer.raise_if_failed()
         table, footer = self._folder.rollouts.read(step, self._update.columns)
         samples, config = self._update.samples(table), footer.config
-        if step == 0 and self.state.policy.checks_engine and self._samples_its_first_step():
-            check_agreement(self.state, samples, config.sampling.temperature)
-        self.version = None
-        try:
+        with self.state.on_device():
+            if step == 0 and self.state.policy.checks_engine and self._samples_its_first_step():
+                check_agreement(self.state, samples, config.sampling.temperature)
+            self.version = None
             self._last_metrics = footer.metrics | self._update.train(self.state, samples, step, config)
-        except torch.OutOfMemoryError as error:
-            raise RunError(
-                f"The learner ran out of GPU memory in step {step}. {MEMORY_ADVICE['learner']} "
-                f"({str(error).partition(' If ')[0]})"
-            ) from error
         self.version = step + 1
         return self._last_metrics
 
@@ -123,7 +117,8 @@ class Learner:
         return self.state.config.objective.samples and self._engine is not None and not is_inherited
 
     def logprobs(self, samples: Sequence[Sample]) -> NDArray[np.float64]:
-        return sample_logprobs(self.state, samples, of_reference=False)
+        with self.state.on_device():
+            return sample_logprobs(self.state, samples, of_reference=False)
 
     def reference_logprobs(self, samples: Sequence[Sample], release: bool) -> NDArray[np.float64]:
         """Until the first update the policy is the starting model, and no second copy is needed."""
@@ -164,7 +159,7 @@ class Learner:
     def gather(self, version: int, consume: Callable[[NamedTensors], None]) -> None:
         """Streams the whole weights through `consume`, on the first rank."""
         self._expect(version)
-        weights = gather_weights(self.state.policy, self.state.dtype)
+        weights = gather_weights(self.state.policy, self.state.dtype, self.state.optimizer.masters)
         try:
             if dist.get_rank() == 0:
                 consume(weights)
@@ -176,7 +171,15 @@ class Learner:
         sizes = [parameter.numel() for parameter in self.state.policy.parameters()]
         usual = BUCKET_BYTES[self.state.device.type] // self.state.dtype.itemsize
         length = min(max(usual, *sizes), sum(sizes))
-        return torch.empty(length, dtype=self.state.dtype, device=self.state.device)
+        if self.state.device.type != "cuda":
+            return torch.empty(length, dtype=self.state.dtype)
+        # To map an expandable segment, another process needs the right to trace this one.
+        use_expandable_segments(False)
+        self._buffer_pool = torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(self._buffer_pool):
+            buffer = torch.empty(length, dtype=self.state.dtype, device=self.state.device)
+        use_expandable_segments(True)
+        return buffer
 
     def _expect(self, version: int) -> None:
         if self.version is None:

@@ -6,8 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# Dense bfloat16 FLOP/s, by part of the device's name. The first match counts.
-_PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
+from grpo_core.planning.hardware import known_speeds
 
 
 class TokenMeans:
@@ -54,7 +53,6 @@ def gpu_metrics(device: torch.device, flops_per_second: float) -> dict[str, floa
     gib = torch.tensor([torch.cuda.max_memory_reserved(device), total - free], device=device) / 2**30
     dist.all_reduce(gib, dist.ReduceOp.MAX)
     metrics = dict(zip(("learner_peak_memory_gib", "gpu_memory_used_gib"), gib.tolist(), strict=True))
-    name = torch.cuda.get_device_name(device)
-    if peak := next((flops for part, flops in _PEAK_FLOPS.items() if part in name), None):
-        metrics["learner_mfu"] = 100 * flops_per_second / peak
+    if speeds := known_speeds(torch.cuda.get_device_name(device)):
+        metrics["learner_mfu"] = 100 * flops_per_second / speeds.flops
     return metrics

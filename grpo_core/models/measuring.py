@@ -45,7 +45,8 @@ def measured_shape(hf: PreTrainedConfig) -> ModelShape:
         activations,
         2 * len(blocks) * key_heads * size("head_dim", width // heads),
         dict(adapter_widths),
-        min(width * len(blocks) / activations + 2 / len(blocks), 1.0),
+        len(blocks),
+        width,
         4 * len(blocks) * width * STATE_PER_WIDTH if model._is_stateful else 0,
         {
             "num_attention_heads": heads,

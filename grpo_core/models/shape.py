@@ -82,8 +82,8 @@ class ModelShape:
     """Values in the KV cache."""
     adapter_widths: dict[str, int] = field(default_factory=dict)
     """For each kind of matrix, the parameters of its LoRA adapters at rank 1."""
-    least_share_kept: float = 0.2
-    """Of the activations, when all are recomputed: the blocks' inputs, and one block's with gradients."""
+    layers: int = 16
+    width: int = 2048
     state_per_sample: int = 0
     """Bytes that vLLM's cache holds for a sample of any length, if the model has recurrent layers."""
     splits: dict[str, int] = field(default_factory=dict)
@@ -126,7 +126,6 @@ class ModelShape:
             # Every layer takes whole pages, which fit a state in float32, rounded up to 16 tokens' cache.
             convolved = hf.linear_conv_kernel_dim * (2 * delta_keys + delta_values)
             state = 4 * layers * (hf.linear_key_head_dim * delta_values + convolved + 16 * keys)
-        least = min(width / activations + 2 / layers, 1.0)
         return cls(
             hf.vocab_size,
             parameters,
@@ -134,7 +133,8 @@ class ModelShape:
             layers * activations,
             (layers - recurrent) * 2 * keys,
             adapters,
-            least,
+            layers,
+            width,
             state,
             {"num_attention_heads": heads, "num_key_value_heads": keys // head, "intermediate_size": mlp},
         )

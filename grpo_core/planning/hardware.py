@@ -10,10 +10,52 @@ AMPERE, HOPPER = 8, 9  # major compute capabilities. The first has bfloat16, and
 
 
 @dataclass(frozen=True)
+class Speeds:
+    """A card's peaks, each a second."""
+
+    flops: float
+    """Dense, in bfloat16."""
+    memory_bytes: float
+    host_bytes: float
+    """To or from host memory."""
+
+
+# By part of the card's name. The first match counts.
+_SPEEDS = {
+    "B200": Speeds(2250e12, 8e12, 64e9),
+    "H200": Speeds(989e12, 4.8e12, 64e9),
+    "H100 PCIe": Speeds(756e12, 2e12, 64e9),
+    "H100 NVL": Speeds(835e12, 3.9e12, 64e9),
+    "H100": Speeds(989e12, 3.35e12, 64e9),
+    "A100": Speeds(312e12, 2e12, 32e9),
+    "L40S": Speeds(362e12, 0.86e12, 32e9),
+    "RTX 5090": Speeds(210e12, 1.8e12, 64e9),
+    "RTX 4090": Speeds(165e12, 1e12, 32e9),
+    "RTX 3090": Speeds(71e12, 0.94e12, 32e9),
+}
+_MODEST = Speeds(120e12, 0.5e12, 32e9)  # between an L4 and an A10G
+
+
+def known_speeds(name: str) -> Speeds | None:
+    return next((speeds for part, speeds in _SPEEDS.items() if part in name), None)
+
+
+@dataclass(frozen=True)
 class Gpu:
     memory_bytes: int = 80 * GIB
+    """That are free for the run."""
     capability: int = HOPPER
     name: str = "H100"
+    taken_bytes: int = 0
+    """By the driver and by other programs."""
+
+    @property
+    def total_bytes(self) -> int:
+        return self.memory_bytes + self.taken_bytes
+
+    @property
+    def speeds(self) -> Speeds:
+        return known_speeds(self.name) or _MODEST
 
 
 @dataclass(frozen=True)
@@ -21,7 +63,9 @@ class Hardware:
     gpus: int
     """In the whole cluster."""
     gpu: Gpu = Gpu()
-    """The driver may not see a card, so it assumes this one. Each actor plans again for its own."""
+    """The one of the run's cards that has the least free, since all ranks must cut a step alike."""
+    host_bytes: int | None = None
+    """Free on each node. None if that is not known, and so taken to be enough."""
 
 
 def compute_dtype(model: ModelConfig, gpu: Gpu | None) -> str:

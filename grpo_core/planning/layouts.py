@@ -44,6 +44,10 @@ def check_layout(
     problems = []
     if config.objective.trains:
         problems += _learner_model_problems(config.learners, shape) if shape else []
+        if config.optimizer.optimizer_type == "adamw_8bit" and config.learners.tensor_parallel_size > 1:
+            problems.append("optimizer_type adamw_8bit cannot go with tensor_parallel_size.")
+        if config.learners.offload_activations and config.learners.gradient_checkpointing is False:
+            problems.append("offload_activations needs gradient_checkpointing, which is false.")
         if config.optimizer.use_peft and config.loss.ref_policy_update_freq:
             problems.append("ref_policy_update_freq cannot go with use_peft, whose reference is frozen.")
     if with_engines:
@@ -73,6 +77,8 @@ def _engine_problems(config: RunConfig, on_gpu: bool, shared: bool) -> list[str]
             problems.append("vllm_grouped_decode needs vllm_enable_prefix_caching.")
         if config.model.model_dtype == "float32":
             problems.append("vllm_grouped_decode cannot go with model_dtype float32.")
+    if engines.vllm_enable_sleep_mode and not (config.objective.trains and (shared or not on_gpu)):
+        problems.append("vllm_enable_sleep_mode needs the learner and the engine on one GPU.")
     if config.objective.trains:
         if engines.weight_transport == "ipc" and not shared:
             found = "they are apart" if on_gpu else "the run has no GPU"

@@ -55,8 +55,8 @@ def needs_of(config: RunConfig, shape: ModelShape | None, cluster: Cluster) -> N
     return Needs(
         *counts,
         shape.parameters,
-        planned.least_learner_bytes if learners else 0,
-        planned.least_engine_bytes if engines else 0,
+        planned.learner_bytes if learners else 0,
+        planned.engine_bytes if engines else 0,
         12 * trained if learners else 0,  # float32 weights and two moments
     )
 
@@ -78,18 +78,8 @@ def misfits(config: RunConfig, shape: ModelShape | None, cluster: Cluster) -> li
         for name, gpus in together.items()
         if gpus > cluster.gpus_per_node
     ]
-    if shape and config.engines.single_gpu_mode:
-        misfit = _plan_on(cluster, config, shape).engine.misfit
-        return [*found, misfit] if misfit else found
-    users = [
-        ("A learner", needs.learner_gpu_bytes, "docs/parallelism.md lists what to set"),
-        ("An engine", needs.engine_gpu_bytes, "Raise --vllm_tensor_parallel_size"),
-    ]
-    return found + [
-        f"{who} needs about {size / GIB:.0f} GiB of a GPU with {cluster.gpu_gib:g}. {advice}."
-        for who, size, advice in users
-        if size and size > cluster.gpu_gib * GIB
-    ]
+    misfit = shape and _plan_on(cluster, config, shape).misfit
+    return [*found, misfit] if misfit else found
 
 
 def _plan_on(cluster: Cluster, config: RunConfig, shape: ModelShape) -> Plan:

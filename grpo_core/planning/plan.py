@@ -4,58 +4,102 @@ from dataclasses import dataclass, replace
 
 from grpo_core.config import RunConfig
 from grpo_core.models.shape import ModelShape
-from grpo_core.planning.hardware import HOPPER, Gpu, Hardware, compute_dtype
+from grpo_core.planning.fitting import Fit, Fitter, shortest_rows
+from grpo_core.planning.hardware import GIB, HOPPER, Gpu, Hardware, compute_dtype
 from grpo_core.planning.layouts import Layout, choose_layout
-from grpo_core.planning.memory import BUILTIN_CACHE_BYTES, BUILTIN_SAMPLES, EngineMemory, MemoryModel, Rows
+from grpo_core.planning.memory import (
+    BUILTIN_CACHE_BYTES,
+    BUILTIN_SAMPLES,
+    MAX_SAMPLES,
+    EngineMemory,
+    EngineSizes,
+    Rows,
+    Way,
+)
+
+# The least of a decode step's reading that grouping must spare. On an H100, 3 GiB only paid for itself.
+GROUPING_BYTES = 6 * GIB
+_BYTES = {"bfloat16": 2, "float32": 4}
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Fit):
+    """Its bytes and seconds are a GPU's even for a run on the CPU, since `grpo plan` shows them."""
+
     hardware: Hardware
     layout: Layout
     dtype: str
-    rows: Rows
-    learner_bytes: int
-    """An estimate of one learner's peak on a GPU, with those rows."""
-    least_learner_bytes: int
-    """The same with the shortest rows that it would take."""
-    engine: EngineMemory
-    least_engine_bytes: int
-    """On each of an engine's GPUs."""
     gains_from_groups: bool
     """Whether decoding would be faster for reading each group's prompt only once."""
 
+    @property
+    def misfit(self) -> str:
+        """Why even the leanest way does not fit. Empty if this plan does."""
+        free, on_host = self.hardware.gpu.memory_bytes, self.hardware.host_bytes
+        if not self.layout.on_gpu or self.gpu_bytes <= free:
+            return ""
+        larger = "An engine" if self.engine_bytes > self.learner_bytes else "A learner"
+        host = "" if on_host is None else f", with {on_host / GIB:.0f} GiB of host memory to offload to"
+        return (
+            f"{'The run' if self.layout.shared else larger} needs at least {self.gpu_bytes / GIB:.1f} GiB "
+            f"of a GPU that has {free / GIB:.1f} free{host}."
+        )
 
-def plan(config: RunConfig, shape: ModelShape, hardware: Hardware, with_engines: bool = True) -> Plan:
+    def __str__(self) -> str:
+        way, rows, free = self.way, self.rows, self.hardware.gpu.memory_bytes
+        choices = {
+            f"rows of {rows.tokens:,} tokens": self.layout.on_gpu and self.learner_bytes,
+            f"up to {1 - rows.share_kept:.0%} of the blocks recomputed": rows.share_kept < 1,
+            "their inputs in host memory": rows.offloads_inputs,
+            "the optimiser in host memory": way.offloads_optimizer,
+            "the engine asleep while the learner trains": way.takes_turns,
+            "frozen weights in host memory while it samples": way.parks_weights,
+            f"about {self.gpu_bytes / GIB:.1f} of {free / GIB:.1f} GiB": self.layout.on_gpu,
+        }
+        return "; ".join([str(self.layout), *(choice for choice, is_made in choices.items() if is_made)])
+
+
+def plan(
+    config: RunConfig, shape: ModelShape, hardware: Hardware, with_engines: bool = True, setbacks: int = 0
+) -> Plan:
     """Reads nothing but its arguments. A replay has no engines, though its objective does.
 
-    Raises InputError for settings that the hardware does not allow. Too little memory is `engine.misfit`.
+    `setbacks` counts the times that memory has run out, and each makes the plan leaner.
+    Raises InputError for settings that the hardware does not allow. Too little memory is `misfit`.
     """
     layout = choose_layout(config, hardware.gpus, with_engines and config.objective.needs_engines)
     gpu = hardware.gpu if layout.on_gpu else None
     dtype = compute_dtype(config.model, gpu)
-    # `grpo plan` gives a GPU's figures even for a run on the CPU.
-    on_gpu = MemoryModel(config, shape, compute_dtype(config.model, gpu or Gpu()))
-    if gpu:
-        rows = on_gpu.longest_rows(gpu.memory_bytes, layout.shared)
-        engine = (
-            on_gpu.engine_beside_learner(gpu.memory_bytes, rows)
-            if layout.shared
-            else on_gpu.engine_alone(gpu.memory_bytes)
-        )
-    else:
-        on_cpu = MemoryModel(config, shape, dtype)
-        rows, engine = on_cpu.shortest_rows(on_gpu=False), on_cpu.engine_on_cpu()
+    value = _BYTES[compute_dtype(config.model, gpu or Gpu())]
+    fit = Fitter(config, shape, hardware, layout, value).fastest(setbacks)
+    if not gpu:
+        fit = _on_cpu(fit, config, EngineSizes(config, shape, _BYTES[dtype]), setbacks)
     if layout.engine == "builtin":
-        engine = replace(engine, cache_bytes=BUILTIN_CACHE_BYTES, max_samples=BUILTIN_SAMPLES)
-    return Plan(
-        hardware=hardware,
-        layout=layout,
-        dtype=dtype,
-        rows=rows,
-        learner_bytes=on_gpu.learner_bytes(rows),
-        least_learner_bytes=on_gpu.learner_bytes(on_gpu.shortest_rows()),
-        engine=engine,
-        least_engine_bytes=sum(on_gpu.engine_parts()),
-        gains_from_groups=gpu is not None and gpu.capability == HOPPER and on_gpu.gains_from_groups(),
-    )
+        fit = replace(
+            fit, engine=replace(fit.engine, cache_bytes=BUILTIN_CACHE_BYTES, max_samples=BUILTIN_SAMPLES)
+        )
+    can_group = gpu is not None and gpu.capability == HOPPER and value == 2  # as FlashAttention 3 needs
+    gains = can_group and _gains_from_groups(config, shape, fit.engine.max_samples)
+    return Plan(**vars(fit), hardware=hardware, layout=layout, dtype=dtype, gains_from_groups=gains)
+
+
+def _on_cpu(fit: Fit, config: RunConfig, sizes: EngineSizes, setbacks: int) -> Fit:
+    """There is nowhere to offload to, so only what the user asks for is done, or to recompute."""
+    learners, tokens = config.learners, shortest_rows(config, on_gpu=False)
+    way = Way(bool(learners.offload_optimizer), bool(config.engines.vllm_enable_sleep_mode))
+    recomputes = setbacks > 0 if learners.gradient_checkpointing is None else learners.gradient_checkpointing
+    offloads = bool(learners.offload_activations)
+    rows = Rows(tokens, tokens, share_kept=0 if recomputes or offloads else 1, offloads_inputs=offloads)
+    cache = int(max(min(sizes.most_cache(), 4 * GIB), 2 * sizes.least_cache()))
+    return replace(fit, way=way, rows=rows, engine=EngineMemory(0.05, cache, sizes.samples_in(cache)))
+
+
+def _gains_from_groups(config: RunConfig, shape: ModelShape, max_samples: int) -> bool:
+    engines, sizes = config.engines, config.sizes
+    if not (config.objective.samples and engines.vllm_enable_prefix_caching) or shape.is_recurrent:
+        return False
+    if engines.vllm_enforce_eager or engines.deterministic:  # the GPU is not the limit then
+        return False
+    samples = min(sizes.samples_in_flight / engines.vllm_num_engines, max_samples, MAX_SAMPLES)
+    repeats = samples * (1 - 1 / sizes.samples_per_group)
+    return repeats * EngineSizes(config, shape, 2).cache(sizes.prompt_length) > GROUPING_BYTES

@@ -67,7 +67,7 @@ def started(request, tmp_path_factory, importing_vllm):
 
         # Grouped decoding must hold inside CUDA graphs.
         config = EngineConfig(vllm_enforce_eager=kind != "grouped", vllm_grouped_decode=kind == "grouped")
-        engine = VllmEngine(spec, config, EngineMemory(0.02, 2**26))
+        engine = VllmEngine(spec, config, EngineMemory(0.02, 2**26, sleeps=ON_GPU))
         await engine.warm_up()
         assert await engine.warnings() == []  # so a grouped engine has taken the grouped path
         return engine
@@ -218,6 +218,24 @@ def test_running_requests_go_on_under_new_weights_and_each_token_knows_which(rig
         assert (versions[0], versions[-1]) == (old, old + 1)
         assert is_flat[versions > old].all()
         assert not is_flat[versions == old].any()
+
+
+def test_sleep_aborts_no_sample_and_the_engine_wakes_with_the_new_weights(rig):
+    old, long = rig.engine.version, start_a_long_request(rig)
+    for _ in range(2):  # as when the learner trains on several steps in a row
+        rig.start(rig.engine.sleep(False)).result(120)
+    held = rig.start(rig.engine.generate(Request(PROMPT[:10], 2, 12)))
+    rig.sync()
+    assert all(
+        (len(c.tokens_T), *c.policy_versions_T[[0, -1]]) == (500, old, old + 1) for c in long.result(120)
+    )
+    assert rig.gap(long.result(), PROMPT[:5]) < TOLERANCE and rig.gap(held.result(120)) < TOLERANCE
+
+    rig.start(rig.engine.sleep(False)).result(120)
+    held = rig.start(rig.engine.generate(Request(PROMPT[:10], 2, 12)))
+    rig.scramble()
+    rig.sync()
+    assert rig.gap(held.result(120)) < TOLERANCE
 
 
 def test_the_next_update_tells_how_long_running_requests_were_paused(rig):

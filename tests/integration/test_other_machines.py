@@ -23,7 +23,6 @@ from support.paths import ROOT
 from grpo_core.cluster.shell import prepare_for_torch
 from grpo_core.config.hardware import EngineConfig
 from grpo_core.engines.interface import EngineSpec
-from grpo_core.learner.backends.olmo_core.backend import layout_options
 from grpo_core.learner.backends.olmo_core.policy import OlmoPolicy
 from grpo_core.learner.conversion import load_pretrained
 from grpo_core.learner.learner import join_ranks
@@ -37,10 +36,6 @@ SETTINGS = {"response_length": 40, "pack_length": 73, "num_learners_per_node": [
 LAYOUTS = ({"tensor_parallel_size": 2, "activation_memory_budget": 0.5}, {"gradient_checkpointing": True})
 
 
-def compiled_layout(learners, compute, device):
-    return layout_options(learners, compute, torch.device("cuda")) | {"device": device}
-
-
 def compiled_rank_main(rank, address, model):
     torch.set_num_threads(1)
     join_ranks(address, rank, 2, learning.CPU, TIMEOUT)
@@ -52,11 +47,10 @@ def compiled_rank_main(rank, address, model):
     for settings in LAYOUTS:
         torch.compiler.reset()
         torch._dynamo.utils.counters.clear()
-        with mock.patch("grpo_core.learner.backends.olmo_core.backend.layout_options", compiled_layout):
+        with mock.patch("grpo_core.learner.state._compiles", return_value=True):
             state = learning.state(model, **SETTINGS, **settings)
         for group in state.backend.mesh.get_all_groups():
             assert group._get_backend(learning.CPU).options._timeout == TIMEOUT
-        state.policy.apply_compile()  # which OLMo-core does only on a GPU
         got = gradient(state, SAMPLES)[0]
         assert torch._dynamo.utils.counters["aot_autograd"]["ok"]
         assert relative_error(got, plain_gradient(tiny.model("llama"), SAMPLES, state.config)) < 1e-4

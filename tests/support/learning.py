@@ -1,14 +1,16 @@
 """Running our learner, and the same step in plain transformers, on tiny models."""
 
 import shutil
+from unittest import mock
 
 import torch
 from olmo_core.distributed import parallel
 
 from grpo_core import RunConfig
 from grpo_core.algorithm.loss import LossInputs, grpo_loss, loss_denominator
-from grpo_core.learner.conversion import gather_weights, hf_parameters
-from grpo_core.learner.learner import Learner, smallest_gpu
+from grpo_core.learner.conversion import gather_weights
+from grpo_core.learner.host_memory import whole
+from grpo_core.learner.learner import Learner
 from grpo_core.learner.state import TrainState
 from grpo_core.models.shape import shape_of
 from grpo_core.models.source import ModelSource
@@ -35,7 +37,7 @@ def forget_mesh():
 
 
 def plan_for(settings, source, device):
-    hardware = Hardware(1, smallest_gpu(device)) if device.type == "cuda" else Hardware(0)
+    hardware = Hardware(1) if device.type == "cuda" else Hardware(0)
     return plan(settings, shape_of(source.hf_config()), hardware, with_engines=False)
 
 
@@ -70,19 +72,28 @@ def weights(policy):
     return {name: tensor.clone() for name, tensor in gather_weights(policy, torch.float32)}
 
 
+def masters(state):
+    """The trained weights, unrounded."""
+    return {
+        state.policy.hf_name(n): whole(m.detach()).cpu().clone() for n, m in state.optimizer.masters.items()
+    }
+
+
 def moves(weights, start):
     return {name: tensor - start[name] for name, tensor in weights.items()}
 
 
 def gradient(train_state, samples):
     """The gradient that reaches the optimiser in one step, by Hugging Face name; and the step's metrics."""
-    seen = {}
+    seen, optimizer = {}, train_state.optimizer
+    update = optimizer.step
 
-    def remember(*_):
-        parameters = hf_parameters(train_state.policy).items()
-        seen.update({name: p.grad.full_tensor().clone() for name, p in parameters if p.requires_grad})
+    def remember(*args):
+        gradients = optimizer.gradients().items()
+        seen.update({train_state.policy.hf_name(name): whole(g).clone() for name, g in gradients})
+        update(*args)
 
-    with train_state.optimizer.register_step_pre_hook(remember):
+    with mock.patch.object(optimizer, "step", remember):
         step = objective_class(train_state.config).update().train
         metrics = step(train_state, samples, 0, train_state.config)
     return seen, metrics

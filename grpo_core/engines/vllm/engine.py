@@ -26,7 +26,7 @@ from grpo_core.engines.interface import Engine, EngineSpec, Request
 from grpo_core.engines.vllm.routing import NO_ROUTING, reports_routing, routing_options
 from grpo_core.models.families import FAMILIES
 from grpo_core.models.source import ModelSource
-from grpo_core.planning.memory import EngineMemory
+from grpo_core.planning.memory import PREFILL_TOKENS, EngineMemory
 
 PLAIN_NAMES = "plain_names"  # the loader that worker.py registers
 REASONS_FILE = "GRPO_VLLM_REASONS"  # the variable that tells it where to say why vLLM did not start
@@ -113,6 +113,19 @@ class VllmEngine(Engine):
         with self._while_alive():
             await self._llm.pause_generation(mode="keep", clear_cache=False)
 
+    async def _sleep(self) -> None:
+        """Running requests lose their cache, and will read their tokens again. The weights wait on the host.
+
+        The workers are told directly, since the engine's own `wake_up` would resume with the old weights.
+        """
+        with self._while_alive():
+            await self._llm.pause_generation(mode="keep", clear_cache=True)
+            await self._llm.collective_rpc("sleep", kwargs={"level": 1})
+
+    async def _wake(self) -> None:
+        with self._while_alive():
+            await self._llm.collective_rpc("wake_up")
+
     def _running_tokens(self) -> int:
         return sum(length for _, length in self._running())
 
@@ -191,12 +204,13 @@ def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemor
         max_model_len=spec.max_length,
         max_num_seqs=spec.max_samples,
         # A prompt's logprobs take a batch of float32 logits, for which vLLM sets no room aside.
-        max_num_batched_tokens=2048 if spec.top_k else 8192,
+        max_num_batched_tokens=2048 if spec.top_k else PREFILL_TOKENS,
         max_logprobs=max(spec.top_k, 1),
         tensor_parallel_size=config.vllm_tensor_parallel_size,
         distributed_executor_backend="mp" if config.vllm_tensor_parallel_size > 1 else "uni",
         gpu_memory_utilization=memory.utilization,
         kv_cache_memory_bytes=memory.cache_bytes,
+        enable_sleep_mode=memory.sleeps,
         enforce_eager=config.vllm_enforce_eager,
         enable_prefix_caching=config.vllm_enable_prefix_caching and not spec.is_recurrent,
         logprobs_mode="processed_logprobs",

@@ -1,6 +1,6 @@
 """What a back end provides: a model that gives hidden states, and a way to shard it with FSDP2.
 
-The head, LoRA, updates, checkpoints and exports are written once, over these two classes.
+The head, LoRA, recomputation, the optimiser, checkpoints and exports are written once, over these classes.
 T counts a row's tokens in the loss, D is the model's width and V the vocabulary.
 """
 
@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig
 
 from grpo_core.config.algorithm import OptimizerConfig
 from grpo_core.config.hardware import LearnerConfig
+from grpo_core.learner.blocks import Blocks, Forward
 from grpo_core.learner.head import Extra, token_logprobs
 from grpo_core.learner.lora import Adapter, add_adapters
 from grpo_core.learner.packing import PackedRow
@@ -22,14 +23,12 @@ from grpo_core.learner.sequence import SequenceShard
 from grpo_core.models.source import ModelSource
 from grpo_core.models.stored_weights import StoredWeights, Weights
 
-CHECKPOINTED = "_checkpoint_wrapped_module"  # what activation checkpointing adds to a module's path
-
 
 class Policy(nn.Module, ABC):
     """A model that turns packed rows into logprobs."""
 
     blocks: nn.Module
-    """Holds every layer between the embedding and the head."""
+    """Its children are the layers between the embedding and the head."""
     can_pack = True
     """Otherwise a row holds one sample, or one group where the loss needs it whole."""
     can_share_prompts: bool
@@ -45,6 +44,7 @@ class Policy(nn.Module, ABC):
     keeps_logits = False
     adapters: Sequence[Adapter] = ()
     sequence_group: dist.ProcessGroup | None = None
+    block_runner: Blocks | None = None
 
     @abstractmethod
     def hidden_states(self, row: PackedRow, own: PackedRow) -> Tensor:
@@ -60,6 +60,10 @@ class Policy(nn.Module, ABC):
     @abstractmethod
     def hf_name(self, name: str) -> str:
         """A parameter's name in transformers."""
+
+    @abstractmethod
+    def compile_forward(self, forward: Forward) -> Forward:
+        """Of a block. One graph should serve every block and step."""
 
     def head_operands(self, hidden_TD: Tensor) -> tuple[Tensor, Tensor]:
         """`hidden_TD` and `weight_VD`, whose product is the logits before any cap."""
@@ -95,6 +99,8 @@ class Policy(nn.Module, ABC):
         """
         shard = None if self.sequence_group is None else SequenceShard.of(row, self.sequence_group)
         own = shard.row if shard else row
+        if self.block_runner:
+            self.block_runner.expect(len(row.tokens_S))
         hidden_TD, weight_VD = self.head_operands(self.hidden_states(row, own))
         logprobs_T, entropy_T = token_logprobs(
             hidden_TD, weight_VD, own.targets_T, temperature, with_entropy, self.keeps_logits, self.logit_cap
@@ -107,8 +113,7 @@ class Policy(nn.Module, ABC):
 
     def trained(self) -> dict[str, nn.Parameter]:
         """The parameters that are not frozen, named as in a checkpoint."""
-        parameters = self.named_parameters()
-        return {name.replace(f"{CHECKPOINTED}.", ""): p for name, p in parameters if p.requires_grad}
+        return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
     def fsdp_units(self) -> list[FSDPModule]:
         """The modules whose weights are gathered together."""
@@ -127,18 +132,9 @@ class TrainBackend(ABC):
 
     @abstractmethod
     def shard(
-        self,
-        policy: Policy,
-        learners: LearnerConfig,
-        options: OptimizerConfig,
-        compute: torch.dtype,
-        device: torch.device,
-    ) -> torch.optim.Optimizer:
-        """Shards, compiles and allocates the policy in place, and returns its optimiser. A collective."""
-
-    @abstractmethod
-    def shard_reference(self, reference: Policy) -> None:
-        """As the policy was, with no optimiser."""
+        self, policy: Policy, learners: LearnerConfig, compute: torch.dtype, device: torch.device
+    ) -> None:
+        """Gives the policy its memory, in place, and shards it if there are several ranks. A collective."""
 
     def check_loaded(self, policy: Policy) -> None:  # noqa: B027
         """Raises RunError if the policy, now that it has its weights, computes wrongly. A collective."""

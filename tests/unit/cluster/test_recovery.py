@@ -34,7 +34,7 @@ def test_only_a_second_loss_of_one_part_in_one_step_stops_the_run():
     failures = FailureTracker()
     for part, step in [("engine 0", 4), ("engine 1", 4), ("the learner", 4), ("the learner", 5)]:
         failures.add(part, "learner", step, "It died.")
-    with pytest.raises(RunError, match=r"(?s)Step 5 has lost the learner twice.*died.*hung.*--pack_length"):
+    with pytest.raises(RunError, match=r"(?s)Step 5 has lost the learner twice.*died.*hung.*--use_peft"):
         failures.add("the learner", "learner", 5, "It hung.")
 
 
@@ -108,7 +108,8 @@ def test_the_first_engine_to_come_back_takes_only_its_share_and_any_evaluation()
 class Waiting(Engine):
     """Samples nothing until it is told to."""
 
-    receive = check = close = _pause = _resume = _running_tokens = _mark_running = _read = None
+    receive = check = close = _pause = _resume = _sleep = _wake = None
+    _running_tokens = _mark_running = _read = None
 
     def __init__(self, deterministic=False, max_samples=4):
         spec = EngineSpec("", "", 64, max_samples, deterministic=deterministic)

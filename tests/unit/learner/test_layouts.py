@@ -92,7 +92,7 @@ def test_recomputing_keeps_fewer_activations_and_the_same_gradient(model_folder,
             got, _ = gradient(state, SAMPLES)
         deep = tiny.model("olmo2").config
         deep.num_hidden_layers = 16  # with two, the block being recomputed is half of them
-        return got, sum(saved), plan(state.config, ModelShape.of(deep), Hardware(2)).least_learner_bytes
+        return got, sum(saved), plan(state.config, ModelShape.of(deep), Hardware(2)).learner_bytes
 
     parts = [{"gradient_checkpointing_modules": m} for m in (["feed_forward"], ["attention", "feed_forward"])]
     gradients, *sizes = zip(
@@ -110,7 +110,7 @@ def test_muon_moves_matrices_as_torchs_does_and_the_rest_as_adamw(model_folder, 
     settings = {"optimizer_type": "muon", "learning_rate": 1e-3, "weight_decay": 0.5}
     settings |= {"model_dtype": "bfloat16"}  # in which torch orthogonalises
     state, model = learning.state(model_folder("llama"), **SMALL, **settings), tiny.model("llama")
-    start = learning.weights(state.policy)
+    start = learning.masters(state)
     matrices = [p for p in model.model.layers.parameters() if p.ndim == 2]
     others = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
     optimizers = [
@@ -124,7 +124,7 @@ def test_muon_moves_matrices_as_torchs_does_and_the_rest_as_adamw(model_folder, 
         for optimizer in optimizers:
             optimizer.step()
 
-    got, expected = learning.weights(state.policy), model.state_dict()
+    got, expected = learning.masters(state), model.state_dict()
     assert relative_error(learning.moves(got, start), learning.moves(expected, start)) < 1e-3
     torch.testing.assert_close(got["lm_head.weight"], expected["lm_head.weight"], rtol=0, atol=1e-6)
 

@@ -133,8 +133,8 @@ def test_half_updated_weights_are_never_saved_or_served(new_learner):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     learner = new_learner()
-    learner.state.optimizer.register_step_post_hook(out_of_memory)
-    with pytest.raises(RunError, match="lower --pack_length"):
+    learner.state.optimizer.step = out_of_memory
+    with pytest.raises(torch.OutOfMemoryError):
         learner.train(0)
     for call in (lambda: learner.train(0), lambda: learner.checkpoint(1), lambda: learner.gather(0, list)):
         with pytest.raises(RunError, match="failed half way"):

@@ -110,13 +110,13 @@ def test_a_checkpoint_holds_only_adapters_and_resumes_bit_for_bit(model_folder, 
     torch.testing.assert_close(weights(resumed.policy), weights(state.policy), rtol=0, atol=0)
     assert all(".lora_" in key for key in FileSystemReader(tmp_path).read_metadata().state_dict_metadata)
     kept = {(parameter.requires_grad, parameter.dtype) for parameter in state.policy.parameters()}
-    assert kept == {(True, torch.float32), (False, getattr(torch, dtype))}
+    assert kept == {(True, getattr(torch, dtype)), (False, getattr(torch, dtype))}
 
 
 def test_the_seed_draws_the_adapters_and_the_estimate_counts_them(model_folder, one_rank):
     first, other = (trained(model_folder("qwen3"), steps=0, seed=seed).policy for seed in (1, 2))
 
-    assert not torch.equal(first.adapters[0].lora_A.to_local(), other.adapters[0].lora_A.to_local())
+    assert not torch.equal(first.adapters[0].lora_A, other.adapters[0].lora_A)
     widths = ModelShape.of(tiny.model("qwen3").config).adapter_widths
     assert sum(p.numel() for p in first.trained().values()) == SETTINGS["lora_r"] * sum(widths.values())
 
@@ -125,7 +125,7 @@ def test_by_the_estimate_a_7b_model_shares_one_gpu_with_its_engine_only_under_lo
     shape = ModelShape.of(Olmo3Config(vocab_size=100_278))
 
     assert plan(learning.config(use_peft=True), shape, Hardware(1)).engine.cache_bytes > 10 * GIB
-    assert "LoRA" in plan(learning.config(), shape, Hardware(1)).engine.misfit
+    assert plan(learning.config(offload_optimizer=False), shape, Hardware(1)).misfit
 
 
 def test_settings_that_would_not_do_what_they_say_are_refused():

@@ -109,7 +109,7 @@ def test_a_large_recipe_fits_its_cluster_and_no_other(recipe, billions, nodes, p
     assert (round(result["parameters"] / 1e9, 1), result["nodes"]) == (billions, nodes)
     assert misfits("--nodes", str(nodes)) == []
     assert misfits("--nodes", str(nodes + 10)) == [f"10 of the {nodes + 10} nodes would be idle."]
-    assert "learner needs about" in misfits("--gpu_gib", "16")[0]
+    assert "needs at least" in misfits("--gpu_gib", "8")[0]
 
 
 def test_a_small_cluster_or_node_is_warned_of(planned):

@@ -8,7 +8,6 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Thread
-from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -20,11 +19,8 @@ from grpo_core import InputError, RunConfig
 from grpo_core.config.loading import load_config
 from grpo_core.config.naming import run_name
 from grpo_core.config.recipes import shipped_recipes
-from grpo_core.models.shape import ModelShape
 from grpo_core.objectives.replay import Replay
-from grpo_core.planning.hardware import GIB, Gpu, Hardware
 from grpo_core.planning.layouts import Layout, check_layout, choose_layout
-from grpo_core.planning.plan import plan
 from grpo_core.run.claim import record_run
 from grpo_core.run.evaluation import for_evaluation
 from grpo_core.run.setup import check_run
@@ -301,38 +297,6 @@ def test_an_engines_settings_can_stop_a_run_but_not_its_replay(config, settings)
     assert Replay.load_inputs(config, folder, has_begun=True).stop_token_ids == (tiny.EOS,)
 
 
-def test_a_shared_gpu_is_split_so_that_both_sides_fit():
-    shape = ModelShape.of(tiny.model("qwen3").config)
-    assert shape.parameters == pytest.approx(tiny.model("qwen3").num_parameters(), rel=0.01)
-    large = ModelShape(
-        100_000, 1_500_000_000, 400_000_000, activations_per_token=700_000, cache_per_token=65_536
-    )
-
-    def on_one_gpu(gib=80, **settings):
-        config = RunConfig().with_settings({"response_length": 3000, **settings})
-        return plan(config, large, Hardware(1, Gpu(gib * GIB)))
-
-    def cache(**settings):
-        planned = on_one_gpu(**settings)
-        assert planned.engine.utilization * 80 * GIB + planned.least_learner_bytes <= 80 * GIB + 1
-        return planned.engine.cache_bytes
-
-    assert cache(pack_length=16384) < cache(pack_length=16384, activation_memory_budget=0.5) < cache()
-    assert cache(vllm_gpu_memory_utilization=0.2) < cache(vllm_gpu_memory_utilization=0.3)
-    assert "--pack_length" in on_one_gpu(40).engine.misfit
-    assert "weights and optimiser alone" in on_one_gpu(24).engine.misfit
-
-
-def test_an_engine_decodes_no_more_samples_than_it_has_recurrent_states_for():
-    hf = tiny.model("olmo-hybrid").config
-    hf.linear_key_head_dim = hf.linear_value_head_dim = 1024
-    shape, config = ModelShape.of(hf), RunConfig().with_settings({"vllm_gpu_memory_utilization": 0.05})
-    assert shape.state_per_sample > 4 * 1024 * 1024 * 4
-    memory = plan(config, shape, Hardware(1)).engine
-    assert 1 < memory.max_samples == memory.cache_bytes // shape.state_per_sample < 512
-    assert plan(RunConfig(), shape, Hardware(2)).engine.max_samples == 512
-
-
 def test_the_plan_shares_a_lone_gpu(capsys):
     command = "plan single_gpu --single_gpu_mode false --nodes 1 --gpus_per_node 1 --json"
     assert main(command.split()) == 0
@@ -417,33 +381,6 @@ def test_a_near_miss_of_a_run_a_model_or_a_recipe_names_the_right_one(tmp_path, 
 def test_max_steps_without_tools_is_not_taken_for_the_length_of_the_run(tmp_path, model, caplog):
     check_run(load_config(write_recipe(tmp_path, str(model), max_steps=3)))
     assert "The length of the run is --max_train_steps" in caplog.text
-
-
-def test_rows_grow_into_the_memory_that_the_cache_does_not_need():
-    qwen = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151_936}
-    shape = ModelShape.of(SimpleNamespace(**qwen, num_attention_heads=12, num_key_value_heads=2))
-    config = RunConfig().with_settings({"max_prompt_token_length": 256, "response_length": 3072})
-
-    def tokens(gib, shared=True, **settings):
-        return plan(
-            config.with_settings(settings), shape, Hardware(1 if shared else 2, Gpu(gib * GIB))
-        ).rows.tokens
-
-    assert 4096 == tokens(56) < tokens(80) < tokens(80, shared=False) < tokens(140) == 16_384
-    assert tokens(80, response_length=256) > tokens(80) > tokens(80, vllm_gpu_memory_utilization=0.4)
-    assert tokens(80, pack_length=5000) == 5000 and tokens(80, compile_model=False) == 4096
-    for gib in range(56, 141, 7):
-        planned = plan(config, shape, Hardware(1, Gpu(gib * GIB)))
-        assert not planned.engine.misfit
-        assert planned.learner_bytes + planned.engine.utilization * gib * GIB <= gib * GIB + 1
-
-
-def test_a_card_without_bfloat16_computes_in_float32():
-    shape, old = ModelShape.of(tiny.model("llama").config), Hardware(1, Gpu(15 * GIB, 7, "Tesla T4"))
-    assert plan(RunConfig(), shape, old).dtype == "float32"
-    assert plan(RunConfig(), shape, Hardware(1, Gpu(22 * GIB, 8, "NVIDIA L4"))).dtype == "bfloat16"
-    with pytest.raises(InputError, match=r"--model_dtype bfloat16 .* Tesla T4"):
-        plan(RunConfig().with_settings({"model_dtype": "bfloat16"}), shape, old)
 
 
 def test_an_old_vllm_gets_no_recurrent_prompt_of_one_token(config, tmp_path, model_folder, monkeypatch):

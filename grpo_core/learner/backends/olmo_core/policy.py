@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial
 from transformers import PreTrainedConfig
 
 from grpo_core.learner.attention import PackedAttention, attention_mask, uses_flex
-from grpo_core.learner.backends.interface import CHECKPOINTED, Policy
+from grpo_core.learner.backends.interface import Policy
 from grpo_core.learner.backends.olmo_core.delta_net import OlmoDeltaNet, QwenDeltaNet, Sequences
 from grpo_core.learner.backends.olmo_core.layers import GatedAttention, centre_norms, rope_of
 from grpo_core.learner.packing import PackedRow
@@ -123,14 +123,13 @@ class OlmoPolicy(Policy, Transformer):
         }
         masks |= {RECURRENT: Sequences.of(row)} if self.family.delta_net else {}
         hidden_1SD = self.embeddings(own.tokens_S[None])
-        # FSDP would cast them for a block's forward pass, but not when that is recomputed.
         dtype = hidden_1SD.dtype
         angles = {kind: rope.sin_cos(own.positions_S, dtype) for kind, rope in self.ropes.items() if rope}
         if self.adapters and torch.is_grad_enabled():
             hidden_1SD.requires_grad_()  # or the first block would compile to a graph of its own
         for block, kind in zip(self.blocks.values(), self.layer_types, strict=True):
             if kind == RECURRENT:
-                getattr(block.attention, CHECKPOINTED, block.attention).sequences = masks[kind]
+                block.attention.sequences = masks[kind]
             else:
                 block.attention.backend.mask = masks[kind]
             hidden_1SD = block(hidden_1SD, **angles.get(kind, {}))
@@ -143,7 +142,7 @@ class OlmoPolicy(Policy, Transformer):
         return self.lm_head.w_out.weight
 
     def hf_name(self, name: str) -> str:
-        module, _, leaf = name.replace(f"{CHECKPOINTED}.", "").rpartition(".")
+        module, _, leaf = name.rpartition(".")
         if module in _ROOT_MODULES:
             path = _ROOT_MODULES[module]
         else:
@@ -172,15 +171,10 @@ class OlmoPolicy(Policy, Transformer):
         super().apply_cp(cp_mesh, **style)
         self.sequence_group, self.takes_any_length = cp_mesh.get_group(), False
 
-    def apply_compile(self) -> None:
-        """One graph serves every block and step."""
-        for wrapped in self.blocks.values():
-            # FSDP hooks the block inside a checkpoint's wrapper, and hooks cannot be traced through.
-            block = getattr(wrapped, CHECKPOINTED, wrapped)
-            if self.takes_any_length:
-                block.forward = partial(_at_any_length, torch.compile(block.forward))
-            else:
-                block.compile(dynamic=False)
+    def compile_forward(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        if self.takes_any_length:
+            return partial(_at_any_length, torch.compile(forward))
+        return torch.compile(forward, dynamic=False)
 
 
 def _at_any_length(forward: Callable[..., Tensor], hidden_1SD: Tensor, **angles_SK: Tensor) -> Tensor:

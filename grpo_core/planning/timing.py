@@ -1,0 +1,68 @@
+"""A rough time for a step: good enough to rank the ways of running it, and to say hours from days."""
+
+from grpo_core.config import RunConfig
+from grpo_core.models.shape import ModelShape
+from grpo_core.planning.hardware import Speeds
+from grpo_core.planning.memory import EngineSizes, LearnerMemory, Rows, Way
+
+# The shares of a card's peaks that are reached, as measured on an H100.
+ARITHMETIC, READING, COPYING = 0.45, 0.75, 0.6
+ROW_COST = 400  # tokens; each row's gradient is added to the last's, which takes as long as training on these
+DECODE_SECONDS = 8e-5  # for each layer of a decode step, however small its batch
+TURN_SECONDS = 1.0  # to unmap and map the memory of both sides
+SHARING_COST = 0.15  # of the time, for each further GPU that works on the same tokens
+
+
+class Timing:
+    def __init__(self, config: RunConfig, shape: ModelShape, speeds: Speeds, value: int) -> None:
+        self._config, self._shape, sizes = config, shape, config.sizes
+        self._learner, self._engine = LearnerMemory(config, shape, value), EngineSizes(config, shape, value)
+        self._flops = speeds.flops * ARITHMETIC / (1 if value == 2 else 8)
+        self._reading, self._copying = speeds.memory_bytes * READING, speeds.host_bytes * COPYING
+        if config.objective.samples:
+            self._response = max(sizes.response_length / 3, min(sizes.response_length, 512))
+            self._prompts = sizes.samples_per_step / sizes.samples_per_group * sizes.prompt_length
+            self._context = sizes.prompt_length + self._response / 2
+        else:
+            self._response, self._prompts, self._context = (
+                sizes.max_sample_length / 2,
+                0,
+                sizes.max_sample_length / 4,
+            )
+        self._responses = sizes.samples_per_step * self._response
+        routing, in_blocks = shape.routing, shape.parameters - shape.embedding_parameters
+        active = in_blocks * (0.03 + 0.97 * routing.chosen / routing.experts if routing else 1)
+        attention = shape.layers * shape.width * self._context
+        self._forward_flops = 2 * (active + shape.vocabulary * shape.width + attention)  # of a token
+
+    def learner_seconds(self, way: Way, rows: Rows) -> float:
+        options, learners = self._config.optimizer, self._config.learners
+        recomputed = 1 - rows.share_kept * learners.activation_memory_budget
+        passes = options.num_epochs * (
+            (2 if options.use_peft else 3) + recomputed + 0.1 * rows.offloads_inputs
+        )
+        tokens = (self._prompts + self._responses) * (1 + ROW_COST / rows.tokens)
+        ranks = min(learners.world_size, max(tokens / rows.least_tokens, 1) * learners.ranks_per_row)
+        flops = tokens * self._forward_flops * (passes + self._config.keeps_reference)
+        sharing = 1 + SHARING_COST * ((learners.world_size > 1) + (learners.ranks_per_row - 1) ** 0.5)
+        moved = (
+            self._learner.optimizer() * way.offloads_optimizer * options.num_epochs * options.num_mini_batches
+        )
+        moved += self._learner.unchanging * way.parks_weights
+        return flops * sharing / ranks / self._flops + moved / self._copying
+
+    def engine_seconds(self, way: Way, cache_bytes: float, max_samples: int) -> float:
+        engines, sizes, usual = self._config.engines, self._config.sizes, self._engine.usual_cache()
+        count, width = engines.vllm_num_engines, engines.vllm_tensor_parallel_size
+        batch = max(min(max_samples, sizes.samples_in_flight / count, cache_bytes / usual), 1)
+        slowest = sizes.response_length / (self._config.sampling.async_steps + 1)  # a step waits for this one
+        decodes = max(self._responses / count / batch, slowest)
+        each = self._engine.weights / self._reading + DECODE_SECONDS * self._shape.layers
+        reading = self._responses / count * self._engine.cache(self._context) / self._reading
+        computed = (self._prompts + self._responses) / count
+        turn = 0.0
+        if way.takes_turns:  # samples in flight lose their cache, and are read again
+            computed += batch * usual / self._engine.cache(1) / 2 * bool(self._config.sampling.async_steps)
+            turn = TURN_SECONDS + 2 * self._engine.weights / self._copying
+        arithmetic = computed * self._forward_flops / width / self._flops
+        return (decodes * each + reading + arithmetic) * (1 + SHARING_COST * (width - 1) ** 0.5) + turn

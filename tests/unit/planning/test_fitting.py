@@ -1,0 +1,118 @@
+"""Which way a run takes on a GPU."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+from support import tiny
+
+from grpo_core import InputError, RunConfig
+from grpo_core.cluster.planner import Planner
+from grpo_core.models.shape import ModelShape
+from grpo_core.planning.hardware import GIB, Gpu, Hardware
+from grpo_core.planning.memory import Way
+from grpo_core.planning.plan import plan
+
+
+def qwen3(width, mlp, layers, heads, is_tied):
+    sizes = {"hidden_size": width, "intermediate_size": mlp, "num_hidden_layers": layers}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": 8, "head_dim": 128}
+    return ModelShape.of(SimpleNamespace(**sizes, vocab_size=151_936, tie_word_embeddings=is_tied))
+
+
+SMALL, MEDIUM, LARGE = (
+    qwen3(2048, 6144, 28, 16, True),
+    qwen3(2560, 9728, 36, 32, True),
+    qwen3(4096, 12_288, 36, 32, False),
+)
+LENGTHS = {"max_prompt_token_length": 256, "response_length": 3072}
+
+
+def on(gib, shape=SMALL, gpus=1, host_gib=None, setbacks=0, **settings):
+    hardware = Hardware(gpus, Gpu(int(gib * GIB)), host_gib and host_gib * GIB)
+    return plan(RunConfig().with_settings(LENGTHS | settings), shape, hardware, setbacks=setbacks)
+
+
+def test_with_room_to_spare_nothing_is_offloaded_or_recomputed():
+    planned = on(80, response_length=512)
+    assert (planned.way, planned.rows.share_kept) == (Way(), 1)
+
+
+def test_rows_grow_into_the_memory_that_the_cache_does_not_need():
+    def tokens(gib, **settings):
+        return on(gib, offload_optimizer=False, vllm_enable_sleep_mode=False, **settings).rows.tokens
+
+    assert (
+        4096
+        == tokens(56)
+        < tokens(80, response_length=256)
+        < tokens(80, gpus=2)
+        < tokens(140, gpus=2)
+        == 16_384
+    )
+    assert tokens(80, pack_length=5000) == 5000 and tokens(80, compile_model=False) == 4096
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_plan_fits_or_says_so_and_keeps_what_the_user_set(seed):
+    draw = random.Random(seed)
+    forced = ("offload_optimizer", "vllm_enable_sleep_mode", "gradient_checkpointing")
+    settings = {name: draw.choice([None, True, False]) for name in forced} | {"use_peft": draw.random() < 0.5}
+    shape, host = draw.choice([SMALL, MEDIUM, LARGE]), draw.choice([32, 128])
+    plans = {gib: on(gib, shape, host_gib=host, **settings) for gib in (12, 22, 40, 80, 140)}
+
+    for gib, planned in plans.items():
+        assert bool(planned.misfit) == (planned.gpu_bytes > gib * GIB)
+        assert settings["offload_optimizer"] in (None, planned.way.offloads_optimizer)
+        assert settings["vllm_enable_sleep_mode"] in (None, planned.way.takes_turns)
+        assert planned.rows.share_kept == {True: 0, False: 1}.get(
+            settings["gradient_checkpointing"], planned.rows.share_kept
+        )
+        if not planned.way.takes_turns:
+            assert planned.learner_bytes + planned.engine_bytes <= planned.gpu_bytes
+    fits = [not planned.misfit for planned in plans.values()]
+    assert fits == sorted(fits)
+
+
+def test_host_memory_limits_what_is_offloaded():
+    assert on(80, LARGE, host_gib=128).way.offloads_optimizer and not on(80, LARGE, host_gib=128).misfit
+    assert "64 GiB of host memory" in on(80, LARGE, host_gib=64).misfit
+    assert not on(80, LARGE, host_gib=64, optimizer_type="adamw_8bit").misfit
+
+
+def test_frozen_weights_that_do_not_fit_twice_are_on_the_gpu_once():
+    planned = on(22, MEDIUM, use_peft=True, max_prompt_token_length=7680, response_length=512)
+    assert planned.way.takes_turns and planned.way.parks_weights and not planned.misfit
+    assert "asleep" in str(planned)
+
+
+def test_each_time_that_memory_runs_out_the_plan_gets_leaner_until_it_cannot():
+    planner = Planner(lambda setbacks: on(80, setbacks=setbacks))
+    assert not planner.take_leaner_way("A process died, because its node was low on memory.")
+    peaks = [planner.plan.gpu_bytes]
+    while planner.take_leaner_way("CUDA out of memory."):
+        peaks.append(planner.plan.gpu_bytes)
+    assert len(peaks) > 5 and peaks == sorted(peaks, reverse=True) and peaks[-1] < 20 * GIB
+
+
+def test_an_engine_decodes_no_more_samples_than_it_has_recurrent_states_for():
+    hf = tiny.model("olmo-hybrid").config
+    hf.linear_key_head_dim = hf.linear_value_head_dim = 1024
+    shape = ModelShape.of(hf)
+    assert shape.state_per_sample > 4 * 1024 * 1024 * 4
+    memory = on(80, shape, vllm_gpu_memory_utilization=0.05).engine
+    assert 1 < memory.max_samples == memory.cache_bytes // shape.state_per_sample < 512
+    assert on(80, shape, gpus=2).engine.max_samples == 512
+
+
+def test_a_card_without_bfloat16_computes_in_float32():
+    old = Hardware(1, Gpu(15 * GIB, 7, "Tesla T4"))
+    assert plan(RunConfig(), SMALL, old).dtype == "float32"
+    assert plan(RunConfig(), SMALL, Hardware(1, Gpu(22 * GIB, 8, "NVIDIA L4"))).dtype == "bfloat16"
+    with pytest.raises(InputError, match=r"--model_dtype bfloat16 .* Tesla T4"):
+        plan(RunConfig().with_settings({"model_dtype": "bfloat16"}), SMALL, old)
+
+
+def test_the_shape_counts_the_parameters():
+    model = tiny.model("qwen3")
+    assert ModelShape.of(model.config).parameters == pytest.approx(model.num_parameters(), rel=0.01)
