@@ -17,12 +17,14 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+import psutil
 import pyarrow.compute as pc
+from gpu_memory import Peak, leaving_free
 from kernel_trace import Trace
 from workloads import WORKLOADS, write_prompts
 
 from grpo_core.models.shape import shape_at_hand
-from grpo_core.planning.hardware import GIB, Gpu, Hardware
+from grpo_core.planning.hardware import GIB, Hardware
 from grpo_core.planning.plan import plan
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.metrics import MetricsTable
@@ -75,6 +77,8 @@ def run_ours(
     storage, busy = RunFolder(str(output / "run")).storage, []
     trace = Trace(output / "trace")
     command = [sys.executable, "-m", "grpo_flows.cli", "train", output / "recipe.yaml"]
+    peak = Peak() if shutil.which("nvidia-smi") else None
+    hardware = Hardware(1, peak.gpu, psutil.virtual_memory().available) if peak else Hardware(0)
     started, first_step = time.monotonic(), None
     with subprocess.Popen(command, env=trace.environment() if traced else None) as process:
         try:
@@ -94,15 +98,18 @@ def run_ours(
                         trace.mark_end_of_step()
         finally:
             process.terminate()
+            if peak:
+                peak.stop()
     table, config = MetricsTable(storage), RunFolder(storage).stored_config()
     rows = [table.row(step) for step in range(warm_up, warm_up + steps)]
-    shape, on_gpu = shape_at_hand(config.model), bool(shutil.which("nvidia-smi"))
-    hardware = Hardware(1, Gpu(int(_ask_gpu("memory.total") * 2**20))) if on_gpu else Hardware(0)
-    planned = plan(config, shape, hardware)
+    planned = plan(config, shape_at_hand(config.model), hardware)
     figures = summarise(rows) | {
         "first_step_ends": first_step,
         "token_age": _mean_token_age(RunFolder(storage), range(warm_up, warm_up + steps)),
-        "row_tokens": planned.rows.tokens,
+        "plan": str(planned),
+        "planned_gib": planned.gpu_bytes / GIB,
+        "peak_gib": peak and peak.gib,
+        "planned_step_seconds": planned.step_seconds,
         "learner_planned_gib": planned.learner_bytes / GIB,
         "gpu_busy_percent": fmean(busy) if busy else None,
     }
@@ -210,11 +217,13 @@ def main() -> None:
             write_prompts(scratch / "prompts.jsonl", workload, PROMPT_STEPS)
         speeds = {}
         for run in args.runs:
-            if run in TRL_RUNS:
-                tuning = workload.trl_tuning if run == "trl-tuned" else {}
-                figures = run_trl(args.workload, scratch, tuning | args.trl_settings)
-            else:
-                figures = run_ours(args.workload, scratch, VARIANTS[run] | args.settings, *window, args.trace)
+            with leaving_free(workload.free_gib):
+                if run in TRL_RUNS:
+                    tuning = workload.trl_tuning if run == "trl-tuned" else {}
+                    figures = run_trl(args.workload, scratch, tuning | args.trl_settings)
+                else:
+                    settings = VARIANTS[run] | args.settings
+                    figures = run_ours(args.workload, scratch, settings, *window, args.trace)
             speeds[run] = figures["tokens_per_second"]
             changes = args.trl_settings if run in TRL_RUNS else args.settings
             label = {"workload": args.workload, "run": run} | ({"settings": changes} if changes else {})

@@ -39,7 +39,7 @@ def main(name: str, scratch: Path, result: Path, options: dict[str, Any]) -> Non
         "use_vllm": on_gpu,
         "vllm_mode": "colocate",
         "vllm_gpu_memory_utilization": workload.trl_engine_share,
-        "vllm_max_model_length": 4096,
+        "vllm_max_model_length": workload.positions,
         "generation_kwargs": sampling if on_gpu else None,
         "num_generations": workload.samples,
         "max_completion_length": workload.max_response_tokens,

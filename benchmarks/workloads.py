@@ -25,6 +25,20 @@ MIXTURE = {"model_type": "qwen3_moe", "hidden_size": 1536, "num_hidden_layers": 
 MIXTURE |= {"num_attention_heads": 12, "num_key_value_heads": 4, "tie_word_embeddings": True}
 MIXTURE |= {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "norm_topk_prob": True}
 MIXTURE |= {"router_aux_loss_coef": 0.0}  # TRL would add that loss, and we do not
+_SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "tie_word_embeddings",
+)
+QWEN_3 = {
+    "1.7B": (2048, 6144, 28, 16, True),
+    "4B": (2560, 9728, 36, 32, True),
+    "8B": (4096, 12_288, 36, 32, False),
+    "14B": (5120, 17_408, 40, 40, False),
+    "32B": (5120, 25_600, 64, 64, False),
+}
 LORA = {"use_peft": True, "learning_rate": 1e-4, "beta": 0.01, "load_ref_policy": True}
 TINY_SHAPE = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -48,6 +62,21 @@ class Workload:
     """Fields of the model's config. It is an Olmo 3, unless they give a `model_type`."""
     vocabulary: int = 100_352
     timed_steps: int = 6
+    free_gib: float | None = None
+    """Of the card. Another process holds the rest."""
+
+    @property
+    def positions(self) -> int:
+        return max(self.prompt_tokens + self.max_response_tokens, 4096)
+
+
+def cell(gib: int, training: str, size: str, tokens: int) -> tuple[str, Workload]:
+    """A model that so much memory must train with no memory flags, on two groups of samples this long."""
+    shape = {"model_type": "qwen3", "num_key_value_heads": 8, "head_dim": 128}
+    shape |= dict(zip(_SIZES, QWEN_3[size], strict=True))
+    settings = {"full": {}, "lora": {"use_peft": True}, "4bit": {"use_peft": True, "load_in_4bit": True}}
+    workload = Workload(2, 8, tokens - 512, 512, 1, 1, settings[training], shape=shape, vocabulary=151_936)
+    return f"{gib}-{training}-{size}", replace(workload, free_gib=gib if gib < 80 else None, timed_steps=2)
 
 
 LESS_WORK = {
@@ -70,6 +99,15 @@ WORKLOADS = {
     "lora-7b": Workload(4, 4, 256, 256, 1, settings={"async_steps": 1, **LORA}, shape=OLMO_3_7B),
     "tiny": Workload(2, 2, 8, 8, 5000, shape=TINY_SHAPE),  # to try the scripts on a CPU
 }
+WORKLOADS |= [
+    cell(22, "full", "1.7B", 4096),
+    cell(22, "lora", "4B", 8192),
+    cell(22, "4bit", "8B", 8192),
+    cell(80, "full", "4B", 8192),
+    cell(80, "full", "8B", 8192),
+    cell(80, "lora", "14B", 32_768),
+    cell(80, "4bit", "32B", 8192),
+]
 
 
 def reward(samples: list[Any]) -> list[float]:
@@ -85,7 +123,7 @@ def write_model(folder: Path, name: str) -> None:
     olmo = {"model_type": "olmo3", "layer_types": ["full_attention"] * shape["num_hidden_layers"]}
     config = AutoConfig.for_model(
         vocab_size=vocabulary,
-        max_position_embeddings=4096,
+        max_position_embeddings=WORKLOADS[name].positions,
         eos_token_id=vocabulary - 1,
         pad_token_id=None,
         **shape if "model_type" in shape else olmo | shape,
