@@ -115,7 +115,7 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Tensor]:
         """Named as torch names a flattened one. Loading into these tensors fills the optimiser's own."""
-        state = {}
+        state: dict[str, Tensor] = {}
         for name, moments in self._moments.items():
             counter = {"step": self._updates} if self._rules[name].counts_updates else {}
             state |= {f"state.{name}.{key}": value for key, value in (moments | counter).items()}

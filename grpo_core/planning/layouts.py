@@ -61,7 +61,7 @@ def check_layout(
 
 def assumed_gpus(engines: EngineConfig) -> int:
     """Until the machine is known, suppose that it has as many as suit the transport."""
-    return 1 if engines.weight_transport == "ipc" else 2
+    return 1 if engines.weight_transport == "ipc" or engines.vllm_enable_sleep_mode else 2
 
 
 def _engine_problems(config: RunConfig, on_gpu: bool, shared: bool) -> list[str]:

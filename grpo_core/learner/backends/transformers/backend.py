@@ -38,7 +38,8 @@ class TransformersBackend(TrainBackend):
             dist.broadcast_object_list(verdicts)
         if verdicts[0].abilities is None:
             raise InputError(f"The model cannot be trained: {verdicts[0].reason}.")
-        self._abilities, self._compute, self._device = verdicts[0].abilities, compute, device
+        self._abilities = verdicts[0].abilities
+        self._learners, self._compute, self._device = learners, compute, device
         policy.adopt(self._abilities)
         if dist.get_world_size() > 1:
             replicas = dist.get_world_size() // learners.shard_degree
