@@ -19,12 +19,13 @@ def ending_with_report(setup: RunSetup) -> Iterator[None]:
         return
     try:
         yield
-    except Exception:
+    except (Exception, KeyboardInterrupt) as error:
         with suppress(StorageError):
             holder = last_holder(setup.folder.storage)
-            if (
-                holder and holder.is_this_process and setup.folder.rollouts.steps()
-            ):  # not another driver's run
+            was_ours = holder and holder.is_this_process  # and not another driver's run
+            if was_ours and setup.folder.rollouts.steps():
+                if isinstance(error, KeyboardInterrupt):
+                    logger.info("Writing the report. Another Ctrl-C leaves it out.")
                 report(setup)
         raise
     if conclusion := setup.objective.conclusion():

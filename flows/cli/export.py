@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal
 
+from grpo_core.analysis.outputs import check_output
 from grpo_core.analysis.stored_run import open_run
 from grpo_core.analysis.traces import write_traces
 from grpo_core.analysis.training_rows import write_training_rows
@@ -41,6 +42,7 @@ def export_rollouts(
     min_reward: float | None,
     overwrite: bool,
 ) -> str:
+    check_output(output or "")
     run = open_run(url, rescored)
     run.folder.require_sampled("export")
     if not run.steps:

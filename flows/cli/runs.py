@@ -15,9 +15,7 @@ from grpo_core.analysis.status import RunStatus, run_status
 from grpo_core.common.errors import InputError, RunError
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.lease import Holder, StopRequest, last_holder, request_stop
-from grpo_core.store.metrics import read_rows
 from grpo_core.tracking.time_left import duration
-from grpo_core.tracking.warnings import RunWarning, warnings_of
 from grpo_flows.cli.tables import print_rows
 from grpo_flows.cli.terminal import printable
 
@@ -41,17 +39,17 @@ def show_runs(statuses: Sequence[RunStatus], as_json: bool) -> None:
                 _scores(one),
                 "" if one.seconds_left is None else duration(one.seconds_left),
                 decimal(one.size_bytes),
-                shorten(one.reason or "", 60, placeholder="…"),
+                shorten(_note(one), 70, placeholder="…"),
             )
             for one in statuses
         ]
-        print_rows(("name", "state", "step", "scores", "left", "size", "why"), rows)
+        print_rows(("name", "state", "step", "scores", "left", "size", "note"), rows)
 
 
 def show_status(url: str, as_json: bool) -> None:
-    status, warnings = run_status(url), _warnings(RunFolder(url))
+    status = run_status(url)
     if as_json:
-        print(json.dumps(asdict(status) | {"warnings": list(map(asdict, warnings))}, indent=2))
+        print(json.dumps(asdict(status), indent=2))
         return
     lines = [
         ("Run", status.url),
@@ -63,7 +61,8 @@ def show_status(url: str, as_json: bool) -> None:
         ("Best", status.best_step and f"after {status.best_step} steps, on the held-out rows"),
         ("Checkpoints", ", ".join(map(str, status.checkpoints))),
         ("Size", decimal(status.size_bytes)),
-        *(("Warning", f"{warning.title}. {warning.text}") for warning in warnings),
+        *(("Warning", f"{warning.title}. {warning.text}") for warning in status.warnings),
+        *(("Warning", gap) for gap in status.gaps),
     ]
     for label, text in lines:
         if text:
@@ -121,6 +120,7 @@ def _scores(status: RunStatus) -> str:
     return ", ".join(f"{_SCORE_NAMES.get(name, name)} {value:.3g}" for name, value in status.scores.items())
 
 
-def _warnings(folder: RunFolder) -> list[RunWarning]:
-    record = folder.require_record()
-    return warnings_of(read_rows(folder.storage), record.config, bool(record.origin and record.origin.replay))
+def _note(status: RunStatus) -> str:
+    """The warnings come first, since a reason may be long."""
+    titles = ["Files are missing or damaged"] * bool(status.gaps) + [one.title for one in status.warnings]
+    return " ".join([*(f"{title}." for title in titles), status.reason or ""])

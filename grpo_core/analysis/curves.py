@@ -103,6 +103,11 @@ def curves_of(
     return {name: curve for name, curve in curves.items() if len(curve.steps)}
 
 
+def is_drawn(metric: str) -> bool:
+    is_named = metric in _FROM_METRICS.values() or metric in _SUPERVISED.values()
+    return is_named or any(re.fullmatch(pattern, metric) for pattern in _EPISODES.values())
+
+
 def curve_showing(run: StoredRun, metric: str) -> str:
     """The name of the curve that is nearest in meaning to a metric, or "" if none is."""
     names = [name for name, column in _metric_columns(run, [metric]).items() if column == metric]

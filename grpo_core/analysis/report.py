@@ -4,6 +4,7 @@ import base64
 import gzip
 import logging
 import os
+import re
 from collections import defaultdict
 from contextlib import closing
 from datetime import UTC, datetime
@@ -11,7 +12,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from grpo_core.analysis.stored_run import StoredRun, open_runs, rescores_of, storage_of
+from grpo_core.analysis.outputs import output_file
+from grpo_core.analysis.stored_run import StoredRun, open_runs, rescores_of
 from grpo_core.analysis.view.groups import group_of
 from grpo_core.analysis.view.index import SPLITS, RunIndex
 from grpo_core.analysis.view.page import embeddable, page_html
@@ -24,6 +26,7 @@ logger = logging.getLogger("grpo")
 MAX_BYTES, MAX_RUNS = 15_000_000, 20
 _TOKEN_BYTES, _GROUP_BYTES = 5, 400  # only to plan with; what is packed is then measured
 _LEAST_VISIT_BYTES = 80
+_TITLE, _HEAD_BYTES = re.compile(rb"<title>(.* )?grpo-flow</title>\n<style>"), 10_000  # in every release
 _FULL = 0.95
 """The share of its room at which a report stops looking for more that might fit."""
 _Visit = tuple[dict[str, Any], dict[str, Any]]
@@ -40,7 +43,9 @@ def write_report(*urls: str | os.PathLike, output: str | None = None, rescored: 
         )
     storage, name = (runs[0].folder.storage, "report.html")
     if output or len(runs) > 1:
-        storage, name = storage_of(output or name, ".html")
+        storage, name = output_file(output or name, ".html")
+        if storage.exists(name) and not _TITLE.search(storage.read(name, 0, _HEAD_BYTES)):
+            raise InputError(f"{storage.url_of(name)} exists, and is not a report. Choose another --output.")
     room = (MAX_BYTES - len(page_html()) - 1000) // len(runs)
     written = datetime.now(UTC).isoformat("T", "seconds")
     described = [_describe(run, room) for run in runs]

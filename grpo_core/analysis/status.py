@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal
 
+from grpo_core.analysis.gaps import TELLING_METRICS, gaps_in
 from grpo_core.common.errors import GrpoError, InputError
 from grpo_core.config.objectives import EVAL, ObjectiveSpec
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.lease import Holder, last_holder
-from grpo_core.store.metrics import HELD_OUT_SIGNS, Row, best_version, read_rows
+from grpo_core.store.metrics import HELD_OUT_SIGNS, Row, best_version, read_metrics_files, rows_in
 from grpo_core.store.storage import Storage
 from grpo_core.tracking.time_left import seconds_left
+from grpo_core.tracking.warnings import RunWarning, is_watched, warnings_of
 
 State = Literal["running", "stopped", "failed", "finished"]
 
@@ -37,17 +39,22 @@ class RunStatus:
     best_step: int | None = None
     """The number of steps after which the held-out score was best."""
     checkpoints: list[int] = field(default_factory=list)
+    warnings: list[RunWarning] = field(default_factory=list)
+    """Those that hold as of the last step."""
+    gaps: list[str] = field(default_factory=list)
+    """A sentence for each table that has lost files."""
 
 
 def run_status(url: str) -> RunStatus:
     folder = RunFolder(url)
     holder = last_holder(folder.storage)  # first, since a driver lets go only after all its other writes
-    record, sizes = folder.require_record(), folder.storage.sizes("")
+    record, checkpoints = folder.require_record(), folder.checkpoints.versions()
     config, objective = record.config, record.config.objective
     labels = _score_labels(objective)
-    rows = read_rows(folder.storage, {"time/total", *labels.values(), *HELD_OUT_SIGNS})
+    shown = {*TELLING_METRICS, *labels.values(), *HELD_OUT_SIGNS}
+    metrics = read_metrics_files(folder.storage, lambda name: name in shown or is_watched(name))
+    rows, sizes = rows_in(metrics.values()), folder.storage.sizes("")
     trained = [row for row in rows if "time/total" in row]
-    checkpoints = folder.checkpoints.versions()
     step = max([trained[-1]["step"] + 1 if trained else 0, *checkpoints])
     total = record.origin.total_steps(config) if record.origin else config.sizes.steps
 
@@ -76,6 +83,8 @@ def run_status(url: str) -> RunStatus:
         started=None if record.start_time is None else str(record.start_time),
         best_step=best_version(rows),
         checkpoints=checkpoints,
+        warnings=warnings_of(rows, config, is_replay=bool(record.origin and record.origin.replay)),
+        gaps=list(gaps_in(folder, [record.model_steps or 0, *checkpoints], metrics, sizes).values()),
     )
 
 

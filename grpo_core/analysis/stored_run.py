@@ -1,9 +1,8 @@
 """A run as analysis sees it: the steps that were there when it was opened, and the means to decode them."""
 
-import logging
 import os
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -13,19 +12,16 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from grpo_core.analysis.gaps import TELLING_METRICS, gaps_in, sentence
 from grpo_core.common.errors import GrpoError, InputError
 from grpo_core.config import RunConfig
 from grpo_core.rewards.tags import keeping_tags
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import StepLog
-from grpo_core.store.metrics import read_metrics_file
+from grpo_core.store.metrics import read_metrics_files
 from grpo_core.store.record import RunRecord
-from grpo_core.store.storage import Storage
-
-logger = logging.getLogger("grpo")
 
 Split = Literal["training", "held-out"]
-_NAMED_FILES = 5
 
 
 @dataclass(frozen=True)
@@ -70,20 +66,14 @@ class StoredRun:
         """The ids themselves, if there is no tokenizer."""
         return self.tokenizer.decode(tokens, skip_special) if self.tokenizer else " ".join(map(str, tokens))
 
-    def metrics(self) -> pa.Table:
-        """A rescore has only its footers'."""
+    def metrics(self, is_wanted: Callable[[str], bool] = bool) -> pa.Table:
+        """A rescore has only its footers', which are read whole."""
         if self.rescore_name:
             rows = [{"step": step, **self.log.footer(step).metrics} for step in self.steps]
             return pa.Table.from_struct_array(pa.array(rows))
-        tables = [table for table in self.metrics_files().values() if table is not None]
+        tables = [table for table in read_metrics_files(self.folder.storage, is_wanted).values() if table]
         no_rows = pa.table({"step": pa.array([], pa.int32())})
         return pa.concat_tables([no_rows, *tables], promote_options="default")
-
-    def metrics_files(self) -> dict[str, pa.Table | None]:
-        """By name, with None for one that is damaged."""
-        storage = self.folder.storage
-        names = [f"metrics/{name}" for name in storage.names("metrics") if name.endswith(".parquet")]
-        return {name: read_metrics_file(storage, name) for name in names}
 
 
 def open_run(url: str | os.PathLike, rescored: str | None = None) -> StoredRun:
@@ -113,19 +103,6 @@ def rescores_of(runs: Sequence[StoredRun], name: str) -> list[StoredRun]:
     return found
 
 
-def storage_of(file_url: str, suffix: str) -> tuple[Storage, str]:
-    """The folder of a file to write, and its name there."""
-    if (file := Storage(file_url)).is_local and os.path.isdir(file.url):
-        raise InputError(f"--output {file_url} is a folder. Name a file in it.")
-    parent, _, name = file.url.rpartition("/")
-    storage = Storage(parent or "/")
-    if storage.exists(name):
-        if not name.lower().endswith(suffix):
-            raise InputError(f"--output {file_url} exists, and is not a {suffix} file. Name another.")
-        logger.warning("Replacing %s.", file.url)
-    return storage, name
-
-
 def tool_tokens(loss_mask_T: NDArray[np.bool_], logprobs_T: NDArray[np.float32]) -> NDArray[np.bool_]:
     """What the policy did not write. An import also masks the policy's tokens whose logprobs it lacks."""
     return ~loss_mask_T & ~np.isnan(logprobs_T)
@@ -148,38 +125,12 @@ def _checked_folder(url: str) -> RunFolder:
 
 
 def gaps_of(run: StoredRun) -> dict[str, str]:
-    """A sentence for each table that has lost files, and so gives wrong totals, by the table's name."""
+    """A sentence for each table that has lost files, by the table's name."""
     folder = run.folder
     if run.rescore_name:
-        gaps = {"rescored": _missing(run.log, folder.rollouts.steps())}
-    else:
-        # A lost last step leaves no hole among the others, so these say how far the run got. They are read
-        # before the steps are listed, since a live run writes them afterwards.
-        files = run.metrics_files()
-        whole = [table for table in files.values() if table is not None]
-        trained = [step + 1 for step in _steps_with("time/total", whole)]
-        trained += [folder.require_record().model_steps or 0, *folder.checkpoints.versions()]
-        damaged = [name for name, table in files.items() if table is None]
-        gaps = {
-            "rollouts": _missing(run.log, range(max(*trained, *run.steps, 0))),
-            "eval": _missing(folder.evaluations, _steps_with("eval/stop_rate", whole)),
-            "metrics": _sentence(damaged, "damaged"),
-        }
-    return {table: gap for table, gap in gaps.items() if gap}
-
-
-def _steps_with(metric: str, tables: list[pa.Table]) -> list[int]:
-    rows = [table.filter(table[metric].is_valid()) for table in tables if metric in table.column_names]
-    return [step for table in rows for step in table["step"].to_pylist()]
-
-
-def _missing(log: StepLog, expected: Collection[int]) -> str:
-    return _sentence([log.name(step) for step in sorted(set(expected) - set(log.steps()))], "missing")
-
-
-def _sentence(names: list[str], fault: str) -> str:
-    if not names:
-        return ""
-    more = f" and {len(names) - _NAMED_FILES} more" if len(names) > _NAMED_FILES else ""
-    verb, pronoun = ("is", "it") if len(names) == 1 else ("are", "them")
-    return f"{', '.join(names[:_NAMED_FILES])}{more} {verb} {fault}, so every figure leaves {pronoun} out."
+        lacking = sorted(set(folder.rollouts.steps()) - set(run.log.steps()))
+        return {"rescored": sentence(list(map(run.log.name, lacking)))} if lacking else {}
+    metrics = read_metrics_files(folder.storage, lambda name: name in TELLING_METRICS)
+    saved = [folder.require_record().model_steps or 0, *folder.checkpoints.versions()]
+    names = {log.name(step) for log in (folder.rollouts, folder.evaluations) for step in log.steps()}
+    return gaps_in(folder, saved, metrics, names | set(metrics))

@@ -11,8 +11,9 @@ from typing import Any, Literal
 
 import pyarrow.compute as pc
 
+from grpo_core.analysis.outputs import output_file
 from grpo_core.analysis.reader import RunReader
-from grpo_core.analysis.stored_run import StoredRun, storage_of, tool_tokens
+from grpo_core.analysis.stored_run import StoredRun, tool_tokens
 from grpo_core.common.errors import InputError
 from grpo_core.common.rollouts import Completion, Group
 from grpo_core.store.schema import to_groups
@@ -48,7 +49,7 @@ def write_training_rows(
     if min_reward is None and kind == "dpo":
         min_reward = -math.inf
     default = f"{kind}_{run.rescore_name}.jsonl" if run.rescore_name else f"{kind}.jsonl"
-    storage, name = storage_of(url, ".jsonl") if url else (run.folder.storage, default)
+    storage, name = output_file(url, ".jsonl") if url else (run.folder.storage, default)
     if not overwrite and storage.exists(name):
         raise InputError(f"{storage.url_of(name)} already exists. --overwrite replaces it.")
     count, left_out = 0, Counter[str]()

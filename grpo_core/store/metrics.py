@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import groupby
@@ -61,8 +61,8 @@ class MetricsTable:
         return self._cached[1]
 
     def _read(self, first: int) -> list[dict[str, Any]]:
-        if (table := read_metrics_file(self._storage, _name(first))) is None:
-            logger.warning("%s is damaged, so counts as empty.", self._storage.url_of(_name(first)))
+        if (table := _read_file(self._storage, metrics_name(first))) is None:
+            logger.warning("%s is damaged, so counts as empty.", self._storage.url_of(metrics_name(first)))
             return []
         return table.to_pylist()
 
@@ -71,16 +71,16 @@ class MetricsTable:
         rows = [{"step": step, **row} for step, row in sorted(self._rows(first).items())]
         sink = pa.BufferOutputStream()
         pq.write_table(pa.Table.from_pylist(rows, schema), sink, write_page_checksum=True)
-        self._storage.write(_name(first), sink.getvalue().to_pybytes())
+        self._storage.write(metrics_name(first), sink.getvalue().to_pybytes())
         self._firsts.add(first)
 
 
 def read_rows(storage: Storage, columns: Collection[str] | None = None) -> list[Row]:
     """In order of step, with only the metrics that each has. A damaged file is passed over."""
-    names = [f"metrics/{name}" for name in storage.names("metrics") if name.endswith(".parquet")]
-    wanted = None if columns is None else ["step", *columns]
-    with ThreadPoolExecutor(16) as pool:
-        tables = list(pool.map(lambda name: read_metrics_file(storage, name, wanted), names))
+    return rows_in(read_metrics_files(storage, lambda name: columns is None or name in columns).values())
+
+
+def rows_in(tables: Iterable[pa.Table | None]) -> list[Row]:
     rows = (row for table in tables if table is not None for row in table.to_pylist())
     return [{name: value for name, value in row.items() if value is not None} for row in rows]
 
@@ -96,15 +96,27 @@ def best_version(rows: Iterable[Row]) -> int | None:
     return max(merits, key=merits.__getitem__, default=None)
 
 
-def read_metrics_file(storage: Storage, name: str, columns: list[str] | None = None) -> pa.Table | None:
+def read_metrics_files(
+    storage: Storage, is_wanted: Callable[[str], bool] = bool
+) -> dict[str, pa.Table | None]:
+    """By name, with `step` and the wanted columns."""
+    names = [f"metrics/{name}" for name in storage.names("metrics") if name.endswith(".parquet")]
+    with ThreadPoolExecutor(16) as pool:
+        return dict(
+            zip(names, pool.map(lambda name: _read_file(storage, name, is_wanted), names), strict=True)
+        )
+
+
+def metrics_name(first: int) -> str:
+    return f"metrics/{first:06d}.parquet"
+
+
+def _read_file(storage: Storage, name: str, is_wanted: Callable[[str], bool] = bool) -> pa.Table | None:
     """None if it is damaged: neither training nor the samples depend on it."""
     data = storage.read(name)  # in one go, as a live run replaces it
     try:
-        table = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(columns)
+        file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+        table = file.read([name for name in file.schema_arrow.names if name == "step" or is_wanted(name)])
     except (pa.ArrowException, OSError, ValueError):
         return None
     return table if "step" in table.column_names else None
-
-
-def _name(first: int) -> str:
-    return f"metrics/{first:06d}.parquet"

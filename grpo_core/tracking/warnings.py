@@ -47,6 +47,10 @@ class RunWarning:
     """It rises as the same trouble grows."""
 
 
+def is_watched(metric: str) -> bool:
+    return metric in _WATCHED or bool(_TOOL_FAILURES.fullmatch(metric))
+
+
 class _History:
     """The finite values of each metric that a rule reads, by step."""
 
@@ -57,11 +61,7 @@ class _History:
 
     def add(self, step: int, metrics: Mapping[str, float | None]) -> None:
         for name, value in metrics.items():
-            if (
-                (name in _WATCHED or _TOOL_FAILURES.fullmatch(name))
-                and value is not None
-                and math.isfinite(value)
-            ):
+            if value is not None and is_watched(name) and math.isfinite(value):
                 self.by_name[name][step] = value
 
     def __getitem__(self, name: str) -> tuple[list[int], NDArray[np.float64]]:

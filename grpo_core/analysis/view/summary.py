@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from grpo_core.analysis.curves import MAX_LINES, TIMES, Curve, curve_showing, curves_of
+from grpo_core.analysis.curves import MAX_LINES, TIMES, Curve, curve_showing, curves_of, is_drawn
 from grpo_core.analysis.findings import MIN_STEPS, Finding, findings_of
 from grpo_core.analysis.scan import StepTotals
 from grpo_core.analysis.status import run_status
@@ -22,20 +22,22 @@ _END_STEPS = 10
 def summary_of(run: StoredRun, index: RunIndex, patience: float | None, most_points: int) -> dict[str, Any]:
     """After `patience` seconds it makes do with the steps that have been indexed, and `read` says so."""
     done, total = index.catch_up("samples", patience)
-    totals, record, metrics = {split: index.totals(split) for split in SPLITS}, run.record, run.metrics()
+    totals, record = {split: index.totals(split) for split in SPLITS}, run.record
+    status, metrics = run_status(run.folder.url), run.metrics(is_drawn)
     curves = curves_of(run, totals, metrics)
     history = history_of(index.setups() if done == total else {}, record)
     datasets = [row for split in SPLITS for row in _datasets(split, totals[split], most_points)]
 
-    gaps = [*gaps_of(run).values(), *index.damaged.values()]
-    warnings = warnings_of(metrics.to_pylist(), run.config, bool(record.origin and record.origin.replay))
+    gaps, warnings = status.gaps, status.warnings
+    if run.rescore_name:
+        gaps, warnings = list(gaps_of(run).values()), warnings_of(metrics.to_pylist(), run.config)
     findings = [
         *(Finding(one.title, one.text, curve_showing(run, one.metric), one.step) for one in warnings),
         *(findings_of(curves, reward_changes(history)) if done == total else []),
     ]
     return {
         "name": f"{run.name} ({run.rescore_name})" if run.rescore_name else run.name,
-        "status": asdict(run_status(run.folder.url)),
+        "status": asdict(status),
         "model": in_strings(run.config.flat()["model_name_or_path"]),
         "imported": record.holds_traces,
         "origin": record.origin and record.origin.in_words(),
@@ -59,7 +61,7 @@ def summary_of(run: StoredRun, index: RunIndex, patience: float | None, most_poi
             n: float(curves[f"time:{n}"].values.sum()) for n in (*TIMES, "total") if f"time:{n}" in curves
         },
         "datasets": datasets,
-        "gaps": gaps,
+        "gaps": [*gaps, *index.damaged.values()],
         "findings": list(map(asdict, findings)),
         "settings": history,
     }

@@ -1,10 +1,14 @@
 """Queries and reports of a run that has lost files, and places where results would not last."""
 
+import json
+
 import pytest
 from support.stored import Writer, group
 
 from grpo_core import InputError, RunConfig
 from grpo_core.run.preflight import check_outputs_last
+from grpo_core.store.folder import RunFolder
+from grpo_core.store.metrics import MetricsTable
 from grpo_flows.cli.main import main
 
 
@@ -33,6 +37,43 @@ def test_a_missing_file_is_named_wherever_it_would_have_counted(run, capsys, nam
     assert warning in said(capsys, "report", run)
     assert warning in (run / "report.html").read_text()
     assert said(capsys, "query", run, "SELECT count(*) FROM metrics") == ""
+    assert main(["status", str(run)]) == main(["ls", str(run)]) == 0
+    assert warning in (shown := capsys.readouterr().out) and "Files are missing" in shown
+
+
+@pytest.mark.parametrize("sign", ["a later file", "the model", "many steps"])
+def test_a_missing_metrics_file_is_named(run, capsys, sign):
+    folder = RunFolder(str(run))
+    if sign == "a later file":
+        MetricsTable(folder.storage).record(100, {"time/total": 1})
+    elif sign == "the model":
+        folder.update_record(model_steps=3)
+    else:
+        (run / "rollouts/000020.parquet").touch()
+    (run / "metrics/000000.parquet").unlink()
+
+    warning = "metrics/000000.parquet is missing"
+    assert warning in said(capsys, "query", run, "SELECT count(*) FROM metrics")
+    assert main(["ls", str(run), "--json"]) == 0
+    assert warning in json.loads(capsys.readouterr().out)[0]["gaps"][-1]
+
+
+@pytest.mark.parametrize("output", ["memory://", "memory://out", "simplecache::memory://out", "file://"])
+def test_an_output_that_would_be_lost_is_refused(run, output, monkeypatch):
+    (empty := run.with_name("empty")).mkdir()
+    monkeypatch.chdir(empty)
+    for words in (["report"], ["export", "--format", "sft"], ["export", "--format", "traces"]):
+        assert main([words[0], str(run), *words[1:], "--output", output]) == 2
+    assert not list(empty.iterdir())
+
+
+def test_a_report_replaces_only_a_report(run, capsys):
+    page = run.with_name("page.html")
+    assert said(capsys, "report", run, "--output", page) + said(capsys, "report", run, "--output", page) == ""
+
+    page.write_text("<title>My notes on grpo-flow</title>")
+    assert main(["report", str(run), "--output", str(page)]) == 2
+    assert "is not a report" in capsys.readouterr().err and "My notes" in page.read_text()
 
 
 @pytest.mark.parametrize(
