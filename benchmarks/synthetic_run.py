@@ -5,26 +5,29 @@ real text. Logprobs are float32 and peaked: most are near 0, but with random dig
 """
 
 import json
+from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from grpo_core.algorithm.filters import filter_group
-from grpo_core.algorithm.metrics import batch_metrics
+from grpo_core.algorithm.metrics import batch_metrics, evaluation_metrics
 from grpo_core.common.rollouts import Completion, Group, Prompt, Score, Slot
 from grpo_core.config import RunConfig
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.log import Footer
-from grpo_core.store.metrics import MetricsTable
+from grpo_core.store.metrics import MetricsTable, read_rows
 from grpo_core.store.record import RunRecord
 from grpo_core.store.schema import to_table
 
 PROMPTS, SAMPLES, MAX_TOKENS = 125, 8, 1024
+EVALUATE_EVERY = 50
+REAL_RUN = Path(__file__).parents[1] / "tests/format_2/run"
 
 
 class Inventor:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._random = tokenizer, np.random.default_rng(0)
+    def __init__(self, tokenizer: Tokenizer, seed: int = 0) -> None:
+        self._tokenizer, self._random = tokenizer, np.random.default_rng(seed)
         # A BPE vocabulary lists its tokens roughly by frequency, after the 256 bytes.
         weights = 1 / np.arange(3, tokenizer.get_vocab_size() - 300)
         self._text = (300 + self._random.choice(len(weights), 2**24, p=weights / weights.sum())).astype("i4")
@@ -77,3 +80,22 @@ def write_run(url: str, samples: int, tokenizer: Tokenizer) -> None:
         folder.rollouts.commit(step, to_table(step, groups, steps * PROMPTS), Footer(settings, metrics))
         table.record(step, metrics)
     folder.write_record(RunRecord.model_validate({"settings": settings}))
+
+
+def add_the_rest(url: str, tokenizer: Tokenizer) -> None:
+    """What training adds to the rollouts: evaluations, and as noise each other metric that a real run has."""
+    folder, inventor, random = RunFolder(url), Inventor(tokenizer, seed=1), np.random.default_rng(1)
+    config, steps, table = (
+        folder.require_record().config,
+        folder.rollouts.steps(),
+        MetricsTable(folder.storage),
+    )
+    real = {name for row in read_rows(RunFolder(str(REAL_RUN)).storage) for name in row} - {"step"}
+    lacking = sorted(name for name in real - set(table.row(0)) if not name.startswith("eval/"))
+    rows = {step: dict(zip(lacking, random.random(len(lacking)), strict=True)) for step in steps}
+    for step in steps[::EVALUATE_EVERY]:
+        groups = [inventor.group(at, step, 0.2 + 0.5 * step / len(steps)) for at in range(PROMPTS)]
+        rows[step] |= evaluation_metrics(groups, config.rewards.full_score)
+        samples = to_table(step, [filter_group(group, config.filters) for group in groups], PROMPTS)
+        folder.evaluations.commit(step, samples, Footer(config.model_dump(mode="json"), {}))
+    table.record_all(rows)

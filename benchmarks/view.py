@@ -22,7 +22,7 @@ from urllib.parse import urlencode
 import httpx
 import psutil
 from playwright.sync_api import Browser, sync_playwright
-from synthetic_run import PROMPTS, SAMPLES, write_run
+from synthetic_run import PROMPTS, SAMPLES, add_the_rest, write_run
 from tokenizers import Tokenizer
 
 from grpo_core.models.source import ModelSource
@@ -153,7 +153,8 @@ def main() -> None:
         folder = (args.keep or Path(scratch)).absolute()
         if not (folder / "run/run.json").exists():
             file = ModelSource(args.tokenizer).folder(weights=False) / "tokenizer.json"
-            write_run(str(folder / "run"), args.samples, Tokenizer.from_file(str(file)))
+            write_run(str(folder / "run"), args.samples, tokenizer := Tokenizer.from_file(str(file)))
+            add_the_rest(str(folder / "run"), tokenizer)
         steps = len(list(folder.glob("run/rollouts/*.parquet")))
         print(f"{steps * PROMPTS * SAMPLES:,} samples in {steps:,} steps, on {os.cpu_count()} cores")
         measure(folder, steps, playwright.chromium.launch(executable_path=shutil.which("chromium")))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 
-from grpo_core.analysis.stored_run import StoredRun, open_run
+from grpo_core.analysis.stored_run import Split, StoredRun, open_run
 from grpo_core.analysis.view.index import RunIndex
 from grpo_core.common.caches import cache_root
 from grpo_core.common.errors import InputError
@@ -26,6 +26,7 @@ class Library:
         self.url = self._storage.url
         self._cache = cache_root().with_name("view")
         self._indexes: dict[str, RunIndex] = {}
+        self._last_opened: dict[str, str] = {}  # by a run's name, the key of its index
         self._lock = threading.Lock()
         # This is in each index's key, so that no release reads what another one made of a step.
         sources = (resources.files("grpo_core.analysis") / name for name in _MAKERS)
@@ -33,8 +34,8 @@ class Library:
 
     def open(self, name: str) -> tuple[StoredRun, RunIndex]:
         """As it is now. `name` is RUN, or RUN/rescored/NAME."""
-        name, _, rescored = name.partition("/rescored/")
-        run = open_run(self._url_of(name), rescored or None)
+        folder, _, rescored = name.partition("/rescored/")
+        run = open_run(self._url_of(folder), rescored or None)
         has_text = run.folder.storage.exists("tokenizer/tokenizer.json")
         key = json_hash([run.folder.url, rescored, run.record.start_time, has_text, self._code])[:32]
         with self._lock:
@@ -43,10 +44,15 @@ class Library:
             else:
                 index = RunIndex(run, self._cache / key)
                 os.utime(self._cache / key)
-            self._indexes[key] = index
+            self._indexes[key], self._last_opened[name] = index, key
             if len(self._indexes) > _OPEN_RUNS:
                 self._indexes.pop(next(iter(self._indexes))).close()
         return run, index
+
+    def index_with(self, name: str, split: Split, step: int | None) -> RunIndex:
+        """A stored step never changes, so reading one that is known needs no new look at the run."""
+        index = self._indexes.get(self._last_opened.get(name, ""))
+        return index if index and step in index.steps(split) else self.open(name)[1]
 
     def close(self) -> None:
         """Also deletes the indexes that were opened longest ago, as far as the cache is over its limit."""

@@ -10,14 +10,25 @@ from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
 import anyio.from_thread
+import pyarrow as pa
 import uvicorn
-from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Query, Request, Response
+from fastapi import (
+    APIRouter,
+    BackgroundTasks,
+    Depends,
+    FastAPI,
+    Header,
+    HTTPException,
+    Query,
+    Request,
+    Response,
+)
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 
 from grpo_core.analysis.status import list_runs
 from grpo_core.analysis.stored_run import Split
-from grpo_core.analysis.view import queries
+from grpo_core.analysis.view import queries, sql_process
 from grpo_core.analysis.view.groups import group_of
 from grpo_core.analysis.view.library import Library
 from grpo_core.analysis.view.page import embeddable, page_html
@@ -57,6 +68,8 @@ def serving(folder: str, port: int = PORT) -> Iterator[View]:
         server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=([listener],), name="view", daemon=True)
         thread.start()
+        # Each is slow at its first use, which a page would wait for: Arrow then imports pandas.
+        pa.array(sql_process.rows_of("SELECT 1 AS one", {}))
         try:
             yield view
         finally:
@@ -108,8 +121,10 @@ def _api(library: Library) -> APIRouter:
         return _json({"folder": library.url, "runs": list(map(asdict, list_runs(library.url)))})
 
     @api.get("/summary")
-    def summary(run: str) -> Response:
-        return _json(summary_of(*library.open(run), _PATIENCE_SECONDS, _MOST_POINTS))
+    def summary(run: str, afterwards: BackgroundTasks) -> Response:
+        stored, index = library.open(run)
+        afterwards.add_task(lambda: index.run.tokenizer)  # which the first step to be opened would wait for
+        return _json(summary_of(stored, index, _PATIENCE_SECONDS, _MOST_POINTS))
 
     @api.get("/matches")
     def matches(request: Request, search: Annotated[_Search, Query()]) -> Response:
@@ -121,14 +136,14 @@ def _api(library: Library) -> APIRouter:
 
     @api.get("/groups")
     def groups(request: Request, search: Annotated[_Search, Query()]) -> Response:
-        _, index = library.open(search.run)
+        index = library.index_with(search.run, search.split, search.step)
         return _json(
             queries.matching_groups(index, search.filter, search.step, search.offset, _has_left(request))
         )
 
     @api.get("/group")
     def group(run: str, split: Split, step: int, group_id: Whole) -> Response:
-        _, index = library.open(run)
+        index = library.index_with(run, split, step)
         return _json(group_of(index.run, index.rows(index.step(split, step)), group_id))
 
     @api.get("/prompts")

@@ -49,12 +49,14 @@ const stepMarks = (marks) => ({
   },
 });
 
-function smoothed(values) {
+// A smooth line needs few points, and each costs time to draw.
+function smoothed({ steps, values }) {
   const reach = Math.ceil(values.length / 60);
-  return values.map((_, i) => {
-    const near = Math.min(reach, i + 2, values.length + 1 - i); // narrower at the ends, so that a late turn shows
+  const [last, stride] = [values.length - 1, Math.ceil(reach / 2)];
+  return [...values.keys()].filter((i) => i % stride === 0 || i === last).map((i) => {
+    const near = Math.min(reach, i + 2, last + 2 - i); // narrower at the ends, so that a late turn shows
     const window = values.slice(Math.max(i - near, 0), i + near + 1);
-    return sum(window) / window.length;
+    return { x: steps[i], y: sum(window) / window.length };
   });
 }
 
@@ -63,12 +65,12 @@ function datasetsOf(line) {
   const { steps, values, paint, dash } = line;
   const isDense = !line.isHeldOut && steps.length >= SMOOTH_FROM && !route().get("raw");
   const hasDots = steps.length < (line.isHeldOut ? SMOOTH_FROM : 8);
-  const points = (heights) => steps.map((x, i) => ({ x, y: heights[i] }));
+  const data = steps.map((x, i) => ({ x, y: values[i] }));
   const plain = { key: line.key, borderColor: paint, backgroundColor: paint, borderDash: dash, borderWidth: 1.8, pointRadius: hasDots ? 3 : 0 };
-  if (!isDense) return [{ ...plain, line, data: points(values) }];
+  if (!isDense) return [{ ...plain, line, data }];
   return [
-    { ...plain, data: points(smoothed(values)) },
-    { ...plain, line, data: points(values), borderColor: `${paint}44`, borderDash: [], borderWidth: 1, order: 1 },
+    { ...plain, data: smoothed(line) },
+    { ...plain, line, data, borderColor: `${paint}44`, borderDash: [], borderWidth: 1, order: 1 },
   ];
 }
 
