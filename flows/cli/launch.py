@@ -1,6 +1,5 @@
 """Running a flow from the command line: a Prefect server, a quiet terminal, and a log file."""
 
-import gc
 import json
 import logging
 import pkgutil
@@ -70,7 +69,6 @@ def _show_results(folder: RunFolder) -> None:
 
 @contextmanager
 def _launched(config: RunConfig, origin: Origin | None = None) -> Iterator[RunFolder]:
-    gc.set_threshold(50_000)  # at the default, collecting takes a sixth of the time to import torch
     folder = RunFolder.of(config)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped. The same command resumes the run."))
     with logged(folder) as screens, displayed(screens[2]), prefect_server() as wait_for_server:

@@ -1,5 +1,7 @@
 """The `grpo` command: how errors are shown, and its exit status."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -14,6 +16,8 @@ from grpo_flows.cli.terminal import printable
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 0 when done or asked to stop, 2 for a mistake in settings or input, and else 1."""
+    gc.set_threshold(50_000)  # at the default, collecting takes a sixth of the time to import torch
+    atexit.register(gc.freeze)  # and the last collections would take a fifth of the time of `grpo ls`
     logger, handler = logging.getLogger("grpo"), logging.StreamHandler()
     logger.setLevel(logging.INFO)
     logger.propagate = False

@@ -3,7 +3,6 @@
 It finds what needs no tokenizer, in the first rows of each local file. The full reading finds the rest.
 """
 
-import itertools
 import os
 import time
 from collections.abc import Sequence
@@ -19,8 +18,9 @@ from grpo_core.data.readers import read_rows
 from grpo_core.data.rows import Row
 from grpo_core.rewards.scorer import check_ground_truth
 
-MAX_ROWS = 2000
-MAX_SECONDS = 1.0  # for checking ground truths, some of which need a computer algebra system
+MAX_ROWS = 10_000
+MAX_SECONDS = 0.3  # for reading a file, and again for its ground truths. A start without a mistake waits too.
+MIN_ROWS = 100  # to judge a whole file by its start
 
 
 def look_at_data(config: RunConfig) -> None:
@@ -28,16 +28,25 @@ def look_at_data(config: RunConfig) -> None:
     for source in [*config.data.sources("train"), *config.data.sources("eval")]:
         if not os.path.isfile(os.path.expanduser(source.name)):
             continue
-        rows = list(itertools.islice(read_rows(source.name), MAX_ROWS + 1))
-        is_whole = 0 < len(rows) <= MAX_ROWS
+        rows, is_whole = _first_rows(source.name)
         if is_whole:
             rows = [rows[index] for index in sorted(set(source.choose_rows(len(rows))))]
         faults = [f"{row.where}: {fault}" for row in rows if (fault := _fault(row, config))]
         # Of a longer file, the mixture may leave out a bad row. If all are bad, it is the columns.
         if faults and (is_whole or _takes_every_row(source) or len(faults) == len(rows)):
             raise InputError(faults[0])
-        if is_whole and config.objective.samples:
-            _check_ground_truths(source, rows, config)
+        if config.objective.samples and not faults:
+            _check_ground_truths(source, rows, is_whole, config)
+
+
+def _first_rows(path: str) -> tuple[list[Row], bool]:
+    """And whether they are all that the file has."""
+    rows, deadline = list[Row](), time.monotonic() + MAX_SECONDS
+    for row in read_rows(path):
+        if len(rows) == MAX_ROWS or (len(rows) > MIN_ROWS and time.monotonic() > deadline):
+            return rows, False
+        rows.append(row)
+    return rows, bool(rows)
 
 
 def _takes_every_row(source: Source) -> bool:
@@ -66,12 +75,14 @@ def _fault(row: Row, config: RunConfig) -> ValueError | None:
     return None
 
 
-def _check_ground_truths(source: Source, rows: Sequence[Row], config: RunConfig) -> None:
+def _check_ground_truths(source: Source, rows: Sequence[Row], is_whole: bool, config: RunConfig) -> None:
     rewards, deadline = config.rewards, time.monotonic() + MAX_SECONDS
     unmatchable: dict[str, str] = {}
+    seen = 0
     for row in rows:
-        if time.monotonic() > deadline:
-            return
+        if seen >= MIN_ROWS and time.monotonic() > deadline:
+            break
+        seen += 1
         example = _example(row, config)
         if example and example.lacks_answer:
             unmatchable[row.place] = f"{row.place}: it is blank"
@@ -81,4 +92,8 @@ def _check_ground_truths(source: Source, rows: Sequence[Row], config: RunConfig)
                     check_ground_truth(rewards, dataset, truth)
             except ValueError as error:
                 unmatchable[row.place] = f"{row.place}: {error}"
-    check_matchable(source.name, list(unmatchable.values()), len(unmatchable), len(rows))
+    faults = list(unmatchable.values())
+    if is_whole and seen == len(rows):
+        check_matchable(source.name, faults, len(faults), seen)
+    elif len(faults) == seen >= MIN_ROWS:  # so it is the verifier or the column
+        check_matchable(f"The start of {source.name}", faults, seen, seen)

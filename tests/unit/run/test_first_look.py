@@ -5,10 +5,18 @@ import json
 import pytest
 
 from grpo_core import InputError, RunConfig
-from grpo_core.run.first_look import MAX_ROWS, look_at_data
+from grpo_core.run import first_look
+from grpo_core.run.first_look import look_at_data
 from grpo_core.run.setup import check_run
 
 GOOD, BAD = {"prompt": "say 7", "answer": 7}, {"prompt": "say 7", "messages": "[{broken"}
+MAX_ROWS = 200
+
+
+@pytest.fixture(autouse=True)
+def limits(monkeypatch):
+    monkeypatch.setattr(first_look, "MAX_ROWS", MAX_ROWS)
+    monkeypatch.setattr(first_look, "MAX_SECONDS", 600)
 
 
 def config_for(folder, rows, amount="1.0", **settings):
@@ -24,6 +32,7 @@ def config_for(folder, rows, amount="1.0", **settings):
         ([{"text": "say 7"}] * (MAX_ROWS + 9), {"amount": "5"}, "line 1: it has no prompt"),
         ([GOOD, BAD] + [GOOD] * MAX_ROWS, {}, "line 2: 'messages'"),
         ([GOOD, GOOD | {"answer": "seven or so"}], {}, "1 of its 2 rows"),
+        ([GOOD | {"answer": "Paris"}] * (MAX_ROWS + 9), {}, "The start of .* 200 of its 200 rows"),
         ([GOOD], {"objective": "dpo"}, "line 1: .*chosen"),
         ([{"text": "say 7"}], {"objective": "sft"}, "line 1: "),
     ],
