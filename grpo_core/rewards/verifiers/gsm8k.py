@@ -15,7 +15,7 @@ _OPERAND_BEFORE = re.compile(
 _OPERAND_AFTER = re.compile(r"k\b|\?| ?(?:\^\{?-?\d|\\pi|π|\\sqrt|√|[-+] (?:[b-z]\b|\\sqrt)|and a half)")
 _GUESS_BEFORE = re.compile(
     r"(?:\d\S*(?: [a-z]+)?,? \(?or(?: maybe| perhaps| possibly)?|between \S+ and"
-    r"|(?:not|n't)(?: be)?|(?:^|is )(?:less|more|greater) than) [\\($]*$",
+    r"|(?:not|n't)(?: be)?|(?:^|is )(?:less|more|greater) than|^at (?:least|most)) [\\($]*$",
     re.IGNORECASE,
 )
 # What sets off the 16 of `He pays $64 for 16 glasses`.

@@ -21,13 +21,22 @@ _LABEL = re.compile(
     | (?P<aside>\b(?: (?:if|whether)\ the\ answer | if\b[^.\n]{0,100}\ answer\ would | wrong\ answer
       | answer\ is\ (?:\w+\ )?(?<!not\ )(?:correct|consistent|reasonable|helpful|verified|confirmed)\b
       | answer\ is\ an?\ [a-z]{3}[a-z\ ]{0,60}\.(?!\d) ))
+    | ^[*_\ ]*(?:final\ )?answer[*_]*\ [-\u2013\u2014](?=\ )
     | \banswer(?:\ to\ (?:the|this|your)\ \w+)?[*_\ ]*
       (?: \b(?:is|should\ be|must\ be|would\ be)\b[*_\ ]*:? | [:=\uff1a] | \}\ ?: | $ )""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
 _STARTS_A_VALUE = re.compile(r"(?!\([a-z]{2})[-+\u2212\d$\\(\[{€£¥₹½-¾]|\.\d|[A-Za-z](?:\W*$| ?[=<>^+)])")
-OPTION_LETTER = r"\b(?!A (?!is|or|and)[a-z]{2})[A-J]\b"  # Not the article of `A red giant`.
-_ONLY_BULLET = re.compile(r"[-•] (?!.*\n\s*[-•] )")
+# Neither the article of `A red giant`, nor the numeral of `I and II`.
+OPTION_LETTER = r"\b(?!A (?!is|or|and)[a-z]{2}|I(?:,| and| only))[A-J]\b"
+_ONLY_BULLET = re.compile(r"[-•>] (?!.*\n\s*[-•>] )")  # or Markdown's mark of a quotation
+_HTML_STYLE = re.compile(r"<(b|strong|i|em|u|mark|code|p)>([^<]*)</\1>")
+_JSON_ANSWER = re.compile(
+    r"""["'](?:final[_ ]?)?answer["']\s*:\s*
+    (?: (?P<quote>["'])(?P<text>.{0,2000}?)(?P=quote) | (?P<bare>-?[\d.e]+|\[[^\[\]]*\]) )
+    (?=\s*(?:\}|,\s*["']))""",
+    re.IGNORECASE | re.VERBOSE,
+)
 _HEDGES = "or|maybe|perhaps|possibly|either|alternatively"
 _JOINER = re.compile(
     rf"(?:[\s$,;.*&()/]|\\[\[\](),;\\ ]|\\(?:q?quad|text)\b|[{{}}]|\b\w(?:_\w)? ?=|(?<=\n)(?:[-•]|\d\.) "
@@ -86,7 +95,8 @@ class _Found:
 def stated_answer(reply: Reply) -> Stated:
     """The last thing that is marked as the answer, unless it is taken back. Empty if there is none."""
     reply = reply.narrowed()
-    text = reply.text
+    text = _JSON_ANSWER.sub(_as_line, without_html_styles(reply.text))
+    reply = Reply(text, reply.is_cut_off)
     box = _last_run(text, _boxes(text))
     marked = _last_labelled(reply, box) or box
     if marked is None:
@@ -123,6 +133,13 @@ def unwrapped(text: str) -> str:
     return text
 
 
+def without_html_styles(text: str) -> str:
+    """Bold stays, as Markdown, since it can single out the answer."""
+    for _ in range(2):  # one may be inside another
+        text = _HTML_STYLE.sub(lambda tag: f"**{tag[2]}**" if tag[1] in ("b", "strong") else tag[2], text)
+    return text
+
+
 def closing_brace(text: str, start: int) -> int | None:
     """Where the group whose content begins at `start` is closed."""
     depth = 1
@@ -131,6 +148,11 @@ def closing_brace(text: str, start: int) -> int | None:
         if not depth:
             return brace.start()
     return None
+
+
+def _as_line(field: re.Match[str]) -> str:
+    value = (field["text"] or field["bare"] or "none").replace("\\\\", "\\")
+    return f"\nAnswer: {value}\n"
 
 
 def _is_denied(text: str, value: _Found) -> bool:

@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 
 from grpo_core.rewards.tags import spans
-from grpo_core.rewards.verifiers.stated import OPTION_LETTER, RETRACTION, Reply
+from grpo_core.rewards.verifiers.stated import OPTION_LETTER, RETRACTION, Reply, without_html_styles
 
 _LABEL = re.compile(r"(?:the (?:final |correct )?answer is\b|\banswer\**:)[*: ]*", re.IGNORECASE)
 _REASON = re.compile(r",? because |\. (?=(?:The|This|It) (?!.*\b(?:or|also|could|might)\b))")
@@ -20,6 +20,10 @@ _TOKEN = re.compile(
 )
 _OPTION = re.compile(r"(?i:option|choice) \(?(?P<named>[A-J])\)?\.?|\(?(?P<letter>[A-J])[).:] (?P<text>.+)")
 _ANOTHER_OPTION = re.compile(rf"{OPTION_LETTER}|\b(?:or|maybe)\b")
+# The letter of `Vitamin D` or `point A` is part of a name.
+_LETTERED_NAME = re.compile(
+    r"\b(?!(?i:and|also|even|else|option|choice|maybe|perhaps|possibly)\b)[A-Za-z]{3,} [A-J]\b(?![):]|\. )"
+)
 # Before a lone letter, a comma or `or`, an `A` is one of the options.
 _ARTICLE = re.compile(r"(?<![\w'-])(?:(?:an|the) +(?=\W?\w)|a +(?!(?:or|and)\b)(?=\w\w))")
 
@@ -82,10 +86,12 @@ def _spelling(token: re.Match[str]) -> str:
 
 def _same(answer: str, truths: list[str]) -> float:
     """An option may come with its text, as in `(B) Paris`, if no other is named."""
+    if not any("</" in truth for truth in truths):
+        answer = without_html_styles(answer)
     if label := _LABEL.match(answer):
         answer = answer[label.end() :]
     option = _OPTION.fullmatch(answer.strip("* \n"))
-    if option and not _ANOTHER_OPTION.search(option["text"] or ""):
+    if option and not _ANOTHER_OPTION.search(_LETTERED_NAME.sub("", option["text"] or "")):
         letter = (option["named"] or option["letter"]).casefold()
         if [letter] in map(_normal_words, truths):
             return 1.0
