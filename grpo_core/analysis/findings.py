@@ -58,6 +58,17 @@ def _trends(curves: Mapping[str, Curve]) -> Iterator[Finding]:
         text = f"Lately {last:.0%} hit the length limit. Raise response_length, or check the stop tokens."
         yield Finding("Many responses are cut off", text, "truncated")
 
+    # Responses that are all right are bound to be alike, and no setting would mend that.
+    if (
+        len(curves.get("pass_1", Curve.of({})).values) >= MIN_STEPS
+        and (last := _lately(curves, "pass_1")) > 0.9
+    ):
+        text = (
+            f"Lately {last:.0%} of samples have the full score. To learn more, the run needs harder prompts."
+        )
+        yield Finding("The training prompts are nearly all solved", text, "pass_1")
+        return
+
     first, last = _moved(curves, "diversity")
     if last < first / 2:
         text = f"A group's responses are growing alike: their diversity fell from {first:.2f} to {last:.2f}."

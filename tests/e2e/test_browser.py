@@ -127,6 +127,8 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished_by_a_new_server(
     press("Cancel")
     reaches("CANCELLED")
     wait_until(lambda: not prefect_server.find("ray"), 30)
+    logs = read_from_prefect(api, "logs", logs={"flow_run_id": {"any_": [flow_runs()[0]["id"]]}})
+    assert not [log["message"] for log in logs if "Crash detected" in log["message"]]
     assert folder.checkpoints.versions() == [3]
 
     waiting.unlink()
@@ -149,6 +151,26 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished_by_a_new_server(
     assert alerts[-1] == "watched has finished"
     page.goto(url)
     page.get_by_text("Step 0 (1/5)").first.wait_for()
+    page.close()
+
+
+@pytest.mark.long
+def test_the_form_of_the_settings_opens_one_section_at_a_time(prefect_server, browser, tmp_path):
+    deployment = httpx.get(f"{prefect_server.url}/deployments/name/grpo-sft/sft", timeout=60).json()["id"]
+    page = browser.new_page(viewport={"width": 1400, "height": 1000})
+    page.set_default_timeout(120_000)
+    page.goto(f"{prefect_server.site}/deployments/deployment/{deployment}")
+    page.locator("input[type=password]").fill(prefect_server.password)
+    page.get_by_role("button", name="Login").click()
+    page.get_by_role("button", name="Run", exact=True).click()
+    page.get_by_text("Custom run").click()
+
+    page.get_by_role("button", name="Settings", exact=True).click()
+    page.get_by_role("button", name="TrackingConfig").wait_for()
+    assert page.get_by_role("button", name="Submit").bounding_box()["y"] < 4000
+    page.screenshot(path=tmp_path / "form.png")
+    page.get_by_role("button", name="ModelConfig").click()
+    page.get_by_text(re.compile("model.name.or.path", re.IGNORECASE)).first.wait_for()
     page.close()
 
 

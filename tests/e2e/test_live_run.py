@@ -1,12 +1,15 @@
 """One run's day under `grpo serve`: it is stopped, suspended, broken and evaluated."""
 
 import json
+import os
+import signal
 import time
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import httpx
 import pytest
+from support.pages import report_data
 from support.running import grpo, read_from_prefect, wait_until, write_recipe
 
 from grpo_core.analysis.status import run_status
@@ -101,6 +104,21 @@ def test_the_best_checkpoint_is_evaluated_with_the_runs_settings(day, prefect_se
     assert record["model"]["name"] == f"{day.url}/exports/000002"
     assert json.loads(command.stdout)["eval/scores"] == run_status(str(evaluation)).scores["held_out"] == 10
     assert set(newest(prefect_server).artifacts()) == {"metrics", "samples", "files"}
+
+
+def test_ctrl_c_leaves_a_report(day, prefect_server):
+    (report := day.folder / "day/report.html").unlink()
+    command, goal = grpo("resume", day.url, env=prefect_server.env), run_status(day.url).step + 1
+    try:
+        command.wait_until(lambda: time.sleep(1) or run_status(day.url).step >= goal)
+        os.killpg(command.process.pid, signal.SIGINT)
+        command.finish(1)
+    finally:
+        command.kill_all()
+
+    status = report_data(report)[0]["status"]
+    assert (status["state"], status["reason"]) == ("stopped", "It was interrupted with Ctrl-C.")
+    assert newest(prefect_server).read()["state_type"] == "CANCELLED"
 
 
 def test_a_deployment_resumes_it_by_relative_paths_and_is_suspended_stopped_and_broken(day, prefect_server):

@@ -1,5 +1,6 @@
 """All that the page shows of a run apart from its samples, as plain data."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -13,6 +14,7 @@ from grpo_core.analysis.stored_run import Split, StoredRun, gaps_of
 from grpo_core.analysis.view.history import history_of, reward_changes
 from grpo_core.analysis.view.index import SPLITS, RunIndex
 from grpo_core.common.redaction import in_strings
+from grpo_core.config.objectives import EVAL
 from grpo_core.tracking.warnings import warnings_of
 
 _END_STEPS = 10
@@ -35,9 +37,11 @@ def summary_of(run: StoredRun, index: RunIndex, patience: float | None, most_poi
         *(Finding(one.title, one.text, curve_showing(run, one.metric), one.step) for one in warnings),
         *(findings_of(curves, reward_changes(history)) if done == total else []),
     ]
+    can_resume = not record.imported and run.config.objective is not EVAL
     return {
         "name": f"{run.name} ({run.rescore_name})" if run.rescore_name else run.name,
         "status": asdict(status),
+        "resume": shlex.join(["grpo", "resume", run.folder.url]) if can_resume else None,
         "model": in_strings(run.config.flat()["model_name_or_path"]),
         "imported": record.holds_traces,
         "origin": record.origin and record.origin.in_words(),

@@ -110,6 +110,7 @@ def test_diversity_and_length_are_measured_within_groups(tmp_path):
         ({"surprisal": (1.0, 0.05)}, "Entropy is collapsing"),
         ({"entropy": (0.5, 3.0)}, "Entropy is climbing"),
         ({"length_correlation": (0.1, 0.8)}, "The reward tracks length"),
+        ({"pass_1": (0.7, 1), "diversity": (0.8, 0.1)}, "The training prompts are nearly all solved"),
         ({}, None),
     ],
 )

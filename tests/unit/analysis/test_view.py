@@ -325,8 +325,9 @@ def test_html_and_script_stay_text_on_every_page(tmp_path, serve, visit):
     page = visit(serve(tmp_path)[0].link)
 
     expect(page.locator(".reason")).to_have_text(HOSTILE)
+    expect(page.locator(".trouble")).to_have_text(f"The tool {HOSTILE} always fails")
     page.get_by_role("link", name="run", exact=True).click()
-    expect(page.locator(".finding").first).to_have_text(f"The run failed after 0 steps. {HOSTILE}")
+    expect(page.locator(".finding").first).to_contain_text(f"The run failed after 0 steps. {HOSTILE}")
     expect(page.locator(".finding").nth(1)).to_contain_text(f"The tool {HOSTILE} always fails")
     for tab, selector in (("Settings", "tbody"), ("Prompts", ".question"), ("Samples", "article footer")):
         assert_is_only_text(page)
@@ -360,7 +361,9 @@ def test_a_live_run_grows_in_place_and_shows_when_it_fails(tmp_path, serve, visi
         raise RunError("The disk is full.")
     page.reload()
     expect(page.locator(".state")).to_have_text("failed")
-    expect(page.locator(".finding").first).to_have_text("The run failed after 2 steps. The disk is full.")
+    expect(page.locator(".finding").first).to_have_text(
+        f"The run failed after 2 steps. The disk is full.To go on: grpo resume {run.url}"
+    )
 
 
 def test_every_turn_and_segment_is_shown_and_like_prompts_get_their_own_titles(tmp_path, serve, visit):

@@ -59,7 +59,7 @@ function progress({ step, total_steps, seconds_left }) {
 
 function headline(run) {
   const { status } = run;
-  const facts = [run.model, progress(status), counted(run.samples, "sample"), `${number(run.tokens)} tokens`];
+  const facts = [run.model, progress(status), counted(run.samples, "sample"), `${(run.tokens < 1e4 ? count : number)(run.tokens)} tokens`];
   if (/^\d{4}-/.test(status.started)) facts.push(`started ${moment(status.started)}`);
   const tiles = HEADLINES.filter(([, key]) => run.ends[key]).map(([label, key, format, better]) => {
     const { first, count: steps } = run.ends[key];
@@ -110,13 +110,15 @@ function findings() {
   const ofRun = (run) => {
     const { state, reason, step } = run.status;
     const ending = { failed: `The run failed after ${counted(step, "step")}`, stopped: `The run stopped after ${counted(step, "step")}` }[state];
+    const ended = ending && box(state, run, ending, reason ?? "");
+    if (ended && run.resume && !comparing()) ended.firstChild.append(h("small.under", {}, "To go on: ", h("code", {}, run.resume)));
     return [
-      ending && box(state, run, ending, reason ?? ""),
+      ended,
       run.gaps.map((gap) => box("warning", run, "The run folder is not whole", gap)),
       run.findings.map(({ title, text, chart: key, step: at }) =>
         box("warning", run, title, text,
           run.curves[key] && h("button.link", { onclick: () => revealChart(key) }, "Show the curve"),
-          at != null && hasSamples() && run.steps > 0 && h("a", { href: stepLink(run, "training", at) }, `Read step ${Math.min(at, run.stored.training.at(-1))}`),
+          at != null && hasSamples() && run.steps > 0 && readLink(run, key.startsWith("eval_") ? "held-out" : "training", at),
         ),
       ),
     ];
@@ -127,6 +129,12 @@ function findings() {
   if (!runs.some((run) => run.steps)) return []; // the checks are of training
   const isEarly = runs.some((run) => !run.has_trends);
   return h("p.finding", {}, "None of the checks found a problem", isEarly ? ", but there are too few steps to judge a trend." : ".");
+}
+
+function readLink(run, split, step) {
+  const isHeldOut = split === "held-out" && run.stored[split].includes(step);
+  const text = isHeldOut ? "Read that evaluation" : `Read step ${Math.min(step, run.stored.training.at(-1))}`;
+  return h("a", { href: stepLink(run, isHeldOut ? split : "training", step) }, text);
 }
 
 // Sets a message's flags, and the commands that it has in backticks, as code.
@@ -148,6 +156,7 @@ function curves() {
   if (k("held-out") !== 1) passes.eval_pass_k = `held-out pass@${k("held-out")}`;
   const parts = family("part:");
   const shares = { format: percent };
+  const isEverUsed = (key) => runs.some((run) => run.curves[key]?.[1].some(Boolean));
   const isRaw = route().get("raw");
   return [
     h("p.note", {},
@@ -172,10 +181,10 @@ function curves() {
       Object.keys(parts).length > 2 && chart("Parts of the reward", "Mean of the samples that have each part.", parts),
       chart("KL to the reference", "Nats a token.", { kl: "KL" }),
       chart("Logprob gap", "Between engine and learner, with the policy's lag.", { gap: "mean" }),
-      chart("Policy lag", "Steps between sampling a token and training on it.", { lag: "mean", lag_max: "largest" }),
+      isEverUsed("lag_max") && chart("Policy lag", "Steps between sampling a token and training on it.", { lag: "mean", lag_max: "largest" }),
       chart("Learning rate", "Of each update.", { learning_rate: "rate" }),
       chart("Gradient norm", "Before clipping.", { grad_norm: "norm" }),
-      runs.some((run) => run.curves.clipped?.[1].some(Boolean)) && chart("Clipping", "Tokens whose ratio was clipped.", { clipped: "clipped" }, shares),
+      isEverUsed("clipped") && chart("Clipping", "Tokens whose ratio was clipped.", { clipped: "clipped" }, shares),
     ),
   ];
 }
