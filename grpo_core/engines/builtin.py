@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from grpo_core.engines.batches import CachedBatch, RoutingRecorder, UncachedBatc
 from grpo_core.engines.interface import Engine, EngineSpec, Request
 from grpo_core.models.architecture import model_class, own_attention
 from grpo_core.models.families import FAMILIES
+from grpo_core.models.four_bit import is_w4a16, plain_tensors
 from grpo_core.models.shape import shape_of
 from grpo_core.models.source import ModelSource
 from grpo_core.models.tensor_names import tensor_in
@@ -56,12 +58,15 @@ class BuiltinEngine(Engine):
         choose_cpu_kernels()
         self._device = device
         trust = {"trust_remote_code": spec.trust_remote_code}
-        hf = ModelSource(spec.model_folder, None, spec.trust_remote_code).hf_config()
+        source = ModelSource(spec.model_folder, None, spec.trust_remote_code)
+        hf = source.hf_config()
         is_family = hf.model_type in FAMILIES
         kind = AutoModelForCausalLM if is_family else model_class(hf) or AutoModelForCausalLM
-        self._model = kind.from_pretrained(
-            spec.model_folder, dtype=spec.dtype, attn_implementation=own_attention(hf), **trust
-        )
+        options = {"dtype": spec.dtype, "attn_implementation": own_attention(hf), **trust}
+        if is_w4a16(getattr(hf, "quantization_config", None) or {}):
+            self._model = _dequantised_model(source, options)
+        else:
+            self._model = kind.from_pretrained(spec.model_folder, **options)
         self._model.to(device).requires_grad_(False)
         self._tokenizer = AutoTokenizer.from_pretrained(spec.model_folder, **trust)
         self._batch_kind = CachedBatch if is_family or decodes_with_cache(self._model) else UncachedBatch
@@ -192,6 +197,14 @@ class BuiltinEngine(Engine):
     def _load(self, weights: list[tuple[str, Tensor]]) -> None:
         for name, tensor in weights:
             tensor_in(self._model, name).copy_(tensor)
+
+
+def _dequantised_model(source: ModelSource, options: dict[str, Any]) -> Any:
+    """With plain matrices, which a sync can fill with merged ones."""
+    files, hf, dtype = source.files(), source.hf_config(), getattr(torch, options["dtype"])
+    del hf.quantization_config
+    weights = {k: v for name in files.places for k, v in plain_tensors(files, name, dtype).items()}
+    return model_class(hf).from_pretrained(None, config=hf, state_dict=weights, **options)
 
 
 def _nucleus(logprobs_V: Tensor, top_p: float) -> Tensor:

@@ -60,6 +60,9 @@ class EngineSpec:
     is_mixture: bool = False
     routing: Routing | None = None
     """What to report of each sampled token."""
+    lora_rank: int = 0
+    """If not 0, updates hold only the adapters of `lora_targets`, with their scale already in B."""
+    lora_targets: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from grpo_core.common.errors import InputError
-from grpo_core.models.dequantising import can_dequantise
+from grpo_core.models.four_bit import check_quantization
 
 # Other kinds change their frequencies with the length of the batch, so packing would alter the result.
 ROPE_KINDS = ("default", "linear", "llama3", "yarn")
@@ -70,10 +70,7 @@ def check_supported(name: str, config_json: Mapping[str, Any]) -> None:
             f"The model {name} is {found}, which is not one of the installed transformers' causal language "
             "models. Code from a model's repository is never trained."
         )
-    if (quantization := config_json.get("quantization_config")) and not can_dequantise(quantization):
-        raise InputError(
-            f"The model {name} is quantised, and not as `fp8` or `mxfp4`. Train its full-precision version."
-        )
+    check_quantization(name, config_json.get("quantization_config") or {})
 
 
 def _generating_classes(model_type: str) -> set[str]:

@@ -1,4 +1,7 @@
-"""The model that a run starts from: a folder, an OLMo-core checkpoint, or one commit on the Hub."""
+"""The model that a run starts from: a folder, an OLMo-core checkpoint, or one commit on the Hub.
+
+A folder or a commit may hold a PEFT adapter instead, which names another as its base.
+"""
 
 import hashlib
 import json
@@ -14,7 +17,11 @@ from safetensors import SafetensorError, safe_open
 from grpo_core.common.caches import cache_root
 from grpo_core.common.errors import InputError, RunError
 from grpo_core.common.retries import with_hub_retries
+from grpo_core.models.copies import INDEX, ModelFiles
 from grpo_core.models.dequantising import can_dequantise, dequantised
+from grpo_core.models.four_bit import is_four_bit
+from grpo_core.models.peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_QUANTIZATION, PeftAdapter
+from grpo_core.models.quantising import in_four_bits
 from grpo_core.models.tied_head import has_own_head, untied
 
 if TYPE_CHECKING:
@@ -22,7 +29,8 @@ if TYPE_CHECKING:
 
 NATIVE_SHARDS = "model_and_optim"  # the folder that marks an OLMo-core checkpoint
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.py"]
-_WEIGHTS = "model*.safetensors"
+_WEIGHTS = ["model*.safetensors", ADAPTER_WEIGHTS]
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 @dataclass(frozen=True)
@@ -34,12 +42,18 @@ class ModelSource:
     trust_remote_code: bool = False
     dequantise: bool = False
     """Open the weights of an FP8 or MXFP4 model as a plain copy, which can be trained."""
+    four_bit: bool = False
+    """Open the weights in the format of `four_bit.py`."""
+    base: "ModelSource | None" = None
+    """If `name` is an adapter. The folder is then the base's, with the adapter merged into it."""
+    keeps_adapter: bool = False
+    """Leave the adapter out of the folder, for a learner to go on training."""
 
     def folder(self, weights: bool = True) -> Path:
         """Only with its weights is it settled whether the model's head is tied."""
         folder = self._as_stored(weights)
         if weights and self._says_tied() and has_own_head(self.weight_files()):
-            return untied(folder, self.read_json("config.json"))
+            return untied(folder, _read_json(folder / "config.json"))
         return folder
 
     def converted_folder(self) -> Path | None:
@@ -56,16 +70,44 @@ class ModelSource:
         key = hashlib.sha256(repr((str(checkpoint), described, stamps, own_tokenizer)).encode()).hexdigest()
         return cache_root().with_name("models") / key[:32]
 
-    def _as_stored(self, weights: bool) -> Path:
+    def own_folder(self, weights: bool = False) -> Path:
+        """The files that `name` names, even if they are an adapter's."""
         if folder := self.converted_folder():
             if not folder.exists():
                 raise RunError(f"The converted copy of {self.name} is missing from {folder.parent}.")
             return folder
-        folder = Path(self.name) if Path(self.name).is_dir() else _download(self.name, self.revision, weights)
-        config = self.read_json("config.json") if weights and self.dequantise else {}
-        if can_dequantise(config.get("quantization_config") or {}):
-            return dequantised(folder, config, self._files_in(folder))
+        return Path(self.name) if Path(self.name).is_dir() else _download(self.name, self.revision, weights)
+
+    def _as_stored(self, weights: bool) -> Path:
+        folder = (self.base or self).own_folder(weights)
+        if not weights:
+            return folder
+        if (self.dequantise or self.four_bit or self.base) and can_dequantise(self._quantization()):
+            folder = dequantised(self._files(folder))
+        if self.four_bit or (self.base and self.needs_four_bits()):
+            folder = in_four_bits((self.base or self).name, self._files(folder))
+        if self.base and not self.keeps_adapter:
+            folder = self.adapter().merged_into(self._files(folder))
         return folder
+
+    def adapter_config(self) -> dict[str, Any]:
+        """Nothing unless `name` is an adapter. One that lies beside a whole model is passed over."""
+        folder = self.own_folder()
+        config = _read_json(folder / ADAPTER_CONFIG)
+        if config and (folder / "config.json").exists() and any(self.own_folder(True).glob(_WEIGHTS[0])):
+            return {}
+        return config
+
+    def adapter(self) -> PeftAdapter:
+        return PeftAdapter(self.name, self.adapter_config(), self.own_folder(weights=True) / ADAPTER_WEIGHTS)
+
+    def needs_four_bits(self) -> bool:
+        """Its weights are stored so, or it is an adapter that was trained on such weights."""
+        is_marked = self.base is not None and (self.own_folder() / BASE_QUANTIZATION).exists()
+        return is_marked or is_four_bit(self._quantization())
+
+    def _quantization(self) -> dict[str, Any]:
+        return self.read_json("config.json").get("quantization_config") or {}
 
     def _says_tied(self) -> bool:
         """Some families are tied unless their config says otherwise."""
@@ -88,14 +130,16 @@ class ModelSource:
 
         if (converted := self.converted_folder()) and not converted.exists():
             return replace(self, name=_native_tokenizer(Path(self.name)), revision=None).tokenizer()
-        folder = self.folder(weights=False)
-        if "auto_map" in self.read_json("tokenizer_config.json") and not self.trust_remote_code:
+        folder = self.own_folder()
+        has_files = any((folder / name).exists() for name in _TOKENIZERS)
+        if self.base and not has_files:
+            return self.base.tokenizer()
+        if "auto_map" in _read_json(folder / "tokenizer_config.json") and not self.trust_remote_code:
             raise InputError(
                 f"The tokenizer of {self.name} is Python code from its repository. "
                 "If you trust that code, pass --trust_remote_code."
             )
-        # Given no files, transformers makes up an empty tokenizer.
-        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        if not has_files:  # transformers would make up an empty tokenizer
             raise InputError(f"The model {self.name} has no tokenizer files.")
         try:
             # With vLLM installed, Mistral's would otherwise be its own library's, which has no chat template.
@@ -107,9 +151,9 @@ class ModelSource:
 
     def stop_token_ids(self, tokenizer: "PreTrainedTokenizerBase") -> tuple[int, ...]:
         """Every end-of-sequence token that the tokenizer or the model's files name."""
-        named = [
-            self.read_json(file).get("eos_token_id") for file in ("generation_config.json", "config.json")
-        ]
+        files = [self.read_json(name) for name in ("generation_config.json", "config.json")]
+        files += [_read_json(self.own_folder() / "generation_config.json")] if self.base else []
+        named = [file.get("eos_token_id") for file in files]
         ids = [
             i for one in (tokenizer.eos_token_id, *named) for i in (one if isinstance(one, list) else [one])
         ]
@@ -117,10 +161,13 @@ class ModelSource:
 
     def weight_files(self) -> dict[str, Path]:
         """The file that holds each tensor."""
-        return self._files_in(self._as_stored(weights=True))
+        return self.files().places
 
-    def _files_in(self, folder: Path) -> dict[str, Path]:
-        index = _read_json(folder / "model.safetensors.index.json").get("weight_map", {})
+    def files(self) -> ModelFiles:
+        return self._files(self._as_stored(weights=True))
+
+    def _files(self, folder: Path) -> ModelFiles:
+        index = _read_json(folder / INDEX).get("weight_map", {})
         files: dict[str, Path] = {}
         for path in {folder / name for name in index.values()} or {folder / "model.safetensors"}:
             try:
@@ -131,13 +178,14 @@ class ModelSource:
                     f"The model {self.name} needs its weights as safetensors, but {path.name} "
                     f"cannot be read: {error}"
                 ) from error
-        return files
+        return ModelFiles(folder, _read_json(folder / "config.json"), files)
 
     def fingerprint(self) -> str:
         """Tells models apart wherever they lie, from the config and evenly spaced samples of the weights."""
         config = self.read_json("config.json", weights=True)
         digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
-        for path in sorted(set(self.weight_files().values())):
+        paths = sorted(set(self.weight_files().values()))
+        for path in [*paths, self.adapter().path] if self.keeps_adapter else paths:
             size = path.stat().st_size
             with path.open("rb") as file:
                 for offset in range(0, size, size // 256 + 1):
@@ -170,7 +218,7 @@ def _native_tokenizer(checkpoint: Path) -> str:
 
 @cache
 def _download(name: str, revision: str | None, weights: bool) -> Path:
-    patterns = [*_SMALL_FILES, _WEIGHTS] if weights else _SMALL_FILES
+    patterns = [*_SMALL_FILES, *_WEIGHTS] if weights else _SMALL_FILES
     fetch = partial(
         snapshot_download, name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
     )
@@ -183,7 +231,8 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
             # folder that holds only the files of an earlier, smaller download.
             with suppress(OSError, ValueError):
                 folder = Path(fetch(local_files_only=True))
-                if any(folder.glob(_WEIGHTS if weights else "config.json")):
+                needed = _WEIGHTS if weights else ("config.json", ADAPTER_CONFIG)
+                if any(any(folder.glob(pattern)) for pattern in needed):
                     return folder
             raise
 

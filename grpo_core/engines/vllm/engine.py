@@ -28,7 +28,7 @@ from grpo_core.models.families import FAMILIES
 from grpo_core.models.source import ModelSource
 from grpo_core.planning.memory import PREFILL_TOKENS, EngineMemory
 
-PLAIN_NAMES = "plain_names"  # the loader that worker.py registers
+PLAIN_NAMES, WITH_ADAPTERS = "plain_names", "with_adapters"  # the loaders that worker.py registers
 REASONS_FILE = "GRPO_VLLM_REASONS"  # the variable that tells it where to say why vLLM did not start
 _WORKER = "grpo_core.engines.vllm.worker.WorkerExtension"
 _GROUPED_WORKER = "grpo_core.engines.vllm.grouped_attention.GroupedWorkerExtension"
@@ -224,6 +224,7 @@ def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemor
         **_tower_options(spec),
         **_window_options(spec),
         **_recurrent_options(spec),
+        **_adapter_options(spec),
     )
 
 
@@ -269,6 +270,14 @@ def _recurrent_options(spec: EngineSpec) -> dict[str, Any]:
     if ModelSource(spec.model_folder).read_json("config.json").get("model_type") == "olmo_hybrid":
         return {"load_format": PLAIN_NAMES}
     return {} if find_spec("flashinfer") else {"gdn_prefill_backend": "triton"}
+
+
+def _adapter_options(spec: EngineSpec) -> dict[str, Any]:
+    """vLLM's cache of compiled code is keyed by `additional_config`, among other things."""
+    adapters = {"rank": spec.lora_rank, "targets": sorted(spec.lora_targets)}
+    return (
+        {"load_format": WITH_ADAPTERS, "additional_config": {"adapters": adapters}} if spec.lora_rank else {}
+    )
 
 
 def _tower_options(spec: EngineSpec) -> dict[str, Any]:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
-from grpo_core.engines.vllm.engine import PLAIN_NAMES, REASONS_FILE
+from grpo_core.engines.vllm.adapters import AdapterLoader, load_adapters
+from grpo_core.engines.vllm.engine import PLAIN_NAMES, REASONS_FILE, WITH_ADAPTERS
 from grpo_core.models.source import ModelSource
 from grpo_core.models.stored_weights import StoredWeights
 from grpo_core.models.tensor_names import CONVOLUTION
@@ -29,6 +30,7 @@ class _Reasons(logging.Handler):
 
 
 logging.getLogger("vllm").addHandler(_Reasons(logging.ERROR))
+register_model_loader(WITH_ADAPTERS)(AdapterLoader)
 
 
 @register_model_loader(PLAIN_NAMES)
@@ -46,10 +48,12 @@ class WorkerExtension:
     device: torch.device
     rank: int
     model_runner: Any
+    vllm_config: Any
 
     @cached_property
     def _weight_receiver(self) -> WeightReceiver:
-        return WeightReceiver(partial(_load, self.model_runner.get_model()), self.device, self.rank)
+        load = load_adapters if self.vllm_config.load_config.load_format == WITH_ADAPTERS else _load
+        return WeightReceiver(partial(load, self.model_runner.get_model()), self.device, self.rank)
 
     def answer(self) -> None:
         """A sign of life."""

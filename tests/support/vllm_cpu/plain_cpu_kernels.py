@@ -22,6 +22,7 @@ def register():
     _custom_ops.cpu_attention_with_kv_cache = attend
     _custom_ops.cpu_prepack_moe_weight = lambda weight, _: weight
     _custom_ops.cpu_fused_moe = run_experts
+    _custom_ops.cpu_gemm_wna16 = multiply_four_bits
     cpu_triton_utils._compute_slot_mapping_kernel_impl = map_slots
 
 
@@ -37,6 +38,17 @@ def run_experts(output_SD, hidden_SD, gate_up_EFD, down_EDF, _, __, weights_SK, 
     gate, up = torch.einsum("sd,skfd->skf", hidden_SD, gate_up_EFD[ids_SK.long()]).chunk(2, dim=2)
     inner_SKF = torch.nn.functional.silu(gate) * up * weights_SK[..., None]
     output_SD.copy_(torch.einsum("skf,skdf->sd", inner_SKF, down_EDF[ids_SK.long()]))
+
+
+def multiply_four_bits(input, q_weight, scales, zeros, bias, **_):
+    """`q_weight` is in blocks of 16 outputs. Scales and zero points are [groups, outputs]."""
+
+    def codes(packed):
+        return ((packed[..., None] >> torch.arange(0, 32, 4)) & 15).flatten(-2)
+
+    codes_KN = codes(q_weight.unflatten(1, (-1, 2)).transpose(0, 1).flatten(1))
+    steps = codes_KN.unflatten(0, (len(scales), -1)) - (8 if zeros is None else codes(zeros)[:, None])
+    return torch.nn.functional.linear(input, (steps * scales[:, None]).flatten(0, 1).T, bias)
 
 
 def map_slots(num_tokens, max_tokens, starts, positions, block_table, stride, slots, block_size, *_):
