@@ -10,7 +10,15 @@ from grpo_core.common.user_code import CodeReference, absolute_reference
 from grpo_core.config.section import Section
 
 ParserName = Literal[
-    "legacy", "dr_tulu", "vllm_hermes", "vllm_olmo3", "vllm_qwen3_xml", "vllm_llama3_json", "vllm_mistral"
+    "legacy",
+    "dr_tulu",
+    "vllm_hermes",
+    "vllm_olmo3",
+    "vllm_qwen3_xml",
+    "vllm_llama3_json",
+    "vllm_mistral",
+    "vllm_gemma4",
+    "vllm_gpt_oss",
 ]
 
 _SECRET = re.compile(r"(^|_)(token|api_key|password|secret)$", re.IGNORECASE)

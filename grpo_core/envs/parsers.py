@@ -14,7 +14,6 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from grpo_core.common.errors import InputError
 from grpo_core.config.tools import ParserName
 from grpo_core.envs.interface import ToolCall
 
@@ -45,13 +44,15 @@ class Parser:
     """Wraps a result inside the model's own turn. Without one, results are turns of the chat template."""
     marks: tuple[str, str] | None = None
     """What opens and closes a call, where the closing may be left out."""
+    channels: Callable[[str], tuple[str, str]] | None = None
+    """Splits a turn into its reasoning and the rest, in a form that has channels in place of <think>."""
 
     def stop_strings(self, functions: Functions) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.closing_tag.format(name=n) for n in functions if self.closing_tag))
 
     def parse(self, text: str, functions: Functions, is_cut: bool = False) -> list[ToolCall | Malformed]:
         """`is_cut` says that a length limit ended the turn, and perhaps an argument with it."""
-        if not self.output_tag:  # The others call tools in mid-thought.
+        if not (self.output_tag or self.channels):  # The first kind call tools in mid-thought.
             text = _after_reasoning(text)
         if is_cut and self.marks and (start := text.rfind(self.marks[0])) > text.rfind(self.marks[1]):
             unfinished = [Malformed("The tool call was cut off by the length limit.")] if functions else []
@@ -231,24 +232,70 @@ def _qwen3_xml(text: str, functions: Functions) -> Iterator[Reading]:
     return (partial(read, span) for span in _between("<tool_call>", "</tool_call>", text))
 
 
-# For transformers' parser. Older models write a list of calls, and newer ones a name before the arguments.
-_MISTRAL_CALL = {
-    "open_pattern": r"\[TOOL_CALLS\](?P<name>[\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]",
-    "content": "json",
-    "transform": {"name": "{name}", "arguments": "{content}"},
-}
+def _read_by_transformers(span: str, opening: str, **dialect: Any) -> list[tuple[Any, Any]]:
+    """A call that `opening` names, and whose arguments follow as JSON, or in a `dialect` of it."""
+    from transformers.utils.chat_parsing import parse_response  # Takes a second.
+
+    call = {"open_pattern": opening, "content": "json", "content_args": dialect}
+    call["transform"] = {"name": "{name}", "arguments": "{content}"}
+    template = {"start_anchor": "\n", "fields": {"call": call}}
+    return [_named(parse_response(span, template, prefix="").get("call"))]
 
 
 def _mistral(text: str, functions: Functions) -> Iterator[Reading]:
-    from transformers.utils.chat_parsing import parse_response  # Takes a second.
+    """Older models write a list of calls, and newer ones a name before the arguments."""
 
     def read(span: str) -> list[tuple[Any, Any]]:
         if span.lstrip().startswith("["):
             return [_named(call) for call in _JSON.decode(span.strip())]
-        template = {"start_anchor": "[/INST]", "fields": {"call": _MISTRAL_CALL}}
-        return [_named(parse_response(f"[TOOL_CALLS]{span}", template, prefix="").get("call"))]
+        opening = r"\[TOOL_CALLS\](?P<name>[\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]"
+        return _read_by_transformers(f"[TOOL_CALLS]{span}", opening)
 
     return (partial(read, span) for span in text.split("[TOOL_CALLS]")[1:])
+
+
+def _gemma4(text: str, functions: Functions) -> Iterator[Reading]:
+    def read(span: str) -> list[tuple[Any, Any]]:
+        if not re.match(r"call:[\w.-]+\{", span):
+            raise ValueError("write it as call:NAME{key:value}")
+        dialect = {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]}
+        return _read_by_transformers(f"<|tool_call>{span}", r"<\|tool_call>call:(?P<name>[\w.-]+)", **dialect)
+
+    spans = _between("<|tool_call>", "<tool_call|>", _gemma4_thinking(text)[1])
+    return (partial(read, span) for span in spans)
+
+
+def _gemma4_thinking(text: str) -> tuple[str, str]:
+    """After a tool's result, the template may have opened the channel."""
+    thought, closed, rest = text.partition("<channel|>")
+    if not closed and not text.lstrip().startswith("<|channel>"):
+        return "", text
+    return thought.strip().removeprefix("<|channel>thought").strip(), rest
+
+
+def _gpt_oss_messages(text: str) -> Iterator[tuple[str, str]]:
+    """A turn is several messages. Each has a header, which names its channel and any recipient."""
+    for message in text.split("<|start|>"):
+        header, opened, body = message.partition("<|end|>")[0].partition("<|message|>")
+        yield (header, body) if opened or "<|channel|>" in header else ("", header)
+
+
+def _gpt_oss(text: str, functions: Functions) -> Iterator[Reading]:
+    def read(recipient: str, body: str) -> list[tuple[Any, Any]]:
+        opening = r"to=(?:functions\.)?(?P<name>[\w.-]+)<\|message\|>"
+        return _read_by_transformers(f"{recipient}<|message|>{body.partition('<|call|>')[0]}", opening)
+
+    for header, body in _gpt_oss_messages(text):
+        if recipient := re.search(r"\bto=[\w.-]+", header):
+            yield partial(read, recipient[0], body)
+
+
+def _gpt_oss_thinking(text: str) -> tuple[str, str]:
+    said = [(header, body) for header, body in _gpt_oss_messages(text) if "to=" not in header]
+    thoughts = [body for header, body in said if "<|channel|>analysis" in header]
+    return "\n".join(thoughts), "\n".join(
+        body for header, body in said if "<|channel|>analysis" not in header
+    )
 
 
 PARSERS = {
@@ -259,11 +306,15 @@ PARSERS = {
     "vllm_qwen3_xml": Parser(_qwen3_xml, marks=("<tool_call>", "</tool_call>")),
     "vllm_llama3_json": Parser(_llama3),
     "vllm_mistral": Parser(_mistral),
+    "vllm_gemma4": Parser(_gemma4, marks=("<|tool_call>", "<tool_call|>"), channels=_gemma4_thinking),
+    "vllm_gpt_oss": Parser(_gpt_oss, channels=_gpt_oss_thinking),
 }
 
 
 # The first that a chat template holds shows the form in which it asks for calls, or writes earlier ones.
 _TEMPLATE_SIGNS: dict[ParserName, str] = {
+    "vllm_gpt_oss": r"<\|channel\|>commentary.*<\|call\|>",
+    "vllm_gemma4": r"<\|tool_call>call:",
     "vllm_qwen3_xml": r"<function=.*<parameter=",
     "vllm_hermes": r"<tool_call>",
     "vllm_olmo3": r"<function_calls>|<functions>",
@@ -271,19 +322,9 @@ _TEMPLATE_SIGNS: dict[ParserName, str] = {
     "vllm_mistral": r"\[TOOL_CALLS\]",
     "dr_tulu": r"<call_tool",
 }
-# Their templates write a result only after the call that it answers, which an episode never renders again.
-_UNREAD_FORMS = {"<|call|>": "gpt-oss", "<|tool_call>": "Gemma 4"}
 
 
 def parser_asked_for(template: str) -> ParserName | None:
-    """Raises InputError if it asks for a form that no parser reads."""
-    for sign, family in _UNREAD_FORMS.items():
-        if sign in template:
-            raise InputError(
-                f"The chat template asks for tool calls in the form of {family}, which cannot be read. "
-                "Describe the tools in the prompt, with --pass_tools_to_chat_template false and "
-                "--tool_parser_type legacy."
-            )
     return next(
         (name for name, sign in _TEMPLATE_SIGNS.items() if re.search(sign, template, re.DOTALL)), None
     )

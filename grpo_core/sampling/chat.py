@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 MAX_CHARS_PER_TOKEN = 64
 """On average. A text with more for each token that still fits is cut or refused before it is tokenised."""
 
+UNNAMED = "unknown"  # the tool of a call that could not be read
+
 _TURN = "grpo-flow turn"
 _OPENING = [{"role": "user", "content": "grpo-flow question"}, {"role": "assistant", "content": _TURN}]
 
@@ -56,7 +58,12 @@ class Chat:
         special = [token.content for token in added if token.special and len(token.content) > 1]
         self._anchor = special[0] if special else ""
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        # Some templates, such as gpt-oss's and Gemma 4's, write a result only after its call, by its name.
+        self._names_results = False
         self._has_tool_role = self.can_render("tool")
+        if not self._has_tool_role:
+            self._names_results = True
+            self._names_results = self._has_tool_role = self.can_render("tool")
         self._has_developer_role = "developer" in spec.template
         self.can_go_on = self.can_render("user")
         self.shows_tools = "tools" in spec.template
@@ -69,6 +76,14 @@ class Chat:
             return "grpo-flow reply" in self.after_turn([{"role": role, "content": "grpo-flow reply"}])
         except Exception:  # A template is a program of the user's or the model's, and can fail in any way.
             return False
+
+    def written_call(self, name: str, arguments: dict[str, Any]) -> str:
+        """A turn of the policy's that makes this call. Empty if the template does not write it."""
+        try:
+            text = self._render([_OPENING[0], _calling([name], arguments)], {}, cues=False)
+        except Exception:
+            return ""
+        return text.rstrip().removesuffix(self._spec.variables.get("eos_token", "")) if name in text else ""
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=False)
@@ -98,6 +113,10 @@ class Chat:
                 own = [{"role": "user", "content": "\n".join(_wrapped(one["content"]) for one in own)}]
             elif role == "developer" and not self._has_developer_role:
                 own = [one | {"role": "system"} for one in own]
+            elif role == "assistant" and self._names_results:  # gpt-oss's word for it
+                own = [
+                    m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in own
+                ]
             turns += own
         return turns
 
@@ -107,19 +126,19 @@ class Chat:
 
     def between_turns(
         self,
-        results: list[str],
+        results: list[tuple[str, str]],
         reply: str | None,
         stops: Sequence[str],
         closed: bool,
         row_kwargs: Mapping[str, Any] | None = None,
     ) -> str:
-        """`after_turn`, for tools' `results` and a user's `reply`."""
-        messages = [{"role": "tool", "content": result} for result in results]
+        """`after_turn`, for a user's `reply` and the `results` of tools, each after its tool's name."""
+        messages = [{"role": "tool", "content": result} for _, result in results]
         if results and not self._has_tool_role:
-            wrapped = list(map(_wrapped, results))
+            wrapped = [_wrapped(result) for _, result in results]
             messages, reply = [], "\n".join(wrapped if reply is None else [*wrapped, reply])
         messages += [] if reply is None else [{"role": "user", "content": reply}]
-        return self.after_turn(messages, stops, closed, row_kwargs)
+        return self.after_turn(messages, stops, closed, row_kwargs, [name for name, _ in results])
 
     def after_turn(
         self,
@@ -127,23 +146,52 @@ class Chat:
         stops: Sequence[str] = (),
         closed: bool = False,
         kwargs: Mapping[str, Any] | None = None,
+        called: Sequence[str] = (),
     ) -> str:
         """Ends the policy's turn, adds the messages, and cues the next turn.
 
-        If the policy `closed` its turn with one of the stop tokens, the template's own is left out.
+        If the policy `closed` its turn with one of the stop tokens, the template's own is left out. `called`
+        names the tools whose results the messages begin with.
         """
-        text = self._render([*_OPENING, *messages], kwargs or {}).partition(_TURN)[2]
-        ending = re.match(rf"\s*({'|'.join(map(re.escape, stops))})", text) if closed else None
+        any_stop = "|".join(map(re.escape, stops))
+        if self._names_results and messages and messages[0]["role"] == "tool":
+            text = self._after_calls(messages, called, any_stop, kwargs or {})
+        else:
+            text = self._render([*_OPENING, *messages], kwargs or {}).partition(_TURN)[2]
+        ending = re.match(rf"\s*({any_stop})", text) if closed else None
         return text[ending.end() :] if ending else text
 
-    def _render(self, messages: list[Message], kwargs: Mapping[str, Any]) -> str:
+    def _after_calls(
+        self, messages: list[Message], called: Sequence[str], any_stop: str, kwargs: Mapping[str, Any]
+    ) -> str:
+        """The stand-in makes a call for each result. The text begins with the stop token that ends those."""
+        results = list(itertools.takewhile(lambda message: message["role"] == "tool", messages))
+        names = [*called, *[UNNAMED] * len(results)][: len(results)]
+        opening = [_OPENING[0], _calling(names, {})]
+        results = [result | {"tool_call_id": str(index)} for index, result in enumerate(results)]
+        before = self._render(opening, kwargs, cues=False)
+        whole = self._render([*opening, *results, *messages[len(results) :]], kwargs)
+        if not whole.startswith(before):
+            raise ValueError("it rewrites a call once that has a result")
+        ending = re.search(rf"({any_stop})\s*\Z", before)
+        return whole[ending.start() if ending else len(before) :]
+
+    def _render(self, messages: list[Message], kwargs: Mapping[str, Any], cues: bool = True) -> str:
         (text,), _ = self._render_template(
             conversations=[messages],
             chat_template=self._spec.template,
-            add_generation_prompt=True,
+            add_generation_prompt=cues,
             **{**self._spec.variables, **kwargs},
         )
         return text
+
+
+def _calling(names: Sequence[str], arguments: dict[str, Any]) -> Message:
+    calls = [
+        {"id": str(index), "type": "function", "function": {"name": name, "arguments": arguments}}
+        for index, name in enumerate(names)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 def _wrapped(result: str) -> str:

@@ -14,12 +14,13 @@ from grpo_core.data.rendering import row_kwargs
 from grpo_core.data.rows import Columns
 from grpo_core.engines.interface import Request
 from grpo_core.envs.instance import EpisodeError
+from grpo_core.envs.interface import ToolCall
 from grpo_core.envs.parsers import PARSERS, Functions
 from grpo_core.envs.pool import Pool
 from grpo_core.envs.record import TurnRecord
 from grpo_core.envs.rows import Setup
 from grpo_core.envs.session import Session
-from grpo_core.sampling.chat import MAX_CHARS_PER_TOKEN, Chat
+from grpo_core.sampling.chat import MAX_CHARS_PER_TOKEN, UNNAMED, Chat
 from grpo_core.sampling.episode_setup import EpisodeSpec
 from grpo_core.sampling.transcript import Transcript, unstarted
 
@@ -160,13 +161,14 @@ class EpisodeRunner:
         results, reply = [], None
         for call in self._parser.parse(text, group.functions, is_cut=turn.finish_reason == "length"):
             if not self._is_over(group, session):
-                results.append(shown(await session.call(call)))
+                name = call.name if isinstance(call, ToolCall) else UNNAMED
+                results.append((name, shown(await session.call(call))))
         if session.text_environment and not self._is_over(group, session):
             reply = shown(await session.respond(text))
 
         between = ""
         if tag := self._parser.output_tag:
-            between, results = "".join(f"<{tag}>\n{result}\n</{tag}>\n" for result in results), []
+            between, results = "".join(f"<{tag}>\n{result}\n</{tag}>\n" for _, result in results), []
         if results or reply is not None:
             stops = [chat.decode([token]) for token in stop_ids]
             between += chat.between_turns(

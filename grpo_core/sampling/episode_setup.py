@@ -11,9 +11,10 @@ from typing import Any
 from grpo_core.common.errors import InputError
 from grpo_core.common.user_code import CodeReference, UserCode, find_code, loading
 from grpo_core.config import RunConfig
-from grpo_core.config.tools import ToolConfig
+from grpo_core.config.tools import ParserName, ToolConfig
 from grpo_core.envs.definition import BUILT_IN, Tool
-from grpo_core.envs.parsers import parser_asked_for
+from grpo_core.envs.interface import ToolCall
+from grpo_core.envs.parsers import PARSERS, parser_asked_for
 from grpo_core.envs.toolbox import Toolbox
 from grpo_core.sampling.chat import Chat, ChatSpec
 
@@ -118,6 +119,11 @@ def prepare_episodes(
             f"The chat template asks for calls in the form of {asked_for}, which --tool_parser_type {parser} "
             "does not read. Leave that setting out to follow the template."
         )
+    if passes_schemas and not settings.tool_parser_type and not reads_own_calls(Chat(chat), parser):
+        logger.warning(
+            "The chat template writes tool calls in a form that no parser reads, so the model's calls may "
+            "all fail. Describe the tools in the prompt, with --pass_tools_to_chat_template false."
+        )
     settings = settings.model_copy(update={"tool_parser_type": parser})
     # A text environment has no schemas. It speaks as the user, as results do where tools have no role.
     takes_turns = parser.startswith("vllm_") or not all(tool.schemas for tool in tools)
@@ -129,6 +135,13 @@ def prepare_episodes(
     spec = EpisodeSpec(settings, tools, chat, config.sizes.samples_in_flight)
     _warn_of_long_queues(spec, config.cluster.task_timeout)
     return spec
+
+
+def reads_own_calls(chat: Chat, parser: ParserName) -> bool:
+    """Whether the parser finds a call as the template writes it, if it writes any."""
+    call = ToolCall("grpo_flow_tool", {"text": "hello"})
+    text = chat.written_call(call.name, call.args)
+    return not text or PARSERS[parser].parse(text, {call.name: {}}) == [call]
 
 
 def _warn_of_long_queues(spec: EpisodeSpec, task_timeout: float) -> None:

@@ -6,6 +6,7 @@ Run as a script, this rewrites the lists at the end of docs/models.md, to which 
 import re
 import sys
 import textwrap
+import traceback
 from collections import defaultdict
 from datetime import timedelta
 from pathlib import Path
@@ -96,13 +97,8 @@ def test_most_architectures_train():
     assert len(trained) >= 60 and trained >= set(ASKED_FOR)
 
 
-if __name__ == "__main__":
-    _store, address = host_store("127.0.0.1", timedelta(minutes=1))
-    join_ranks(address, 0, 1, learning.CPU, timedelta(minutes=1))
-    outcomes, lists = documented(), defaultdict(list)
-    for name in sys.argv[1:] or EVERY:
-        with TemporaryDirectory() as scratch:
-            outcomes[name] = outcome(name, scratch)
+def document(outcomes):
+    lists = defaultdict(list)
     for name in sorted(outcomes):
         lists[outcomes[name]].append(f"`{name}`")
     paragraphs = [
@@ -111,3 +107,20 @@ if __name__ == "__main__":
         if (names := lists[heading])
     ]
     DOCS.write_text(DOCS.read_text().partition(f"**{SHARED}")[0] + "\n\n".join(paragraphs) + "\n")
+
+
+if __name__ == "__main__":
+    _store, address = host_store("127.0.0.1", timedelta(minutes=1))
+    join_ranks(address, 0, 1, learning.CPU, timedelta(minutes=1))
+    failed = []
+    for name in sys.argv[1:] or EVERY:
+        try:
+            with TemporaryDirectory() as scratch:
+                found = outcome(name, scratch)
+        except Exception:  # the walk is long, so it goes on
+            traceback.print_exc()
+            failed.append(name)
+        else:
+            document(documented() | {name: found})
+            print(f"{name}: {found}", flush=True)
+    sys.exit(f"Wrong, or not checked: {', '.join(failed)}" if failed else 0)

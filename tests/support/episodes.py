@@ -41,6 +41,30 @@ def chat_tokenizer(template=NAMED_TEMPLATES["chatml"]):
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END, chat_template=template)
 
 
+# Each writes a result only after its call, and under its name. A turn that calls ends with `END` here.
+CHANNELS = {
+    "vllm_gpt_oss": r"""
+{{- 'tools' if tools }}{% set last = namespace(name=none) %}
+{%- for m in messages %}{% if m.tool_calls %}{% set last.name = m.tool_calls[0].function.name %}
+{{- '<|start|>assistant<|channel|>analysis<|message|>' ~ m.thinking ~ '<|end|>' if m.thinking }}
+{{- '<|start|>assistant to=functions.' ~ last.name ~ '<|channel|>commentary json<|message|>' }}
+{{- m.tool_calls[0].function.arguments | tojson ~ eos_token }}{# for <|call|> #}
+{%- elif m.role == 'tool' %}{{ '<|start|>functions.' + last.name + '<|message|>' + m.content + '<|end|>' }}
+{%- else %}{{ '<|start|>' ~ m.role ~ '<|message|>' ~ m.content ~ '<|end|>' }}{% endif %}{% endfor %}
+{{- '<|start|>assistant' if add_generation_prompt }}""",
+    "vllm_gemma4": r"""
+{{- 'tools' if tools }}
+{%- for m in messages if m.role != 'tool' %}{{ '<|turn>' ~ m.role ~ ' ' ~ m.content }}
+{{- '<|channel>thought ' ~ m.reasoning_content ~ '<channel|>' if m.reasoning_content }}
+{%- for call in m.tool_calls or [] %}{{ '<|tool_call>call:' ~ call.function.name ~ '{' }}
+{%- for key, value in call.function.arguments.items() %}{{ key ~ ':' ~ value | tojson }}{% endfor %}
+{{- '}<tool_call|>' }}{% endfor %}{{ eos_token if m.tool_calls else '<turn|>' }}
+{%- for call in m.tool_calls or [] %}{% for result in messages if result.tool_call_id == call.id %}
+{{- 'response:' ~ call.function.name ~ '{' ~ result.content ~ '}' }}{% endfor %}{% endfor %}{% endfor %}
+{{- '<|turn>assistant ' if add_generation_prompt and messages[-1].role == 'user' }}""",
+}
+
+
 class Stage:
     """`code` is saved as mine.py. Each of `rows` is a row's columns, besides its question."""
 

@@ -20,7 +20,7 @@ from grpo_core.sampling.agents.calls import FULL_CONTEXT, TOO_MANY_CALLS, Call, 
 from grpo_core.sampling.agents.replies import fault_of, functions_of, problem_of, read_turn
 from grpo_core.sampling.agents.segments import Turn, join_turns
 from grpo_core.sampling.agents.worker import Outcome
-from grpo_core.sampling.chat import MAX_CHARS_PER_TOKEN, Chat
+from grpo_core.sampling.chat import MAX_CHARS_PER_TOKEN, UNNAMED, Chat
 from grpo_core.sampling.episode import Generate
 from grpo_core.sampling.transcript import unstarted
 
@@ -186,7 +186,9 @@ class AgentEpisode:
         stop_ids, later = self._request.stop_token_ids, call.messages[len(parent.call.messages) + 1 :]
         closed = parent.completion.tokens_T[-1] in stop_ids
         stops = [chat.decode([token]) for token in stop_ids]
-        return parent, chat.after_turn(chat.as_turns(later), stops, closed, kwargs), shown
+        names = {made.id: made.name for made in parent.reply.tool_calls}
+        called = [names.get(message.get("tool_call_id", ""), UNNAMED) for message in later]
+        return parent, chat.after_turn(chat.as_turns(later), stops, closed, kwargs, called), shown
 
     def _turn(self, number: int, call: Call, context: _Context, sampled: Completion, seconds: float) -> Turn:
         tokens, is_cut = sampled.tokens_T.tolist(), sampled.finish_reason == "length"

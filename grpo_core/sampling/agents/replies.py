@@ -37,6 +37,8 @@ def read_turn(text: str, call: Call, parser: Parser, is_cut: bool, chat: Chat, c
         reasoning, _, content = content.partition("</think>")
         reasoning, content = reasoning.strip().removeprefix("<think>").strip(), content.lstrip()
     calls = parser.parse(content, functions_of(call), is_cut)
+    if parser.channels:
+        reasoning, content = parser.channels(content)
     if any(isinstance(one, ToolCall) for one in calls) and chat.writes_calls and not parser.output_tag:
         content = content.partition(parser.marks[0])[0].rstrip() if parser.marks else ""
     return Reading(content, reasoning, calls, hides_text=end < len(text))

@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo_core.common.errors import InputError
 from grpo_core.envs import ToolCall
 from grpo_core.envs.parsers import PARSERS, Malformed, parser_asked_for
 
@@ -19,6 +18,7 @@ FUNCTIONS = {
 }
 FIND, MOVE = ToolCall("find", {"query": "7", "limit": 2}), ToolCall("move", {"x": -1, "fast": True})
 WAIT = ToolCall("wait", {})
+ANALYSIS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,20 @@ WAIT = ToolCall("wait", {})
         ),
         ("vllm_mistral", '[TOOL_CALLS] [{"name": "wait", "arguments": {}, "id": "a"}]', [WAIT]),
         ("vllm_mistral", "[THINK][TOOL_CALLS]find[ARGS]{[/THINK][TOOL_CALLS]wait[CALL_ID]a1[ARGS]{}", [WAIT]),
+        (
+            "vllm_gpt_oss",
+            ANALYSIS
+            + '<|channel|>commentary to=functions.move <|constrain|>json<|message|>{"x":-1,"fast":true}',
+            [MOVE],
+        ),
+        ("vllm_gpt_oss", " to=functions.wait<|channel|>commentary json<|message|>{}", [WAIT]),
+        ("vllm_gpt_oss", "<|channel|>analysis<|message|>I could write to=functions.wait", []),
+        (
+            "vllm_gemma4",
+            '<|tool_call>call:find{limit:2,query:<|"|>7<|"|>}<tool_call|><|tool_call>call:wait{}<tool_call|>',
+            [FIND, WAIT],
+        ),
+        ("vllm_gemma4", "<|channel>thought\n<|tool_call>call:wait{}<tool_call|><channel|>No.", []),
     ],
 )
 def test_calls_are_read(parser, text, calls):
@@ -91,6 +105,10 @@ def test_calls_are_read(parser, text, calls):
         ("vllm_llama3_json", "<|python_tag|>print(1)"),
         ("vllm_mistral", '[TOOL_CALLS]find[ARGS]{"query":'),
         ("vllm_mistral", "[TOOL_CALLS]find it"),
+        ("vllm_gpt_oss", ' to=functions.find<|channel|>commentary<|message|>{"query":'),
+        ("vllm_gpt_oss", "<|channel|>analysis to=browser.search<|message|>{}"),
+        ("vllm_gemma4", "<|tool_call>find it<tool_call|>"),
+        ("vllm_gemma4", '<|tool_call>call:find{query:<|"|>7}<tool_call|>'),
     ],
     ids=lambda value: value[:60],
 )
@@ -101,7 +119,8 @@ def test_a_malformed_call_is_named_as_one(parser, text):
 
 PIECES = """<find> </find> </guess> <guess> <call_tool name= </call_tool> <tool_call> </tool_call> <function=
     <parameter= </function> <function_calls> </function_calls> {"name": "find" "arguments": find ( ) query =
-    [TOOL_CALLS] [ARGS] > { } [ ] , " ' 1 \\ \0"""
+    [TOOL_CALLS] [ARGS] to=find <|message|> <|start|> <|tool_call>call:find <|"|> :
+    > { } [ ] , " ' 1 \\ \0"""
 
 
 @given(st.lists(st.sampled_from([*PIECES.split(), "\n", " "]), max_size=30).map("".join))
@@ -129,7 +148,20 @@ def test_a_call_that_was_cut_off_or_only_drafted_is_not_made():
     assert parser.parse(f"<think>{whole}", functions) == []
 
 
-def test_a_template_that_asks_for_a_form_that_is_not_read_is_refused():
+def test_a_template_shows_its_form():
     assert parser_asked_for("{{ '[TOOL_CALLS]' + name + '[ARGS]' }}") == "vllm_mistral"
-    with pytest.raises(InputError, match="form of gpt-oss"):
-        parser_asked_for("{{ arguments | tojson }}<|call|>")
+
+
+@pytest.mark.parametrize(
+    ("parser", "text", "parts"),
+    [
+        ("vllm_gpt_oss", f"{ANALYSIS}<|channel|>final<|message|>4", ("hm", "4")),
+        ("vllm_gpt_oss", f"{ANALYSIS} to=functions.wait<|channel|>commentary<|message|>{{}}", ("hm", "")),
+        ("vllm_gpt_oss", "4", ("", "4")),
+        ("vllm_gemma4", "<|channel>thought\nhm<channel|>4", ("hm", "4")),
+        ("vllm_gemma4", "<|channel>thought\nhm", ("hm", "")),
+        ("vllm_gemma4", "4", ("", "4")),
+    ],
+)
+def test_channels_part_the_reasoning_from_the_rest(parser, text, parts):
+    assert PARSERS[parser].channels(text) == parts

@@ -7,7 +7,7 @@ from contextlib import closing
 import psutil
 import pytest
 from support.agents import TEMPLATE, Theatre, turns_of, turns_sampled
-from support.episodes import chat_tokenizer, info
+from support.episodes import CHANNELS, END, chat_tokenizer, info
 
 from grpo_core import InputError, RunConfig
 from grpo_core.sampling.agents import workers
@@ -182,6 +182,34 @@ def test_reasoning_that_the_agent_or_the_template_drops_is_not_in_the_context(th
     assert len(texts) == 2 and "hm" in first and "hm" not in last
     assert ("[b$]" in first) == keeps and last.endswith("^user R$ ^assistant [c$]")
     assert_exact(theatre, episode)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("form", "call", "answer", "shown"),
+    [
+        (
+            "vllm_gpt_oss",
+            '<|channel|>analysis<|message|>hm<|end|><|start|>assistant to=functions.add<|message|>{"a":1}',
+            "<|channel|>final<|message|>2",
+            "<|start|>functions.add<|message|>2<|end|><|start|>assistant",
+        ),
+        (
+            "vllm_gemma4",
+            "<|channel>thought hm<channel|><|tool_call>call:add{a:1}<tool_call|>",
+            "<|channel>thought so<channel|>2",
+            "response:add{2}",
+        ),
+    ],
+)
+def test_a_form_with_channels_gives_the_agent_plain_text_and_keeps_one_segment(
+    tmp_path, form, call, answer, shown
+):
+    with closing(Theatre(tmp_path, AGENTS, chat_tokenizer(CHANNELS[form]))) as theatre:
+        episode = theatre.play("tool_loop", call, answer)
+
+    assert theatre.tokenizer.decode(episode.tokens_T) == f"{call}{END}{shown}{answer}{END}"
+    assert info(episode)["agent"]["messages"][-1]["content"] == "2"
 
 
 def test_settings_that_would_bias_training_are_overridden_with_one_notice(theatre):

@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 import torch
 from support import tiny
-from support.episodes import END, QUESTION, Stage, chat_tokenizer, hermes, info, outputs, own_folder  # noqa: F401
+from support.episodes import (
+    CHANNELS,
+    END,
+    QUESTION,
+    Stage,
+    chat_tokenizer,
+    hermes,
+    info,
+    outputs,
+    own_folder,  # noqa: F401
+)
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -93,6 +103,37 @@ def test_the_joined_ids_read_as_the_template_writes_the_conversation(template):
     schemas = list(stage.spec.tools[0].schemas)
     expected = stage.tokenizer.apply_chat_template(chat, schemas, tokenize=False, add_generation_prompt=True)
     assert stage.tokenizer.decode([*stage.prompts[0].tokens_P, *episode.tokens_T]) == f"{expected}done{END}"
+
+
+@pytest.mark.parametrize("ending", [END, ""])
+@pytest.mark.parametrize(
+    ("form", "turn", "shown"),
+    [
+        (
+            "vllm_gpt_oss",
+            '<|channel|>commentary to=functions.echo<|message|>{"text":"x"}',
+            "<|start|>functions.echo<|message|>x<|end|><|start|>assistant",
+        ),
+        (
+            "vllm_gemma4",
+            '<|tool_call>call:echo{text:<|"|>x<|"|>}<tool_call|><|tool_call>?<tool_call|>',
+            "response:echo{x}"
+            "response:unknown{The tool call could not be read: write it as call:NAME{key:value}}",
+        ),
+    ],
+)
+def test_a_result_follows_its_call_by_name_with_no_flag(form, turn, shown, ending, caplog):
+    stage = Stage(**ECHO, tokenizer=chat_tokenizer(CHANNELS[form]))
+    (episode,) = stage.rollout([turn + ending, f"done{END}"])
+
+    assert stage.spec.config.tool_parser_type == form and not caplog.text
+    assert stage.text(episode) == f"{turn}{END}{shown}done{END}"
+
+
+def test_a_template_whose_calls_no_parser_reads_gets_a_warning(caplog):
+    calls = "{% for call in messages[-1].tool_calls or [] %}<tool_call>{{ call.function.name }}{% endfor %}"
+    Stage(**ECHO, tokenizer=chat_tokenizer(NAMED_TEMPLATES["chatml"] + calls + "{# tools #}"))
+    assert "a form that no parser reads" in caplog.text
 
 
 def test_a_turn_that_was_cut_is_closed_for_the_policy_and_not_trained_on_as_its_own():
