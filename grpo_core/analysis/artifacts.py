@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
-from typing import IO, Any
+from typing import IO
 from urllib.parse import quote
 
 import leather
@@ -26,7 +26,7 @@ from grpo_core.tracking.warnings import LiveWarnings
 
 CURVE_POINTS = 200
 GROUPS, SAMPLES, CHARACTERS = 2, 4, 1500
-LINE_CHARACTERS = 100  # Prefect does not wrap fenced text
+LINE_CHARACTERS = 90  # Prefect does not wrap fenced text, and a laptop shows about so much of it
 VIEW_URL = "http://127.0.0.1:4300/"
 
 
@@ -114,20 +114,25 @@ class RunArtifacts:
         return Tokenizer.from_buffer(self._folder.storage.read("tokenizer/tokenizer.json"))
 
     def _groups(self, file: IO[bytes]) -> str:
-        columns = ["group_id", "prompt_tokens", "response_tokens", "reward", "status"]
+        columns = ["group_id", "sample_idx", "prompt_tokens", "response_tokens", "reward", "status"]
         first_rows = next(
-            pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(32, columns=columns)
+            pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(64, columns=columns)
         )
         groups = itertools.groupby(first_rows.to_pylist(), lambda row: row["group_id"])
         parts = []
         for group_id, members in itertools.islice(groups, GROUPS):
-            rows: list[dict[str, Any]] = list(members)
-            parts += [f"### Group {group_id}", _verbatim(self._text(rows[0]["prompt_tokens"]))]
-            for index, row in enumerate(rows[:SAMPLES]):
-                label = "No reward" if row["reward"] is None else f"Reward {row['reward']:g}"
+            samples = [list(rows) for _, rows in itertools.groupby(members, lambda row: row["sample_idx"])]
+            prompt = samples[0][0]["prompt_tokens"]
+            parts += [f"### Group {group_id}", _verbatim(self._text(prompt))]
+            for index, segments in enumerate(samples[:SAMPLES]):
+                first = segments[0]
+                label = "No reward" if first["reward"] is None else f"Reward {first['reward']:g}"
                 if not self._objective.samples:
-                    label = ("Chosen", "Rejected")[index] if len(rows) == 2 else "Answer"
-                parts += [f"**{label}**, `{row['status']}`", _verbatim(self._text(row["response_tokens"]))]
+                    label = ("Chosen", "Rejected")[index] if len(samples) == 2 else "Answer"
+                parts.append(f"**{label}**, `{first['status']}`")
+                for row in segments:  # an agent's segment may have a prompt of its own
+                    own_prompt = [] if row["prompt_tokens"] == prompt else row["prompt_tokens"]
+                    parts.append(_verbatim(self._text(own_prompt + row["response_tokens"])))
         return "\n\n".join(parts)
 
     def _text(self, tokens: list[int]) -> str:

@@ -25,6 +25,7 @@ _FROM_METRICS = {
     "skipped": "optim/skipped_updates",
     "clipped": "policy/clipfrac_avg",
     "learning_rate": "lr",
+    **{f"agent_{name}": f"agent/{name}" for name in ("calls", "segments", "failure_rate")},
     "speed": "val/actor_tokens_per_second",
     **{
         f"time:{name}": f"time/{name}"

@@ -58,32 +58,34 @@ def _trends(curves: Mapping[str, Curve]) -> Iterator[Finding]:
         text = f"Lately {last:.0%} hit the length limit. Raise response_length, or check the stop tokens."
         yield Finding("Many responses are cut off", text, "truncated")
 
-    # Responses that are all right are bound to be alike, and no setting would mend that.
-    if (
-        len(curves.get("pass_1", Curve.of({})).values) >= MIN_STEPS
-        and (last := _lately(curves, "pass_1")) > 0.9
-    ):
+    name = "entropy" if "entropy" in curves else "surprisal"
+    first, last = _moved(curves, name)
+    if last > first * 2 + 0.1:
         text = (
-            f"Lately {last:.0%} of samples have the full score. To learn more, the run needs harder prompts."
+            f"It went from {first:.2f} to {last:.2f} nats a token. Check whether late responses are coherent."
         )
-        yield Finding("The training prompts are nearly all solved", text, "pass_1")
-        return
+        yield Finding("Entropy is climbing", text, name)
 
+    collapses = list(_collapses(curves, name))
+    # Responses that are right are bound to be alike, and no setting would mend that.
+    if collapses and (solved := _lately(curves, "pass_1")) > 0.8:
+        text = f"Lately {solved:.0%} are solved, in much the same words. To learn more, use harder prompts."
+        yield Finding("The training prompts have become easy", text, "pass_1")
+    else:
+        yield from collapses
+
+
+def _collapses(curves: Mapping[str, Curve], entropy: str) -> Iterator[Finding]:
     first, last = _moved(curves, "diversity")
     if last < first / 2:
         text = f"A group's responses are growing alike: their diversity fell from {first:.2f} to {last:.2f}."
         yield Finding("Diversity is collapsing", f"{text} Equal responses teach nothing.", "diversity")
 
-    name = "entropy" if "entropy" in curves else "surprisal"
-    first, last = _moved(curves, name)
-    change = f"It went from {first:.2f} to {last:.2f} nats a token."
+    first, last = _moved(curves, entropy)
     if last < first / 4:
+        text = f"It went from {first:.2f} to {last:.2f} nats a token."
         advice = "To keep exploring, raise clip_higher or beta, or lower learning_rate."
-        yield Finding("Entropy is collapsing", f"{change} {advice}", name)
-    elif last > first * 2 + 0.1:
-        yield Finding(
-            "Entropy is climbing", f"{change} Check whether late responses are still coherent.", name
-        )
+        yield Finding("Entropy is collapsing", f"{text} {advice}", entropy)
 
 
 def _levels(curves: Mapping[str, Curve]) -> Iterator[Finding]:

@@ -5,6 +5,7 @@ take several rows, which repeat its reward.
 """
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,8 @@ from grpo_core.store.record import RunRecord
 
 _DIVERSITY_GROUPS, _PHRASE_TOKENS = 32, 4
 _PHRASE_WEIGHTS = np.array([pow(1_000_003, power, 2**63) for power in range(_PHRASE_TOKENS)], np.uint64)
+# As most chat templates write it, once their special tokens are left out.
+_USER_TURN = re.compile(r"user\n+(.*?)\n?(?:assistant|model)\n", re.DOTALL)
 _COLUMNS = [
     *("prompt_id", "position", "group_id", "sample_idx", "dataset", "prompt_tokens", "response_tokens"),
     *("logprobs", "loss_mask", "policy_versions", "finish_reason", "reward", "reward_parts", "status"),
@@ -96,7 +99,8 @@ def _question(run: StoredRun, rows: pa.Table, at: int) -> str:
     messages = json.loads(rows["columns"][at].as_py() or "{}").get("messages") or []
     if asked := [message["content"] for message in messages if message["role"] == "user"]:
         return str(asked[-1])
-    return run.text_of(rows["prompt_tokens"][at].as_py())
+    prompt = run.text_of(rows["prompt_tokens"][at].as_py())  # an agent writes its own messages
+    return turn[1] if (turn := _USER_TURN.search(prompt, max(prompt.rfind("user\n"), 0))) else prompt
 
 
 def _has_failed_call(tool_info: str | None) -> bool:

@@ -2,9 +2,10 @@
 
 import base64
 import re
+from dataclasses import replace
 
 import pytest
-from support.stored import Writer, group, small_run
+from support.stored import Writer, completion, encode, group, small_run
 
 from grpo_core.analysis.artifacts import RunArtifacts
 from grpo_core.config import RunConfig
@@ -42,6 +43,13 @@ def test_a_live_run_shows_when_it_ends_what_is_wrong_and_samples_that_fit_the_pa
     )
     assert "/#run=my%20run)" in shown["files"].data and f"grpo view {tmp_path}" in shown["files"].data
     assert artifacts.current(is_live=False)[0].description == "1 of 13 steps"
+
+
+def test_an_episodes_segments_are_one_sample_and_keep_their_own_prompts(tmp_path):
+    split = replace(completion("So 7"), earlier=(completion("Add them"),), prompt_P=encode("Summary: "))
+    run = Writer(tmp_path / "run", objective="eval").evaluation(group("task", (split, 10.0)))
+    shown = {one.key: one.data for one in RunArtifacts(run.folder, 0, run.config).current()}["samples"]
+    assert shown.count("Reward 10") == 1 and "Add them" in shown and "Summary: So 7" in shown
 
 
 def test_an_evaluation_shows_its_metrics_and_samples(tmp_path):

@@ -110,7 +110,7 @@ def test_diversity_and_length_are_measured_within_groups(tmp_path):
         ({"surprisal": (1.0, 0.05)}, "Entropy is collapsing"),
         ({"entropy": (0.5, 3.0)}, "Entropy is climbing"),
         ({"length_correlation": (0.1, 0.8)}, "The reward tracks length"),
-        ({"pass_1": (0.7, 1), "diversity": (0.8, 0.1)}, "The training prompts are nearly all solved"),
+        ({"pass_1": (0.7, 1), "diversity": (0.8, 0.1)}, "The training prompts have become easy"),
         ({}, None),
     ],
 )
@@ -136,6 +136,16 @@ def test_a_fall_in_the_reward_or_a_failing_tool_is_a_warning_that_names_its_curv
     shown = {one["title"]: one["chart"] for one in data["findings"]}
     assert shown == {"The reward has collapsed": "reward", "The tool add always fails": "failures:add"}
     assert data["ends"]["reward"] == {"first": 8, "last": 2, "count": 2}
+
+
+def test_an_agents_prompt_is_titled_by_its_user_turn(tmp_path):
+    one = group(f"system\nBe brief.{END}\nuser\nAdd 3 and 4.{END}\nassistant\n", ("7", 10.0))
+    run = Writer(tmp_path / "run")
+    run.step(replace(one, prompt=replace(one.prompt, columns="{}")), metrics={"agent/calls": 3})
+
+    (data,) = report_data(write_report(run.url))
+
+    assert (data["prompts"][0]["question"], data["curves"]["agent_calls"]) == ("Add 3 and 4.", [[0], [3]])
 
 
 def test_data_sets_are_named_by_their_source_and_go_from_first_to_last(tmp_path):

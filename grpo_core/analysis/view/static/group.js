@@ -3,6 +3,7 @@
 const STATUSES = { zero_std: "tied", truncated: "masked", error: "no reward" };
 const HEAD_TOKENS = 2000; // of a longer response, these and the tail are drawn until the rest is asked for
 const TAIL_TOKENS = 800;
+const SHORT_PROMPT = 300; // characters
 const shade = (logprob) => `rgb(240 120 30 / ${(0.6 * (1 - Math.exp(logprob / 2))).toFixed(2)})`;
 
 // A square for each sample.
@@ -56,7 +57,7 @@ function sampleCard(run, sample, index, groupSize, excerpt, widens) {
   const notes = [
     sample.error,
     sample.failure !== sample.error && sample.failure,
-    parts.length > 1 && parts.map(([name, value]) => `${name} ${number(value)}`).join(" · "),
+    parts.length > 1 && parts.map(([name, value]) => `${name.replace(/^(function|verifier)\//, "")} ${number(value)}`).join(" · "),
     ...Object.entries(sample.notes).map(([name, note]) => `${name}: ${typeof note === "string" ? note : JSON.stringify(note)}`),
   ].filter(Boolean);
   const isWide = widens && numberAt("sample") === index;
@@ -76,7 +77,7 @@ function sampleCard(run, sample, index, groupSize, excerpt, widens) {
 function segmentHeader({ prompt }, index, total) {
   const name = total > 1 ? `Segment ${index + 1} of ${total}` : "This sample";
   if (prompt == null) return total > 1 && h("div.segment", {}, name);
-  return h("details.segment", {}, h("summary", {}, `${name} has a prompt of its own`), h("pre.prompt", {}, prompt));
+  return h("details.segment", { open: prompt.length <= SHORT_PROMPT }, h("summary", {}, `${name} has a prompt of its own`), h("pre.prompt", {}, prompt));
 }
 
 // The indices of the tokens that a search found. A pattern runs only on the server, which cannot be hung by it.

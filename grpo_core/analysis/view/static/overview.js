@@ -195,6 +195,8 @@ function episodes() {
   );
   const charts = [
     ...reported,
+    chart("The agent's episodes", "Mean of each.", { agent_calls: "calls to the policy", agent_segments: "segments" }),
+    chart("Failed episodes", "The agent raised after the policy's mistake.", { agent_failure_rate: "failed" }, { format: percent }),
     chart("Calls", "In an episode, by function.", family("calls:")),
     chart("Failed calls", "By function.", family("failures:"), { format: percent }),
     chart("Seconds a call", "By function.", family("call_seconds:")),
