@@ -224,4 +224,5 @@ class _ChunkedHead(torch.autograd.Function):
             grad_hidden_TD[chunk] = grad_logits_CV @ weight_VD
             if grad_weight_VD is not None:
                 grad_weight_VD.addmm_(grad_logits_CV.T, hidden_TD[chunk])
+            del grad_logits_CV  # or it would be a third chunk in memory
         return grad_hidden_TD, grad_weight_VD, None, None, None, None, None, None

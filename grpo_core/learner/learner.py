@@ -59,7 +59,8 @@ def join_ranks(
     if device.type == "cuda":
         torch.cuda.set_device(device)
         use_expandable_segments(True)
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    # One rank has nothing to exchange, and NCCL's buffers would take some of its memory.
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and world_size > 1 else "gloo"
     # The groups of a device mesh are made with no timeout, and would get torch's 10 or 30 minutes.
     c10d: Any = dist.distributed_c10d
     c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout

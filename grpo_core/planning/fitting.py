@@ -1,5 +1,6 @@
 """The ways in which a run could use its GPUs' memory, and the fastest of them that fits."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -87,21 +88,48 @@ class Fitter:
     def _rows(self, way: Way, room: float) -> Iterator[Rows]:
         learners, least = self._config.learners, shortest_rows(self._config, on_gpu=True)
         recomputes = learners.gradient_checkpointing or learners.offload_activations
+        plain = self._longest_rows(way, room, least)
         if not recomputes:
-            yield self._longest_rows(way, room, least)
-        if learners.gradient_checkpointing is False and not recomputes:
-            return
-        if not recomputes:
-            yield from (Rows(least, least, share_kept=sixteenths / 16) for sixteenths in range(15, 0, -1))
-        for offloads in _choices(learners.offload_activations, True):
-            yield Rows(least, least, share_kept=0, offloads_inputs=offloads)
+            yield plain
+        for tokens in self._lengths(least):
+            if not recomputes and tokens > plain.tokens:
+                yield Rows(tokens, least)
+            if learners.gradient_checkpointing is False:
+                continue
+            if not recomputes:
+                yield from (Rows(tokens, least, share_kept=twelfths / 12) for twelfths in range(11, 0, -1))
+            for offloads in _choices(learners.offload_activations, True):
+                yield Rows(tokens, least, share_kept=0, offloads_inputs=offloads)
+
+    def _lengths(self, least: int) -> list[int]:
+        """Every row repeats its group's prompt, so room for more of a group can be worth any recomputing."""
+        sizes = self._config.sizes
+        if not (self._can_lengthen() and self._config.objective.samples):
+            return [least]
+        responses = (math.ceil(sizes.samples_per_group / rows) for rows in (4, 2, 1))
+        lengths = {
+            math.ceil((sizes.prompt_length + n * sizes.response_length) / 512) * 512 for n in responses
+        }
+        return [
+            least,
+            *(tokens for tokens in sorted(lengths) if least < tokens <= max(LONGEST_ROW, 2 * least)),
+        ]
+
+    def _can_lengthen(self) -> bool:
+        """In the other cases a row is padded to its full length, or its memory is harder to foresee."""
+        learners = self._config.learners
+        is_plain = learners.compile_model and learners.ranks_per_row == 1 and not self._shape.is_recurrent
+        return (
+            is_plain
+            and not learners.pack_length
+            and learners.attention_backend != "sdpa"
+            and self._value == 2
+        )
 
     def _longest_rows(self, way: Way, room: float, least: int) -> Rows:
-        """With nothing recomputed. Unless `pack_length` is set, as long as the memory suits."""
-        learners, shortest = self._config.learners, Rows(least, least)
-        # In these cases a row is padded to its full length, or its memory is harder to foresee.
-        is_plain = learners.compile_model and learners.ranks_per_row == 1 and not self._shape.is_recurrent
-        if learners.pack_length or not is_plain or learners.attention_backend == "sdpa" or self._value != 2:
+        """With nothing recomputed, and as long as the memory suits."""
+        shortest = Rows(least, least)
+        if not self._can_lengthen():
             return shortest
         needed = self._learner.peak(way, shortest)
         if not self._layout.shared or way.takes_turns:
@@ -138,7 +166,7 @@ class Fitter:
         engine, samples = fixed + cache, sizes.samples_in(cache, samples)
         # On a shared GPU the cache's size is fixed, or vLLM would measure the learner's memory too.
         memory = EngineMemory(engine / total, int(cache) if shared else None, samples, way.takes_turns)
-        gpu = max(beside + engine, learner + sizes.asleep * way.takes_turns)
+        gpu = max(beside + engine, learner + sizes.asleep(samples) * way.takes_turns)
         host += sizes.on_host(way) * (per_node if shared else 1)
         engine_seconds = self._timing.engine_seconds(way, cache, samples)
         overlaps = config.sampling.async_steps and not shared

@@ -10,7 +10,8 @@ MAX_SAMPLES = 512  # decoded at once by one engine
 PREFILL_TOKENS = 8192  # read at once by one engine
 BUILTIN_CACHE_BYTES, BUILTIN_SAMPLES = 4 * GIB, 128  # of the built-in engine, on any device
 STAGES, STAGED_VALUES = 3, 2**23  # an optimiser in host memory has so many batches on the GPU, of this size
-CONTEXT_BYTES = GIB * 3 // 4  # of a GPU, that a process costs before it allocates anything
+CONTEXT_BYTES = GIB * 7 // 8  # of a GPU, that a process costs beyond its tensors
+GRAPH_BYTES = 24 * 2**20  # of an engine's CUDA graphs, for each layer, at the largest batch
 PROCESS_BYTES = 4 * GIB  # of host memory, for a learner, an engine, or all the other processes
 FOUR_BIT_BYTES = 4.25 / 8  # for a weight, with its share of a scale
 
@@ -96,10 +97,10 @@ class LearnerMemory:
         """Between steps."""
         weights = (self._trained + self._moving_reference) * (2 if self.has_masters else 4)
         kept = self.unchanging * (not way.parks_weights) + self.optimizer() * (not way.offloads_optimizer)
-        return 1.01 * (weights + kept + self._bucket) + CONTEXT_BYTES
+        return 1.01 * (weights + kept + self._bucket) + CONTEXT_BYTES * (1 + self._is_sharded)  # NCCL's too
 
     def peak(self, way: Way, rows: Rows) -> float:
-        staged = STAGES * STAGED_VALUES * 32 * way.offloads_optimizer
+        staged = STAGES * STAGED_VALUES * 16 * way.offloads_optimizer
         passing = 4 * self._trained + self._gathered() + self._backward_pass(rows) + staged
         return self.idle(way) + self.unchanging * way.parks_weights + 1.05 * passing  # the allocator's waste
 
@@ -119,14 +120,22 @@ class LearnerMemory:
         shape, learners, value = self._shape, self._learners, self._value
         every_block = shape.activations_per_token * rows.tokens * value / learners.ranks_per_row
         block, share = every_block / shape.layers, self._share_kept_of_a_block()
-        kept = every_block * share * rows.share_kept + self._inputs(rows) * (not rows.offloads_inputs)
+        inputs = self._inputs(rows) * (not rows.offloads_inputs)
+        kept = inputs + every_block * share * rows.share_kept
         chunk = min(rows.tokens * shape.vocabulary, 2**28)
         logits = ((rows.tokens * shape.vocabulary if rows.keeps_logits else chunk) + chunk) * value
         head_gradient = 0 if self._is_frozen else shape.vocabulary * shape.width * value
-        is_recomputed = rows.share_kept < 1 or share < 1
-        in_a_block = block * (2 if is_recomputed else 1)  # its gradients, and what it computes again
         stream = 4 * rows.tokens * shape.width * value  # hidden states around the last norm, with gradients
-        return max(kept + stream + head_gradient + max(logits, in_a_block), 3 * head_gradient)
+        gradients = 0.65 * block  # of one block's activations, that are alive at once
+        peaks = (
+            kept + stream + logits,
+            kept + gradients + block * (share < 1),
+            inputs
+            + gradients
+            + block * max(share, 1),  # a block that is recomputed, after those kept are freed
+            2 * head_gradient,
+        )
+        return head_gradient + max(peaks)
 
     def _inputs(self, rows: Rows) -> float:
         tokens = rows.tokens / self._learners.ranks_per_row
@@ -145,18 +154,24 @@ class LearnerMemory:
 class EngineSizes:
     """Estimates, in bytes on each of an engine's devices."""
 
-    asleep = CONTEXT_BYTES + GIB // 2  # its CUDA graphs stay
-
     def __init__(self, config: RunConfig, shape: ModelShape, value: int) -> None:
         self._shape, self._sizes, self._value = shape, config.sizes, value
-        self._devices, self._count = config.engines.vllm_tensor_parallel_size, config.engines.vllm_num_engines
+        self._devices, self._has_graphs = (
+            config.engines.vllm_tensor_parallel_size,
+            not config.engines.vllm_enforce_eager,
+        )
         self.weights = weight_bytes(config, shape, value) / self._devices
+
+    def asleep(self, max_samples: int) -> float:
+        """Its CUDA graphs stay. There is one for each of a range of batches."""
+        graphs = GRAPH_BYTES * self._shape.layers * (max_samples / MAX_SAMPLES) ** 0.25
+        return CONTEXT_BYTES + graphs * self._has_graphs
 
     def without_cache(self, max_samples: int) -> float:
         shape = self._shape
-        sampling = 6 * max_samples * shape.vocabulary * 4  # several float32 copies of the logits
+        sampling = 4 * max_samples * shape.vocabulary * 4  # several float32 copies of the logits
         prefill = PREFILL_TOKENS * shape.activations_per_token / shape.layers * self._value / self._devices
-        return 1.01 * self.weights + sampling + prefill + self.asleep
+        return 1.04 * self.weights + sampling + prefill + self.asleep(max_samples)
 
     def cache(self, tokens: float) -> float:
         """Of one sample."""

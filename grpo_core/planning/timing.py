@@ -1,5 +1,7 @@
 """A rough time for a step: good enough to rank the ways of running it, and to say hours from days."""
 
+import math
+
 from grpo_core.config import RunConfig
 from grpo_core.models.shape import ModelShape
 from grpo_core.planning.hardware import Speeds
@@ -41,7 +43,9 @@ class Timing:
         passes = options.num_epochs * (
             (2 if options.use_peft else 3) + recomputed + 0.1 * rows.offloads_inputs
         )
-        tokens = (self._prompts + self._responses) * (1 + ROW_COST / rows.tokens)
+        tokens = (self._prompts * self._rows_of_a_group(rows) + self._responses) * (
+            1 + ROW_COST / rows.tokens
+        )
         ranks = min(learners.world_size, max(tokens / rows.least_tokens, 1) * learners.ranks_per_row)
         flops = tokens * self._forward_flops * (passes + self._config.keeps_reference)
         sharing = 1 + SHARING_COST * ((learners.world_size > 1) + (learners.ranks_per_row - 1) ** 0.5)
@@ -50,6 +54,13 @@ class Timing:
         )
         moved += self._learner.unchanging * way.parks_weights
         return flops * sharing / ranks / self._flops + moved / self._copying
+
+    def _rows_of_a_group(self, rows: Rows) -> float:
+        """Each holds the prompt again."""
+        sizes = self._config.sizes
+        can_share = self._config.learners.share_prompts and not self._shape.is_recurrent
+        beside_prompt = (rows.tokens - sizes.prompt_length) // self._response if can_share else 1
+        return math.ceil(sizes.samples_per_group / max(beside_prompt, 1))
 
     def engine_seconds(self, way: Way, cache_bytes: float, max_samples: int) -> float:
         engines, sizes, usual = self._config.engines, self._config.sizes, self._engine.usual_cache()

@@ -8,6 +8,7 @@ from support import learning, tiny
 
 from grpo_core.learner import adamw, optimizer
 from grpo_core.learner.adamw import AdamW, AdamW8bit
+from grpo_core.learner.muon import Muon
 from grpo_core.learner.optimizer import Optimizer
 from grpo_core.learner.state import TrainState
 from grpo_core.models.source import ModelSource
@@ -26,6 +27,16 @@ def small_batches(monkeypatch):
     """So that a tiny matrix is updated in pieces, as a large one is."""
     for module in (optimizer, adamw):
         monkeypatch.setattr(module, "STAGED_VALUES", 2048)
+
+
+@pytest.fixture
+def repeatable(monkeypatch):
+    """A GPU's backward pass otherwise adds in any order."""
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    with torch.compiler.set_stance("force_eager"):
+        yield
+    torch.use_deterministic_algorithms(False)
 
 
 def state_with(folder, device, settings, way=None, **rows):
@@ -50,7 +61,7 @@ def trained(state, *steps):
     ids=str,
 )
 def test_the_leanest_way_gives_the_same_weights_and_shares_checkpoints(
-    model_folder, one_rank, tmp_path, device, settings
+    model_folder, one_rank, repeatable, tmp_path, device, settings
 ):
     folder, everything = model_folder("qwen2-tied"), Way(True, True, True)
     plain = state_with(folder, device, settings)
@@ -67,6 +78,33 @@ def test_the_leanest_way_gives_the_same_weights_and_shares_checkpoints(
     if device.type == "cuda":
         assert not any(tensor.is_cuda for tensor in lean.optimizer.state_dict().values())
         assert not any(p.is_cuda for p in lean.policy.parameters() if not p.requires_grad)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rule", [AdamW(), AdamW8bit(), Muon(torch.bfloat16)], ids=["adamw", "8bit", "muon"])
+def test_copies_that_overlap_the_update_leave_it_as_it_is(one_rank, monkeypatch, rule):
+    """Large enough that a copy is still under way when the next batch begins."""
+    for module in (optimizer, adamw):
+        monkeypatch.setattr(module, "STAGED_VALUES", 2**22)
+
+    def after_three_steps(on_host):
+        torch.manual_seed(0)
+        weights = {
+            name: torch.nn.Parameter(torch.zeros(4096, 2048, device="cuda").bfloat16()) for name in "abcde"
+        }
+        one = Optimizer(weights, dict.fromkeys(weights, rule), on_host)
+        for _ in range(3):
+            for weight in weights.values():
+                weight.backward(torch.randn_like(weight))
+            one.step(1e-3, 0.1)
+            one.zero_grad()
+        return [
+            tensor.detach().cpu()
+            for part in (weights, one.masters, one.state_dict())
+            for tensor in part.values()
+        ]
+
+    torch.testing.assert_close(after_three_steps(True), after_three_steps(False), rtol=0, atol=0)
 
 
 def test_a_shorter_row_keeps_more_blocks(model_folder, one_rank):

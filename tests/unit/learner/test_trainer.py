@@ -144,7 +144,7 @@ def test_bfloat16_computes_while_the_master_weights_stay_float32(model_folder):
 
     got, _ = gradient(state, SHORT)
 
-    assert {parameter.dtype for parameter in state.policy.parameters()} == {torch.float32}
+    assert {parameter.dtype for parameter in state.optimizer.masters.values()} == {torch.float32}
     assert 1e-3 < relative_error(got, plain_gradient(tiny.model("llama"), SHORT, state.config)) < 0.1
 
 

@@ -40,7 +40,10 @@ def test_with_room_to_spare_nothing_is_offloaded_or_recomputed():
 
 def test_rows_grow_into_the_memory_that_the_cache_does_not_need():
     def tokens(gib, **settings):
-        return on(gib, offload_optimizer=False, vllm_enable_sleep_mode=False, **settings).rows.tokens
+        plain = dict.fromkeys(
+            ("offload_optimizer", "vllm_enable_sleep_mode", "gradient_checkpointing"), False
+        )
+        return on(gib, **plain, **settings).rows.tokens
 
     assert (
         4096
@@ -84,6 +87,12 @@ def test_frozen_weights_that_do_not_fit_twice_are_on_the_gpu_once():
     planned = on(22, MEDIUM, use_peft=True, max_prompt_token_length=7680, response_length=512)
     assert planned.way.takes_turns and planned.way.parks_weights and not planned.misfit
     assert "asleep" in str(planned)
+
+
+def test_a_row_holds_a_whole_group_of_a_long_prompt_even_if_more_must_be_recomputed():
+    lengths = {"max_prompt_token_length": 7680, "response_length": 512, "num_samples_per_prompt_rollout": 8}
+    rows = on(22, MEDIUM, use_peft=True, **lengths).rows
+    assert rows.tokens == 7680 + 8 * 512 and rows.share_kept < 0.5
 
 
 def test_each_time_that_memory_runs_out_the_plan_gets_leaner_until_it_cannot():
