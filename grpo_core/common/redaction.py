@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -51,6 +51,11 @@ def without_secrets(text: str) -> str:
     return _named(text, is_data=True)
 
 
+def secret_remover() -> Callable[[str], str]:
+    """`without_secrets` for the environment as it is now. Reading that takes far longer than a short text."""
+    return partial(_replaced, _secrets(tuple(os.environ.items()), True))
+
+
 def without_credentials(url: str) -> str:
     """Less its password, keys and signature, so that a renewed link gives the same result.
 
@@ -75,7 +80,11 @@ def in_strings(value: Any, clean: Callable[[str], str] | None = None) -> Any:
 
 
 def _named(text: str, is_data: bool) -> str:
-    for value, name in _secrets(tuple(os.environ.items()), is_data):
+    return _replaced(_secrets(tuple(os.environ.items()), is_data), text)
+
+
+def _replaced(secrets: list[tuple[str, str]], text: str) -> str:
+    for value, name in secrets:
         text = text.replace(value, f"${name}")
     return text
 

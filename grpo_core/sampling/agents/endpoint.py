@@ -50,6 +50,7 @@ class Endpoint:
         # The client closes an idle connection. If the server did, a request might be on its way.
         options: dict[str, Any] = {"timeout_keep_alive": 86400, "backlog": _BACKLOG}
         options |= {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
+        options |= {"proxy_headers": False, "server_header": False, "date_header": False}
         self._server = _Server(uvicorn.Config(app, timeout_graceful_shutdown=1, **options))
         self._serving = asyncio.create_task(self._server.serve([listener]))
 

@@ -3,12 +3,12 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from grpo_core.common.redaction import without_secrets
+from grpo_core.common.redaction import secret_remover
 from grpo_core.common.rollouts import AgentResult, Completion
 from grpo_core.config.data import RESERVED_KWARGS
 from grpo_core.config.tools import ToolConfig
@@ -35,6 +35,7 @@ class Serving:
     """A segment may hold this many tokens more than a request's `max_tokens`."""
     notify: Callable[[str, str], None]
     """Tells the user of something, the first time that its topic comes up."""
+    without_secrets: Callable[[str], str] = field(default_factory=secret_remover)
 
 
 @dataclass(frozen=True)
@@ -165,7 +166,8 @@ class AgentEpisode:
             raise Refusal(f"The chat template cannot render these messages: {error}") from error
         if len(text) > self._context_length * MAX_CHARS_PER_TOKEN:
             raise self._too_long(f"{len(text):,} more characters")
-        added = np.array(await self._chat.tokens_of(without_secrets(text), is_start=not parent), np.int32)
+        text = self._serving.without_secrets(text)
+        added = np.array(await self._chat.tokens_of(text, is_start=not parent), np.int32)
         prompt_P = np.concatenate([parent.tokens_S, added]) if parent else added
         return _Context(parent, prompt_P, text[-100:], thoughts)
 

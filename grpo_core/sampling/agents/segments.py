@@ -68,14 +68,14 @@ def join_turns(
     for turn in turns:
         paths[turn] = [*(paths.pop(turn.parent, []) if turn.parent else []), turn]
     segments, records = zip(*(_segment(path, outputs) for path in paths.values()), strict=True)
+    whole = EpisodeRecord({}, [record for own in records for record in own]).to_dict()
+    described = iter(whole["turns"])
     infos: list[dict[str, Any]] = [
-        {"turns": [asdict(record) | {"call": turn.number} for turn, record in zip(path, own, strict=True)]}
-        for path, own in zip(paths.values(), records, strict=True)
+        {"turns": [next(described) | {"call": turn.number} for turn in path]} for path in paths.values()
     ]
     last = turns[-1]
     agent = asdict(result) | {"calls": len(turns), "segments": len(segments)}
     agent |= {"messages": [*last.call.messages, last.reply.message], "tools": last.call.tools}
-    whole = EpisodeRecord({}, [record for own in records for record in own]).to_dict()
     infos[-1] = whole | infos[-1] | {"rollout_state": {}, "turn_rewards": [], "agent": agent}
     *earlier, final = (
         replace(segment, tool_info=json.dumps(info, ensure_ascii=False))

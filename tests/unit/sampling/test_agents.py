@@ -362,3 +362,12 @@ def test_the_record_has_the_final_conversation(theatre):
     record = info(theatre.play("tool_loop", CALL, "2"))["agent"]
     assert [message["role"] for message in record["messages"]] == ["user", "assistant", "tool", "assistant"]
     assert "add" in json.dumps(record["tools"]) and (record["calls"], record["segments"]) == (2, 1)
+
+
+@pytest.mark.long
+def test_a_key_of_the_environment_never_becomes_the_ids_of_a_prompt(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", "sk-1234567890abcdef")
+    code = "async def leaking(row, client): await ask(client, user(os.environ['SHOP_API_KEY']))"
+    with closing(Theatre(tmp_path, code, chat_tokenizer(TEMPLATE))) as theatre:
+        episode = theatre.play("leaking", "ok")
+        assert theatre.texts(episode) == ["^user $SHOP_API_KEY$ ^assistant [ok$]"]
