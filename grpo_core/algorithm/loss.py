@@ -32,6 +32,11 @@ class LossInputs:
     episode_length_T: Tensor | None = None
     """Tokens in the loss in each token's episode, of which its sample may be one segment. None: it is all."""
 
+    @property
+    def lengths_T(self) -> Tensor:
+        """Of each token's episode."""
+        return sample_length(self.sample_T) if self.episode_length_T is None else self.episode_length_T
+
 
 @dataclass(frozen=True)
 class SampleLogprobs:
@@ -43,6 +48,8 @@ class SampleLogprobs:
     ref_logprobs: Tensor | None
     advantage: Tensor
     """One number."""
+    episode_tokens: int
+    """In the loss, in all the episode's segments. It is this sample's length unless an agent made several."""
 
 
 @dataclass(frozen=True)
@@ -83,8 +90,7 @@ def grpo_loss(
         terms["loss/kl_avg"] = penalty_T
 
     if config.loss_denominator == "sample":
-        length_T = inputs.episode_length_T
-        total_T = total_T / (sample_length(inputs.sample_T) if length_T is None else length_T)
+        total_T = total_T / inputs.lengths_T
     return Loss(total_T.sum() / denominator, {name: term.detach() for name, term in terms.items()})
 
 
@@ -97,9 +103,14 @@ def policy_objective(
             return clipped(ratio_T, inputs.advantages_T, config)
         case "cispo":
             return cispo(inputs.new_logprobs_T, ratio_T, inputs.advantages_T, config)
-        case "gspo" | "rloo":
+        case "gspo":
             whole_T = sample_ratio(inputs.new_logprobs_T - old_T, inputs.sample_T, config)
             return clipped(whole_T, inputs.advantages_T, config)
+        case "rloo":
+            whole_T = sample_ratio(inputs.new_logprobs_T - old_T, inputs.sample_T, config)
+            # Each token repeats the product, so without this a short segment would weigh less.
+            repeats_T = inputs.lengths_T / sample_length(inputs.sample_T)
+            return clipped(whole_T, inputs.advantages_T * repeats_T, config)
         case _:
             assert_never(config.loss_fn)
 
@@ -135,15 +146,16 @@ def sample_ratio(log_ratio_T: Tensor, sample_T: Tensor, config: LossConfig) -> T
 def custom_objective(function: Callable, inputs: LossInputs, old_T: Tensor) -> Tensor:
     """The function sees one sample at a time, so it cannot make the gradient depend on the packing."""
     parts = [inputs.new_logprobs_T[:0]]  # even an empty row needs its backward pass
-    end = 0
+    end, episode_tokens = 0, inputs.lengths_T.tolist()
     for length in inputs.sample_T.bincount().tolist():
         own, end = slice(end, end + length), end + length
         # Copies, since a later epoch reads the same tensors.
         logprobs = (inputs.new_logprobs_T, old_T, inputs.engine_logprobs_T)
         new, old, engine = (logprobs_T[own].clone() for logprobs_T in logprobs)
         ref = None if inputs.ref_logprobs_T is None else inputs.ref_logprobs_T[own].clone()
+        advantage = inputs.advantages_T[own.start].clone()
         try:
-            part = function(SampleLogprobs(new, old, engine, ref, inputs.advantages_T[own.start].clone()))
+            part = function(SampleLogprobs(new, old, engine, ref, advantage, episode_tokens[own.start]))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

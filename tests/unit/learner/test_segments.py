@@ -4,11 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import learning, tiny
 
+from grpo_core.algorithm.loss import LossInputs, grpo_loss
 from grpo_core.common.rollouts import Sample
+from grpo_core.config.algorithm import LossConfig
 from grpo_core.learner.attention import Visibility
 from grpo_core.learner.packing import collate, pack, row_length
 from grpo_core.objectives import grpo_update
@@ -63,6 +66,24 @@ def test_a_long_opening_is_computed_once_for_the_group():
     samples = [one for seed in range(3) for one in rewritten_history([5] * 200, seed, turns=2)]
     (row,) = pack(samples, 1000, share_prompts=True)
     assert row_length(row) < 2 * 200
+
+
+@pytest.mark.parametrize("denominator", ["token", "sample"])
+@pytest.mark.parametrize("loss_fn", ["dapo", "cispo", "gspo", "rloo", "custom"])
+def test_on_policy_a_loss_has_the_same_gradient_however_an_episode_is_cut(loss_fn, denominator):
+    def custom(sample):
+        return -sample.advantage * sample.new_logprobs / sample.episode_tokens
+
+    def gradient(sample_T):
+        new_T = torch.linspace(-3, -1, 7, requires_grad=True)
+        advantages_T, lengths_T = torch.tensor([2.0] * 5 + [-1.0] * 2), torch.tensor([5] * 5 + [2] * 2)
+        old_T = new_T.detach()
+        inputs = LossInputs(new_T, old_T, old_T, None, advantages_T, torch.tensor(sample_T), lengths_T)
+        config = LossConfig(loss_fn=loss_fn.replace("custom", "dapo"), loss_denominator=denominator)
+        grpo_loss(inputs, 2, config, custom if loss_fn == "custom" else None).value.backward()
+        return new_T.grad
+
+    torch.testing.assert_close(gradient([0, 1, 1, 1, 2, 3, 3]), gradient([0, 0, 0, 0, 0, 1, 1]))
 
 
 @pytest.mark.usefixtures("one_rank")
