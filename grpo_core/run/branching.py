@@ -15,6 +15,7 @@ from grpo_core.config.settings import all_settings
 from grpo_core.run.format_1 import check_no_earlier_name
 from grpo_core.run.stored_code import check_stored_settings
 from grpo_core.store.folder import RunFolder
+from grpo_core.store.given import with_given_in
 from grpo_core.store.record import Origin, Replay
 
 logger = logging.getLogger("grpo")
@@ -95,7 +96,7 @@ def plan_replay(
         raise InputError(f"The rescore {rescored} lacks step {min(missing)}. Run `grpo rescore` again.")
     if rescored is not None:  # so that a later rescore or branch starts from the rewards that were trained on
         scored = source.rescored(rescored).footer(last).config
-        scored = scored.with_settings(source.permissions())
+        scored = with_given_in(source.url, scored).with_settings(source.permissions())
         rewards = {name: getattr(scored, name) for name in _FOR_RESCORE}
         config, base = config.model_copy(update=rewards), base.model_copy(update=rewards)
     kept = _within("--checkpoint", checkpoint, 0 if "model_name_or_path" in changes else first, 0, stored)

@@ -4,14 +4,22 @@ The settings name these files as they would any other. They are first written to
 layout of a run, and the run copies them when it begins.
 """
 
+import re
 from collections.abc import Iterable
 
 from grpo_core.config import RunConfig
 from grpo_core.config.naming import GIVEN
 from grpo_core.store.storage import Storage
 
-_SETTINGS = {"dataset_mixer_list", "dataset_mixer_eval_list"}
-_SETTINGS |= {"reward_functions", "tools", "rollout", "custom_loss", "custom_advantage"}
+_CUSTOM = {"custom_loss", "custom_advantage"}
+_SETTINGS = {
+    "dataset_mixer_list",
+    "dataset_mixer_eval_list",
+    "reward_functions",
+    "tools",
+    "rollout",
+} | _CUSTOM
+_COPIED = re.compile(r"(?P<place>.+)/code/[0-9a-f]{16}/[^/]+")  # A run also copies these two from files.
 
 
 def given_references(config: RunConfig) -> tuple[str, ...]:
@@ -21,13 +29,13 @@ def given_references(config: RunConfig) -> tuple[str, ...]:
 def with_given_in(run_url: str, config: RunConfig) -> RunConfig:
     """Points the settings at that run's own copies."""
 
-    def moved(word: str) -> str:
-        given = GIVEN.fullmatch(word)
+    def moved(name: str, word: str) -> str:
+        given = (_COPIED if name in _CUSTOM else GIVEN).fullmatch(word)
         return run_url + word.removeprefix(given["place"]) if given else word
 
     settings, changes = config.flat(), {}
     for name, words in _words(config).items():
-        if (new := list(map(moved, words))) != words:
+        if (new := [moved(name, word) for word in words]) != words:
             changes[name] = new if isinstance(settings[name], list) else new[0]
     return config.with_settings(changes) if changes else config
 
