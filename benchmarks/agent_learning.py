@@ -97,7 +97,7 @@ def main() -> None:
     both |= {"checkpoint_state_freq": -1, "model_dtype": "bfloat16"}
     sft = {"examples_per_step": 16, "learning_rate": 2e-4, "max_seq_length": 128}
     grpo = {"num_unique_prompts_rollout": 32, "max_train_steps": 20, "async_steps": 1}
-    grpo |= {"max_prompt_token_length": 160, "response_length": 32, "verification_reward": 1}
+    grpo |= {"max_prompt_token_length": 160, "response_length": 32}
     grpo |= {
         "learning_rate": 2e-5,
         "lr_scheduler_type": "constant",

@@ -94,7 +94,10 @@ class GRPOTrainer(_Trainer):
         self, model: str | os.PathLike | None = None, reward_funcs: Any = None, **options: Any
     ) -> None:
         """`reward_funcs` is one function or a list. The rest are as for `SFTTrainer`."""
-        super().__init__(model, **options, **({} if reward_funcs is None else {"reward_funcs": reward_funcs}))
+        if reward_funcs is not None:
+            unscaled = {} if options.get("recipe") else {"verification_reward": 1}  # as in TRL
+            options = unscaled | options | {"reward_funcs": reward_funcs}
+        super().__init__(model, **options)
 
 
 class SFTTrainer(_Trainer):

@@ -108,6 +108,8 @@ def resolve(
                 values[name] = locate_files(name, value, setting.recipe) if setting.recipe else value
             except ValueError as error:
                 faults[name] = str(error)
+    if values.get("rollout") and base is None:  # so that what an agent returns is its reward
+        values.setdefault("verification_reward", 1.0)
     if values.get("objective") == "eval":  # it may have only held-out prompts
         required = [name for name in required if name != "dataset_mixer_list"]
     faults |= {name: "is required" for name in required if name not in faults and not values.get(name)}

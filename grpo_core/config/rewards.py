@@ -94,7 +94,7 @@ class RewardConfig(JudgeConfig, CodeConfig):
     apply_verifiable_reward: bool = True
     """Run each row's verifiers. When off, the format reward is the whole reward."""
     verification_reward: float = Field(10.0, gt=0)
-    """Multiplies the sum of a row's verifier scores and weighted `reward_functions`."""
+    """Multiplies the sum of verifier scores and weighted `reward_functions`. With `rollout`, unset is 1."""
     remap_verifier: list[str] = Field(default_factory=list)
     """Each `old=new` scores the rows whose `dataset` is `old` with the verifier `new`."""
     max_length_verifier_max_length: int = Field(32768, ge=1)

@@ -18,7 +18,9 @@ from support.scoring import completion
 
 from grpo_core import InputError
 from grpo_core.algorithm.custom import load_custom
+from grpo_core.analysis import rescore
 from grpo_core.analysis.rescore import rescore_with
+from grpo_core.analysis.stored_run import open_run
 from grpo_core.config.lookups import missing_files
 from grpo_core.config.naming import run_name
 from grpo_core.config.settings import all_settings
@@ -48,6 +50,21 @@ def config_of(kind=GRPOTrainer, **keywords):
 def test_importing_the_package_loads_no_heavy_library():
     program = "import sys, grpo_flows; print({'prefect', 'torch', 'ray', 'duckdb'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("keywords", "scale"),
+    [
+        ({"reward_funcs": shorter_than(3)}, 1),
+        ({"rollout": lambda row, client: 1}, 1),
+        ({"reward_funcs": shorter_than(3), "verification_reward": 10}, 10),
+        ({"rollout": lambda row, client: 1, "verification_reward": 10}, 10),
+        ({"reward_funcs": shorter_than(3), "recipe": "gsm8k"}, 10),
+        ({"verifier": "gsm8k"}, 10),
+    ],
+)
+def test_what_a_function_or_an_agent_returns_is_not_scaled_unasked(keywords, scale):
+    assert config_of(**keywords).rewards.verification_reward == scale
 
 
 def test_trls_names_are_settings():
@@ -175,6 +192,19 @@ class TestStoredWithTheRun:
         copies = given_references(branch.folder.require_record().config)
         assert len(copies) == 3 and all(copy.startswith(branch.folder.url) for copy in copies)
         assert not missing_files(branch.folder.stored_config())
+
+    def test_a_moved_run_is_rescored_and_replayed_with_its_own_copies(self, tmp_path):
+        (file := tmp_path / "mine.py").write_text("def advantage(group): return group.rewards - 1")
+        folder = self.check(record=True, custom_advantage=str(file)).folder
+        folder.rescored("again").commit(0, *folder.rollouts.read(0))
+        moved = shutil.move(folder.url, str(tmp_path / "moved"))
+        file.unlink()
+
+        for rescored in (None, "again"):
+            record_run(replay := check_run(*plan_replay(moved, {}, rescored=rescored)))
+            assert not missing_files(replay.folder.stored_config())
+        config = rescore._config(open_run(moved), {})
+        assert load_custom("custom_advantage", config.filters.custom_advantage) and not missing_files(config)
 
     def test_a_pickle_that_this_user_did_not_give_is_not_loaded(self, tmp_path, capsys):
         url, marker = self.check(record=True).folder.url, tmp_path / "ran"
