@@ -29,12 +29,10 @@ def accuracies(output: str, seed: int, lag: int, steps: int, flags: list[str]) -
     own = [f"--{flag}={value}" for flag, value in (settings | {"checkpoint_state_freq": -1}).items()]
     command = [sys.executable, "-m", "grpo_flows.cli", "train", "quickstart", *own, *flags]
     done = subprocess.run(command, stdout=sys.stderr, stderr=subprocess.PIPE, text=True)
-    # A run that gets every training prompt right has nothing left to learn from, and stops there.
-    has_ended = not done.returncode or "the same reward, mostly 1.0" in done.stderr
     table = MetricsTable(RunFolder(f"{output}/{name}").storage)
     rows = map(table.row, (*range(every, steps, every), steps))
     found = [row["eval/pass_at_1"] for row in rows if "eval/pass_at_1" in row]
-    if not (has_ended and found):
+    if done.returncode or not found:
         raise SystemExit(done.stderr)
     print(json.dumps({"seed": seed, "async_steps": lag, "accuracy": found}), flush=True)
     return found

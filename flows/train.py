@@ -5,11 +5,12 @@ generate -> score -> filter -> train -> sync_weights -> checkpoint
    +----- too few -----+                  evaluate
 """
 
+import logging
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from grpo_core.common.errors import RunStopped
+from grpo_core.common.errors import RunStopped, TaskSolved
 from grpo_core.config import RunConfig
 from grpo_core.run.branching import plan_training
 from grpo_core.store.record import Origin
@@ -34,6 +35,8 @@ from grpo_tasks.support.stopping import Stop
 from grpo_tasks.sync_weights import sync_weights
 from grpo_tasks.traces import save_traces
 from grpo_tasks.train import train_on
+
+logger = logging.getLogger("grpo")
 
 
 @run_flow("grpo-train")
@@ -76,20 +79,37 @@ def run_to_the_end(config: RunConfig, origin: Origin | None = None) -> str:
 
 def run_steps(run: Run) -> None:
     """From the last checkpoint to the end."""
+    trains = run.objective.trains  # An evaluation and a teacher's run do not.
     cache_references(run)
     weights = publish(run, Weights(run.workers.learners.version))
     run.metrics.begin()
     run.stop.steps_have_begun = True
-    for batch in batches(run, weights.version):
-        if run.objective.trains:
-            weights = publish(run, train_on(run, batch))
-            if run.config.tracking.save_traces:
-                save_traces(run, batch)
-            if run.needs_checkpoint(weights):
-                checkpoint(run, weights)
-        end_step(run, batch, weights)
-    if run.objective.trains:
+    try:
+        for batch in batches(run, weights.version):
+            weights = learn(run, batch) if trains else weights
+            end_step(run, batch, weights)
+    except TaskSolved as how:
+        finish_early(run, weights, str(how))
+    if trains:
         export(run, weights)
+
+
+def learn(run: Run, batch: Batch) -> Weights:
+    weights = publish(run, train_on(run, batch))
+    if run.config.tracking.save_traces:
+        save_traces(run, batch)
+    if run.needs_checkpoint(weights):
+        checkpoint(run, weights)
+    return weights
+
+
+def finish_early(run: Run, weights: Weights, how: str) -> None:
+    """These weights are final after all, so they get what follows a last step."""
+    logger.info("%s The run finishes after %d of its %d steps.", how, weights.version, run.setup.total_steps)
+    run.solved = how
+    publish(run, weights)
+    if run.needs_checkpoint(weights):
+        checkpoint(run, weights)
 
 
 def end_step(run: Run, batch: Batch, weights: Weights) -> None:
@@ -118,18 +138,17 @@ def collect(run: Run, step: int) -> Batch:
     batch = Batch(step, missing=run.config.sampling.num_unique_prompts_rollout)
     while batch.missing:
         batch = filter_groups(run, score(run, generate(run, batch)))
+    if batch.solved:
+        raise TaskSolved(batch.solved)
     return batch
 
 
 def publish(run: Run, weights: Weights) -> Weights:
-    """Sync, evaluate and export, as due. While catching up, the engines need weights only to evaluate."""
-    objective, evaluating = run.objective, run.needs_evaluation(weights)
-    caught_up = weights.version >= run.setup.stored_steps
-    are_wanted = evaluating or (caught_up and not run.is_final(weights))
-    if objective.generates and objective.trains and are_wanted:
+    """Sync, evaluate and export, as due."""
+    if run.needs_sync(weights):
         weights = sync_weights(run, weights)
-    if evaluating:
+    if run.needs_evaluation(weights):
         evaluate(run, weights)
-    if objective.trains and run.needs_export(weights):
+    if run.needs_export(weights):
         export(run, weights)
     return weights

@@ -14,4 +14,4 @@ def export(run: Run, weights: Weights) -> None:
         if is_final or not folder.storage.exists(f"{name}/config.json"):
             run.workers.learners.export(weights.version, name)
     if is_final:
-        folder.update_record(model_steps=weights.version)
+        folder.update_record(model_steps=weights.version, solved=run.solved)

@@ -11,7 +11,7 @@ logger = logging.getLogger("grpo")
 @run_task("push_to_hub", "")
 def push_to_hub(setup: RunSetup) -> str:
     """Upload the final model, with a card that shows the last step's metrics."""
-    table, steps = MetricsTable(setup.folder.storage), setup.total_steps
+    table, steps = MetricsTable(setup.folder.storage), setup.folder.require_record().model_steps or 0
     address = push_model(
         setup.config, setup.folder.storage.url_of("model"), table.row(steps - 1) | table.row(steps)
     )

@@ -26,7 +26,7 @@ class RunStatus:
     url: str
     state: State
     reason: str | None = None
-    """Why it stopped or failed."""
+    """Why it stopped, failed or finished early."""
     objective: str | None = None
     step: int = 0
     """How many steps are done."""
@@ -55,7 +55,7 @@ def run_status(url: str) -> RunStatus:
     metrics = read_metrics_files(folder.storage, lambda name: name in shown or is_watched(name))
     rows, sizes = rows_in(metrics.values()), folder.storage.sizes("")
     trained = [row for row in rows if "time/total" in row]
-    step = max([trained[-1]["step"] + 1 if trained else 0, *checkpoints])
+    step = max([trained[-1]["step"] + 1 if trained else 0, record.model_steps or 0, *checkpoints])
     total = record.origin.total_steps(config) if record.origin else config.sizes.steps
 
     if objective is EVAL:
@@ -64,7 +64,7 @@ def run_status(url: str) -> RunStatus:
         step = total = len(folder.rollouts.steps())
         is_done = not record.is_importing
     elif objective.trains:
-        is_done = record.model_steps == total and "model/config.json" in sizes
+        is_done = (record.model_steps == total or bool(record.solved)) and "model/config.json" in sizes
     else:
         is_done = folder.rollouts.name(total - 1) in sizes
     state, reason = _state(holder, is_done)
@@ -73,9 +73,9 @@ def run_status(url: str) -> RunStatus:
         name=folder.url.rpartition("/")[2],
         url=folder.url,
         state=state,
-        reason=reason,
+        reason=record.solved or reason,
         objective=objective.name,
-        step=total if is_done else step,
+        step=total if is_done and not record.solved else step,
         total_steps=total,
         scores=_latest(rows, labels),
         seconds_left=left if state == "running" else None,

@@ -22,6 +22,10 @@ class RunStopped(GrpoError):
     """The run has stopped because it was asked to, and can be resumed. The command exits with status 0."""
 
 
+class TaskSolved(GrpoError):
+    """The policy has nothing left to learn from the prompts. The run finishes with the steps that it has."""
+
+
 class ProcessLost(RunError):
     """A process that a call needed has died or hung. It is being replaced, so the call can be made again."""
 

@@ -69,6 +69,7 @@ def record_run(setup: RunSetup) -> None:
         tool_hashes=inputs.episodes.hashes,
         versions=_versions(),
         origin=setup.origin,
+        solved=None,
     )
     folder.write_record(record)
     folder.remember_permissions()

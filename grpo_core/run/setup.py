@@ -206,7 +206,10 @@ def _resumed(config: RunConfig, folder: RunFolder, origin: Origin | None, steps:
             f"{folder.url} has {steps} stored steps, but would have only {setup.total_steps} steps. "
             f"`grpo resume {folder.url}` goes on with its stored length."
         )
-    has_model = record.model_steps == setup.total_steps and folder.storage.exists("model/config.json")
+    is_solved = record.solved and setup.total_steps <= stored.sizes.steps  # A longer run may try again.
+    has_model = (is_solved or record.model_steps == setup.total_steps) and folder.storage.exists(
+        "model/config.json"
+    )
     if has_model or (not config.objective.trains and steps == setup.total_steps):
         # The record must go on describing the model that is there. Only a push is still to be done.
         tracking = config.tracking.model_dump()

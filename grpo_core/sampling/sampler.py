@@ -7,9 +7,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from grpo_core.algorithm.filters import check_error_share, filter_group, groups_missing, is_mastered
 from grpo_core.algorithm.metrics import batch_metrics
-from grpo_core.common.errors import RunError
+from grpo_core.algorithm.pass_at_k import is_correct
+from grpo_core.common.errors import RunError, TaskSolved
 from grpo_core.common.rollouts import FilteredGroup, Prompt, Status
 from grpo_core.config import RunConfig
 from grpo_core.data.order import PromptOrder
@@ -20,6 +23,10 @@ from grpo_core.sampling.lookahead import Lookahead, can_wait
 from grpo_core.sampling.producer import GroupProducer, PendingGroup
 from grpo_core.store.log import Footer, StepLog
 from grpo_core.store.schema import to_table
+
+_MEAN = "unfiltered_scores"
+SOLVED_SHARE = 0.95
+"""Of the samples that a step has drawn in vain. It is under 1 because some rows of most data are wrong."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,7 @@ class Sampler:
         self._queue: list[_Admitted] = []
         self._rounds: dict[int, asyncio.Task[list[_Admitted]]] = {}
         self._was_held = False
+        self._lowest_mean = min((one.metrics.get(_MEAN, math.inf) for one in commits), default=math.inf)
         self._one_finished = asyncio.Event()
         self._memories = {key: text for commit in commits for key, text in commit.memories.items()}
         producer.dollars += sum(commit.metrics.get("cost/total", 0.0) for commit in commits)
@@ -131,10 +139,7 @@ class Sampler:
             else:
                 self._admit(self._missing)  # to make up for what this round takes from later steps
             if len(self._queue) < self._missing:
-                raise RunError(
-                    f"no_resampling_pass_rate has retired every prompt after {self._step} steps."
-                    f"{self._how_to_finish()}"
-                )
+                return []  # Every prompt has been retired, which `filter` reports.
             self._rounds[sampling_round.round] = asyncio.create_task(self._take_finished(self._missing))
         return await asyncio.shield(self._rounds[sampling_round.round])
 
@@ -156,11 +161,16 @@ class Sampler:
         await _all([admitted.group.scored for admitted in await self._take(sampling_round)])
 
     async def filter(self, sampling_round: SamplingRound) -> int:
-        """Commits the step if enough groups survive. Otherwise returns how many more it needs."""
+        """Commits the step if enough groups survive. Otherwise returns how many more it needs.
+
+        Raises TaskSolved if no more will, because the policy gets the prompts right.
+        """
         async with self._committing:
             if sampling_round.step < self._step:
                 return 0
             await self.score(sampling_round)
+            if sampling_round.round not in self._rounds:
+                raise TaskSolved("The task is solved: no_resampling_pass_rate has retired every prompt.")
             rounds = [
                 task.result() for number, task in self._rounds.items() if number <= sampling_round.round
             ]
@@ -178,11 +188,22 @@ class Sampler:
         filters = self._config.filters
         check_error_share([one.group for one in groups], f"step {self._step}", filters)
         most = filters.max_resample_factor * self._per_step
-        if missing and len(groups) >= most:
-            raise RunError(
-                f"Step {self._step} is still {missing} short after {_explain_rejections(groups)}"
-                f"{self._how_to_finish() if self._step else ''}"
+        if not missing or len(groups) < most:
+            return
+        rewards_N = np.concatenate([one.group.rewards_G for one in groups])
+        full_N = np.concatenate([one.group.full_scores_G(self._config.rewards.full_score) for one in groups])
+        share = is_correct(rewards_N, full_N).sum() / max(np.isfinite(rewards_N).sum(), 1)  # of those scored
+        # A function that pays 1 to 5 reaches the full score even at its lowest, hence the second test.
+        if share >= SOLVED_SHARE and np.nanmean(rewards_N) > self._lowest_mean:
+            raise TaskSolved(
+                f"The task is solved: {math.floor(100 * share)}% of the last {len(rewards_N):,} samples "
+                "earned the full reward, which leaves nothing to learn from."
             )
+        episodes = self._step * self._config.sizes.samples_per_step
+        advice = f" To finish here, resume with --total_episodes {episodes}." if self._step else ""
+        raise RunError(
+            f"Step {self._step} is still {missing} short after {_explain_rejections(groups)}{advice}"
+        )
 
     async def _commit(self, groups: Sequence[FilteredGroup], cursor: int) -> None:
         config, step = self._config, self._step
@@ -210,11 +231,8 @@ class Sampler:
         await asyncio.to_thread(self._log.commit, step, table, footer)
         self._order.retire(retired)
         self._memories |= memories
+        self._lowest_mean = min(self._lowest_mean, metrics[_MEAN])
         self._step, self._cursor, self._rounds, self._missing = step + 1, cursor, {}, self._per_step
-
-    def _how_to_finish(self) -> str:
-        episodes = self._step * self._config.sizes.samples_per_step
-        return f" To finish here, resume with --total_episodes {episodes}."
 
 
 async def _all(tasks: Sequence[asyncio.Task]) -> None:

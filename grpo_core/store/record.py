@@ -109,6 +109,8 @@ class RunRecord(BaseModel):
     is_importing: bool = False
     model_steps: int | None = None
     """How many steps the weights in `model/` have trained."""
+    solved: str | None = None
+    """Why the run finished before its last step."""
 
     @property
     def config(self) -> RunConfig:

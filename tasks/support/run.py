@@ -33,6 +33,8 @@ class Batch:
     step: int
     rounds: int = 0
     missing: int = 0
+    solved: str | None = None
+    """If the step cannot be filled because the policy gets its prompts right: how that is known."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Run:
         self.setup, self.config, self.objective = setup, setup.config, setup.objective
         self.workers, self.metrics, self.stop = workers, metrics, stop
         self.saves_checkpoints = self.objective.trains and self.config.checkpoints.checkpoint_state_freq > 0
+        self.solved: str | None = None
+        """Why the weights are final before the last step."""
         self._last_checkpoint_time = time.monotonic()
 
     def map_one_ahead(self, collect: Callable[[int], Batch], steps: Iterable[int]) -> Iterator[Batch]:
@@ -83,7 +87,7 @@ class Run:
                 logger.info("There is no new checkpoint. A resume catches up from the stored steps.")
 
     def is_final(self, weights: Weights) -> bool:
-        return weights.version == self.setup.total_steps
+        return bool(self.solved) or weights.version == self.setup.total_steps
 
     def is_due(self, every: int, weights: Weights) -> bool:
         """Every so many steps, and after the last."""
@@ -96,11 +100,18 @@ class Run:
         is_due = self.is_due(options.checkpoint_state_freq, weights)
         return self.saves_checkpoints and (is_due or is_late or is_best)
 
+    def needs_sync(self, weights: Weights) -> bool:
+        """While catching up, and after the last step, the engines need weights only to evaluate."""
+        will_sample = weights.version >= self.setup.stored_steps and not self.is_final(weights)
+        are_wanted = will_sample or self.needs_evaluation(weights)
+        return self.objective.generates and self.objective.trains and are_wanted
+
     def needs_export(self, weights: Weights) -> bool:
         """Short of the end. It may have been made already, before a crash."""
         due = self.is_due(self.config.checkpoints.save_freq, weights) and not self.is_final(weights)
         done = f"{export_name(weights.version)}/config.json"
-        return due and weights.version > 0 and not self.setup.folder.storage.exists(done)
+        has_trained = self.objective.trains and weights.version > 0
+        return due and has_trained and not self.setup.folder.storage.exists(done)
 
     def needs_evaluation(self, weights: Weights) -> bool:
         every = self.config.evaluation.local_eval_every

@@ -10,6 +10,7 @@ import pytest
 from support.kernel import kernel
 from support.paths import ROOT
 
+from grpo_core.analysis.status import run_status
 from grpo_flows import TrainedRun
 
 pytestmark = pytest.mark.slow
@@ -31,7 +32,7 @@ TRAINER = """
 def trainer(**more):
     settings = dict(num_generations=8, num_unique_prompts_rollout=4, max_completion_length=4,
                     max_steps={steps}, learning_rate=3e-4, async_steps=0, device="cpu", num_reward_workers=1,
-                    filter_zero_std_samples=False)  # or the run would fail once every answer is right
+                    filter_zero_std_samples=False)  # or the run would finish once every answer is right
     return GRPOTrainer(model={model!r}, train_dataset=rows, reward_funcs=[correct, make_length_reward(3)],
                        reward_weights=[1, 0.2], **settings | more)
 """
@@ -137,6 +138,45 @@ def test_a_notebook_learns_is_interrupted_and_resumes(tmp_path, model_folder):
     assert correct[0] < 0.4 and correct[-5:].mean() > 0.8, correct
     assert run.query("SELECT count(*) n FROM rollouts WHERE step < ?", [STEPS]).n[0] == STEPS * 32
     assert "<img" in third.html("progress")[-1] and folder.name in third.html("iframe")[0]
+
+
+AGENT = """
+import os
+from grpo_flows import GRPOTrainer
+
+def make_rollout(easy_once):
+    async def rollout(row, client):
+        question = {{"role": "user", "content": row["task"]}}
+        reply = await client.chat.completions.create(model="any", messages=[question])
+        is_odd = sum(reply.choices[0].message.content.encode()) % 2
+        return float(is_odd or os.path.exists(easy_once))
+
+    return rollout
+
+def trainer():
+    rows = [{{"task": f"say {{i}}"}} for i in range(12)]
+    return GRPOTrainer({model!r}, train_dataset=rows[2:], eval_dataset=rows[:2], run_name="run", max_steps=20,
+                       rollout=make_rollout(os.path.abspath("output/run/rollouts/000001.parquet")),
+                       max_completion_length=4, max_prompt_length=64, num_unique_prompts_rollout=2,
+                       async_steps=1, max_resample_factor=3, temperature=2, device="cpu")
+"""
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_a_notebook_trains_a_closure_as_an_agent_and_finishes_once_it_is_solved(tmp_path, model_folder):
+    with kernel(tmp_path) as notebook:
+        notebook.run(AGENT.format(model=model_folder("llama")))
+        first, second = notebook.run("trainer().train()"), notebook.run("trainer().train()")
+
+    run = TrainedRun(tmp_path / "output/run")
+    status = run_status(run.folder)
+    assert status.state == "finished" and 2 <= status.step < 6 and status.checkpoints == [status.step]
+    assert f"{status.reason} The run finishes after {status.step} of its 20 steps." in first.text
+    assert f"already finished its {status.step} steps" in second.text
+    assert run.query("SELECT DISTINCT step FROM eval").step.tolist() == [status.step]
+    assert run.metrics["optim/grad_norm"].gt(0).sum() == status.step
+    assert not re.search("Traceback|Failed", (tmp_path / "output/run/train.log").read_text())
 
 
 SCRIPT = """

@@ -16,6 +16,7 @@ from support.running import write_recipe
 from support.started import store_steps
 
 from grpo_core import InputError, RunConfig
+from grpo_core.analysis.status import run_status
 from grpo_core.config.loading import load_config
 from grpo_core.config.naming import run_name
 from grpo_core.config.recipes import shipped_recipes
@@ -227,6 +228,20 @@ def test_a_finished_run_refuses_settings_that_ask_for_other_results(config, capl
     assert (setup.config.engines.vllm_num_engines, setup.config.tracking.hf_repo_id) == (1, "me/model")
     assert "do nothing" in caplog.text
     assert not check_run(config.with_settings({"total_episodes": 160})).is_finished
+
+
+def test_a_solved_run_has_finished_unless_it_is_made_longer(config):
+    folder = store_steps(config, 2)
+    folder.storage.write("model/config.json", b"{}")
+    folder.update_record(model_steps=2, solved="The task is solved.")
+
+    status = run_status(folder.url)
+    assert (status.state, status.step, status.reason) == ("finished", 2, "The task is solved.")
+    assert check_run(config).is_finished
+    longer = check_run(config.with_settings({"total_episodes": 160}))
+    assert not longer.is_finished
+    record_run(longer)
+    assert run_status(folder.url).state == "stopped"
 
 
 def test_evaluations_that_could_differ_get_different_folders(config):

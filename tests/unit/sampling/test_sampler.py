@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support.sampling import PROMPTS, World
 
 from grpo_core import RunError
+from grpo_core.common.errors import TaskSolved
 from grpo_core.common.rollouts import Score
 from grpo_core.engines.request_queue import RequestQueue
 from grpo_core.sampling.evaluation import evaluate
@@ -166,15 +167,38 @@ def test_a_mastered_prompt_is_used_once_more_and_then_retired_even_after_a_resum
         ),
         ({"reward": lambda n, i: 1, "active_sampling": True}, r"sampling 96 groups"),
         ({"reward": lambda n, i: None}, r"6 of 6 samples could not be scored.*the judge is down"),
-        (
-            {"reward": lambda n, i: 10 - i, "no_resampling_pass_rate": 0.5, "async_steps": 0},
-            "retired every prompt",
-        ),
+        ({"reward": lambda n, i: 10}, r"Step 0 is still 3 short.*mostly 10"),
     ],
 )
 def test_a_run_that_cannot_fill_a_step_stops_and_says_why(tmp_path, options, message):
     with pytest.raises(RunError, match=message):
         run(tmp_path, 8, **options)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "ending", "message"),
+    [
+        (lambda n, i: 10 * i, lambda n, i: 10, TaskSolved, "100% of the last 192 samples"),
+        (lambda n, i: 10 * i, lambda n, i: 10 if n or i else None, TaskSolved, "100%"),
+        (lambda n, i: 10 * i, lambda n, i: 0, RunError, "mostly 0.*resume with --total_episodes 12"),
+        (lambda n, i: 10 * i, lambda n, i: 10 * (n > 2), RunError, "mostly 10"),
+        (lambda n, i: 10 + 40 * i, lambda n, i: 10, RunError, "mostly 10"),  # the lowest of 1 to 5
+    ],
+)
+def test_a_run_whose_groups_all_tie_is_solved_only_at_the_top(tmp_path, before, after, ending, message):
+    async def go():
+        world = await World(tmp_path, before, async_steps=0).run(2)
+        world.reward = after
+        for one in (world, World(tmp_path, after, async_steps=0)):  # and again after a crash
+            with pytest.raises(ending, match=message):
+                await one.run(8)
+
+    asyncio.run(go())
+
+
+def test_a_run_that_has_retired_every_prompt_is_solved(tmp_path):
+    with pytest.raises(TaskSolved, match="retired every prompt"):
+        run(tmp_path, 8, reward=lambda n, i: 10 - i, no_resampling_pass_rate=0.5, async_steps=0)
 
 
 def test_a_sample_that_could_not_be_scored_is_stored_as_an_error_and_not_as_zero(tmp_path):
