@@ -19,6 +19,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
+from pydantic import TypeAdapter
 
 _PROTOCOL = 4  # under 5, an array would be reduced to a buffer, and not to its bytes
 _CACHED = type(functools.cache(int))
@@ -29,11 +30,13 @@ _OF_CODE = (
     *("co_code", "co_consts", "co_names", "co_varnames", "co_freevars", "co_cellvars", "co_exceptiontable"),
     *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount", "co_flags"),
 )
+_DERIVED = ("core_schema", "validator", "serializer")
 # These say where code was written or what has been done with it since, or are derived and hold addresses.
 _INCIDENTAL = frozenset(
     {"__file__", "__package__", "__path__", "__cached__", "__spec__", "__loader__", "__firstlineno__"}
     | {"__slotnames__", "__warningregistry__", "_cloudpickle_submodules", "__signature__"}
-    | {f"__pydantic_{name}__" for name in ("core_schema", "validator", "serializer", "parent_namespace")}
+    | {f"__pydantic_{name}__" for name in (*_DERIVED, "parent_namespace")}
+    | {"cls_ref"}  # of a pydantic validator, as the Agents SDK makes for each tool
 )
 
 
@@ -142,6 +145,8 @@ class _Hasher:
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):  # it pickles its address
             flat = value.detach().cpu().contiguous().flatten()
             return [str(value.dtype), *value.shape, flat.view(torch.uint8).numpy().tobytes()]
+        if isinstance(value, TypeAdapter):  # what it has derived from its type holds addresses
+            return [item for item in vars(value).items() if item[0] not in _DERIVED]
         return self._reduced(value)
 
     def _reduced(self, value: Any) -> list[Any]:

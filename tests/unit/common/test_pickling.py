@@ -32,6 +32,10 @@ class Scale:
 
 class Reply(pydantic.BaseModel):
     number: int = 5
+    @pydantic.model_validator(mode="after")
+    def checked(self): return self
+
+READER = pydantic.TypeAdapter(Reply)
 
 def offset(): return 0
 
@@ -41,7 +45,8 @@ def depth(n): return n and 1 + depth(n - 1)
 def make(limit, scale=Scale()):
     def reward(text, *, bonus=0):
         known = [word for word in text.split() if word in WORDS or word in {"x", "y", "z"}]
-        extra = len(PATTERN.findall(text)) + TABLE[2] + Mood.GLAD.value + Reply().number + choice([0])
+        number = READER.validate_python({}).number
+        extra = len(PATTERN.findall(text)) + TABLE[2] + Mood.GLAD.value + number + choice([0])
         return scale.apply(min(len(known), limit)) + depth(3) + extra + bonus
     return reward
 
