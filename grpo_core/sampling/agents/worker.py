@@ -31,6 +31,10 @@ READY = 0
 # What the Agents SDK, the `openai` client, LangGraph and Pydantic AI raise when a model misbehaves.
 _POLICY_ERRORS = {"MaxTurnsExceeded", "ModelBehaviorError", "LengthFinishReasonError"}
 _POLICY_ERRORS |= {"GraphRecursionError", "UnexpectedModelBehavior", "UsageLimitExceeded"}
+_BORROWED = (
+    "The agent used the `client` of another episode. Episodes share a process, so pass it down as an "
+    "argument, and keep it out of globals such as that of set_default_openai_client."
+)
 _MAX_ERROR_CHARS = 2000
 _MAX_THREADS = 1024
 
@@ -109,6 +113,7 @@ class _Episodes:
         self._openai, self._function, self._parent = openai, function, parent
         self._is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._tasks: dict[int, asyncio.Task] = {}
+        self._borrowers: set[int] = set()
         # Loading certificates for each client would take longer than most episodes.
         self._http: dict[str, Any] = {"verify": ssl.create_default_context(), "trust_env": False}
 
@@ -123,25 +128,39 @@ class _Episodes:
 
     async def _play(self, number: int, job: Job) -> None:
         try:
-            outcome = _outcome_of(await self._call(job))
+            outcome = _outcome_of(await self._call(number, job))
         except BaseException as error:  # SystemExit too
             outcome = _error(f"The agent raised {describe(error)}", _blame(error))
+        if number in self._borrowers:
+            self._borrowers.remove(number)
+            outcome = _error(_BORROWED, "agent")
         if self._tasks.pop(number, None):
             self._parent.send((number, outcome))
 
-    async def _call(self, job: Job) -> Any:
+    def _check_caller(self, owner: int) -> None:
+        """A call with another episode's client would be trained on with that episode's reward."""
+        if (caller := _episode.get()) != owner and caller in self._tasks:
+            self._borrowers.add(caller)
+            raise RuntimeError(_BORROWED)
+
+    async def _call(self, number: int, job: Job) -> Any:
+        async def check_caller(request: object) -> None:
+            self._check_caller(number)
+
         # A call may wait long for an engine, and one that was sent again would be sampled again.
         options: dict[str, Any] = {"timeout": None, "max_retries": 0}
         openai, options = self._openai, options | {"base_url": job.base_url, "api_key": job.api_key}
         if not self._is_async:
-            with openai.OpenAI(http_client=openai.DefaultHttpxClient(**self._http), **options) as plain:
+            hooks = {"request": [lambda request: self._check_caller(number)]}
+            http_client = openai.DefaultHttpxClient(event_hooks=hooks, **self._http)
+            with openai.OpenAI(http_client=http_client, **options) as plain:
                 called = in_background("agent", lambda: self._function(Columns(job.row), plain))
                 returned = await asyncio.wrap_future(called)
             if not inspect.iscoroutine(returned):
                 return returned
             returned.close()  # A lambda or a decorator hid an async function, which has not begun.
             self._is_async = True
-        http_client = openai.DefaultAsyncHttpxClient(**self._http)
+        http_client = openai.DefaultAsyncHttpxClient(event_hooks={"request": [check_caller]}, **self._http)
         async with openai.AsyncOpenAI(http_client=http_client, **options) as client:
             return await self._function(Columns(job.row), client)
 

@@ -106,6 +106,12 @@ async def refusals(row, client):
     await ask(client, user("Q"))
     return found
 
+async def sharing(row, client):
+    globals().setdefault("CLIENTS", []).append(client)
+    while len(CLIENTS) < 2:
+        await asyncio.sleep(0)
+    await ask(CLIENTS[-1], user("Q"))
+
 def blocking(row, client):
     client.chat.completions.create(model="m", messages=[user("Q")])
     return eval(row["does"])
@@ -267,6 +273,13 @@ def test_an_agent_that_catches_a_limit_gives_its_own_reward(theatre):
 def test_what_the_agent_causes_is_an_error(theatre, play, script, columns, error):
     episode = theatre.play(play, script, **columns)
     assert error in episode.error and not (episode.agent and episode.agent.failure)
+
+
+def test_an_episode_cannot_call_with_the_client_of_another(theatre):
+    episodes = theatre.run(theatre.group("sharing", theatre.saying("a"), samples=2))
+    borrower, owner = sorted(episodes, key=lambda episode: not episode.error)
+    assert "the `client` of another episode" in borrower.error
+    assert not owner.error and len(owner.segments) == 1
 
 
 def test_requests_that_cannot_be_served_say_why(theatre):
