@@ -17,6 +17,7 @@ _SHARED_KEYS |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
 _PUBLISHED = {
     "bamba": {"attn_layer_indices": [1]},
     "deepseek_v2": {"num_experts_per_tok": 6},
+    "dots1": {"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6},
     "gemma2": {"head_dim": 32},
     "gemma3_text": {"head_dim": 32, "final_logit_softcapping": 2.0},
     "gemma3n_text": _SHARED_KEYS,
@@ -30,7 +31,9 @@ _PUBLISHED = {
     "jamba": {"attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2, "num_dense_layers": 1},
     "ministral": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 8},
     "phi3": {"sliding_window": 2047},
+    "xglm": {"d_model": 64},  # or its scaled and tied embedding leaves float32 no gradient to compare
 }
 
 
@@ -68,9 +71,11 @@ def model(hf, head_scale=3.0, seed=0):
         assert model_class(hf)._from_config(hf).num_parameters() < 100e6
     built, random = model_class(hf)._from_config(hf, dtype=torch.float32), torch.Generator().manual_seed(seed)
     biases = [buffer for name, buffer in built.named_buffers() if "bias" in name and buffer.ndim == 1]
-    for tensor in (*built.parameters(), *biases):
+    for tensor in built.parameters():
         noise = torch.randn(tensor.shape, generator=random)
         tensor.data.copy_(0.6 + 0.2 * noise if tensor.ndim < 2 else noise / tensor.shape[-1] ** 0.5)
+    for bias in biases:  # an entry that is not 0 is a constant, which `from_pretrained` sets again
+        bias.copy_(torch.where(bias == 0, 0.6 + 0.2 * torch.randn(bias.shape, generator=random), bias))
     built.get_output_embeddings().weight.data.mul_(head_scale)
     return built.eval()
 
