@@ -183,9 +183,7 @@ def test_a_sync_lands_every_tensor_in_vllm(architecture_folder, importing_vllm, 
     try:
         rig = Rig(engine, loop, ModelSource(model), state.policy)
         rig.connect("cpu")
-        with torch.no_grad():
-            for parameter in state.policy.parameters():
-                parameter.to_local().copy_(parameter.to_local().flip(0))
+        rig.scramble()
         stale = rig.generate()
         rig.sync()
         assert rig.gap(rig.generate()) < 1e-4 < 0.1 < rig.gap(stale)
