@@ -54,8 +54,29 @@ _INSTEAD = {
     "ref_model": "the reference is always the starting model",
     "environment_factory": "give the class in tools",
     "generation_batch_size": "a step has num_unique_prompts_rollout x num_generations samples",
+    "rollout_func": "give rollout, a function of a row and an OpenAI client",
+    "reward_processing_classes": "load a reward model inside a reward function, under functools.cache",
+    "importance_sampling_level": 'for one ratio a sequence, give loss_fn="gspo"',
+    "warmup_steps": "give warmup_ratio",
+    "optim": 'the optimiser is AdamW, or Muon with optimizer_type="muon"',
+    "save_strategy": "give save_steps, or -1 for no checkpoints",
+    "eval_strategy": "give eval_steps; an eval_dataset is always evaluated after the last step",
 }
+# In TRL these change only speed, memory or what is shown, all of which a run decides for itself.
+_NO_EFFECT = {
+    "log_completions",
+    "num_completions_to_print",
+    "logging_steps",
+    "logging_strategy",
+    "disable_tqdm",
+}
+_NO_EFFECT |= {"remove_unused_columns", "dataloader_num_workers", "per_device_eval_batch_size", "tf32"}
+_NO_EFFECT |= {"vllm_mode", "use_liger_kernel", "gradient_checkpointing_kwargs", "torch_compile"}
+_AS_IF_UNSET: dict[str, Any] = {"max_steps": -1, "warmup_steps": 0, "top_k": 0, "fp16": False}
+_AS_IF_UNSET |= {"importance_sampling_level": "token", "save_strategy": "steps", "eval_strategy": "steps"}
+_GRPO_LOSSES = {"dapo": "token", "grpo": "sample"}
 _FLAG = re.compile(r"`grpo [^`]*`|(?:overrides: )?--([a-z]\w*)")  # a whole command keeps its flags
+_ONLY_FOR_FLAGS = re.compile(r"(?<=unknown keyword); (see --help|did you mean --\w+\?)")
 
 
 class Keywords:
@@ -74,7 +95,7 @@ class Keywords:
         mistakes = []
         for keyword, given in self._given.items():
             try:
-                for name, value in _translated(keyword, given).items():
+                for name, value in _translated(self._objective, keyword, given).items():
                     if keywords.setdefault(name, keyword) != keyword:
                         raise ValueError(f"means the same as {keywords[name]}; give only one")
                     settings[name] = value
@@ -82,6 +103,8 @@ class Keywords:
                 mistakes.append(f"{keyword}: {error}")
         if mistakes:
             raise InputError("\n".join(mistakes))
+        if idle := sorted(_NO_EFFECT & self._given.keys()):
+            logger.warning(f"These keywords have no effect here: {', '.join(idle)}.")
         if "epsilon" in self._given and settings.get("clip_higher") is None:
             settings["clip_higher"] = self._given["epsilon"]
         if "per_device_train_batch_size" in settings:
@@ -96,14 +119,22 @@ class Keywords:
             is_ours = flag[1] in all_settings() or flag[1] in self._given
             return self._spelling.get(flag[1], flag[1]) if is_ours else flag[0]
 
-        return _FLAG.sub(keyword, message).replace("unknown flag", "unknown keyword")
+        message = _FLAG.sub(keyword, message).replace("unknown flag", "unknown keyword")
+        message = message.replace("These open-instruct flags", "These keywords")
+        return _ONLY_FOR_FLAGS.sub("; docs/settings.md lists them", message)
 
 
-def _translated(keyword: str, value: Any) -> Mapping[str, Any]:
+def _translated(objective: str, keyword: str, value: Any) -> Mapping[str, Any]:
+    if keyword in _NO_EFFECT or (keyword in _AS_IF_UNSET and value in (None, _AS_IF_UNSET[keyword])):
+        return {}
     if keyword in _INSTEAD and value is not None:
         raise ValueError(_INSTEAD[keyword])
-    if keyword in _INSTEAD or (keyword == "max_steps" and value == -1):  # TRL's ways to leave them unset
+    if keyword in _INSTEAD:
         return {}
+    if keyword == "loss_type" and objective == "grpo":
+        if value not in list(_GRPO_LOSSES):
+            raise ValueError('must be "dapo" or "grpo". docs/algorithm.md has the settings of other methods')
+        return {"loss_denominator": _GRPO_LOSSES[value]}
     if keyword in CHOICES:
         name, values = CHOICES[keyword]
         return {name: _chosen(values, value)}

@@ -67,6 +67,12 @@ def test_what_a_function_or_an_agent_returns_is_not_scaled_unasked(keywords, sca
     assert config_of(**keywords).rewards.verification_reward == scale
 
 
+def test_a_pasted_config_of_trls_is_taken(caplog):
+    pasted = {"loss_type": "grpo", "log_completions": True, "save_strategy": "steps", "fp16": False}
+    assert config_of(**pasted).loss.loss_denominator == "sample"
+    assert caplog.messages == ["These keywords have no effect here: log_completions."]
+
+
 def test_trls_names_are_settings():
     assert {*RENAMED.values(), *(name for name, _ in CHOICES.values())} <= all_settings().keys()
     keywords = {"max_steps": 7, "max_tool_calling_iterations": 2, "num_generations": 4, "epsilon": 0.1}
@@ -105,6 +111,11 @@ def test_the_same_rows_in_any_form_name_the_same_run_and_any_edit_another():
     [
         ({"num_generations": 1}, r"\n  num_generations: must be 2 or more"),
         ({"lerning_rate": 1}, r"lerning_rate: unknown keyword; did you mean learning_rate\?"),
+        ({"adam_beta2": 0.9}, "adam_beta2: unknown keyword; docs/settings.md"),
+        (
+            {"loss_type": "sapo", "warmup_steps": 5},
+            'must be "dapo" or "grpo".*\nwarmup_steps: give warmup_ratio',
+        ),
         ({"model": None}, "model: is required"),
         ({"model": object()}, "save_pretrained"),
         ({"max_completion_length": 4, "response_length": 5}, "means the same as max_completion_length"),
