@@ -117,7 +117,7 @@ def reward(samples: list[Any]) -> list[float]:
 def write_model(folder: Path, name: str) -> None:
     import torch
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
     shape, vocabulary = WORKLOADS[name].shape, WORKLOADS[name].vocabulary
     olmo = {"model_type": "olmo3", "layer_types": ["full_attention"] * shape["num_hidden_layers"]}
@@ -128,11 +128,17 @@ def write_model(folder: Path, name: str) -> None:
         pad_token_id=None,
         **shape if "model_type" in shape else olmo | shape,
     )
-    torch.manual_seed(0)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.generation_config.eos_token_id = stop_token_ids(WORKLOADS[name])
-    model.save_pretrained(folder)
+    if WORKLOADS[name].settings.get("load_in_4bit"):
+        from random_four_bit import write_random_four_bit_model
+
+        write_random_four_bit_model(config, folder)
+        GenerationConfig(eos_token_id=stop_token_ids(WORKLOADS[name])).save_pretrained(folder)
+    else:
+        torch.manual_seed(0)
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model.generation_config.eos_token_id = stop_token_ids(WORKLOADS[name])
+        model.save_pretrained(folder)
 
     backend = Tokenizer(models.WordLevel({f"w{i}": i for i in range(vocabulary)}, unk_token="w0"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

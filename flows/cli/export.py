@@ -82,10 +82,12 @@ def export_checkpoint(url: str, step: Step, dtype: str, is_adapter: bool, overwr
     last_file = "adapter_config.json" if is_adapter else "config.json"
     if not overwrite and folder.storage.exists(f"{name}/{last_file}"):
         raise InputError(f"{folder.storage.url_of(name)} already holds an export. --overwrite replaces it.")
+    if is_adapter and folder.stored_config().model.load_in_4bit:
+        logger.warning("This adapter belongs on the 4-bit base. The merged model needs no other.")
     with quiet_terminal(Path(os.devnull)):
         import torch
 
-        from grpo_core.learner.conversion import checkpoint_weights
+        from grpo_core.learner.conversion import checkpoint_weights, open_weights
         from grpo_core.learner.export import export_model
         from grpo_core.learner.lora_export import (
             export_adapter,
@@ -103,7 +105,7 @@ def export_checkpoint(url: str, step: Step, dtype: str, is_adapter: bool, overwr
         else:
             trained = checkpoint_weights(policy, folder.checkpoints.url(version), getattr(torch, dtype))
         rest = (
-            policy.stored_weights(starting_model(folder)).untrained() if policy.has_untrained_tensors else ()
+            open_weights(policy, starting_model(folder)).untrained() if policy.has_untrained_tensors else ()
         )
         weights = chain(policy.as_in_files(trained), rest)
         export_model(weights, dtype, record.stop_token_ids, folder.storage, name)

@@ -1,6 +1,7 @@
 """From a run's settings to a running engine of either kind."""
 
 import os
+from dataclasses import replace
 
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
@@ -10,6 +11,7 @@ from grpo_core.models.source import ModelSource
 from grpo_core.planning.hardware import HOPPER
 from grpo_core.planning.layouts import stored_routing
 from grpo_core.planning.plan import Plan
+from grpo_core.weights.contents import sends_only_adapters
 
 
 async def start_engine(
@@ -34,6 +36,9 @@ async def start_engine(
         shape.is_mixture,
         stored_routing(config, shape),
     )
+    if sends_only_adapters(config, shape, plan.layout.engine):
+        lora = config.optimizer
+        spec = replace(spec, lora_rank=lora.lora_r, lora_targets=tuple(lora.lora_target_modules))
     if plan.layout.engine == "builtin":
         from grpo_core.engines.builtin import BuiltinEngine
 

@@ -9,12 +9,18 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoModelForCausalLM
 
 from grpo_core.common.errors import InputError
+from grpo_core.config import RunConfig
 from grpo_core.config.hardware import LearnerConfig
 from grpo_core.learner.backends.catalogue import backend_for
 from grpo_core.learner.backends.interface import Policy
-from grpo_core.learner.lora import adapter_path, first_value, is_adapter, merged
+from grpo_core.learner.four_bit import four_bit_layers, keep_in_four_bits
+from grpo_core.learner.host_memory import whole
+from grpo_core.learner.lora import LoraLinear, adapter_path, first_value, is_adapter, merged
 from grpo_core.learner.shards import load_blocks
+from grpo_core.models.four_bit import dequantise
+from grpo_core.models.peft_adapter import factor_key
 from grpo_core.models.source import ModelSource
+from grpo_core.models.stored_weights import DequantisedWeights
 from grpo_core.models.tensor_names import tensor_in
 
 
@@ -23,23 +29,44 @@ def hf_parameters(policy: Policy) -> dict[str, nn.Parameter]:
     return {policy.hf_name(name): parameter for name, parameter in policy.named_parameters()}
 
 
+def open_weights(policy: Policy, source: ModelSource) -> DequantisedWeights:
+    return DequantisedWeights(policy.stored_weights(source))
+
+
+def follow_source(policy: Policy, source: ModelSource) -> None:
+    """Gives a LoRA policy on the meta device room for any adapter and 4-bit matrices that it starts from."""
+    stored = open_weights(policy, source)
+    for path, layer in policy.named_modules():
+        if source.keeps_adapter and isinstance(layer, LoraLinear):
+            layer.keep_start()
+        if isinstance(layer, nn.Linear) and (groups := stored.groups(policy.hf_name(f"{path}.weight"))):
+            keep_in_four_bits(layer, groups)
+
+
 @torch.no_grad()
 def load_pretrained(
     policy: Policy, source: ModelSource, seed: int = 0, masters: Mapping[str, Tensor] | None = None
 ) -> None:
-    """One tensor at a time, each rank keeping its shard. `seed` draws any adapters.
+    """One tensor at a time, each rank keeping its shard. `seed` draws any adapters that are new.
 
     `masters`, named as in a checkpoint, get the values unrounded.
     """
     masters = {policy.hf_name(name): master for name, master in (masters or {}).items()}
-    stored = policy.stored_weights(source)
+    stored, adapter = open_weights(policy, source), source.adapter() if source.keeps_adapter else None
+
+    def value(name: str, shape: torch.Size) -> Tensor:
+        if not is_adapter(name):
+            return stored.read(name)
+        return adapter.read(name.replace(".start_", ".lora_")) if adapter else first_value(name, shape, seed)
+
     for name, buffer in policy.stored_buffers().items():
-        if (
-            stored.shape(name) is not None
-        ):  # as in transformers, one that the files lack keeps its first value
+        if stored.shape(name) is not None:  # as in transformers, one that the files lack keeps its value
             buffer.copy_(stored.read(name))
+    for name, layer in four_bit_layers(policy):
+        for buffer, tensor in zip(layer.matrix(), stored.read_packed(policy.hf_name(name)), strict=True):
+            buffer.copy_(tensor)
     for name, parameter in hf_parameters(policy).items():
-        tensor = first_value(name, parameter.shape, seed) if is_adapter(name) else stored.read(name)
+        tensor = value(name, parameter.shape)
         if masters.get(name, parameter) is not parameter:
             masters[name].copy_(tensor)
         tensor = tensor.to(parameter.device, parameter.dtype)
@@ -51,27 +78,39 @@ def load_pretrained(
 
 
 def gather_weights(
-    policy: Policy, dtype: torch.dtype, masters: Mapping[str, Tensor] | None = None
+    policy: Policy,
+    dtype: torch.dtype,
+    masters: Mapping[str, Tensor] | None = None,
+    device: torch.device | None = None,
 ) -> Iterator[tuple[str, Tensor]]:
     """Whole tensors with any adapters merged in, one at a time. Every rank must run this to the end.
 
-    The adapters are taken from `masters`, which are named as in a checkpoint.
+    The adapters are taken from `masters`, which are named as in a checkpoint. They are merged on `device`,
+    or wherever the frozen matrix lies.
     """
     parameters: dict[str, Tensor] = {**hf_parameters(policy)}
     parameters |= {policy.hf_name(name): m for name, m in (masters or {}).items() if is_adapter(name)}
 
-    def whole(name: str, dtype: torch.dtype) -> Tensor:
-        tensor = parameters[name].detach().to(dtype)
-        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    def with_adapter(name: str, weight: Tensor) -> Tensor:
+        if f"{(module := adapter_path(name))}.lora_A" not in parameters:
+            return weight.to(dtype)
+        weight = weight.to(device or weight.device)
+        a, b = (whole(parameters[f"{module}.lora_{x}"].detach().float()).to(weight.device) for x in "AB")
+        return merged(weight, a, b, policy.adapters[0].scale).to(dtype)
 
     for name, parameter in parameters.items():
-        module = adapter_path(name)
-        if f"{module}.lora_A" in parameters:
-            a, b = (whole(f"{module}.lora_{factor}", torch.float32) for factor in "AB")
-            base = whole(name, parameter.dtype)
-            yield name, merged(base, a.to(base.device), b.to(base.device), policy.adapters[0].scale).to(dtype)
-        elif not is_adapter(name):
-            yield name, whole(name, dtype)
+        if not is_adapter(name):  # weights that are trained are rounded first, so that less is gathered
+            own = parameter.detach() if policy.adapters else parameter.detach().to(dtype)
+            yield name, with_adapter(name, whole(own))
+    for path, layer in four_bit_layers(policy):
+        yield (name := policy.hf_name(path)), with_adapter(name, dequantise(*layer.matrix()))
+
+
+def gather_adapters(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """The factors alone, with the scale in B. Every rank must run this to the end."""
+    for name, factor in policy.trained().items():
+        scale = policy.adapters[0].scale if name.endswith("B") else 1
+        yield policy.hf_name(name), (whole(factor.detach()) * scale).to(dtype)
 
 
 def checkpoint_weights(policy: Policy, url: str, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
@@ -82,12 +121,26 @@ def checkpoint_weights(policy: Policy, url: str, dtype: torch.dtype) -> Iterator
 
 def check_loads(policy: Policy, source: ModelSource) -> None:
     """Prove, with no weights in memory, that the files hold every parameter."""
-    stored = policy.stored_weights(source)
+    stored = open_weights(policy, source)
     for name, parameter in hf_parameters(policy).items():
         if (found := stored.shape(name)) is None:
             raise InputError(f"The weights of {source.name} lack {name}.")
         if found != (shape := tuple(parameter.shape)):
             raise InputError(f"In {source.name}, {name} has shape {found}, but config.json gives {shape}.")
+
+
+def check_continues(config: RunConfig, source: ModelSource) -> None:
+    """Prove that the adapter of `source` has exactly the factors that these settings train."""
+    policy, adapter = backend_for(source.hf_config(), config.learners).build(), source.adapter()
+    matrices = {name.removesuffix(".weight"): tuple(p.shape) for name, p in hf_parameters(policy).items()}
+    adapter.check_fits({path: shape for path, shape in matrices.items() if len(shape) == 2})
+    policy.add_lora(config.optimizer)
+    ours = {factor_key(policy.hf_name(name)) for name in policy.trained()}
+    if odd := min(ours ^ adapter.shapes.keys(), default=None):
+        raise InputError(
+            f"The adapter {source.name} {'lacks' if odd in ours else 'has'} {odd}, but use_peft adapts the "
+            "same matrices of every block, and nothing else. Without use_peft, it is merged into its base."
+        )
 
 
 def check_round_trip(source: ModelSource) -> None:

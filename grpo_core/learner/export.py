@@ -52,6 +52,7 @@ def export_model(
     write_json("generation_config.json", generation | {"eos_token_id": list(stop_token_ids)})
     # The original text, so that whatever could load the starting model can load this one.
     config.pop("auto_map", None)
+    config.pop("quantization_config", None)  # a 4-bit base is exported dequantised
     write_json("config.json", config | {"torch_dtype" if "torch_dtype" in config else "dtype": dtype})
 
 

@@ -20,13 +20,16 @@ from grpo_core.common.rollouts import Sample
 from grpo_core.config import RunConfig
 from grpo_core.learner.agreement import check_agreement
 from grpo_core.learner.checkpointing import Checkpointer
-from grpo_core.learner.conversion import gather_weights
+from grpo_core.learner.conversion import gather_adapters, gather_weights, open_weights
 from grpo_core.learner.export import export_model
+from grpo_core.learner.four_bit import four_bit_layers
 from grpo_core.learner.state import TrainState
 from grpo_core.learner.updates import sample_logprobs
+from grpo_core.models.shape import shape_of
 from grpo_core.models.source import ModelSource
 from grpo_core.planning.plan import Plan
 from grpo_core.store.folder import RunFolder
+from grpo_core.weights.contents import sends_only_adapters
 from grpo_core.weights.process_groups import Address, join_store
 from grpo_core.weights.transports import BUCKET_BYTES
 
@@ -83,6 +86,7 @@ class Learner:
     ) -> None:
         """Starts from the newest sound checkpoint up to `version`, or failing that from `source`."""
         self._update, self._folder, self._engine = update, folder, plan.layout.engine
+        self._sends_adapters = sends_only_adapters(config, shape_of(source.hf_config()), self._engine)
         self._checkpointer = Checkpointer(folder, config.checkpoints, config.cluster)
         self.state = TrainState(config, source, device, plan)
         version, self.damaged_checkpoints = self._checkpointer.choose(version)
@@ -145,22 +149,29 @@ class Learner:
         policy, source = self.state.policy, self.state.source
 
         def write(trained: NamedTensors) -> None:
-            rest = policy.stored_weights(source).untrained() if policy.has_untrained_tensors else ()
+            rest = open_weights(policy, source).untrained() if policy.has_untrained_tensors else ()
             export_model(chain(policy.as_in_files(trained), rest), dtype, stop_token_ids, storage, name)
 
         self.gather(version, write)
 
     def send(self, version: int, send: Callable[[Iterable[tuple[str, Tensor]]], None]) -> None:
         """The built-in engine takes transformers' own tensors, and vLLM those of the model's files."""
-        as_in_files = self.state.policy.as_in_files
-        self.gather(
-            version, lambda weights: send(as_in_files(weights) if self._engine == "vllm" else weights)
-        )
+        self._expect(version)
+        state = self.state
+        if self._sends_adapters:
+            weights = gather_adapters(state.policy, state.dtype)
+        else:
+            weights = gather_weights(state.policy, state.dtype, state.optimizer.masters, state.device)
+        self._stream(weights, lambda w: send(state.policy.as_in_files(w) if self._engine == "vllm" else w))
 
     def gather(self, version: int, consume: Callable[[NamedTensors], None]) -> None:
         """Streams the whole weights through `consume`, on the first rank."""
         self._expect(version)
-        weights = gather_weights(self.state.policy, self.state.dtype, self.state.optimizer.masters)
+        self._stream(
+            gather_weights(self.state.policy, self.state.dtype, self.state.optimizer.masters), consume
+        )
+
+    def _stream(self, weights: NamedTensors, consume: Callable[[NamedTensors], None]) -> None:
         try:
             if dist.get_rank() == 0:
                 consume(weights)
@@ -168,8 +179,12 @@ class Learner:
             deque(weights, maxlen=0)  # even after a failure, or the other ranks would wait for ever
 
     def bucket_buffer(self) -> Tensor:
-        """Room for a bucket of weights: at least the largest tensor, at most the whole model."""
-        sizes = [parameter.numel() for parameter in self.state.policy.parameters()]
+        """Room for a bucket of weights: at least the largest tensor, at most all that a sync sends."""
+        policy = self.state.policy
+        sizes = [factor.numel() for factor in policy.trained().values()]
+        if not self._sends_adapters:
+            sizes = [parameter.numel() for parameter in policy.parameters()]
+            sizes += [layer.in_features * layer.out_features for _, layer in four_bit_layers(policy)]
         usual = BUCKET_BYTES[self.state.device.type] // self.state.dtype.itemsize
         length = min(max(usual, *sizes), sum(sizes))
         if self.state.device.type != "cuda":

@@ -14,17 +14,29 @@ from grpo_core.config.algorithm import OptimizerConfig
 class LoraLinear(nn.Linear):
     """Still a Linear, with `weight` where it was, so that a back end's plans shard it as one."""
 
+    start_A: nn.Parameter | None
+    start_B: nn.Parameter | None
+
     def __init__(self, base: nn.Linear, options: OptimizerConfig) -> None:
         super().__init__(base.in_features, base.out_features, bias=False, device="meta")
         self.weight, self.bias = base.weight, base.bias
         # Float32 like every master weight, whatever the base is kept in. Named as in PEFT.
         self.lora_A = nn.Parameter(torch.empty(options.lora_r, base.in_features, device="meta"))
         self.lora_B = nn.Parameter(torch.empty(base.out_features, options.lora_r, device="meta"))
+        self.start_A = self.start_B = None
         self.scale, self.enabled = options.lora_scale, True
+
+    def keep_start(self) -> None:
+        """For an adapter that was trained before: a frozen copy of it belongs to the reference policy."""
+        self.start_A, self.start_B = (
+            nn.Parameter(torch.empty_like(factor, dtype=self.weight.dtype), requires_grad=False)
+            for factor in (self.lora_A, self.lora_B)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         out = super().forward(x)
-        return out + F.linear(F.linear(x, self.lora_A) * self.scale, self.lora_B) if self.enabled else out
+        a, b = (self.lora_A, self.lora_B) if self.enabled else (self.start_A, self.start_B)
+        return out if a is None or b is None else out + F.linear(F.linear(x, a) * self.scale, b)
 
 
 class LoraStack(nn.Module):
@@ -71,7 +83,7 @@ def add_adapters(model: nn.Module, hf_name: Callable[[str], str], options: Optim
 
 
 def is_adapter(name: str) -> bool:
-    return name.endswith((".lora_A", ".lora_B"))
+    return name.endswith((".lora_A", ".lora_B", ".start_A", ".start_B"))
 
 
 def first_value(name: str, shape: torch.Size, seed: int) -> Tensor:
@@ -89,7 +101,7 @@ def merged(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
 
 @contextmanager
 def switched_off(adapters: Sequence[Adapter]) -> Iterator[None]:
-    """The model is then its base."""
+    """The model is then the one that the run started from."""
     for adapter in adapters:
         adapter.enabled = False
     try:

@@ -12,19 +12,25 @@ from transformers import AutoConfig, PreTrainedConfig
 from grpo_core.common.errors import InputError
 from grpo_core.learner.backends.catalogue import backend_for, uses_olmo_core
 from grpo_core.learner.backends.interface import Policy
-from grpo_core.learner.conversion import hf_parameters
+from grpo_core.learner.conversion import hf_parameters, open_weights
 from grpo_core.learner.export import copy_tokenizer
 from grpo_core.learner.lora import LoraStack, adapter_path, is_adapter, merged
-from grpo_core.learner.pretrained import ensure_converted
+from grpo_core.learner.pretrained import ensure_converted, for_training, resolve_model
 from grpo_core.learner.shards import load_shards
+from grpo_core.models.peft_adapter import BASE_QUANTIZATION
 from grpo_core.models.source import ModelSource
 from grpo_core.models.tensor_names import plain_name
 from grpo_core.store.folder import RunFolder
 
+_FOUR_BIT_NOTE = (
+    "This adapter was trained on its base in 4 bits, as described here. On a base in full precision it gives "
+    "another model. grpo-flow makes the same 4-bit base again when it is given this folder."
+)
+
 
 def export_adapter(run: RunFolder, version: int, folder: str) -> None:
     """A folder that PEFT loads. adapter_config.json comes last: a folder that has one is whole."""
-    options, base = run.stored_config().optimizer, starting_model(run)
+    options, base = run.stored_config().optimizer, _base_for_peft(run)
     if not options.use_peft:
         raise InputError(f"{run.url} has no adapter: it was trained without --use_peft.")
     policy = stored_policy(run)
@@ -52,6 +58,9 @@ def export_adapter(run: RunFolder, version: int, folder: str) -> None:
     copy_tokenizer(run.storage, folder)
     generation = {"eos_token_id": run.require_record().stop_token_ids}
     run.storage.write(f"{folder}/generation_config.json", json.dumps(generation).encode())
+    if run.stored_config().model.load_in_4bit:
+        needed = {"note": _FOUR_BIT_NOTE, "quantization_config": _stored_hf_config(run).quantization_config}
+        run.storage.write(f"{folder}/{BASE_QUANTIZATION}", json.dumps(needed, indent=2).encode())
     run.storage.write(f"{folder}/adapter_config.json", json.dumps(config, indent=2).encode())
 
 
@@ -62,7 +71,7 @@ def merged_weights(run: RunFolder, version: int, dtype: torch.dtype) -> Iterator
         raise InputError(
             f"{base.name} is not the model that {run.url} began with, so cannot take its adapter."
         )
-    adapters, stored = _adapters(run, version, policy), policy.stored_weights(base)
+    adapters, stored = _adapters(run, version, policy), open_weights(policy, base)
 
     def read(name: str) -> Tensor:
         tensor = stored.read(name)
@@ -74,11 +83,17 @@ def merged_weights(run: RunFolder, version: int, dtype: torch.dtype) -> Iterator
 
 
 def starting_model(run: RunFolder) -> ModelSource:
-    model = run.stored_config().model
-    source = ModelSource(
-        model.model_name_or_path, model.model_revision, model.trust_remote_code, dequantise=True
-    )
-    return ensure_converted(source)
+    config = run.stored_config()
+    return for_training(resolve_model(config.model), config.optimizer)
+
+
+def _base_for_peft(run: RunFolder) -> ModelSource:
+    """Its files need not be on this machine."""
+    model, recorded = run.stored_config().model, run.require_record().model
+    name, revision = model.model_name_or_path, model.model_revision
+    if recorded and recorded.base:
+        name, revision = recorded.base.name, recorded.base.revision
+    return ensure_converted(ModelSource(name, revision, model.trust_remote_code, dequantise=True))
 
 
 def stored_policy(run: RunFolder) -> Policy:

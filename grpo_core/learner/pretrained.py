@@ -3,32 +3,78 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from grpo_core.common.errors import InputError, RunError
-from grpo_core.config.run_config import ModelConfig
+from grpo_core.config.algorithm import OptimizerConfig
+from grpo_core.config.run_config import ModelConfig, RunConfig
+from grpo_core.models.four_bit import check_quantization
+from grpo_core.models.peft_adapter import ADAPTER_CONFIG, check_adapter_config
 from grpo_core.models.source import ModelSource
 
 LOCK_SECONDS = 2 * 3600
 
 
 def resolve_model(config: ModelConfig) -> ModelSource:
-    """Pin the model to an absolute path or a commit. Its weights are not fetched yet."""
-    path = Path(config.model_name_or_path).expanduser()
-    if path.is_dir():
-        source = ensure_converted(ModelSource(str(path.resolve()), None, config.trust_remote_code))
-    else:
-        source = ModelSource(config.model_name_or_path, config.model_revision, config.trust_remote_code)
-        source = replace(source, revision=source.folder(weights=False).name)
+    """Pin the model, and an adapter's base, to an absolute path or a commit. No weights are fetched yet."""
+    source = _pinned(config.model_name_or_path, config.model_revision, config.trust_remote_code)
+    if adapter := source.adapter_config():
+        source = replace(source, base=_base_of(source, adapter))
     if not source.read_json("config.json"):
+        path = Path((source.base or source).name)
         hint = f" It is a run, whose trained model is {path / 'model'}." * (path / "run.json").exists()
-        raise InputError(f"--model_name_or_path {source.name} has no config.json.{hint}")
-    return source
+        what = f"The base of the adapter {source.name}," if source.base else "--model_name_or_path"
+        raise InputError(f"{what} {(source.base or source).name} has no config.json.{hint}")
+    if source.base or config.load_in_4bit:  # otherwise an evaluation leaves the format to the engine
+        check_quantization((source.base or source).name, source.quantization())
+    return replace(source, four_bit=config.load_in_4bit)
+
+
+def _pinned(name: str, revision: str | None, trust_remote_code: bool) -> ModelSource:
+    if (path := Path(name).expanduser()).is_dir():
+        return ensure_converted(ModelSource(str(path.resolve()), None, trust_remote_code))
+    source = ModelSource(name, revision, trust_remote_code)
+    return replace(source, revision=source.own_folder().name)
+
+
+def _base_of(source: ModelSource, adapter: dict[str, Any]) -> ModelSource:
+    check_adapter_config(source.name, adapter)
+    try:
+        return _pinned(adapter["base_model_name_or_path"], adapter.get("revision"), source.trust_remote_code)
+    except InputError as error:
+        raise InputError(
+            f"The base that the {ADAPTER_CONFIG} of {source.name} names cannot be opened: "
+            f"{str(error).removeprefix('--model_name_or_path ')}"
+        ) from error
+
+
+def for_training(source: ModelSource, options: OptimizerConfig) -> ModelSource:
+    """With `use_peft` an adapter goes on training, and without it the adapter is merged into its base."""
+    is_merged = source.base is not None and not options.use_peft
+    if source.needs_four_bits() and not source.four_bit and not is_merged:
+        what = "was trained on a 4-bit base" if source.base else "is quantised to 4 bits"
+        raise InputError(f"The model {source.name} {what}, so it needs --load_in_4bit and --use_peft.")
+    return replace(source, dequantise=True, keeps_adapter=source.base is not None and options.use_peft)
+
+
+def settings_of_adapter(config: RunConfig) -> dict[str, Any]:
+    """The LoRA settings of a run that goes on training an adapter, and nothing for any other run."""
+    options = config.optimizer
+    if not (config.objective.trains and options.use_peft and (source := resolve_model(config.model)).base):
+        return {}
+    found = source.adapter().settings()
+    for name, given in options.model_dump(include=set(found), exclude_defaults=True).items():
+        if (set(given) != set(found[name])) if isinstance(given, list) else (given != found[name]):
+            raise InputError(f"--{name} is {given}, but the adapter {source.name} has {found[name]}.")
+    return found
 
 
 def ensure_converted(source: ModelSource) -> ModelSource:
     """Call it on each machine before the model is read there. Ranks on one machine wait for the first."""
+    if source.base:
+        ensure_converted(source.base)
     folder = source.converted_folder()
     if folder is None or folder.exists():
         return source

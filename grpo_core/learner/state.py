@@ -23,7 +23,8 @@ from grpo_core.learner.adamw import AdamW, AdamW8bit
 from grpo_core.learner.backends.catalogue import backend_for
 from grpo_core.learner.backends.interface import Policy
 from grpo_core.learner.blocks import Blocks
-from grpo_core.learner.conversion import load_pretrained
+from grpo_core.learner.conversion import follow_source, load_pretrained
+from grpo_core.learner.four_bit import four_bit_layers
 from grpo_core.learner.host_memory import Parking
 from grpo_core.learner.lora import switched_off
 from grpo_core.learner.muon import Muon
@@ -65,6 +66,7 @@ class TrainState:
         policy = self.backend.build(dtype, learners.attention_backend)
         if lora:
             policy.add_lora(lora)
+            follow_source(policy, self.source)
         if not self._is_sharded:
             for parameter in policy.trained().values():
                 parameter.data = parameter.data.to(self.dtype)
@@ -146,6 +148,7 @@ class TrainState:
             return sum((6.0 if p.requires_grad else 4.0) * n for p, n in zip(parameters, used, strict=True))
 
         blocks, head = per_token(*self.policy.blocks.parameters()), per_token(self.policy.head_weight())
+        blocks += sum(4.0 * m.in_features * m.out_features for _, m in four_bit_layers(self.policy))
         return blocks * row_tokens + head * loss_tokens
 
     def save(self, url: str) -> None:

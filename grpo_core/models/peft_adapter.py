@@ -4,14 +4,15 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from safetensors import SafetensorError, safe_open
 
 from grpo_core.common.errors import InputError
+from grpo_core.config.algorithm import LoraTarget
 from grpo_core.models.copies import ModelFiles, stamp
 from grpo_core.models.four_bit import PACKED, plain_tensors
-from grpo_core.models.tensor_names import plain_name
+from grpo_core.models.tensor_names import FUSED, plain_name
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -72,6 +73,22 @@ class PeftAdapter:
         if others := [name for name, factor in factors.items() if not factor] or ["nothing"] * (not factors):
             raise InputError(f"The adapter {self.name} holds {others[0]}, but only plain LoRA can be read.")
         return {factor_key(factor[1]): name for name, factor in factors.items() if factor}
+
+    def settings(self) -> dict[str, Any]:
+        """Those of ours that train this adapter."""
+        rank, alpha = self.config["r"], self.config["lora_alpha"]
+        if self.config.get("use_rslora") or alpha % 1 or alpha < 1:
+            raise InputError(
+                f"The adapter {self.name} has use_rslora or a lora_alpha that is no whole number above 0, so "
+                "it cannot be trained further. Without use_peft, it is merged into its base."
+            )
+        names = {factor.split(".")[-2] for factor in self._stored}
+        parts = {part for name in names for part in FUSED.get(name, {name})}
+        # A matrix of any other name gets an adapter only when every target is named.
+        targets = [
+            name for name in get_args(LoraTarget) if name in parts or parts - set(get_args(LoraTarget))
+        ]
+        return {"lora_r": rank, "lora_alpha": int(alpha), "lora_target_modules": targets}
 
     def read(self, factor: str) -> "Tensor":
         with safe_open(self.path, "pt") as file:

@@ -16,6 +16,7 @@ import numpy as np
 from grpo_core.config.algorithm import LoraTarget, OptimizerConfig
 from grpo_core.config.run_config import ModelConfig
 from grpo_core.models.families import FAMILIES, olmo_core_lacks
+from grpo_core.models.tensor_names import FUSED
 
 _FIELDS = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
 _FIELDS += ["num_key_value_heads", "head_dim", "vocab_size", "tie_word_embeddings"]
@@ -32,19 +33,18 @@ _PUBLISHED_MIXTURES = {
     "Qwen/Qwen3-30B-A3B": {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8}
     | {"moe_intermediate_size": 768},
 }
-_FUSED = {"qkv_proj": {"q_proj", "k_proj", "v_proj"}, "gate_up_proj": {"gate_proj", "up_proj"}}
 
 
 def is_lora_target(name: str, targets: Collection[str]) -> bool:
     """With every target named, so is a matrix of any other name. A fused one needs all its parts named."""
-    return set(get_args(LoraTarget)) <= set(targets) or _FUSED.get(name, {name}) <= set(targets)
+    return set(get_args(LoraTarget)) <= set(targets) or FUSED.get(name, {name}) <= set(targets)
 
 
 def covered_targets(names: Collection[str], targets: Collection[str]) -> set[str]:
     """Those of the targets that a model with matrices of these names has."""
     if names and set(get_args(LoraTarget)) <= set(targets):
         return set(targets)
-    return {part for name in names if is_lora_target(name, targets) for part in _FUSED.get(name, {name})}
+    return {part for name in names if is_lora_target(name, targets) for part in FUSED.get(name, {name})}
 
 
 def key_head_copies(heads: int, key_heads: int) -> int:

@@ -82,7 +82,7 @@ class ModelSource:
         folder = (self.base or self).own_folder(weights)
         if not weights:
             return folder
-        if (self.dequantise or self.four_bit or self.base) and can_dequantise(self._quantization()):
+        if (self.dequantise or self.four_bit or self.base) and can_dequantise(self.quantization()):
             folder = dequantised(self._files(folder))
         if self.four_bit or (self.base and self.needs_four_bits()):
             folder = in_four_bits((self.base or self).name, self._files(folder))
@@ -104,9 +104,9 @@ class ModelSource:
     def needs_four_bits(self) -> bool:
         """Its weights are stored so, or it is an adapter that was trained on such weights."""
         is_marked = self.base is not None and (self.own_folder() / BASE_QUANTIZATION).exists()
-        return is_marked or is_four_bit(self._quantization())
+        return is_marked or is_four_bit(self.quantization())
 
-    def _quantization(self) -> dict[str, Any]:
+    def quantization(self) -> dict[str, Any]:
         return self.read_json("config.json").get("quantization_config") or {}
 
     def _says_tied(self) -> bool:

@@ -7,6 +7,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from grpo_core.models.four_bit import PACKED, PARTS, dequantise, packed_matrix
 from grpo_core.models.source import ModelSource
 from grpo_core.models.tensor_names import CONVOLUTION, UNTRAINED_PREFIXES, convolution_part, plain_name
 
@@ -52,3 +53,34 @@ class StoredWeights:
     def untrained(self) -> Iterator[tuple[str, Tensor]]:
         """Such as a vision tower, without which an export would not load as its original does."""
         return ((name, self.read(name)) for name in self._places if name.startswith(UNTRAINED_PREFIXES))
+
+
+class DequantisedWeights:
+    """Other weights, in which each 4-bit matrix also reads as a plain `weight`, in float32."""
+
+    def __init__(self, stored: Weights) -> None:
+        self._stored = stored
+
+    def groups(self, name: str) -> int:
+        """In each row of the matrix, or 0 if it is not stored in 4 bits."""
+        module = name.removesuffix(".weight")
+        scales = self._has(module + PACKED) and self._stored.shape(f"{module}.weight_scale")
+        return scales[1] if scales else 0
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        if not self.groups(name):
+            return self._stored.shape(name)
+        packed = self._stored.shape(name.removesuffix(".weight") + PACKED)
+        return packed and (packed[0], 8 * packed[1])
+
+    def read(self, name: str) -> Tensor:
+        return dequantise(*self.read_packed(name)) if self.groups(name) else self._stored.read(name)
+
+    def read_packed(self, name: str) -> tuple[Tensor, Tensor, Tensor]:
+        return packed_matrix(name.removesuffix(".weight"), self._stored.read, self._has, torch.float32)
+
+    def untrained(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, tensor) for name, tensor in self._stored.untrained() if not name.endswith(PARTS))
+
+    def _has(self, name: str) -> bool:
+        return self._stored.shape(name) is not None

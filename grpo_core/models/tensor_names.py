@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 TEXT_PREFIX = "model.language_model."  # in a model that also takes images
 UNTRAINED_PREFIXES = ("model.visual.", "mtp.")
 CONVOLUTION = re.compile(r"(.+)\.([qkv])_conv1d\.weight")  # Olmo-Hybrid's
+FUSED = {"qkv_proj": {"q_proj", "k_proj", "v_proj"}, "gate_up_proj": {"gate_proj", "up_proj"}}
 _SPELLINGS = {
     TEXT_PREFIX: "model.",
     ".attention_layer_norm.": ".input_layernorm.",

@@ -1,6 +1,6 @@
 """A run's model, prompts, tools and rewards, loaded and checked."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,7 +15,7 @@ from grpo_core.data.example_set import ExampleSet
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.data.templates import read_system_prompt
 from grpo_core.engines.interface import check_vllm_installed
-from grpo_core.learner.pretrained import resolve_model
+from grpo_core.learner.pretrained import for_training, resolve_model
 from grpo_core.models.families import check_supported, rope_settings
 from grpo_core.models.served_template import with_training_defaults
 from grpo_core.models.shape import ModelShape, shape_of
@@ -79,10 +79,12 @@ def unscored_inputs(
 
 
 def open_model(config: RunConfig, trains: bool) -> tuple[ModelSource, Any, TokenBudget]:
+    if trains:
+        check_layout(config, None, with_engines=False)  # before minutes are spent on the weights
     source = resolve_model(config.model)
     if trains:
         check_supported(source.name, source.read_json("config.json"))
-        source = replace(source, dequantise=True)
+        source = for_training(source, config.optimizer)
     tokenizer = source.tokenizer()
     hf_config = source.hf_config(weights=False).get_text_config()
     for rope in rope_settings(hf_config) if trains else ():
@@ -102,8 +104,12 @@ def check_weights(config: RunConfig, source: ModelSource, trains: bool, has_engi
         return shape
     # The back end takes seconds to import, which an evaluation or an earlier mistake need not wait for.
     from grpo_core.learner.admission import admit
+    from grpo_core.learner.conversion import check_continues
 
-    return admit(config, source, has_engines)
+    shape = admit(config, source, has_engines)
+    if source.keeps_adapter:
+        check_continues(config, source)
+    return shape
 
 
 def tokenizer_files(tokenizer: Any, source: ModelSource, data: DataConfig) -> dict[str, bytes]:

@@ -50,6 +50,10 @@ def check_layout(
             problems.append("offload_activations needs gradient_checkpointing, which is false.")
         if config.optimizer.use_peft and config.loss.ref_policy_update_freq:
             problems.append("ref_policy_update_freq cannot go with use_peft, whose reference is frozen.")
+        if config.model.load_in_4bit and not config.optimizer.use_peft:
+            problems.append("load_in_4bit needs use_peft: weights in 4 bits cannot be trained.")
+        if config.model.load_in_4bit and config.learners.tensor_parallel_size > 1:
+            problems.append("load_in_4bit cannot go with tensor_parallel_size: each learner holds the base.")
     if with_engines:
         on_gpu = config.cluster.device != "cpu"
         shared = on_gpu and shares_a_gpu(config, gpus or assumed_gpus(config.engines))
@@ -70,6 +74,8 @@ def _engine_problems(config: RunConfig, on_gpu: bool, shared: bool) -> list[str]
     is_builtin = engine_kind(engines, on_gpu) == "builtin"
     if engines.vllm_tensor_parallel_size > 1 and is_builtin:
         problems.append("vllm_tensor_parallel_size needs vLLM, but the engine is the built-in one.")
+    if config.model.load_in_4bit and config.model.model_dtype == "float32" and on_gpu and not is_builtin:
+        problems.append("load_in_4bit cannot go with model_dtype float32 in vLLM on a GPU.")
     if engines.vllm_grouped_decode:
         if is_builtin or not on_gpu:
             problems.append("vllm_grouped_decode needs vLLM on a GPU.")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from grpo_core.config import RunConfig
 from grpo_core.models.shape import ModelShape
 from grpo_core.planning.hardware import GIB
+from grpo_core.planning.layouts import engine_kind
+from grpo_core.weights.contents import sends_only_adapters
 
 MAX_SAMPLES = 512  # decoded at once by one engine
 PREFILL_TOKENS = 8192  # read at once by one engine
@@ -13,7 +15,7 @@ STAGES, STAGED_VALUES = 3, 2**23  # an optimiser in host memory has so many batc
 CONTEXT_BYTES = GIB * 7 // 8  # of a GPU, that a process costs beyond its tensors
 GRAPH_BYTES = 24 * 2**20  # of an engine's CUDA graphs, for each layer, at the largest batch
 PROCESS_BYTES = 4 * GIB  # of host memory, for a learner, an engine, or all the other processes
-FOUR_BIT_BYTES = 4.25 / 8  # for a weight, with its share of a scale
+FOUR_BIT_BYTES = 4.375 / 8  # for a weight, with its share of a scale and a zero point
 
 MEMORY_ADVICE = {
     "engine": "Raise --vllm_tensor_parallel_size, or lower --response_length.",
@@ -87,7 +89,7 @@ class LearnerMemory:
             self._moments -= 4 * (
                 self._trained - (0 if options.use_peft else shape.embedding_parameters / shards)
             )
-        self._bucket = _bucket_bytes(shape, value) if config.objective.needs_engines else 0
+        self._bucket = _bucket_bytes(config, shape, value) if config.objective.needs_engines else 0
 
     def optimizer(self) -> float:
         """All that may be kept in host memory."""
@@ -208,6 +210,8 @@ def weight_bytes(config: RunConfig, shape: ModelShape, value: int) -> float:
     )
 
 
-def _bucket_bytes(shape: ModelShape, value: int) -> float:
-    """What carries weights to the engines: at least the largest tensor, and at most the whole model."""
+def _bucket_bytes(config: RunConfig, shape: ModelShape, value: int) -> float:
+    """What carries weights to the engines: at least the largest tensor, and at most all that is sent."""
+    if sends_only_adapters(config, shape, engine_kind(config.engines, on_gpu=True)):
+        return min(GIB, shape.adapter_parameters(config.optimizer) * value)
     return min(max(GIB, shape.vocabulary * shape.width * value), shape.parameters * value)

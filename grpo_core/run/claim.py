@@ -10,6 +10,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from grpo_core.common.redaction import in_strings
 from grpo_core.config.objectives import EVAL
+from grpo_core.models.source import ModelSource
 from grpo_core.run.evaluation import require_no_result
 from grpo_core.run.setup import RunSetup, check_run
 from grpo_core.store.code import write_copy
@@ -54,7 +55,7 @@ def record_run(setup: RunSetup) -> None:
         settings=setup.config.model_dump(mode="json"),
         unset=setup.unset,
         had_credentials=[name for name, value in in_strings(settings).items() if value != settings[name]],
-        model=ModelRecord(name=inputs.source.name, revision=inputs.source.revision),
+        model=_model_record(inputs.source),
         model_fingerprint=inputs.source.fingerprint(),
         stop_token_ids=inputs.stop_token_ids,
         data_fingerprint=inputs.data_fingerprint,
@@ -86,6 +87,11 @@ def record_run(setup: RunSetup) -> None:
         folder.storage.write(
             f"tokenizer/{name}", json.dumps(inputs.source.read_json(name, weights=True), indent=2).encode()
         )
+
+
+def _model_record(source: ModelSource) -> ModelRecord:
+    base = _model_record(source.base) if source.base and source.keeps_adapter else None
+    return ModelRecord(name=source.name, revision=source.revision, base=base)
 
 
 def _git_commit() -> str | None:

@@ -17,7 +17,7 @@ logger = logging.getLogger("grpo")
 
 # Changing one of these would change what the stored steps do to the model.
 _FIXED: tuple[str, ...] = ("ref_policy_update_freq", "optimizer_type", "learner_backend")
-_FIXED += ("use_peft", "lora_r", "lora_alpha", "lora_target_modules")
+_FIXED += ("use_peft", "lora_r", "lora_alpha", "lora_target_modules", "load_in_4bit")
 _FIXED += ("objective", "examples_per_step", "distill_top_k")
 # These say where and how a run works, and leave its results alone.
 _RUNNING_SECTIONS = ("checkpoints", "learners", "engines", "cluster", "tracking")

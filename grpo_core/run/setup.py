@@ -13,6 +13,7 @@ from grpo_core.config.naming import default_name, run_name
 from grpo_core.config.objectives import EVAL
 from grpo_core.data.notes import waiving_new_rules
 from grpo_core.data.sources import at_commits, hub_commits
+from grpo_core.learner.pretrained import settings_of_adapter
 from grpo_core.objectives.base import Objective
 from grpo_core.objectives.catalogue import objective_class
 from grpo_core.objectives.inputs import Inputs, check_available
@@ -106,10 +107,13 @@ def _loaded(
             look_at_data(config)
         began = folder if stored_steps else origin and RunFolder(origin.run)
         commits, at_first_read = _with_commits(config, began.require_record().data_commits if began else {})
-    inputs = objective.load_inputs(at_first_read, earlier, has_begun=bool(stored_steps))
+    of_adapter = settings_of_adapter(config)
+    inputs = objective.load_inputs(
+        at_first_read.with_settings(of_adapter), earlier, has_begun=bool(stored_steps)
+    )
     remember_as_own(config, inputs.custom_code.values())
     unset = tuple(name for name in FROM_THE_DATA if name in inputs.settled and config.flat()[name] is None)
-    config = config.with_settings(config.objective_defaults() | inputs.settled)
+    config = config.with_settings(config.objective_defaults() | of_adapter | inputs.settled)
     length = objective.length(config, inputs, folder.stored_config() if stored_steps else None)
     pinned = _pinned(config.with_settings(length), inputs, folder)
     given = given_references(config)

@@ -63,6 +63,8 @@ class Origin:
 class ModelRecord(BaseModel):
     name: str
     revision: str | None = None
+    base: "ModelRecord | None" = None
+    """If it is an adapter that the run goes on training."""
 
 
 class RunRecord(BaseModel):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader import DefaultModelLoader
 
-_PARTS = {"qkv_proj": {"q_proj", "k_proj", "v_proj"}, "gate_up_proj": {"gate_proj", "up_proj"}}
+from grpo_core.models.tensor_names import FUSED
 
 
 class AdapterLoader(DefaultModelLoader):
@@ -36,7 +36,7 @@ def _add_adapters(model: Any, rank: int, targets: Collection[str]) -> None:
     model.placed_factors = set()
     for path, layer in model.named_modules():
         name = path.rpartition(".")[2]
-        if isinstance(layer, LinearBase) and not _PARTS.get(name, {name}).isdisjoint(targets):
+        if isinstance(layer, LinearBase) and not FUSED.get(name, {name}).isdisjoint(targets):
             _adapt(layer, rank, model.placed_factors)
 
 
