@@ -74,4 +74,6 @@ def _columns(sample: TextSample) -> dict[str, Any]:
 
 def _is_conversation(sample: TextSample) -> bool:
     """Whether the data gave the prompt as messages, and not as the text of a column."""
+    if not sample.messages:  # as an agent's row may not
+        return False
     return isinstance(sample.row.get("prompt"), list) or sample.prompt not in sample.row.values()

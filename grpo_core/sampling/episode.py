@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from grpo_core.sampling.chat import MAX_CHARS_PER_TOKEN, UNNAMED, Chat
 from grpo_core.sampling.episode_setup import EpisodeSpec
 from grpo_core.sampling.transcript import Transcript, unstarted
 
+T = TypeVar("T")
 Generate = Callable[[Request], Awaitable[list[Completion]]]
 
 
@@ -40,7 +41,7 @@ class _Group:
     prompt: Prompt
 
 
-async def all_or_none(episodes: Iterable[Coroutine[Any, Any, Completion]]) -> list[Completion]:
+async def all_or_none(episodes: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     tasks = [asyncio.create_task(episode) for episode in episodes]
     try:
         return await asyncio.gather(*tasks)

@@ -17,6 +17,8 @@ TOO_MANY_CALLS, FULL_CONTEXT = "max_calls_per_episode", "context_length_exceeded
 # The loss assumes that every token was drawn from the policy, at the run's temperature.
 _BIASING: tuple[str, ...] = ("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias")
 _BIASING += ("frequency_penalty", "presence_penalty", "repetition_penalty")
+_UNSERVED = {"functions": "Give them as tools.", "continue_final_message": "Each reply is a new turn."}
+_UNSERVED |= dict.fromkeys(("previous_response_id", "conversation", "prompt"), "Send the whole conversation.")
 
 
 class Refusal(Exception):
@@ -40,6 +42,7 @@ class Call:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     overridden: tuple[str, ...] = ()
     """The names of settings that it gave, and that are not obeyed."""
+    required_tool: str | None = None
 
 
 @dataclass(frozen=True)
@@ -117,12 +120,29 @@ class Body(BaseModel):
         max_tokens: PositiveInt | None,
         stop: Sequence[str] = (),
     ) -> Call:
+        extra = self.model_extra or {}
+        if unserved := [name for name in _UNSERVED if extra.get(name)]:
+            raise Refusal(f"{unserved[0]} is not supported. {_UNSERVED[unserved[0]]}")
         choice = str(self.tool_choice or "auto")
         choice = choice if choice in ("auto", "none") else "required"
-        overridden = [name for name in _BIASING if (self.model_extra or {}).get(name) is not None]
+        overridden = [name for name in _BIASING if extra.get(name) is not None]
         overridden += ["tool_choice"] * (choice == "required") + ["a JSON format"] * (json_schema is not None)
         tools = [function.wrapped for function in functions]
-        stops = tuple(filter(None, stop))
         return Call(
-            messages, tools, choice, json_schema, max_tokens, stops, self.chat_template_kwargs, (*overridden,)
+            messages=messages,
+            tools=tools,
+            tool_choice=choice,
+            json_schema=json_schema,
+            max_tokens=max_tokens,
+            stop=tuple(filter(None, stop)),
+            template_kwargs=self.chat_template_kwargs,
+            overridden=tuple(overridden),
+            required_tool=self._required_tool(),
         )
+
+    def _required_tool(self) -> str | None:
+        """Chat Completions nests the name, and the Responses API does not."""
+        named = (
+            self.tool_choice.get("function", self.tool_choice) if isinstance(self.tool_choice, dict) else None
+        )
+        return named.get("name") if isinstance(named, dict) else None

@@ -21,6 +21,7 @@ from grpo_core.sampling.agents.calls import Refusal
 from grpo_core.sampling.agents.chat_completions import ChatCompletions
 from grpo_core.sampling.agents.episode import AgentEpisode
 from grpo_core.sampling.agents.responses import Responses
+from grpo_core.sampling.episode import all_or_none
 
 MAX_REQUEST_BYTES = 16 * 2**20
 _BACKLOG = 4096  # every episode of a step may connect at once
@@ -80,7 +81,14 @@ class Endpoint:
         except ValidationError as error:
             problem = max(error.errors(), key=lambda one: len(one["loc"]))  # of a union, the nearest miss
             raise Refusal(f"{'.'.join(map(str, problem['loc'])) or 'The body'}: {problem['msg']}") from None
-        replies = await asyncio.gather(*map(episode.answer, body.calls()))
+        answering = asyncio.create_task(all_or_none(map(episode.answer, body.calls())))
+        # A reply that the agent has stopped waiting for must be neither trained on nor graded.
+        hang_up = asyncio.create_task(_disconnection(request))
+        await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        hang_up.cancel()
+        if answering.cancel():
+            raise Refusal("The client hung up.")
+        replies = answering.result()
         if not body.stream:
             return JSONResponse(body.response(replies))
         return Response("".join(map(_event, body.events(replies))), media_type="text/event-stream")
@@ -95,6 +103,11 @@ class Endpoint:
         if key not in self._episodes:
             raise Refusal("This is not the key of an episode that is running.", "invalid_api_key", 401)
         return self._episodes[key]
+
+
+async def _disconnection(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
 
 
 def _event(data: dict[str, Any] | str) -> str:

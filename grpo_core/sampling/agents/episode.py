@@ -62,6 +62,9 @@ class AgentEpisode:
         self._active_at, self._has_ended = time.monotonic(), False
         self._fault: str | None = None  # the policy's, since the agent last went on
         self._is_full = False
+        self._is_clipped = (
+            False  # by the agent's own `max_tokens`, which a title or a verdict may always reach
+        )
         self._engine_error: Exception | None = None
 
     async def answer(self, call: Call) -> Reply:
@@ -72,11 +75,14 @@ class AgentEpisode:
             self._fault = f"The episode needed more than {most} calls (--max_calls_per_episode)."
             raise Refusal(self._fault, TOO_MANY_CALLS)
         if not self._has_ended:
-            self._fault, self._is_full = None, False
+            self._fault, self._is_full, self._is_clipped = None, False, False
             self._answering.add(task := asyncio.create_task(self._answer(call, self._calls - 1)))
-            await asyncio.wait([task])
-            self._answering.remove(task)
-            self._active_at = time.monotonic()
+            try:
+                await asyncio.wait([task])
+            finally:
+                task.cancel()
+                self._answering.remove(task)
+                self._active_at = time.monotonic()
             if not task.cancelled():
                 return task.result()
         raise Refusal("The episode has ended.", "invalid_api_key", 401)
@@ -105,11 +111,15 @@ class AgentEpisode:
         if not self._turns:
             return unstarted(outcome.error or self._fault or "The agent made no call with its `client`.")
         result, error = outcome.result, outcome.error
-        is_policys = outcome.blame == "policy" or self._is_over_limit or (self._fault and not outcome.blame)
-        if error and is_policys:
+        if error and self._is_policys_doing(outcome):
             result, error = AgentResult(failure=f"{self._fault} {error}" if self._fault else error), None
         joined = join_turns(self._turns, self._outputs, result)
         return replace(joined, error=error, finish_reason="length" if self._is_full else joined.finish_reason)
+
+    def _is_policys_doing(self, outcome: Outcome) -> bool:
+        if outcome.blame == "policy" or self._is_over_limit:
+            return True
+        return not outcome.blame and bool(self._fault or (self._is_clipped and outcome.is_from_parsing))
 
     @property
     def _is_over_limit(self) -> bool:
@@ -196,7 +206,9 @@ class AgentEpisode:
         tokens, is_cut = sampled.tokens_T.tolist(), sampled.finish_reason == "length"
         text = self._chat.decode(tokens[:-1] if tokens[-1] in self._request.stop_token_ids else tokens)
         reading = read_turn(text, call, self._parser, is_cut, self._chat, context.cue)
-        self._fault = fault_of(reading, call, is_cut) or self._fault
+        is_clipped = is_cut and len(tokens) == call.max_tokens
+        self._fault = fault_of(reading, call, is_cut and not is_clipped) or self._fault
+        self._is_clipped |= is_clipped
         calls, records = [], {}
         for index, made in enumerate(reading.calls):
             name, problem = f"call_{number}_{index}", problem_of(made, call)

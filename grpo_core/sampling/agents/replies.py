@@ -50,7 +50,10 @@ def fault_of(reading: Reading, call: Call, is_cut: bool) -> str | None:
         return "The reply was cut off by the length limit."
     if problem := next(filter(None, (problem_of(one, call) for one in reading.calls)), None):
         return problem
-    if reading.calls:
+    called = {one.name for one in reading.calls if isinstance(one, ToolCall)}
+    if call.required_tool and called != {call.required_tool}:
+        return f"The reply had to call {call.required_tool}, and no other tool."
+    if called:
         return None
     if call.tool_choice == "required":
         return "The reply called no tool, and had to."

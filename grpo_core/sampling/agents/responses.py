@@ -11,15 +11,12 @@ from grpo_core.sampling.agents.calls import (
     Call,
     Function,
     Message,
-    Refusal,
     Reply,
     Text,
     arguments_text,
     assistant_message,
     tool_call,
 )
-
-_STATEFUL = ("previous_response_id", "conversation", "prompt")
 
 
 class _Item(BaseModel):
@@ -63,8 +60,6 @@ class Responses(Body):
     max_output_tokens: PositiveInt | None = None
 
     def calls(self) -> list[Call]:
-        if stateful := [name for name in _STATEFUL if (self.model_extra or {}).get(name)]:
-            raise Refusal(f"{stateful[0]} is not supported. Send the whole conversation as input.")
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         items = [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         for item in items:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context, ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from typing import Any, Literal
 
@@ -31,6 +31,7 @@ READY = 0
 # What the Agents SDK, the `openai` client, LangGraph and Pydantic AI raise when a model misbehaves.
 _POLICY_ERRORS = {"MaxTurnsExceeded", "ModelBehaviorError", "LengthFinishReasonError"}
 _POLICY_ERRORS |= {"GraphRecursionError", "UnexpectedModelBehavior", "UsageLimitExceeded"}
+_PARSING = (ValueError, SyntaxError, IndexError, AttributeError)  # the last, of a search that found nothing
 _BORROWED = (
     "The agent used the `client` of another episode. Episodes share a process, so pass it down as an "
     "argument, and keep it out of globals such as that of set_default_openai_client."
@@ -56,6 +57,8 @@ class Outcome:
     error: str | None = None
     blame: Literal["policy", "agent"] | None = None
     """For the error. None: that depends on what the policy last did."""
+    is_from_parsing: bool = False
+    """Whether the error is of a kind that reading an unfinished text raises."""
 
 
 class _MarkingLoop(asyncio.SelectorEventLoop):
@@ -131,6 +134,9 @@ class _Episodes:
             outcome = _outcome_of(await self._call(number, job))
         except BaseException as error:  # SystemExit too
             outcome = _error(f"The agent raised {describe(error)}", _blame(error))
+            outcome = replace(
+                outcome, is_from_parsing=any(isinstance(one, _PARSING) for one in _causes(error))
+            )
         if number in self._borrowers:
             self._borrowers.remove(number)
             outcome = _error(_BORROWED, "agent")
@@ -193,5 +199,5 @@ def _blame(error: BaseException) -> Literal["policy", "agent"] | None:
 def _causes(error: BaseException, depth: int = 8) -> Iterator[BaseException]:
     yield error
     members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-    for inner in filter(None, [error.__cause__, *members]) if depth else ():
+    for inner in filter(None, [error.__cause__ or error.__context__, *members]) if depth else ():
         yield from _causes(inner, depth - 1)

@@ -51,6 +51,11 @@ def test_text_comes_as_text_with_a_list_for_each_column(column):
     assert "prompt" not in seen
 
 
+@pytest.mark.parametrize("hint", ["", "even"])
+def test_an_agents_row_with_no_prompt_comes_as_text(hint):
+    assert seen_by(TextSample("4", row={"task": "2+2?", "hint": hint}))["completions"] == ["4"]
+
+
 def test_a_completion_has_neither_a_tools_output_nor_the_prompts_open_tag():
     sample = sample_of("a <output>4</output> b", prompt="2+2?")
     with_tool, opened = (

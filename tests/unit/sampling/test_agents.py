@@ -16,6 +16,8 @@ from grpo_core.sampling.episode_setup import find_agent
 pytestmark = pytest.mark.slow
 
 CALL = '<tool_call>{"name":"add","arguments":{"a":  1}}</tool_call>'  # not as the template would write it
+OFFERED = [{"type": "function", "function": {"name": name}} for name in ("add", "sub")]
+CHOOSING = {"tools": OFFERED, "tool_choice": OFFERED[1]}
 TOOLS = "^system add <tool_call>$ "
 
 AGENTS = """
@@ -96,6 +98,7 @@ async def refusals(row, client):
         "old key": lambda: ask(client.with_options(api_key=row["key"]), user("Q")),
         "picture": lambda: ask(client, user(picture)),
         "stateful": lambda: client.responses.create(model="m", input="Q", previous_response_id="resp_0"),
+        "legacy": lambda: ask(client, user("Q"), functions=[ADD["function"]]),
         "path": lambda: client.embeddings.create(model="m", input="Q"),
         "size": lambda: ask(client, user("x" * 2**24)),
     }.items():
@@ -105,6 +108,18 @@ async def refusals(row, client):
             found[name] = f"{error.status_code} {error.body['message']}"
     await ask(client, user("Q"))
     return found
+
+async def impatient(row, client):
+    slow = asyncio.create_task(ask(client, user("slow")))
+    await ask(client, user("once that has begun"))
+    slow.cancel()
+    await ask(client, user("once that has ended"))
+
+def rewrapping(kind):
+    try:
+        throw(type(kind, (Exception,), {})())
+    except Exception:
+        raise RuntimeError("The agent failed.")
 
 async def sharing(row, client):
     globals().setdefault("CLIENTS", []).append(client)
@@ -245,13 +260,18 @@ def test_settings_that_would_bias_training_are_overridden_with_one_notice(theatr
             "not JSON",
         ),
         ("ending", "a", {"does": "1 / 0", "options": {"tools": [], "tool_choice": "required"}}, "no tool"),
+        ("tool_loop", CALL, {"options": {"max_tokens": 20}}, "call was cut"),
+        ("ending", "[1, 2]", {"does": "json.loads('[1')", "options": {"max_tokens": 2}}, "JSONDecodeError"),
+        ("ending", "a", {"does": "rewrapping('MaxTurnsExceeded')"}, "The agent failed"),
+        ("ending", CALL, {"does": "1 / 0", "options": CHOOSING}, "had to call sub"),
     ],
 )
 def test_what_the_policy_causes_is_a_failed_episode(theatre, play, script, columns, failure):
     episode = theatre.play(play, script, **columns)
 
     assert failure in episode.agent.failure
-    assert (episode.finish_reason == "length") == (failure in ("must fit in 500 tokens", "cut off"))
+    is_cut = failure in ("must fit in 500 tokens", "cut off") or "max_tokens" in columns.get("options", ())
+    assert (episode.finish_reason == "length") == is_cut
     assert_exact(theatre, episode)
 
 
@@ -267,12 +287,31 @@ def test_an_agent_that_catches_a_limit_gives_its_own_reward(theatre):
         ("ending", "a", {"does": "sys.exit(3)"}, "raised SystemExit"),
         ("ending", "a", {"does": "float('nan')"}, "not a finite number"),
         ("ending", "x" * 300, {"does": "throw(ConnectionError('down'))"}, "raised ConnectionError"),
+        ("ending", "a title", {"does": "row['typo']", "options": {"max_tokens": 2}}, "raised KeyError"),
         ("silent", "a", {}, "made no call"),
     ],
 )
 def test_what_the_agent_causes_is_an_error(theatre, play, script, columns, error):
     episode = theatre.play(play, script, **columns)
     assert error in episode.error and not (episode.agent and episode.agent.failure)
+
+
+def test_a_call_that_the_agent_gives_up_is_dropped(theatre):
+    begun, ended = asyncio.Event(), asyncio.Event()
+
+    async def generate(request):
+        text = theatre.tokenizer.decode(request.prompt_P)
+        if "slow" in text:
+            begun.set()
+            try:
+                await asyncio.Future()
+            finally:
+                ended.set()
+        await (begun if "begun" in text else ended).wait()
+        return await theatre.saying("a")(request)
+
+    (episode,) = theatre.run(theatre.group("impatient", generate))
+    assert not episode.error and len(episode.segments) == 2
 
 
 def test_an_episode_cannot_call_with_the_client_of_another(theatre):
@@ -289,6 +328,7 @@ def test_requests_that_cannot_be_served_say_why(theatre):
     assert notes["url"].startswith("http://127.0.0.1:") and notes["key"] != earlier["key"]
     assert notes["old key"].startswith("401") and notes["path"].startswith("404")
     assert "messages.0.content" in notes["picture"] and "only text" in notes["picture"]
+    assert "Give them as tools" in notes["legacy"]
     assert "previous_response_id" in notes["stateful"] and "16 MiB" in notes["size"]
     assert len(theatre.sampled) == 1
 
