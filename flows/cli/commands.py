@@ -57,6 +57,7 @@ Checkpoint = Annotated[
 ]
 Name = Annotated[str | None, Parameter(metavar="NAME")]
 _POSITIVE = Parameter(validator=Number(gt=0, lt=10**6))
+Gib = Annotated[float | None, _POSITIVE, Parameter(metavar="NUMBER")]
 
 
 def run_command(words: list[str]) -> None:
@@ -214,20 +215,36 @@ def plan(
     *words: Word,
     json: bool = False,
     nodes: Annotated[Count, _POSITIVE] = None,
-    gpus_per_node: Annotated[int, _INTEGER, _POSITIVE] = 8,
-    gpu_gib: Annotated[float, _POSITIVE, Parameter(metavar="NUMBER")] = 80,
+    gpus_per_node: Annotated[Count, _POSITIVE] = None,
+    gpu_gib: Gib = None,
+    gpu_name: Name = None,
+    host_gib: Gib = None,
+    disk_gib: Gib = None,
 ) -> None:
-    """Check the settings, and show the GPUs, memory and storage needed, with no GPU or network.
+    """Check the settings, and show the layout, memory, disk and time of the run, with no GPU or network.
 
     Args:
         json: Print JSON.
-        nodes: Warn if a cluster of this size is too small, or would have idle nodes.
-        gpus_per_node: The GPUs of each node.
-        gpu_gib: Warn if a process needs more than this of a GPU.
+        nodes: 1 is a machine of your own, and more are a cluster to join. Unset: as many as it needs.
+        gpus_per_node: Unset: 8.
+        gpu_gib: The free memory of each GPU. Unset: 80.
+        gpu_name: Such as A100, for the time. Unset: H100.
+        host_gib: The free memory of each node. Unset: enough.
+        disk_gib: The free disk, for output_dir and the model together. Unset: enough.
     """
-    from grpo_flows.cli.plan import Cluster, show_plan
+    from grpo_flows.cli.plan import NamedHardware, show_plan
 
-    show_plan(*_recipe_and_flags(words), Cluster(nodes, gpus_per_node, gpu_gib), as_json=json)
+    hardware = NamedHardware(nodes, gpus_per_node, gpu_gib, gpu_name, host_gib, disk_gib)
+    show_plan(*_recipe_and_flags(words), hardware, as_json=json)
+
+
+@_command("doctor [RECIPE]", "run model learners engines cluster")
+def doctor(*words: Word) -> None:
+    """Start a run's layout with a tiny random model, and check its GPUs, network and storage."""
+    config = load_config(*_recipe_and_flags(words))
+    from grpo_flows.cli.doctor import run_checks
+
+    run_checks(config)
 
 
 @_command("eval MODEL [RECIPE]", "run model data rewards tools sampling evaluation engines cluster tracking")

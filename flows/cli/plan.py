@@ -1,11 +1,12 @@
-"""`grpo plan`: check the settings and show what a run would take, with no GPU or network."""
+"""`grpo plan`: check the settings and show what a run would choose and take, with no GPU or network."""
 
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
+from grpo_core.common.errors import InputError
 from grpo_core.common.redaction import in_strings
 from grpo_core.config import RunConfig
 from grpo_core.config.defaults import LEAST_STEPS
@@ -13,43 +14,123 @@ from grpo_core.config.loading import REQUIRED_TO_TRAIN, resolve
 from grpo_core.config.lookups import missing_files
 from grpo_core.config.naming import run_url
 from grpo_core.config.reference import as_words
-from grpo_core.models.shape import shape_at_hand
+from grpo_core.models.shape import ModelShape, shape_at_hand
+from grpo_core.planning.advice import disk_remedies, remedies, with_advice
+from grpo_core.planning.hardware import GIB, Gpu
 from grpo_core.planning.layouts import check_layout
-from grpo_core.planning.needs import Cluster, Needs, as_placed, misfits, needs_of
+from grpo_core.planning.needs import count_nodes, disk_needs, step_bytes
+from grpo_core.planning.splits import Cluster, Split, choose_split, host_shortage
 from grpo_core.tracking.trackers import tracking_problems
 
 log = logging.getLogger("grpo")
 
 
-def show_plan(recipe: str | None, flags: Sequence[str], cluster: Cluster, as_json: bool) -> None:
-    """The plan goes to stdout; notices and warnings are logged. Raises InputError for mistakes."""
+@dataclass(frozen=True)
+class NamedHardware:
+    """The command's flags, each None unless it was given."""
+
+    nodes: int | None
+    gpus_per_node: int | None
+    gpu_gib: float | None
+    gpu_name: str | None
+    host_gib: float | None
+    disk_gib: float | None
+
+    def cluster(self) -> Cluster:
+        gpu = Gpu(int((self.gpu_gib or 80) * GIB), name=self.gpu_name or Gpu.name)
+        host_bytes = int(self.host_gib * GIB) if self.host_gib else None
+        return Cluster(self.nodes, self.gpus_per_node or 8, gpu, host_bytes)
+
+
+def show_plan(recipe: str | None, flags: Sequence[str], hardware: NamedHardware, as_json: bool) -> None:
+    """The plan goes to stdout, and warnings are logged.
+
+    Raises InputError for mistakes, and after the plan if it does not fit hardware that was named.
+    """
     resolved = resolve(recipe, flags, required=REQUIRED_TO_TRAIN)
     config = resolved.check(allow_unsupported=True)
-    config, shape = as_placed(config, cluster), shape_at_hand(config.model)
-    gpus = cluster.nodes * cluster.gpus_per_node if cluster.nodes else None
-    check_layout(
-        config,
-        shape,
-        with_engines=config.objective.needs_engines,
-        gpus=gpus,
-    )
+    shape, with_engines = shape_at_hand(config.model), config.objective.needs_engines
+    check_layout(config, shape, with_engines)
+    cluster, split = _place(config, shape, hardware.cluster())
+    needs = _needs(config, shape, cluster, split)
+    misfit, advice = split.misfit, []
+    if misfit:
+        advice = remedies(config, shape, cluster, with_engines)
+    elif shape and hardware.disk_gib and needs["disk_bytes"] > hardware.disk_gib * GIB:
+        misfit = f"The run may need {_size(needs['disk_bytes'])} of disk, and has {hardware.disk_gib:g}."
+        free = hardware.disk_gib * GIB - needs["model_bytes"]
+        advice = disk_remedies(config, shape, _steps(config), free)
+
     # The run may start on another machine, so what this one lacks is only a warning.
     warnings = [*config.data.warnings(), *missing_files(config), *tracking_problems(config.tracking)]
-    warnings += misfits(config, shape, cluster)
+    if cluster.nodes and cluster.nodes > needs["nodes"] and not misfit:
+        warnings.append(f"{cluster.nodes - needs['nodes']} of the {cluster.nodes} nodes would be idle.")
+        if not config.learners.num_learners_per_node:
+            warnings.append("To use more of a cluster, give --num_learners_per_node and --vllm_num_engines.")
+    if split.plan and not misfit and (shortage := host_shortage(split.plan)):
+        warnings.append(shortage)
     for warning in warnings:
         log.warning(warning)
-    needs, defaults = needs_of(config, shape, cluster), RunConfig().flat()
+    given, defaults = config.flat(), RunConfig().flat()
     plan = {
         "run_folder": run_url(config),
         "num_training_steps": _known_steps(config),
-        **asdict(needs),
-        "settings": {name: value for name, value in config.flat().items() if value != defaults[name]},
+        "fits": False if misfit else shape and True,
+        **needs,
+        "chosen": {name: value for name, value in split.config.flat().items() if value != given[name]},
+        "settings": {name: value for name, value in given.items() if value != defaults[name]},
         "unsupported": resolved.unsupported,
         "notices": resolved.notices,
-        "warnings": warnings,
+        "warnings": warnings + [misfit] * bool(misfit),
+        "advice": advice,
     }
     plan = in_strings(plan)
-    print(json.dumps(plan, indent=2) if as_json else _as_text(plan, config, needs, cluster))
+    print(json.dumps(plan, indent=2) if as_json else _as_text(plan, config, cluster))
+    if misfit and any(astuple(hardware)):
+        raise InputError(with_advice(misfit, advice))
+    if misfit:
+        log.warning(with_advice(misfit, advice))
+
+
+def _place(config: RunConfig, shape: ModelShape | None, cluster: Cluster) -> tuple[Cluster, Split]:
+    """Unless the nodes were counted, on one machine if that will do."""
+    with_engines = config.objective.needs_engines
+    machine = replace(cluster, nodes=1, is_own=not config.cluster.ray_address)
+    if cluster.nodes == 1:
+        return machine, choose_split(config, shape, machine, with_engines)
+    split = choose_split(config, shape, cluster, with_engines)
+    is_small = count_nodes(split.config, split.layout, cluster.gpus_per_node) == 1
+    if shape and is_small and not (cluster.nodes or split.misfit):
+        return machine, choose_split(config, shape, machine, with_engines)
+    return cluster, split
+
+
+def _needs(config: RunConfig, shape: ModelShape | None, cluster: Cluster, split: Split) -> dict[str, Any]:
+    """What depends on the model is None if its shape is not known."""
+    layout, planned = split.layout, split.plan
+    disk = shape and disk_needs(config, shape, _steps(config))
+    seconds = split.step_seconds if planned and layout.on_gpu and not split.misfit else None
+    return {
+        "layout": str(planned or layout),
+        "gpus": layout.gpus * layout.on_gpu,
+        "learner_gpus": layout.learners,
+        "engine_gpus": layout.engines * layout.engine_width,
+        "nodes": 1 if cluster.is_own else count_nodes(split.config, layout, cluster.gpus_per_node),
+        "parameters": shape and shape.parameters,
+        "learner_gpu_bytes": planned and planned.learner_bytes,
+        "engine_gpu_bytes": planned and planned.engine_bytes,
+        "host_bytes": planned and planned.host_bytes,
+        "step_bytes": step_bytes(config, shape),
+        "checkpoint_bytes": disk and disk.checkpoint,
+        "model_bytes": disk and disk.model,
+        "disk_bytes": disk and disk.in_output_dir + disk.model,
+        "step_seconds": seconds,
+        "run_seconds": seconds and seconds * _steps(config),
+    }
+
+
+def _steps(config: RunConfig) -> int:
+    return _known_steps(config) or config.sizes.steps
 
 
 def _known_steps(config: RunConfig) -> int | None:
@@ -64,7 +145,7 @@ def _known_steps(config: RunConfig) -> int | None:
     return min(config.sizes.steps, options.max_train_steps or config.sizes.steps)
 
 
-def _as_text(plan: dict[str, Any], config: RunConfig, needs: Needs, cluster: Cluster) -> str:
+def _as_text(plan: dict[str, Any], config: RunConfig, cluster: Cluster) -> str:
     sampling = config.sampling
     if known := plan["num_training_steps"]:
         count = f"{known:,}"
@@ -78,26 +159,17 @@ def _as_text(plan: dict[str, Any], config: RunConfig, needs: Needs, cluster: Clu
         if config.objective.samples
         else f"as many as the data makes, each of {config.sizes.samples_per_step} examples"
     )
-    learner = f", each using about {_size(needs.learner_gpu_bytes)}" if needs.learner_gpu_bytes else ""
-    engine = f", each using at least {_size(needs.engine_gpu_bytes)}" if needs.engine_gpu_bytes else ""
-    shared = ", shared with the learner" if config.engines.single_gpu_mode else ""
-    checkpoint = f", and {_size(needs.checkpoint_bytes)} a checkpoint" if needs.checkpoint_bytes else ""
-    unknown = "not on this machine, so its memory is not estimated"
+    unknown = "not on this machine, so its layout is a guess, and its memory and time are unknown"
     limits = [config.data.max_prompt_token_length, sampling.response_length]
     is_given = all(limits) if config.objective.samples else config.supervised.max_seq_length
     assumed = "" if is_given else ", assumed here: the run takes its limits from the model and the data"
-    hardware = [
-        f"Learner GPUs  {needs.learner_gpus}{learner}",
-        f"Engine GPUs   {needs.engine_gpus}{shared}{engine}",
-        f"Nodes         {needs.nodes}, if a node has {cluster.gpus_per_node} GPUs",
-    ]
+    parameters = plan["parameters"]
     lines = [
         f"Run folder    {plan['run_folder']}",
-        f"Model         {f'{needs.parameters / 1e9:.2f}B parameters' if needs.parameters else unknown}",
+        f"Model         {f'{parameters / 1e9:.2f}B parameters' if parameters else unknown}",
         f"Steps         {steps}",
-        *(["GPUs          none, with --device cpu"] if config.cluster.device == "cpu" else hardware),
         f"Longest       {config.sizes.max_sample_length:,} tokens in a sample{assumed}",
-        f"Storage       up to {_size(needs.step_bytes)} a step{checkpoint}",
+        *_hardware_lines(plan, _steps(config), cluster),
         "",
         "Settings that differ from the defaults:",
         *(f"  --{name} {as_words(value)}" for name, value in plan["settings"].items()),
@@ -106,6 +178,36 @@ def _as_text(plan: dict[str, Any], config: RunConfig, needs: Needs, cluster: Clu
         lines += ["", "`grpo train` will refuse these flags:"]
         lines += [f"  {line}" for line in plan["unsupported"]]
     return "\n".join(lines)
+
+
+def _hardware_lines(plan: dict[str, Any], steps: int, cluster: Cluster) -> list[str]:
+    gpu, lines = cluster.gpu, []
+    if plan["gpus"]:
+        lines.append(
+            f"Nodes         {plan['nodes']}, of {cluster.gpus_per_node} x {gpu.name} with "
+            f"{gpu.memory_bytes / GIB:g} GiB free"
+        )
+    lines.append(f"Layout        {plan['layout']}".replace("; ", "\n" + " " * 14))
+    if plan["gpus"] and plan["parameters"]:
+        users = {"a learner": plan["learner_gpu_bytes"], "an engine": plan["engine_gpu_bytes"]}
+        each = " and ".join(f"{_size(size)} for {who}" for who, size in users.items() if size)
+        lines.append(f"Memory        {each} on a GPU, and {_size(plan['host_bytes'])} on a node")
+    storage = f"Storage       up to {_size(plan['step_bytes'])} a step"
+    if plan["checkpoint_bytes"]:
+        storage += f", {_size(plan['checkpoint_bytes'])} a checkpoint"
+    if plan["disk_bytes"]:
+        storage += f", and {_size(plan['disk_bytes'])} in all, with the model and its export"
+    lines.append(storage)
+    if seconds := plan["step_seconds"]:
+        total = _duration(plan["run_seconds"])
+        lines.append(f"Time          roughly {_duration(seconds)} a step, and {total} for {steps:,} steps")
+    return lines
+
+
+def _duration(seconds: float) -> str:
+    units = {"days": 86_400, "hours": 3600, "minutes": 60}
+    unit = next((unit for unit, length in units.items() if seconds >= 2 * length), "s")
+    return f"{seconds / units.get(unit, 1):,.0f} {unit}"
 
 
 def _size(count: int) -> str:

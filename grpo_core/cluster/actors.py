@@ -6,6 +6,7 @@ imported there too: the number of threads must be set first, and the sampler nev
 
 import asyncio
 import math
+import os
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
@@ -52,7 +53,7 @@ class EngineActor(HeartbeatActor):
         self, config: RunConfig, source: ModelSource, shape: ModelShape, planned: Plan, seed: int
     ) -> list[str]:
         """Returns warnings, since only the driver's log reaches the terminal and the UI."""
-        prepare_for_torch(_processes_on_cores(config, config.engines.vllm_num_engines))
+        prepare_for_torch(_processes_on_cores(config, config.engines.count))
         self._loop = asyncio.get_running_loop()
         self._engine = await start_engine(config, ensure_converted(source), shape, planned, seed)
         return await self._engine.warnings()
@@ -102,6 +103,7 @@ class SamplerActor(HeartbeatActor):
         self,
         config: RunConfig,
         folder: RunFolder,
+        engines: int,
         prompts: PromptSet,
         stop_token_ids: tuple[int, ...],
         episodes: EpisodeSpec,
@@ -109,7 +111,7 @@ class SamplerActor(HeartbeatActor):
     ) -> None:
         self._config, self._stop_token_ids, self._folder = config, stop_token_ids, folder
         self._episodes = _runner_of(episodes)
-        share = math.ceil(config.sizes.groups_in_flight / config.engines.vllm_num_engines)
+        share = math.ceil(config.sizes.groups_in_flight / engines)
         self._producer = GroupProducer(rollout=self._episodes.rollout, groups_per_engine=share)
         self._producer.dollars += cost_of_evaluations(folder.evaluations)
         self._sampler = Sampler(
@@ -150,15 +152,13 @@ class LearnerActor(HeartbeatActor):
 
     def __init__(self, config: RunConfig, planned: Plan) -> None:
         super().__init__()
-        per_node = config.learners.num_learners_per_node  # without GPUs, they may all be on one node
+        per_node = config.learners.per_node  # without GPUs, they may all be on one node
         peers = max(per_node) if planned.layout.on_gpu else sum(per_node)
         prepare_for_torch(_processes_on_cores(config, peers))
+        if not planned.layout.on_gpu:  # Ray would leave it all of the node's, and torch would open the first
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         self._config, self._plan = config, planned
         self._timeout = timedelta(seconds=config.cluster.task_timeout)
-
-    def location(self) -> tuple[str, str]:
-        """The node and the GPU."""
-        return ray.get_runtime_context().get_node_id(), "".join(map(str, ray.get_gpu_ids()))
 
     def host_rendezvous(self) -> tuple[str, int]:
         from grpo_core.weights.process_groups import host_store
@@ -186,7 +186,7 @@ class LearnerActor(HeartbeatActor):
         return self._learner.version, self._learner.damaged_checkpoints
 
     def connect(self, engines: Sequence[ActorHandle]) -> None:
-        """For the first rank, which sends the weights."""
+        """For a rank that sends the weights, to these engines."""
         from grpo_core.weights.transports import WeightSender
 
         def deliver(index: int, message: bytes) -> Future:
@@ -194,7 +194,7 @@ class LearnerActor(HeartbeatActor):
 
         if not hasattr(self, "_buffer"):  # an engine that shares the GPU keeps it mapped
             self._buffer = self._learner.bucket_buffer()
-        workers = [self._config.engines.vllm_tensor_parallel_size] * len(engines)
+        workers = [self._config.engines.width] * len(engines)
         limit = timedelta(seconds=self._config.cluster.transfer_timeout)
         host = ray.util.get_node_ip_address()
         self._sender = WeightSender(self._plan.layout.transport, self._buffer, deliver, workers, host, limit)

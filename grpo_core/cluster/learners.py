@@ -85,7 +85,7 @@ class Learners:
             return group.wait_or_replace(what, group.submit(method, *args))[0]
 
     def _spawn(self) -> list[ActorHandle]:
-        args = (self._setup.config, self._planner.plan)
+        args = (self._placement.config, self._planner.plan)
         return [spawn(LearnerActor, options, *args) for options in self._placement.learners]
 
     def _start(self, group: WorkerGroup) -> None:

@@ -1,4 +1,4 @@
-"""Which hardware a run uses, and reserving it."""
+"""Reserving the GPUs that a run has chosen, and giving each actor its place."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from grpo_core.common.errors import InputError, RunError
+from grpo_core.common.errors import RunError
 from grpo_core.common.threads import in_background
 from grpo_core.config import RunConfig
 from grpo_core.engines.interface import check_vllm_installed
@@ -27,6 +27,8 @@ ActorOptions = dict[str, Any]
 
 @dataclass(frozen=True)
 class Placement:
+    config: RunConfig
+    """For learners and engines: the user's settings with the run's choices. It is never stored."""
     plan: Plan
     """Its layout is final. Its sizes are for an assumed card."""
     learners: list[ActorOptions]
@@ -36,36 +38,26 @@ class Placement:
 
 
 @contextmanager
-def reserve(
-    config: RunConfig, shape: ModelShape, is_private: bool, with_engines: bool
-) -> Iterator[Placement]:
+def reserve(config: RunConfig, shape: ModelShape, with_engines: bool) -> Iterator[Placement]:
     """All of a run's GPUs are reserved at once, so two runs cannot each hold half and wait."""
-    gpus = _count_gpus(ray.cluster_resources())
-    if not (gpus or is_private) and config.cluster.device == "auto":
-        logger.warning("The cluster has no GPUs, so the run uses its CPUs. To wait for some: --device gpu.")
-    planned = plan(config, shape, Hardware(gpus), with_engines)
-    layout, with_learners = planned.layout, config.objective.trains
+    planned = plan(config, shape, Hardware(gpus := count_gpus(ray.cluster_resources())), with_engines)
+    layout = planned.layout
     if layout.engine == "vllm":
         check_vllm_installed()
-    per_node = config.learners.num_learners_per_node if with_learners else []
-    count, width = config.engines.vllm_num_engines * with_engines, config.engines.vllm_tensor_parallel_size
+    per_node = config.learners.per_node if layout.learners else []
+    count, width = layout.engines, layout.engine_width
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     beside_driver = {"scheduling_strategy": here}
     if not layout.on_gpu:
         places = _nodes_in_turn()
         learners = [place for ranks, place in zip(per_node, places, strict=False) for _ in range(ranks)]
-        yield Placement(planned, learners, list(islice(places, count)), beside_driver)
+        yield Placement(config, planned, learners, list(islice(places, count)), beside_driver)
         return
 
-    bundles = [1] if layout.shared else [*per_node, *[width] * count]
-    uses = f"{sum(per_node)} for learners, {count} x {width} for engines"
-    wanted = f"The run needs {sum(bundles)} GPUs ({uses})"
-    if is_private and sum(bundles) > gpus:
-        raise InputError(f"{wanted}, but this machine has {gpus}.")
-    if is_private and sum(bundles) < gpus:
-        flags = ["--num_learners_per_node"] * with_learners + ["--vllm_num_engines"] * with_engines
-        cause = "--single_gpu_mode" if layout.shared else " and ".join(flags)
-        logger.warning("The run uses %d of %d GPUs. See %s.", sum(bundles), gpus, cause)
+    if layout.gpus > gpus:
+        logger.warning("Waiting for the cluster to grow from %d GPUs to %d.", gpus, layout.gpus)
+    # Within a bundle of several GPUs, Ray could put two halves of the same kind on one of them.
+    bundles = [1] * layout.gpus if layout.shared else [*per_node, *[width] * count]
     group = placement_group([{"GPU": size} for size in bundles], strategy="PACK")
 
     def within(bundle: int, size: float) -> ActorOptions:
@@ -75,15 +67,16 @@ def reserve(
     try:
         if futures.wait([group.ready().future()], config.cluster.resource_timeout).not_done:
             raise RunError(
-                f"{wanted}, but after {config.cluster.resource_timeout:g} s (--resource_timeout) Ray has "
-                f"{_count_gpus(ray.available_resources())} free of {_count_gpus(ray.cluster_resources())}."
+                f"The run needs {layout}, but after {config.cluster.resource_timeout:g} s "
+                f"(--resource_timeout) Ray has {count_gpus(ray.available_resources())} free of "
+                f"{count_gpus(ray.cluster_resources())}."
             )
         if layout.shared:
-            yield Placement(planned, [within(0, 0.5)], [within(0, 0.5)], beside_driver)
+            learners = engines = [within(gpu, 0.5) for gpu in range(layout.gpus)]
         else:
             learners = [within(node, 1) for node, ranks in enumerate(per_node) for _ in range(ranks)]
             engines = [within(len(per_node) + index, width) for index in range(count)]
-            yield Placement(planned, learners, engines, beside_driver)
+        yield Placement(config, planned, learners, engines, beside_driver)
     finally:
         futures.wait([in_background("release GPUs", lambda: remove_placement_group(group))], 2)
 
@@ -106,5 +99,5 @@ def _nodes_in_turn() -> Iterator[ActorOptions]:
     return cycle({"scheduling_strategy": wish, "memory": 1} for wish in wishes)
 
 
-def _count_gpus(resources: dict[str, float]) -> int:
+def count_gpus(resources: dict[str, float]) -> int:
     return int(resources.get("GPU", 0))

@@ -1,5 +1,6 @@
 """What the hardware that a run has reserved is, and how much of it is free."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -26,6 +27,21 @@ def probed(hardware: Hardware, places: Sequence[ActorOptions]) -> Hardware:
     )
 
 
+def visible_gpus() -> dict[str, Gpu]:
+    """This machine's, by what CUDA_VISIBLE_DEVICES calls them."""
+    try:
+        pynvml.nvmlInit()
+        every = ",".join(map(str, range(pynvml.nvmlDeviceGetCount())))
+        names = os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")
+        return {name: describe_gpu(name) for name in map(str.strip, names) if name}
+    except pynvml.NVMLError:  # there is no driver, or no such card
+        return {}
+
+
+def free_host_bytes() -> int:
+    return int(estimate_available_memory())
+
+
 def describe_gpu(index_or_uuid: str) -> Gpu:
     """Without CUDA, which would take seconds to start, and memory of the card."""
     pynvml.nvmlInit()
@@ -41,4 +57,4 @@ def describe_gpu(index_or_uuid: str) -> Gpu:
 
 
 def _look_around() -> tuple[list[Gpu], int]:
-    return [describe_gpu(str(gpu)) for gpu in ray.get_gpu_ids()], int(estimate_available_memory())
+    return [describe_gpu(str(gpu)) for gpu in ray.get_gpu_ids()], free_host_bytes()

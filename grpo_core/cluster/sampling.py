@@ -38,6 +38,7 @@ class Sampling:
         want_weights: Callable[[], None],
     ) -> None:
         self._setup, self._planner, self._turns, self._supervisor = setup, planner, turns, supervisor
+        self._placement = placement
         # Where nothing trains, an engine serves the weights that it loaded.
         on_new_engine = want_weights if setup.objective.trains else lambda: self.serve(self.engines())
         self._engines = [
@@ -154,14 +155,14 @@ class Sampling:
             self._connected = {(sampler, worker) for worker in workers}
 
     def _start_engine(self, index: int, group: WorkerGroup) -> None:
-        config, inputs = self._setup.config, self._setup.inputs
+        config, inputs = self._placement.config, self._setup.inputs
         steps = max(self._setup.stored_steps, self._supervisor.step)
         seed = config.run.seed + steps * len(self._engines) + index  # a new engine repeats no stream
         args = (config, inputs.source, inputs.shape, self._planner.plan, seed)
-        with self._turns.of_the_engines():
+        with self._turns.of_the_engines(only=index):
             for warning in group.call(f"the start of {group.name}", "start", *args):
                 logger.warning(warning)
-            self._turns.send_to_sleep(group)
+            self._turns.send_to_sleep([group])
 
     def _start_scorer(self, group: WorkerGroup) -> None:
         group.call("the start of the scorer", "start", self._setup.inputs.scoring)
@@ -172,7 +173,7 @@ class Sampling:
             with suppress(ProcessLost):
                 engine.call(what, "abandon")  # the requests of the sampler before
         args = (inputs.prompts, inputs.stop_token_ids, inputs.episodes, inputs.scoring.hashes)
-        group.call(what, "start", setup.config, setup.folder, *args)
+        group.call(what, "start", setup.config, setup.folder, len(self._engines), *args)
         if self._version is not None:
             group.call(what, "advance", self._version, 0)
 

@@ -52,6 +52,10 @@ class HeartbeatActor:
             time.sleep(0.1)
         self._check()
 
+    def location(self) -> tuple[str, str]:
+        """The node and the GPU."""
+        return ray.get_runtime_context().get_node_id(), "".join(map(str, ray.get_gpu_ids()))
+
     def _check(self) -> None:
         """Raises, or blocks, if the actor cannot work."""
 

@@ -9,7 +9,7 @@ import secrets
 import signal
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent import futures
 from contextlib import closing, contextmanager
 from typing import Any
@@ -39,8 +39,8 @@ _PRIVATE_ENVIRONMENT = {
 
 
 @contextmanager
-def connect(address: str | None) -> Iterator[bool]:
-    """Yields whether the cluster is our own, and so will never gain resources."""
+def connect(address: str | None, gpus: Sequence[str] = ()) -> Iterator[bool]:
+    """Yields whether the cluster is our own, and so will never gain resources. If so, it has only `gpus`."""
     address = address or os.environ.get("RAY_ADDRESS")
     if ray.is_initialized():
         yield False
@@ -48,7 +48,7 @@ def connect(address: str | None) -> Iterator[bool]:
         with _joined(address):
             yield False
     else:
-        with _private():
+        with _private(gpus):
             yield True
 
 
@@ -70,8 +70,12 @@ def _joined(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def _private() -> Iterator[None]:
+def _private(gpus: Sequence[str]) -> Iterator[None]:
     environment = _PRIVATE_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    if gpus:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        if "CUDA_VISIBLE_DEVICES" not in os.environ:  # so the numbers are NVML's, which CUDA's may not be
+            environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
 
     def start_apart(*args: Any, **options: Any) -> subprocess.Popen:
         """A signal to the driver's process group must leave the actors alive for a last checkpoint."""

@@ -4,14 +4,16 @@ import threading
 from contextlib import suppress
 from typing import Any
 
+from ray.actor import ActorHandle
+
 from grpo_core.cluster.actor_group import WorkerGroup, first_loss
 from grpo_core.cluster.learners import Learners
+from grpo_core.cluster.placement import Placement
 from grpo_core.cluster.sampling import Sampling
 from grpo_core.cluster.supervisor import Supervisor
 from grpo_core.cluster.turns import Turns
 from grpo_core.cluster.waiting import WaitTimeout, raise_any
 from grpo_core.common.errors import ProcessLost, RunError
-from grpo_core.config import RunConfig
 from grpo_core.engines.interface import Progress
 
 
@@ -20,7 +22,7 @@ class WeightSync:
 
     def __init__(
         self,
-        config: RunConfig,
+        placement: Placement,
         learners: Learners,
         sampling: Sampling,
         turns: Turns,
@@ -29,7 +31,8 @@ class WeightSync:
     ) -> None:
         """A new engine or learner sets `wanted`, and gets a sync as soon as the learner is free."""
         self._learners, self._sampling, self._supervisor = learners, sampling, supervisor
-        self._turns, self._drain = turns, not config.sampling.inflight_updates
+        self._turns, self._drain = turns, not placement.config.sampling.inflight_updates
+        self._is_shared = placement.plan.layout.shared
         self._connected: list[WorkerGroup] = []  # the learner and the engines that share a transport
         self._progress: dict[WorkerGroup, Progress] = {}
         self._reported_tokens = 0
@@ -79,8 +82,8 @@ class WeightSync:
         was_connected, self._connected = self._connected == everyone, []
         try:
             if not was_connected:
-                handles = [engine.actors[0] for engine in engines]
-                learner.wait(what, [learner.actors[0].connect.remote(handles)], alarms)
+                pairs = self._senders(what, learner, engines)
+                learner.wait(what, [rank.connect.remote(handles) for rank, handles in pairs], alarms)
             learner.wait(what, learner.submit("send_weights", version), alarms)
         except WaitTimeout as hang:
             raise learner.give_up(str(hang)) from hang
@@ -90,6 +93,22 @@ class WeightSync:
             raise_any([self._supervisor.stopped])
             raise ProcessLost(str(failure)) from failure
         self._connected = everyone
+
+    def _senders(
+        self, what: str, learner: WorkerGroup, engines: list[WorkerGroup]
+    ) -> list[tuple[ActorHandle, list[ActorHandle]]]:
+        """Each rank that sends, with its engines. NCCL cannot have two members on one GPU.
+
+        So on shared GPUs nothing is broadcast: every rank gathers each tensor anyway, and hands it next door.
+        """
+        if not self._is_shared:
+            return [(learner.actors[0], [engine.actors[0] for engine in engines])]
+        beside: dict[Any, list[ActorHandle]] = {
+            gpu: [] for gpu in learner.wait(what, learner.submit("location"))
+        }
+        for engine in engines:
+            beside[engine.call(what, "location")].append(engine.actors[0])
+        return list(zip(learner.actors, beside.values(), strict=True))
 
 
 def _on_each(engines: list[WorkerGroup], what: str, method: str, argument: object) -> dict[WorkerGroup, Any]:

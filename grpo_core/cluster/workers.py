@@ -11,18 +11,20 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from grpo_core.cluster.choosing import connect_and_choose
 from grpo_core.cluster.learners import Learners
 from grpo_core.cluster.placement import Placement, reserve
 from grpo_core.cluster.planner import Planner
 from grpo_core.cluster.probing import probed
 from grpo_core.cluster.sampling import Sampling
-from grpo_core.cluster.startup import connect
 from grpo_core.cluster.supervisor import Supervisor, WorkerManager
 from grpo_core.cluster.sync import WeightSync
 from grpo_core.cluster.turns import Turns
 from grpo_core.common.errors import InputError
 from grpo_core.common.rollouts import Sample, TopTokens
+from grpo_core.planning.advice import remedies, with_advice
 from grpo_core.planning.plan import plan
+from grpo_core.planning.splits import Cluster, host_shortage, misfit_of
 from grpo_core.run.setup import RunSetup
 
 logger = logging.getLogger("grpo")
@@ -50,12 +52,19 @@ class Workers:
 @contextmanager
 def start_workers(setup: RunSetup, *alarms: Future) -> Iterator[Workers]:
     """The failure of one of `alarms` ends every wait."""
-    config, sync_wanted = setup.config, threading.Event()
+    shape, with_engines = setup.inputs.shape, setup.objective.needs_engines
     with (
-        connect(config.cluster.ray_address) as is_private,
-        reserve(config, setup.inputs.shape, is_private, setup.objective.needs_engines) as placement,
-        closing(Supervisor(config.cluster)) as supervisor,
+        connect_and_choose(setup.config, shape, with_engines) as split,
+        reserve(split.config, shape, with_engines) as placement,
+        workers_on(setup, placement, *alarms) as workers,
     ):
+        yield workers
+
+
+@contextmanager
+def workers_on(setup: RunSetup, placement: Placement, *alarms: Future) -> Iterator[Workers]:
+    config, sync_wanted = setup.config, threading.Event()
+    with closing(Supervisor(config.cluster)) as supervisor:
         planner = _planner(setup, placement)
         turns = Turns(planner, drain=not config.sampling.inflight_updates)
         logger.info("Loading %s on %s.", setup.inputs.source.name, planner.plan)
@@ -63,7 +72,7 @@ def start_workers(setup: RunSetup, *alarms: Future) -> Iterator[Workers]:
             supervisor.stop_on_failure_of(alarm)
         sampling = Sampling(setup, placement, planner, turns, supervisor, sync_wanted.set)
         learners = Learners(setup, placement, planner, turns, supervisor, sync_wanted.set)
-        weights = WeightSync(config, learners, sampling, turns, supervisor, sync_wanted)
+        weights = WeightSync(placement, learners, sampling, turns, supervisor, sync_wanted)
         turns.engines = sampling.engines
         managers = [learners.manager] * setup.objective.trains + sampling.managers
         supervisor.on_memory_failure = partial(_restart_leaner, planner, managers)
@@ -80,9 +89,13 @@ def _planner(setup: RunSetup, placement: Placement) -> Planner:
     hardware, layout = placement.plan.hardware, placement.plan.layout
     if layout.on_gpu:
         hardware = probed(hardware, placement.learners + placement.engines * (not layout.shared))
-    planner = Planner(partial(plan, setup.config, setup.inputs.shape, hardware, layout.engine is not None))
-    if planner.plan.misfit:
-        raise InputError(f"{planner.plan.misfit} `grpo plan` names what would fit.")
+    shape, with_engines = setup.inputs.shape, layout.engine is not None
+    planner = Planner(partial(plan, placement.config, shape, hardware, with_engines))
+    if misfit := misfit_of(planner.plan):
+        reserved = Cluster(1, layout.gpus, hardware.gpu, hardware.host_bytes, is_own=True)
+        raise InputError(with_advice(misfit, remedies(setup.config, shape, reserved, with_engines)))
+    if shortage := host_shortage(planner.plan):
+        logger.warning(shortage)
     return planner
 
 

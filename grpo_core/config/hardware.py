@@ -10,16 +10,16 @@ from grpo_core.config.section import Section
 class LearnerConfig(Section):
     """The processes that hold the model and its optimiser."""
 
-    num_learners_per_node: list[PositiveInt] = Field(default_factory=lambda: [1], min_length=1)
-    """Learner ranks on each node, one GPU each: `8 8` is two nodes of eight."""
+    num_learners_per_node: list[PositiveInt] | None = Field(None, min_length=1)
+    """Learner ranks on each node, one GPU each: `8 8` is two nodes of eight. Unset, the run chooses."""
     fsdp_shard_degree: int | None = Field(None, ge=1)
     """Ranks that share one copy of the model. Unset, all ranks of a replica do."""
     fsdp_num_replicas: int | None = Field(None, ge=1)
     """Copies of the model. Unset, it follows from `fsdp_shard_degree`, or is 1."""
     tensor_parallel_size: int = Field(1, ge=1)
     """Learner ranks that split each matrix between them, and work on the same rows."""
-    sequence_parallel_size: int = Field(1, ge=1)
-    """Learner ranks that split each row between them (Ulysses), for rows too long for one GPU."""
+    sequence_parallel_size: int | None = Field(None, ge=1)
+    """Learner ranks that split each row between them (Ulysses). Unset: 1, unless a sample needs more."""
     pack_length: int | None = Field(None, ge=2)
     """Tokens in a packed row. Unset: as many as the memory suits, and at least the longest sample."""
     per_device_train_batch_size: int = Field(1, ge=1)
@@ -44,8 +44,18 @@ class LearnerConfig(Section):
     """The library that builds the model. `auto` is OLMo-core for its families, and otherwise transformers."""
 
     @property
+    def per_node(self) -> list[int]:
+        """Until the run has chosen, the fewest that the other settings allow."""
+        fewest = (self.fsdp_shard_degree or self.ranks_per_row) * (self.fsdp_num_replicas or 1)
+        return self.num_learners_per_node or [fewest]
+
+    @property
     def world_size(self) -> int:
-        return sum(self.num_learners_per_node)
+        return sum(self.per_node)
+
+    @property
+    def sequence_ranks(self) -> int:
+        return self.sequence_parallel_size or 1
 
     @property
     def shard_degree(self) -> int:
@@ -53,7 +63,7 @@ class LearnerConfig(Section):
 
     @property
     def ranks_per_row(self) -> int:
-        return self.tensor_parallel_size * self.sequence_parallel_size
+        return self.tensor_parallel_size * self.sequence_ranks
 
     @model_validator(mode="after")
     def _ranks_form_a_grid(self) -> Self:
@@ -78,10 +88,10 @@ class EngineConfig(Section):
 
     engine: Literal["auto", "vllm", "builtin"] = "auto"
     """`auto` is vLLM where there is a GPU, and otherwise the built-in engine."""
-    vllm_num_engines: int = Field(1, ge=1)
-    """How many engines, of either kind."""
-    vllm_tensor_parallel_size: int = Field(1, ge=1)
-    """GPUs for each vLLM engine, on one node."""
+    vllm_num_engines: int | None = Field(None, ge=1)
+    """How many engines, of either kind. Unset, the run chooses."""
+    vllm_tensor_parallel_size: int | None = Field(None, ge=1)
+    """GPUs for each vLLM engine, on one node. Unset, the run chooses."""
     vllm_gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
     """An engine's share of its GPU. Unset: 0.9, or on a shared GPU what the learner leaves."""
     vllm_enable_sleep_mode: bool | None = None
@@ -96,10 +106,27 @@ class EngineConfig(Section):
     """Generate one group at a time, each sample from its own seed. Slower, and repeatable on a CPU."""
     routing_replay: bool = True
     """For a mixture of experts, store the experts that the engine chose, and train through the same ones."""
+    share_gpus: bool | None = None
+    """Put an engine on each learner's GPU. Unset: if that is faster, or there are too few GPUs."""
     single_gpu_mode: bool = False
-    """Put the learner and the engine on one GPU. Turns itself on when there is only one."""
+    """Use one GPU, which the learner and the engine share, however many are idle."""
     weight_transport: Literal["auto", "ipc", "broadcast", "cpu"] = "auto"
     """`auto` is CUDA IPC on a shared GPU, and otherwise a broadcast. `cpu` goes through Ray, slowly."""
+
+    @property
+    def count(self) -> int:
+        return self.vllm_num_engines or 1
+
+    @property
+    def width(self) -> int:
+        """The GPUs of each engine."""
+        return self.vllm_tensor_parallel_size or 1
+
+    @property
+    def must_share(self) -> bool:
+        """Whether a setting puts the engines on the learners' GPUs."""
+        implied = self.single_gpu_mode or self.weight_transport == "ipc" or self.vllm_enable_sleep_mode
+        return bool(implied or self.share_gpus)
 
 
 class ClusterConfig(Section):

@@ -108,7 +108,7 @@ DISTILL = ObjectiveSpec(
     "conversations",
     sections=_READING | {"engines"},
     exceptions=_NOT_READING
-    | {"single_gpu_mode", "weight_transport", "vllm_grouped_decode", "routing_replay"}
+    | {"single_gpu_mode", "share_gpus", "weight_transport", "vllm_grouped_decode", "routing_replay"}
     | {"dataset_mixer_eval_list", "dataset_mixer_eval_list_splits"},
     extras=_READING_EXTRAS | {"distill_top_k", "alert_block", "stall_alert_minutes"},
     curve=Curve("coverage", "teacher/top_k_mass"),

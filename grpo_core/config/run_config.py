@@ -157,6 +157,14 @@ class RunConfig(Section):
         is_kept = is_needed if loss.load_ref_policy is None else loss.load_ref_policy
         return self.objective.samples and is_kept
 
+    @property
+    def can_share_gpus(self) -> bool:
+        """Whether the settings allow one learner and one engine on each GPU."""
+        engines, learners = self.engines, self.learners
+        is_paired = not (engines.vllm_num_engines and learners.num_learners_per_node)
+        is_paired = is_paired or engines.count == learners.world_size
+        return is_paired and engines.width == 1 and engines.share_gpus is not False
+
     def objective_defaults(self) -> dict[str, Any]:
         """The settings whose default depends on the objective, as they come out. Only those that it takes."""
         values = {
@@ -214,11 +222,18 @@ class RunConfig(Section):
         if self.tools.tools:
             problems += self.tool_conflicts()
         engines = self.engines
-        engine_gpus = engines.vllm_num_engines * engines.vllm_tensor_parallel_size
+        engine_gpus = engines.count * engines.width
         if engines.single_gpu_mode and (self.learners.world_size, engine_gpus) != (1, 1):
             problems.append(
                 "single_gpu_mode needs num_learners_per_node, vllm_num_engines "
                 "and vllm_tensor_parallel_size to be 1"
+            )
+        if engines.single_gpu_mode and engines.share_gpus is False:
+            problems.append("single_gpu_mode cannot go with share_gpus false")
+        if engines.share_gpus and not self.can_share_gpus:
+            problems.append(
+                "share_gpus needs vllm_tensor_parallel_size to be 1, and as many vllm_num_engines as "
+                "num_learners_per_node has learners"
             )
         return problems
 

@@ -87,6 +87,7 @@ class Learner:
         """Starts from the newest sound checkpoint up to `version`, or failing that from `source`."""
         self._update, self._folder, self._engine = update, folder, plan.layout.engine
         self._sends_adapters = sends_only_adapters(config, shape_of(source.hf_config()), self._engine)
+        self._shares_gpus = plan.layout.shared
         self._checkpointer = Checkpointer(folder, config.checkpoints, config.cluster)
         self.state = TrainState(config, source, device, plan)
         version, self.damaged_checkpoints = self._checkpointer.choose(version)
@@ -162,7 +163,11 @@ class Learner:
             weights = gather_adapters(state.policy, state.dtype)
         else:
             weights = gather_weights(state.policy, state.dtype, state.optimizer.masters, state.device)
-        self._stream(weights, lambda w: send(state.policy.as_in_files(w) if self._engine == "vllm" else w))
+        self._stream(
+            weights,
+            lambda w: send(state.policy.as_in_files(w) if self._engine == "vllm" else w),
+            on_every_rank=self._shares_gpus,  # each then has an engine of its own
+        )
 
     def gather(self, version: int, consume: Callable[[NamedTensors], None]) -> None:
         """Streams the whole weights through `consume`, on the first rank."""
@@ -171,9 +176,11 @@ class Learner:
             gather_weights(self.state.policy, self.state.dtype, self.state.optimizer.masters), consume
         )
 
-    def _stream(self, weights: NamedTensors, consume: Callable[[NamedTensors], None]) -> None:
+    def _stream(
+        self, weights: NamedTensors, consume: Callable[[NamedTensors], None], on_every_rank: bool = False
+    ) -> None:
         try:
-            if dist.get_rank() == 0:
+            if on_every_rank or dist.get_rank() == 0:
                 consume(weights)
         finally:
             deque(weights, maxlen=0)  # even after a failure, or the other ranks would wait for ever

@@ -24,6 +24,7 @@ LONGEST_ROW = 16_384  # tokens; longer ones gain under 2%
 HEADROOM = GIB  # kept free, if it can be spared, in case the estimates fall short
 SETBACK = 0.85  # of the memory is planned for again, each time that it has run out
 DOUBT = 1.1  # times are rough, so each further means of saving memory must seem to gain this much
+USUAL_NODE = 8  # GPUs. Engines fill those that the learners leave.
 BATCHES = (MAX_SAMPLES, 128, 32)  # of an engine. Smaller ones need less room for their logits.
 
 
@@ -69,11 +70,12 @@ class Fitter:
             for rows in self._rows(way, room)
             for samples in BATCHES
         ]
-        on_host = self._hardware.host_bytes
-        possible = [fit for fit in fits if on_host is None or fit.host_bytes <= on_host]
+        # A host that is short even for the ways that offload nothing must not rule those out.
+        on_host = max(self._hardware.host_bytes or math.inf, min(fit.host_bytes for fit in fits))
+        possible = [fit for fit in fits if fit.host_bytes <= on_host]
         if fitting := [fit for fit in possible if fit.gpu_bytes <= room]:
             return min(fitting, key=_doubted_seconds)
-        return min(possible or fits[:1], key=lambda fit: fit.gpu_bytes)
+        return min(possible, key=lambda fit: fit.gpu_bytes)
 
     def _ways(self) -> Iterator[Way]:
         learners, engines = self._config.learners, self._config.engines
@@ -147,7 +149,7 @@ class Fitter:
         config, shared, sizes = self._config, self._layout.shared, self._engine
         learner = self._learner.peak(way, rows) * self._trains
         learner_seconds = self._timing.learner_seconds(way, rows) * self._trains
-        per_node = max(config.learners.num_learners_per_node) * self._trains
+        per_node = max(config.learners.per_node) * self._trains
         host = PROCESS_BYTES + per_node * self._learner.on_host(way, rows)
         if self._layout.engine is None:
             return Fit(way, rows, EngineMemory(0), int(learner), 0, int(learner), int(host), learner_seconds)
@@ -167,7 +169,8 @@ class Fitter:
         # On a shared GPU the cache's size is fixed, or vLLM would measure the learner's memory too.
         memory = EngineMemory(engine / total, int(cache) if shared else None, samples, way.takes_turns)
         gpu = max(beside + engine, learner + sizes.asleep(samples) * way.takes_turns)
-        host += sizes.on_host(way) * (per_node if shared else 1)
+        beside_learners = min(config.engines.count, max(USUAL_NODE - per_node, 0) // config.engines.width)
+        host += sizes.on_host(way) * (per_node if shared else beside_learners)
         engine_seconds = self._timing.engine_seconds(way, cache, samples)
         overlaps = config.sampling.async_steps and not shared
         seconds = max(learner_seconds, engine_seconds) if overlaps else learner_seconds + engine_seconds

@@ -14,33 +14,52 @@ class Layout:
 
     on_gpu: bool
     shared: bool
-    """The learner and the engine are on one GPU."""
+    """Each GPU holds one learner and one engine."""
     engine: str | None
     transport: str
+    learners: int = 1
+    engines: int = 1
+    engine_width: int = 1
+    ranks_per_row: int = 1
+
+    @property
+    def gpus(self) -> int:
+        """That it takes, or would if it were on GPUs."""
+        return self.learners + self.engines * self.engine_width * (not self.shared)
 
     def __str__(self) -> str:
-        place = "one shared GPU" if self.shared else "GPUs" if self.on_gpu else "the CPU"
-        engine = {"vllm": "vLLM", "builtin": "the built-in engine", None: "no engine"}[self.engine]
-        return f"{place}, with {engine}"
+        learners = _counted(self.learners, "learner")
+        learners += f" ({self.ranks_per_row} to a row)" * (self.ranks_per_row > 1)
+        engines = _counted(self.engines, "vLLM engine" if self.engine == "vllm" else "built-in engine")
+        engines += f" ({self.engine_width} GPUs each)" * (self.engine_width > 1)
+        place = _counted(self.gpus, "shared GPU" if self.shared else "GPU") if self.on_gpu else "the CPU"
+        return (
+            f"{place}, with {' and '.join([learners] * bool(self.learners) + [engines] * bool(self.engines))}"
+        )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def choose_layout(config: RunConfig, gpus: int, with_engines: bool = True) -> Layout:
+    """For the numbers of learners and engines in `config`, which `splits.py` chooses."""
     on_gpu = gpus > 0 if config.cluster.device == "auto" else config.cluster.device == "gpu"
+    engines, trains = config.engines, config.objective.trains
+    learners, together = (config.learners.world_size, config.learners.ranks_per_row) if trains else (0, 1)
     if not with_engines:
-        return Layout(on_gpu, False, None, "cpu")
-    shared = config.objective.trains and on_gpu and shares_a_gpu(config, gpus)
+        return Layout(on_gpu, False, None, "cpu", learners, 0, 1, together)
+    shared = on_gpu and shares_gpus(config, gpus)
     if problems := _engine_problems(config, on_gpu, shared):
         raise InputError("\n".join(problems))
-    transport = config.engines.weight_transport
+    kind, transport = engine_kind(engines, on_gpu), engines.weight_transport
     if transport == "auto":
         transport = "ipc" if shared else "broadcast"
-    return Layout(on_gpu, shared, engine_kind(config.engines, on_gpu), transport)
+    return Layout(on_gpu, shared, kind, transport, learners, engines.count, engines.width, together)
 
 
-def check_layout(
-    config: RunConfig, shape: ModelShape | None, with_engines: bool = True, gpus: int | None = None
-) -> None:
-    """Without a `shape`, it checks what holds for every model, and without `gpus`, for every cluster."""
+def check_layout(config: RunConfig, shape: ModelShape | None, with_engines: bool = True) -> None:
+    """What holds on every cluster, and without a `shape`, for every model."""
     problems = []
     if config.objective.trains:
         problems += _learner_model_problems(config.learners, shape) if shape else []
@@ -56,23 +75,18 @@ def check_layout(
             problems.append("load_in_4bit cannot go with tensor_parallel_size: each learner holds the base.")
     if with_engines:
         on_gpu = config.cluster.device != "cpu"
-        shared = on_gpu and shares_a_gpu(config, gpus or assumed_gpus(config.engines))
+        shared = on_gpu and shares_gpus(config)
         problems += _engine_model_problems(config.engines, shape) if shape else []
         problems += _engine_problems(config, on_gpu, shared)
     if problems:
         raise InputError("\n".join(problems))
 
 
-def assumed_gpus(engines: EngineConfig) -> int:
-    """Until the machine is known, suppose that it has as many as suit the transport."""
-    return 1 if engines.weight_transport == "ipc" or engines.vllm_enable_sleep_mode else 2
-
-
 def _engine_problems(config: RunConfig, on_gpu: bool, shared: bool) -> list[str]:
     """With any model. `shared` is for an engine on the learner's GPU."""
     engines, problems = config.engines, []
     is_builtin = engine_kind(engines, on_gpu) == "builtin"
-    if engines.vllm_tensor_parallel_size > 1 and is_builtin:
+    if engines.width > 1 and is_builtin:
         problems.append("vllm_tensor_parallel_size needs vLLM, but the engine is the built-in one.")
     if config.model.load_in_4bit and config.model.model_dtype == "float32" and on_gpu and not is_builtin:
         problems.append("load_in_4bit cannot go with model_dtype float32 in vLLM on a GPU.")
@@ -101,7 +115,7 @@ def _engine_problems(config: RunConfig, on_gpu: bool, shared: bool) -> list[str]
 
 
 def _engine_model_problems(engines: EngineConfig, shape: ModelShape) -> list[str]:
-    width, problems = engines.vllm_tensor_parallel_size, []
+    width, problems = engines.width, []
     heads, key_heads, mlp = shape.splits.values()
     if heads % width or mlp % width or (key_heads % width and width % key_heads):  # vLLM copies key heads
         problems.append(
@@ -142,8 +156,8 @@ def stored_routing(config: RunConfig, shape: ModelShape) -> Routing | None:
     return shape.routing if is_replayed else None
 
 
-def shares_a_gpu(config: RunConfig, gpus: int) -> bool:
-    """Whether a learner and an engine sit on one of so many GPUs. With only one, they need no telling."""
-    engines = config.engines
-    needed = config.learners.world_size + engines.vllm_num_engines * engines.vllm_tensor_parallel_size
-    return config.objective.samples and needed == 2 and (engines.single_gpu_mode or gpus == 1)
+def shares_gpus(config: RunConfig, gpus: int | None = None) -> bool:
+    """With only one GPU, a learner and an engine need no telling."""
+    if not (config.objective.samples and config.objective.trains and config.can_share_gpus):
+        return False
+    return config.engines.must_share or gpus == config.learners.world_size == config.engines.count == 1

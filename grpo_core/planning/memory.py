@@ -158,10 +158,7 @@ class EngineSizes:
 
     def __init__(self, config: RunConfig, shape: ModelShape, value: int) -> None:
         self._shape, self._sizes, self._value = shape, config.sizes, value
-        self._devices, self._has_graphs = (
-            config.engines.vllm_tensor_parallel_size,
-            not config.engines.vllm_enforce_eager,
-        )
+        self._devices, self._has_graphs = config.engines.width, not config.engines.vllm_enforce_eager
         self.weights = weight_bytes(config, shape, value) / self._devices
 
     def asleep(self, max_samples: int) -> float:

@@ -1,115 +1,73 @@
-"""The GPUs, nodes, memory and storage that a run will need, and whether a cluster suits it."""
+"""The nodes and the disk that a run will need."""
 
 import math
 from dataclasses import dataclass
 
 from grpo_core.config import RunConfig
 from grpo_core.models.shape import ModelShape
-from grpo_core.planning.hardware import GIB, Gpu, Hardware
-from grpo_core.planning.layouts import assumed_gpus, shares_a_gpu, stored_routing
-from grpo_core.planning.plan import Plan, plan
+from grpo_core.planning.layouts import Layout, stored_routing
 
 BYTES_PER_STORED_TOKEN = 6  # with its logprob, as benchmarks/store.py measures it
+_MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2.1, "muon": 4}  # for each trained parameter
 
 
 @dataclass(frozen=True)
-class Cluster:
-    nodes: int | None = None
-    gpus_per_node: int = 8
-    gpu_gib: float = 80
+class Disk:
+    """The most, in bytes."""
+
+    checkpoint: int
+    checkpoints: int
+    """All that exist at once."""
+    exports: int
+    log: int
+    model: int
+    """The starting one, in a cache on each node."""
+
+    @property
+    def in_output_dir(self) -> int:
+        return self.checkpoints + self.exports + self.log
 
 
-@dataclass(frozen=True)
-class Needs:
-    learner_gpus: int
-    engine_gpus: int
-    nodes: int
-    step_bytes: int
+def disk_needs(config: RunConfig, shape: ModelShape, steps: int) -> Disk:
+    saving, options = config.checkpoints, config.optimizer
+    log, model = steps * step_bytes(config, shape), 2 * shape.parameters
+    if not config.objective.trains:
+        return Disk(0, 0, 0, log, model)
+    export = model * (2 if config.model.model_dtype == "float32" or config.cluster.device == "cpu" else 1)
+    exports = export * (math.ceil(steps / saving.save_freq) if saving.save_freq > 0 else 1)
+    if saving.checkpoint_state_freq <= 0:
+        return Disk(0, 0, exports, log, model)
+    trained = shape.adapter_parameters(options) if options.use_peft else shape.parameters
+    copies = 2 if config.loss.ref_policy_update_freq else 1  # of the weights, in float32
+    checkpoint = int(trained * (4 * copies + _MOMENT_BYTES[options.optimizer_type]))
+    if saving.keep_last_n_checkpoints < 0:
+        count = math.ceil(steps / saving.checkpoint_state_freq)
+    else:  # a new one is whole before the oldest goes
+        keeps_best = saving.keep_best_checkpoint and bool(config.data.dataset_mixer_eval_list)
+        count = max(saving.keep_last_n_checkpoints, 1) + 1 + keeps_best
+    return Disk(checkpoint, checkpoint * min(count, steps), exports, log, model)
+
+
+def step_bytes(config: RunConfig, shape: ModelShape | None) -> int:
     """If every sample is as long as it may be, and none is drawn again."""
-    parameters: int | None = None
-    """This and the rest are None if the model's shape is not known."""
-    learner_gpu_bytes: int | None = None
-    engine_gpu_bytes: int | None = None
-    """The least. An engine's cache fills what it is given beyond that."""
-    checkpoint_bytes: int | None = None
-
-
-def as_placed(config: RunConfig, cluster: Cluster) -> RunConfig:
-    """With `single_gpu_mode` on, if the run would turn it on there."""
-    is_shared = cluster.nodes == 1 and shares_a_gpu(config, cluster.gpus_per_node)
-    return config.with_settings({"single_gpu_mode": True}) if is_shared else config
-
-
-def needs_of(config: RunConfig, shape: ModelShape | None, cluster: Cluster) -> Needs:
-    learners = config.learners.num_learners_per_node if config.objective.trains else []
-    engines = config.engines.vllm_num_engines if config.objective.needs_engines else 0
-    width = config.engines.vllm_tensor_parallel_size
-    nodes = _count_nodes(
-        learners, 0 if config.engines.single_gpu_mode else engines, width, cluster.gpus_per_node
-    )
-    counts = (sum(learners), engines * width, nodes, _step_bytes(config) + _routing_bytes(config, shape))
-    if shape is None:
-        return Needs(*counts)
-    planned = _plan_on(cluster, config, shape)
-    trained = shape.adapter_parameters(config.optimizer) if config.optimizer.use_peft else shape.parameters
-    return Needs(
-        *counts,
-        shape.parameters,
-        planned.learner_bytes if learners else 0,
-        planned.engine_bytes if engines else 0,
-        12 * trained if learners else 0,  # float32 weights and two moments
+    sizes = config.sizes
+    if not config.objective.samples:
+        entries = 1 + config.supervised.distill_top_k * config.objective.is_teacher
+        return sizes.samples_per_step * sizes.max_sample_length * entries * BYTES_PER_STORED_TOKEN
+    prompts = config.sampling.num_unique_prompts_rollout * sizes.prompt_length
+    responses = sizes.samples_per_step * sizes.response_length
+    routing = stored_routing(config, shape) if shape else None
+    return (prompts + responses) * BYTES_PER_STORED_TOKEN + responses * (
+        routing.bytes_per_token if routing else 0
     )
 
 
-def misfits(config: RunConfig, shape: ModelShape | None, cluster: Cluster) -> list[str]:
-    needs, found = needs_of(config, shape, cluster), []
-    if cluster.nodes and cluster.nodes < needs.nodes:
-        found.append(
-            f"The cluster is too small: the run needs {needs.nodes} nodes, and it has {cluster.nodes}."
-        )
-    if cluster.nodes and cluster.nodes > needs.nodes:
-        found.append(f"{cluster.nodes - needs.nodes} of the {cluster.nodes} nodes would be idle.")
-    together = {
-        "num_learners_per_node": max(config.learners.num_learners_per_node),
-        "vllm_tensor_parallel_size": config.engines.vllm_tensor_parallel_size,
-    }
-    found += [
-        f"--{name} asks for {gpus} GPUs on one node, but a node has {cluster.gpus_per_node}."
-        for name, gpus in together.items()
-        if gpus > cluster.gpus_per_node
-    ]
-    misfit = shape and _plan_on(cluster, config, shape).misfit
-    return [*found, misfit] if misfit else found
-
-
-def _plan_on(cluster: Cluster, config: RunConfig, shape: ModelShape) -> Plan:
-    gpus = cluster.nodes * cluster.gpus_per_node if cluster.nodes else assumed_gpus(config.engines)
-    return plan(config, shape, Hardware(gpus, Gpu(int(cluster.gpu_gib * GIB))))
-
-
-def _count_nodes(learners: list[int], engines: int, width: int, gpus_per_node: int) -> int:
-    """Each entry of `learners` has a node. Engines fill what is left."""
+def count_nodes(config: RunConfig, layout: Layout, gpus_per_node: int) -> int:
+    """Each entry of `num_learners_per_node` has a node. Engines with GPUs of their own fill what is left."""
+    learners = config.learners.per_node if layout.learners else []
+    engines, width = layout.engines * (not layout.shared), layout.engine_width
     nodes = sum(math.ceil(ranks / gpus_per_node) for ranks in learners)
     remaining = max(0, engines - sum(-ranks % gpus_per_node // width for ranks in learners))
     if width > gpus_per_node:
         return nodes + remaining * math.ceil(width / gpus_per_node)
     return nodes + math.ceil(remaining / (gpus_per_node // width))
-
-
-def _step_bytes(config: RunConfig) -> int:
-    if not config.objective.samples:
-        entries = 1 + config.supervised.distill_top_k * config.objective.is_teacher
-        return (
-            config.sizes.samples_per_step * config.sizes.max_sample_length * entries * BYTES_PER_STORED_TOKEN
-        )
-    prompts = config.sampling.num_unique_prompts_rollout * config.sizes.prompt_length
-    return (prompts + config.sizes.samples_per_step * config.sizes.response_length) * BYTES_PER_STORED_TOKEN
-
-
-def _routing_bytes(config: RunConfig, shape: ModelShape | None) -> int:
-    routing = stored_routing(config, shape) if shape else None
-    return (
-        config.sizes.samples_per_step * config.sizes.response_length * routing.bytes_per_token
-        if routing
-        else 0
-    )

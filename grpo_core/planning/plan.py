@@ -100,6 +100,6 @@ def _gains_from_groups(config: RunConfig, shape: ModelShape, max_samples: int) -
         return False
     if engines.vllm_enforce_eager or engines.deterministic:  # the GPU is not the limit then
         return False
-    samples = min(sizes.samples_in_flight / engines.vllm_num_engines, max_samples, MAX_SAMPLES)
+    samples = min(sizes.samples_in_flight / engines.count, max_samples, MAX_SAMPLES)
     repeats = samples * (1 - 1 / sizes.samples_per_group)
     return repeats * EngineSizes(config, shape, 2).cache(sizes.prompt_length) > GROUPING_BYTES

@@ -64,7 +64,7 @@ class Timing:
 
     def engine_seconds(self, way: Way, cache_bytes: float, max_samples: int) -> float:
         engines, sizes, usual = self._config.engines, self._config.sizes, self._engine.usual_cache()
-        count, width = engines.vllm_num_engines, engines.vllm_tensor_parallel_size
+        count, width = engines.count, engines.width
         batch = max(min(max_samples, sizes.samples_in_flight / count, cache_bytes / usual), 1)
         slowest = sizes.response_length / (self._config.sampling.async_steps + 1)  # a step waits for this one
         decodes = max(self._responses / count / batch, slowest)

@@ -3,9 +3,14 @@
 import logging
 import os
 import re
+import shutil
+from pathlib import Path
 
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
+from grpo_core.planning.advice import disk_remedies, with_advice
+from grpo_core.planning.hardware import GIB
+from grpo_core.planning.needs import disk_needs
 from grpo_core.rewards.trial import function_failures, judge_failures
 from grpo_core.run.setup import RunSetup, check_run
 from grpo_core.store.record import Origin
@@ -19,6 +24,7 @@ TRIAL_SECONDS = 10.0
 def preflight(config: RunConfig, origin: Origin | None = None) -> RunSetup:
     """Raises InputError. A trial that fails need not stop a run, so it is only warned of."""
     setup = check_start(config, origin)
+    check_disk(setup)
     # A resume's reward functions have already scored real responses.
     for failure in trial_failures(setup, TRIAL_SECONDS, with_functions=not setup.stored_steps):
         logger.warning(failure)
@@ -31,6 +37,26 @@ def check_start(config: RunConfig, origin: Origin | None) -> RunSetup:
     if config.tracking.push_to_hub:
         check_token()
     return check_run(config, origin)
+
+
+def check_disk(setup: RunSetup) -> None:
+    """Only a run that could save no checkpoint is refused, since it may need less than the most."""
+    storage, steps = setup.folder.storage, setup.total_steps - setup.stored_steps
+    if setup.is_finished or not storage.is_local:
+        return
+    folder = Path(storage.url)
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    free += sum(storage.sizes("checkpoints").values())  # new ones take their place
+    disk = disk_needs(setup.config, setup.inputs.shape, steps)
+    if disk.in_output_dir > free:
+        shortage = with_advice(
+            f"The run may write {disk.in_output_dir / GIB:,.1f} GiB, with {disk.checkpoint / GIB:,.1f} in a "
+            f"checkpoint, and the disk of --output_dir has {free / GIB:,.1f} free.",
+            disk_remedies(setup.config, setup.inputs.shape, steps, free),
+        )
+        if disk.checkpoint > free:
+            raise InputError(shortage)
+        logger.warning(shortage)
 
 
 def trial_failures(setup: RunSetup, max_seconds: float, with_functions: bool = True) -> list[str]:

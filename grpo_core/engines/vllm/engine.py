@@ -206,8 +206,8 @@ def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemor
         # A prompt's logprobs take a batch of float32 logits, for which vLLM sets no room aside.
         max_num_batched_tokens=2048 if spec.top_k else PREFILL_TOKENS,
         max_logprobs=max(spec.top_k, 1),
-        tensor_parallel_size=config.vllm_tensor_parallel_size,
-        distributed_executor_backend="mp" if config.vllm_tensor_parallel_size > 1 else "uni",
+        tensor_parallel_size=config.width,
+        distributed_executor_backend="mp" if config.width > 1 else "uni",
         gpu_memory_utilization=memory.utilization,
         kv_cache_memory_bytes=memory.cache_bytes,
         enable_sleep_mode=memory.sleeps,

@@ -142,7 +142,7 @@ def test_a_conflict_with_a_wrong_value_is_not_guessed_at(line):
 
 
 def test_a_conflict_in_a_section_hides_none_between_sections():
-    found = mistakes("--fsdp_shard_degree 3 --pack_length 8 --response_length 64")
+    found = mistakes("--num_learners_per_node 1 --fsdp_shard_degree 3 --pack_length 8 --response_length 64")
     assert [mistake.split()[0] for mistake in found] == ["fsdp_shard_degree", "pack_length"]
 
 

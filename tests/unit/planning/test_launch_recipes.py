@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,9 @@ from support.started import load_inputs
 from grpo_core.common.errors import InputError
 from grpo_core.config.loading import load_config
 from grpo_core.config.naming import run_url
+from grpo_core.models.shape import shape_at_hand
+from grpo_core.planning.hardware import GIB, Gpu
+from grpo_core.planning.splits import Cluster, choose_split
 from grpo_flows.cli.commands import run_command
 
 LAUNCH_FLAGS = SHARED / "reference/launch_flags.json"
@@ -43,8 +47,9 @@ def repaired(recipe):
 
 @pytest.fixture
 def planned(capsys):
-    def planned(flags, recipe=None):
-        run_command(["plan", *filter(None, [recipe]), *flags, "--json"])
+    def planned(flags, recipe=None, fits=True):
+        with nullcontext() if fits else pytest.raises(InputError):
+            run_command(["plan", *filter(None, [recipe]), *flags, "--json"])
         return json.loads(capsys.readouterr().out)
 
     return planned
@@ -108,14 +113,17 @@ def test_a_large_recipe_fits_its_cluster_and_no_other(recipe, billions, nodes, p
     result = planned([], recipe)
     assert (round(result["parameters"] / 1e9, 1), result["nodes"]) == (billions, nodes)
     assert misfits("--nodes", str(nodes)) == []
-    assert misfits("--nodes", str(nodes + 10)) == [f"10 of the {nodes + 10} nodes would be idle."]
-    assert "needs at least" in misfits("--gpu_gib", "8")[0]
+    assert misfits("--nodes", str(nodes + 10))[0] == f"10 of the {nodes + 10} nodes would be idle."
+    config = load_config(recipe)
+    small = Cluster(nodes, gpu=Gpu(4 * GIB))
+    assert "needs at least" in choose_split(config, shape_at_hand(config.model), small, True).misfit
 
 
-def test_a_small_cluster_or_node_is_warned_of(planned):
-    warnings = planned(["--nodes", "16", "--gpus_per_node", "4"], "olmo3_32b_think")["warnings"]
-    assert "The cluster is too small: the run needs 36 nodes, and it has 16." in warnings
-    assert "--num_learners_per_node asks for 8 GPUs on one node, but a node has 4." in warnings
+def test_a_small_cluster_or_node_is_refused(planned):
+    result = planned(["--nodes", "16", "--gpus_per_node", "4"], "olmo3_32b_think", fits=False)
+    assert result["fits"] is False
+    assert "The cluster is too small: the run needs 36 nodes, and it has 16." in result["warnings"][-1]
+    assert "--num_learners_per_node asks for 8 GPUs on one node, but a node has 4." in result["warnings"][-1]
 
 
 def test_a_local_models_size_is_read_and_sft_needs_no_engine(planned, model_folder):

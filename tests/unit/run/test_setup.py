@@ -225,7 +225,7 @@ def test_a_finished_run_refuses_settings_that_ask_for_other_results(config, capl
     setup = check_run(config.with_settings({"vllm_num_engines": 2, "hf_repo_id": "me/model"}))
 
     assert setup.is_finished
-    assert (setup.config.engines.vllm_num_engines, setup.config.tracking.hf_repo_id) == (1, "me/model")
+    assert (setup.config.engines.vllm_num_engines, setup.config.tracking.hf_repo_id) == (None, "me/model")
     assert "do nothing" in caplog.text
     assert not check_run(config.with_settings({"total_episodes": 160})).is_finished
 
@@ -276,16 +276,13 @@ def test_hardware_is_detected(gpus, settings, expected):
     assert choose_layout(RunConfig().with_settings(settings), gpus) == expected
 
 
-@pytest.mark.parametrize(("transport", "suits", "clashes"), [("ipc", 1, 2), ("broadcast", 2, 1)])
-def test_a_transport_that_depends_on_the_machine_is_refused_only_there(transport, suits, clashes):
-    config = RunConfig().with_settings({"weight_transport": transport})
+def test_a_broadcast_is_refused_only_on_a_machine_with_one_gpu():
+    config = RunConfig().with_settings({"weight_transport": "broadcast"})
     check_layout(config, None)
-    assert choose_layout(config, suits).transport == transport
-    with pytest.raises(InputError, match=f"weight_transport {transport}"):
-        choose_layout(config, clashes)
-    assert (
-        choose_layout(config.with_settings({"objective": "eval"}), clashes).engine == "vllm"
-    )  # no weights travel
+    assert choose_layout(config, 2).transport == "broadcast"
+    with pytest.raises(InputError, match="weight_transport broadcast"):
+        choose_layout(config, 1)
+    assert choose_layout(config.with_settings({"objective": "eval"}), 1).engine == "vllm"  # no weights travel
 
 
 @pytest.mark.parametrize(("gpus", "engine"), [(0, "vllm"), (1, "builtin")])
@@ -316,7 +313,7 @@ def test_the_plan_shares_a_lone_gpu(capsys):
     command = "plan single_gpu --single_gpu_mode false --nodes 1 --gpus_per_node 1 --json"
     assert main(command.split()) == 0
     shown = json.loads(capsys.readouterr().out)
-    assert (shown["nodes"], shown["settings"]["single_gpu_mode"]) == (1, True)
+    assert (shown["nodes"], shown["chosen"]["share_gpus"]) == (1, True)
 
 
 @pytest.mark.parametrize(
@@ -334,9 +331,10 @@ def test_the_plan_refuses_a_layout_that_the_model_cannot_take(flags, caplog, cap
         ("--vllm_grouped_decode --device cpu --model_dtype float32", "model_dtype float32"),
         ("--vllm_grouped_decode --objective distill", "changes nothing in distillation"),
         ("--weight_transport ipc --device cpu", "on one GPU, but the run has no GPU"),
-        ("--weight_transport ipc --nodes 1 --gpus_per_node 8", "on one GPU, but they are apart"),
-        ("--weight_transport ipc --nodes 2 --gpus_per_node 1", "on one GPU, but they are apart"),
-        ("--weight_transport ipc --vllm_num_engines 2", "on one GPU"),
+        ("--weight_transport ipc --share_gpus false", "on one GPU, but they are apart"),
+        ("--weight_transport ipc --vllm_num_engines 2 --num_learners_per_node 1", "on one GPU"),
+        ("--share_gpus --vllm_tensor_parallel_size 2", "share_gpus needs"),
+        ("--share_gpus false --single_gpu_mode", "cannot go with share_gpus false"),
         ("--weight_transport broadcast --single_gpu_mode", "on different GPUs, but they share one"),
         ("--weight_transport broadcast --nodes 1 --gpus_per_node 1", "on different GPUs"),
         ("--vllm_tensor_parallel_size 2 --engine builtin", "needs vLLM"),

@@ -37,7 +37,7 @@ class OlmoCoreBackend(TrainBackend):
             # `blocks` leaves the head with the root, whose forward pass uses its weight directly.
             wrapping_strategy=TransformerDataParallelWrappingStrategy.blocks,
         )
-        tensor_ranks, sequence_ranks = learners.tensor_parallel_size, learners.sequence_parallel_size
+        tensor_ranks, sequence_ranks = learners.tensor_parallel_size, learners.sequence_ranks
         tensor = TransformerTensorParallelConfig(tensor_ranks) if tensor_ranks > 1 else None
         sequence = TransformerContextParallelConfig.ulysses(sequence_ranks) if sequence_ranks > 1 else None
         if self.mesh is None:  # a process may have only one

@@ -1,0 +1,114 @@
+"""What would make a run fit. Nothing is advised until a plan with it has been seen to fit."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from pydantic import ValidationError
+
+from grpo_core.config import RunConfig
+from grpo_core.config.reference import as_words
+from grpo_core.models.shape import ModelShape
+from grpo_core.planning.hardware import GIB
+from grpo_core.planning.needs import disk_needs
+from grpo_core.planning.splits import Cluster, Split, any_fitting, choose_split
+
+Settings = dict[str, Any]
+
+SHORTEST = 256  # tokens; no limit on a length is advised below this
+# Each may keep a run from a way that fits, and none changes what it learns.
+_LIMITING = [
+    *("num_learners_per_node", "fsdp_shard_degree", "fsdp_num_replicas", "tensor_parallel_size"),
+    *("sequence_parallel_size", "pack_length", "per_device_train_batch_size", "gradient_checkpointing"),
+    *("offload_activations", "offload_optimizer", "vllm_num_engines", "vllm_tensor_parallel_size"),
+    *("vllm_gpu_memory_utilization", "vllm_enable_sleep_mode", "share_gpus", "single_gpu_mode"),
+]
+_LORA: Settings = {"use_peft": True}
+
+
+def with_advice(misfit: str, advice: Sequence[str]) -> str:
+    return "\n  ".join([f"{misfit} It would fit with any one of:", *advice]) if advice else misfit
+
+
+def remedies(config: RunConfig, shape: ModelShape | None, cluster: Cluster, with_engines: bool) -> list[str]:
+    """For a run that does not fit `cluster`: flags, and then hardware."""
+    settings, usual = config.flat(), RunConfig().flat()
+    limits = {name: usual[name] for name in _LIMITING if settings[name] != usual[name]}
+
+    def fitting(changes: Settings, on: Cluster) -> Split | None:
+        try:
+            return any_fitting(config.with_settings(changes), shape, on, with_engines)
+        except ValidationError:
+            return None
+
+    def completed(changes: Settings, on: Cluster = cluster) -> Settings | None:
+        """With as few of the user's own limits lifted as will do. None if lifting them all would not."""
+        if not fitting(changes := changes | limits, on):
+            return None
+        for name in limits:
+            if fitting(fewer := {other: changes[other] for other in changes if other != name}, on):
+                changes = fewer
+        return changes
+
+    if lifted := completed({}):
+        return [_as_flags(lifted, config)]
+    lighter = _lighter(config)
+    options = list(filter(None, map(completed, lighter)))
+    for base in [{}] if options else [{}, *lighter[-1:]]:
+        options += islice(filter(None, (completed(base | lengths) for lengths in _shorter(config))), 1)
+    found = [_as_flags(changes, config) for changes in options]
+
+    if cluster.host_bytes and (split := fitting({}, replace(cluster, host_bytes=None))) and split.plan:
+        found.append(f"{math.ceil(split.plan.host_bytes / GIB)} GiB of free host memory")
+    larger = replace(cluster, nodes=None, gpus_per_node=max(cluster.gpus_per_node, 8), is_own=False)
+    if (lifted := completed({}, larger)) is not None:
+        gpus = choose_split(config.with_settings(lifted), shape, larger, with_engines).layout.gpus
+        nodes = f", {larger.gpus_per_node} to a node" * (gpus > larger.gpus_per_node)
+        found.append(f"{gpus} such GPUs{nodes}" + f", with {_as_flags(lifted, config)}" * bool(lifted))
+    return found
+
+
+def disk_remedies(config: RunConfig, shape: ModelShape, steps: int, free_bytes: float) -> list[str]:
+    """For a run that may write more than `free_bytes` to `output_dir`."""
+    one_export = {"save_freq": -1}
+    options = [one_export | {"keep_last_n_checkpoints": 1, "keep_best_checkpoint": False}]
+    options += [one_export | _LORA] * (not config.loss.ref_policy_update_freq)
+    options += [one_export | {"checkpoint_state_freq": -1}]
+    return [
+        _as_flags(changes, config)
+        for changes in options
+        if disk_needs(config.with_settings(changes), shape, steps).in_output_dir <= free_bytes
+    ]
+
+
+def _lighter(config: RunConfig) -> list[Settings]:
+    """Changes to what is trained or how it is kept, with the one that saves most last."""
+    four_bits = [] if config.model.load_in_4bit else [{"load_in_4bit": True}]
+    if config.optimizer.use_peft or not config.objective.trains:
+        return four_bits
+    return [{"optimizer_type": "adamw_8bit"}, _LORA, *(_LORA | changes for changes in four_bits)]
+
+
+def _shorter(config: RunConfig) -> Iterator[Settings]:
+    """The longest limit is halved each time."""
+    sizes = config.sizes
+    lengths = {"max_seq_length": sizes.seq_length}
+    if config.objective.samples:
+        lengths = {"response_length": sizes.response_length, "max_prompt_token_length": sizes.prompt_length}
+        if config.evaluation.eval_response_length:
+            lengths["eval_response_length"] = sizes.eval_response_length
+    changed: Settings = {}
+    while lengths[longest := max(lengths, key=lambda name: lengths[name])] >= 2 * SHORTEST:
+        lengths[longest] = changed[longest] = lengths[longest] // 2
+        yield dict(changed)
+
+
+def _as_flags(changes: Settings, config: RunConfig) -> str:
+    settings = config.flat()
+    return " ".join(
+        f"--{name}" if value is True else f"--{name} {as_words(value)}"
+        for name, value in changes.items()
+        if value != settings[name]
+    )

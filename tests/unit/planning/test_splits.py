@@ -1,0 +1,181 @@
+"""Which GPUs a run takes, how it splits them, and what it advises when nothing fits."""
+
+import json
+import re
+import shlex
+import shutil
+from dataclasses import replace
+
+import pytest
+from support.running import write_recipe
+
+from grpo_core import InputError
+from grpo_core.config.loading import load_config
+from grpo_core.config.naming import run_name
+from grpo_core.models.shape import shape_at_hand
+from grpo_core.planning.hardware import GIB, Gpu
+from grpo_core.planning.splits import Cluster, choose_split, fewest_gpus
+from grpo_flows.cli.main import main
+
+MACHINE, JOINED = Cluster(1, 4, is_own=True), Cluster()
+ONE_CARD = "--nodes 1 --gpus_per_node 1 --gpu_gib 22"
+
+
+def words(size, flags=""):
+    return shlex.split(f"--model_name_or_path Qwen/Qwen3-{size} --dataset_mixer_list org/data 1.0 {flags}")
+
+
+def split(size, flags="", cluster=MACHINE):
+    config = load_config(flags=words(size, flags))
+    return choose_split(config, shape_at_hand(config.model), cluster, config.objective.needs_engines)
+
+
+def counts(*args):
+    layout = split(*args).layout
+    return layout.gpus, layout.learners, layout.engines * layout.engine_width
+
+
+@pytest.fixture
+def planned(capsys):
+    def planned(size, flags, status=0):
+        assert main(["plan", *words(size, flags), "--json"]) == status
+        return json.loads(capsys.readouterr().out)
+
+    return planned
+
+
+def test_a_machines_gpus_are_taken_only_if_they_gain():
+    assert counts("4B", "--response_length 8192")[0] == 4
+    assert counts("1.7B", "--response_length 16 --max_prompt_token_length 32") == (1, 1, 1)
+
+
+def test_the_side_with_more_work_gets_more_gpus():
+    assert counts("1.7B", "--share_gpus false --response_length 16384") == (4, 1, 3)
+    assert counts("1.7B", "--share_gpus false --num_epochs 16") == (4, 3, 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "on_machine", "on_cluster"),
+    [
+        ("--single_gpu_mode", (1, 1, 1), (1, 1, 1)),
+        ("--num_learners_per_node 2 --vllm_num_engines 2", (4, 2, 2), (4, 2, 2)),
+        ("--num_learners_per_node 4 --vllm_num_engines 4", (4, 4, 4), (8, 4, 4)),
+        ("--num_learners_per_node 4", (4, 4, 4), (4, 4, 4)),
+        ("--vllm_num_engines 3 --share_gpus", (3, 3, 3), (3, 3, 3)),
+        ("--vllm_num_engines 2 --weight_transport ipc", (2, 2, 2), (2, 2, 2)),
+        ("--sequence_parallel_size 2 --vllm_tensor_parallel_size 2", (4, 2, 2), (4, 2, 2)),
+        ("--device cpu --fsdp_shard_degree 2", (3, 2, 1), (3, 2, 1)),
+    ],
+)
+def test_what_the_user_gave_is_kept_and_the_rest_is_chosen_around_it(flags, on_machine, on_cluster):
+    assert (counts("1.7B", flags), counts("1.7B", flags, JOINED)) == (on_machine, on_cluster)
+
+
+def test_on_a_cluster_a_run_takes_the_least_that_fits():
+    assert counts("1.7B", "", JOINED) == (1, 1, 1)
+    assert counts("1.7B", "--share_gpus false", JOINED) == (2, 1, 1)
+    least = split("14B", "--objective sft", JOINED)
+    assert not least.misfit
+    assert split("14B", f"--objective sft --num_learners_per_node {least.layout.gpus - 1}", JOINED).misfit
+
+
+def test_rows_are_split_only_for_a_sample_that_needs_it():
+    flags = "--objective sft --max_seq_length"
+    assert split("8B", f"{flags} 8192").layout.ranks_per_row == 1
+    long = split("8B", f"{flags} 400000")
+    assert (long.layout.ranks_per_row > 1, long.misfit) == (True, "")
+    assert split("8B", f"{flags} 400000 --sequence_parallel_size 1").misfit
+
+
+def test_a_small_host_rules_out_offloading_but_not_recomputing():
+    def on_host(gib, flags=""):
+        card = Cluster(1, 1, Gpu(22 * GIB), gib * GIB, is_own=True)
+        return split("1.7B", f"--use_peft --response_length 16384 {flags}", card)
+
+    assert (on_host(10).misfit, on_host(10).plan.rows.share_kept < 1) == ("", True)
+    assert "of host memory, and has 4." in on_host(4).misfit
+
+
+def test_choices_leave_the_runs_name_alone():
+    config = load_config(flags=words("4B"))
+    chosen = split("4B", "", replace(MACHINE, gpus_per_node=2)).config
+    assert chosen != config
+    assert run_name(chosen) == run_name(config)
+
+
+def test_too_few_gpus_for_the_users_counts_is_a_misfit():
+    assert re.match(
+        "The run needs 6 GPUs.*has 4", split("1.7B", "--vllm_num_engines 5 --share_gpus false").misfit
+    )
+    assert fewest_gpus(load_config(flags=["--vllm_num_engines", "5", "--share_gpus", "false"]), True) == 6
+
+
+def test_only_idle_gpus_are_used_unless_there_are_too_few():
+    from grpo_core.cluster.choosing import usable_gpus
+
+    def card(taken, total=80, name="H100"):
+        return Gpu((total - taken) * GIB, name=name, taken_bytes=taken * GIB)
+
+    cards = {"0": card(30), "1": card(0), "5": card(1), "6": card(0), "7": card(0, 4, "T400")}
+    assert list(usable_gpus(cards, 1)) == ["1", "6"]
+    assert list(usable_gpus(cards, 3)) == ["1", "5", "6"]
+    assert list(usable_gpus({"0": card(58), "1": card(70)}, 1)) == ["0"]
+    assert usable_gpus({}, 1) == {}
+
+
+def test_the_plan_gives_what_training_would_choose_and_a_time(planned):
+    result = planned("1.7B", f"{ONE_CARD} --max_train_steps 50")
+    assert (result["fits"], result["gpus"], result["advice"]) == (True, 1, [])
+    assert result["layout"] == str(split("1.7B", "", Cluster(1, 1, Gpu(22 * GIB), is_own=True)).plan)
+    assert result["chosen"]["share_gpus"]
+    assert "share_gpus" not in result["settings"]
+    assert result["run_seconds"] == 50 * result["step_seconds"]
+    assert planned("1.7B", f"{ONE_CARD} --gpu_name L4")["step_seconds"] > 2 * result["step_seconds"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("size", "flags", "expected"),
+    [
+        ("8B", ONE_CARD, ["--use_peft --load_in_4bit", "such GPUs"]),
+        ("14B", f"{ONE_CARD} --use_peft", ["--load_in_4bit"]),
+        ("4B", f"{ONE_CARD} --use_peft --response_length 131072", ["--response_length"]),
+        ("1.7B", f"{ONE_CARD} --offload_optimizer false", ["--offload_optimizer none"]),
+        ("8B", "--nodes 1 --gpus_per_node 1 --host_gib 80", ["adamw_8bit", "of free host memory"]),
+        ("8B", "--nodes 1 --gpus_per_node 1 --disk_gib 250", ["--keep_last_n_checkpoints 1"]),
+    ],
+)
+def test_every_piece_of_advice_makes_the_run_fit(size, flags, expected, planned):
+    result = planned(size, flags, status=2)
+    assert result["fits"] is False
+    assert all(any(part in advice for advice in result["advice"]) for part in expected), result["advice"]
+    for advice in result["advice"]:
+        if more := re.fullmatch(r"(\d+) such GPUs(, 8 to a node)?", advice):
+            gpus = int(more[1])
+            advice = f"--nodes {-(-gpus // 8)} --gpus_per_node {min(gpus, 8)}"
+        elif more := re.fullmatch(r"(\d+) GiB of free host memory", advice):
+            advice = f"--host_gib {more[1]}"
+        assert set(advice.split()).isdisjoint({"--use_peft"} & set(flags.split()))
+        assert planned(size, f"{flags} {advice}")["fits"], advice
+
+
+@pytest.mark.slow
+def test_a_start_warns_of_a_small_disk_and_refuses_one_that_holds_no_checkpoint(
+    tmp_path, model_folder, monkeypatch, caplog
+):
+    from grpo_core.run.preflight import check_disk
+    from grpo_core.run.setup import check_run
+
+    setup = check_run(load_config(write_recipe(tmp_path, model_folder("llama"), max_train_steps=10)))
+    usage, checkpoint = shutil.disk_usage(tmp_path), 12 * setup.inputs.shape.parameters
+
+    def check_with(free):
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=free))
+        caplog.clear()
+        check_disk(setup)
+        return caplog.text
+
+    assert check_with(5 * checkpoint) == ""
+    assert "--keep_last_n_checkpoints 1" in check_with(3 * checkpoint)
+    with pytest.raises(InputError, match=r"(?s)the disk of --output_dir.*--checkpoint_state_freq -1"):
+        check_with(checkpoint - 1)
