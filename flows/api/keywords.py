@@ -57,6 +57,8 @@ _INSTEAD = {
     "rollout_func": "give rollout, a function of a row and an OpenAI client",
     "reward_processing_classes": "load a reward model inside a reward function, under functools.cache",
     "importance_sampling_level": 'for one ratio a sequence, give loss_fn="gspo"',
+    "model_init_kwargs": "give model_dtype, model_revision or trust_remote_code",
+    "dataset_text_field": "SFT trains on conversations, or on prompts and completions, and not on bare text",
     "warmup_steps": "give warmup_ratio",
     "optim": 'the optimiser is AdamW, or Muon with optimizer_type="muon"',
     "save_strategy": "give save_steps, or -1 for no checkpoints",
@@ -72,8 +74,18 @@ _NO_EFFECT = {
 }
 _NO_EFFECT |= {"remove_unused_columns", "dataloader_num_workers", "per_device_eval_batch_size", "tf32"}
 _NO_EFFECT |= {"vllm_mode", "use_liger_kernel", "gradient_checkpointing_kwargs", "torch_compile"}
-_AS_IF_UNSET: dict[str, Any] = {"max_steps": -1, "warmup_steps": 0, "top_k": 0, "fp16": False}
-_AS_IF_UNSET |= {"importance_sampling_level": "token", "save_strategy": "steps", "eval_strategy": "steps"}
+# Beside None, these values of TRL's ask for what a run does anyway.
+_AS_IF_UNSET: dict[str, tuple[Any, ...]] = {
+    "max_steps": (-1,),
+    "warmup_steps": (0,),
+    "top_k": (0,),
+    "fp16": (False,),
+    "bf16": (),
+    "importance_sampling_level": ("token",),
+    "optim": ("adamw_torch", "adamw_torch_fused"),
+    "save_strategy": ("steps",),
+    "eval_strategy": ("steps", "no"),
+}
 _GRPO_LOSSES = {"dapo": "token", "grpo": "sample"}
 _FLAG = re.compile(r"`grpo [^`]*`|(?:overrides: )?--([a-z]\w*)")  # a whole command keeps its flags
 _ONLY_FOR_FLAGS = re.compile(r"(?<=unknown keyword); (see --help|did you mean --\w+\?)")
@@ -125,7 +137,7 @@ class Keywords:
 
 
 def _translated(objective: str, keyword: str, value: Any) -> Mapping[str, Any]:
-    if keyword in _NO_EFFECT or (keyword in _AS_IF_UNSET and value in (None, _AS_IF_UNSET[keyword])):
+    if keyword in _NO_EFFECT or (keyword in _AS_IF_UNSET and value in (None, *_AS_IF_UNSET[keyword])):
         return {}
     if keyword in _INSTEAD and value is not None:
         raise ValueError(_INSTEAD[keyword])

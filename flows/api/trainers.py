@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from grpo_core.common.errors import GrpoError, InputError
 from grpo_core.common.janitor import Janitor
@@ -48,8 +48,14 @@ class _Trainer:
         self._callbacks: list[Any] = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
         self._recipe = recipe
 
-    def train(self) -> TrainedRun:
-        """Trains, or resumes the run that the same arguments began. A mistake raises InputError."""
+    def train(self, resume_from_checkpoint: Literal[True] | None = None) -> TrainedRun:
+        """Trains, or resumes the run that the same arguments began. A mistake raises InputError.
+
+        So TRL's `resume_from_checkpoint=True` asks for what happens anyway.
+        """
+        if resume_from_checkpoint not in (None, True):
+            advice = "the same call always resumes its run. To begin another, give a new run_name."
+            raise without_traceback(InputError(f"resume_from_checkpoint: {advice}"))
         warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's, in a notebook with no widgets
         from grpo_flows.api.session import run_flow  # It imports Prefect, which takes seconds.
 

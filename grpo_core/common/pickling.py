@@ -9,6 +9,8 @@ import functools
 import hashlib
 import inspect
 import io
+import json
+import os
 import random
 import sys
 import sysconfig
@@ -83,6 +85,8 @@ class _Pickler(cloudpickle.Pickler):
         self.sources: dict[str, None] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if value is os.environ:  # After `from os import environ`, every variable would be stored.
+            return getattr, (os, "environ")
         # By itself, a function under `functools.cache` would be pickled as a name that no worker has.
         if isinstance(value, _CACHED) and _is_by_value(value.__module__):
             return _cached, (value.__wrapped__, value.cache_parameters())
@@ -145,6 +149,9 @@ class _Hasher:
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):  # it pickles its address
             flat = value.detach().cpu().contiguous().flatten()
             return [str(value.dtype), *value.shape, flat.view(torch.uint8).numpy().tobytes()]
+        if (tokenizers := sys.modules.get("tokenizers")) and isinstance(value, tokenizers.Tokenizer):
+            # transformers sets these two anew at every call.
+            return [json.dumps(json.loads(value.to_str()) | {"padding": None, "truncation": None})]
         if isinstance(value, TypeAdapter):  # what it has derived from its type holds addresses
             return [item for item in vars(value).items() if item[0] not in _DERIVED]
         return self._reduced(value)

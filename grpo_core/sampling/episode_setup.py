@@ -73,13 +73,15 @@ def find_agent(settings: ToolConfig) -> UserCode | None:
         try:
             inspect.signature(function).bind("row", "client")
         except (TypeError, ValueError):
-            raise InputError(f"{code.attribute} must take two arguments, `row` and `client`") from None
+            raise InputError("it must take two arguments, `row` and `client`") from None
         return code.with_all_sources()
 
 
 def prepare_agent(config: RunConfig, agent: UserCode, tokenizer: Any) -> EpisodeSpec:
     chat = ChatSpec.of(tokenizer, config.data.template_kwargs, config.tools.pass_tools_to_chat_template)
     parser = config.tools.tool_parser_type or parser_asked_for(chat.template) or "legacy"
+    if config.tools.pass_tools_to_chat_template and "tools" in chat.template:
+        _warn_of_unread_calls(chat, parser, config.tools)
     settings, sizes = config.tools.model_copy(update={"tool_parser_type": parser}), config.sizes
     return EpisodeSpec(settings, (), chat, sizes.samples_in_flight, agent, sizes.prompt_length)
 
@@ -114,16 +116,8 @@ def prepare_episodes(
         )
     asked_for = parser_asked_for(chat.template) if passes_schemas else None
     parser = settings.tool_parser_type or asked_for or "legacy"
-    if asked_for and parser != asked_for:
-        logger.warning(
-            f"The chat template asks for calls in the form of {asked_for}, which --tool_parser_type {parser} "
-            "does not read. Leave that setting out to follow the template."
-        )
-    if passes_schemas and not settings.tool_parser_type and not reads_own_calls(Chat(chat), parser):
-        logger.warning(
-            "The chat template writes tool calls in a form that no parser reads, so the model's calls may "
-            "all fail. Describe the tools in the prompt, with --pass_tools_to_chat_template false."
-        )
+    if passes_schemas:
+        _warn_of_unread_calls(chat, parser, settings)
     settings = settings.model_copy(update={"tool_parser_type": parser})
     # A text environment has no schemas. It speaks as the user, as results do where tools have no role.
     takes_turns = parser.startswith("vllm_") or not all(tool.schemas for tool in tools)
@@ -135,6 +129,19 @@ def prepare_episodes(
     spec = EpisodeSpec(settings, tools, chat, config.sizes.samples_in_flight)
     _warn_of_long_queues(spec, config.cluster.task_timeout)
     return spec
+
+
+def _warn_of_unread_calls(chat: ChatSpec, parser: ParserName, settings: ToolConfig) -> None:
+    if (asked_for := parser_asked_for(chat.template)) and parser != asked_for:
+        logger.warning(
+            f"The chat template asks for calls in the form of {asked_for}, which --tool_parser_type {parser} "
+            "does not read. Leave that setting out to follow the template."
+        )
+    if not settings.tool_parser_type and not reads_own_calls(Chat(chat), parser):
+        logger.warning(
+            "The chat template writes tool calls in a form that no parser reads, so the model's calls may "
+            "all fail. Describe the tools in the prompt, with --pass_tools_to_chat_template false."
+        )
 
 
 def reads_own_calls(chat: Chat, parser: ParserName) -> bool:

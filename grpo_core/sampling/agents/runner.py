@@ -37,8 +37,9 @@ class AgentRunner:
 
     async def rollout(self, generate: Generate, prompt: Prompt, request: Request) -> list[Completion]:
         row = Columns(json.loads(prompt.columns))
-        if prompt.ground_truths and "ground_truth" not in row:  # it was taken out for the verifiers
-            row["ground_truth"] = prompt.ground_truths[0]
+        for name, values in (("dataset", prompt.datasets), ("ground_truth", prompt.ground_truths)):
+            if values and name not in row:  # it was taken out for the verifiers
+                row[name] = values[0]
         requests = [replace(request, seed=(*request.seed, sample)) for sample in range(request.samples)]
         return await all_or_none(self._episode(generate, row, one) for one in requests)
 

@@ -9,6 +9,8 @@ import sys
 import threading
 
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 from grpo_core.common.errors import InputError
 from grpo_core.common.pickling import pickled
@@ -157,3 +159,21 @@ def test_what_no_worker_could_load_is_refused_on_the_driver():
         PickledCode("cpython-27.pickle", "f", b"", "").load()
     with pytest.raises(InputError, match="uses thing, which cannot be sent"):
         PickledCode(PICKLE_FILE, "f", b"c__main__\nthing\n.", "").load()
+
+
+def test_the_environment_is_read_where_the_function_runs(monkeypatch):
+    monkeypatch.setenv("SHOP", "the first")
+    function = run_cell("from os import environ\ndef reward(): return environ['SHOP']")["reward"]
+    before = pickled(function)
+    monkeypatch.setenv("SHOP", "the second")
+    assert b"the first" not in before.content and pickled(function).sha256 == before.sha256
+    assert pickle.loads(before.content)() == "the second"
+
+
+def test_padding_with_a_tokenizer_is_no_edit():
+    tokenizer = Tokenizer(WordLevel({"a": 0}))
+    before = pickled(tokenizer).sha256
+    tokenizer.enable_padding()
+    assert pickled(tokenizer).sha256 == before
+    tokenizer.add_tokens(["b"])
+    assert pickled(tokenizer).sha256 != before

@@ -126,7 +126,7 @@ def test_a_result_follows_its_call_by_name_with_no_flag(form, turn, shown, endin
     stage = Stage(**ECHO, tokenizer=chat_tokenizer(CHANNELS[form]))
     (episode,) = stage.rollout([turn + ending, f"done{END}"])
 
-    assert stage.spec.config.tool_parser_type == form and not caplog.text
+    assert stage.spec.config.tool_parser_type == form and "WARNING" not in caplog.text
     assert stage.text(episode) == f"{turn}{END}{shown}done{END}"
 
 
