@@ -31,6 +31,7 @@ def _admit_to_transformers(
     config: RunConfig, source: ModelSource, has_engines: bool, would_share: bool
 ) -> ModelShape:
     from grpo_core.learner.backends.transformers.backend import verdict_on
+    from grpo_core.learner.backends.transformers.policy import TransformersPolicy
 
     hf = source.hf_config()
     verdict = verdict_on(hf)
@@ -38,14 +39,18 @@ def _admit_to_transformers(
         raise InputError(f"The model {source.name} ({hf.model_type}) cannot be trained: {verdict.reason}.")
     check_layout(config, shape := shape_of(hf), with_engines=has_engines)
     policy = backend_for(hf, config.learners).build()
+    assert isinstance(policy, TransformersPolicy)
     check_loads(policy, source)
+    policy.check_trainable(source)
     if config.optimizer.use_peft:
         policy.add_lora(config.optimizer)
     if not abilities.packs:
         logger.info("%s trains one sample at a time, since in a packed row %s.", source.name, verdict.reason)
     elif not abilities.shares_prompts and would_share:
         logger.info("share_prompts is off for %s, since with it %s.", source.name, verdict.reason)
-    if shape.routing and not abilities.replays_routing:
+    if shape.is_mixture and not policy.mixtures:
+        logger.info("%s runs its experts in its own way, so they get no metrics or adapters.", source.name)
+    if shape.is_mixture and not (shape.routing and abilities.replays_routing):
         logger.info("The router of %s cannot be told what to choose, so routing_replay is off.", source.name)
         return replace(shape, routing=None)
     return shape

@@ -99,8 +99,9 @@ def experts_by_layer(model: nn.Module) -> dict[int, Any]:
 
 
 def experts_per_token(hf: PreTrainedConfig) -> int:
-    """0 if the config does not say."""
-    counts = (getattr(hf.get_text_config(), name, None) for name in CHOSEN_EXPERTS)
+    """0 if the config does not say, or gives its layers different counts."""
+    counts = [getattr(hf.get_text_config(), name, None) for name in CHOSEN_EXPERTS]
+    counts += [count[0] for count in counts if isinstance(count, list) and len(set(count)) == 1]
     return next((count for count in counts if isinstance(count, int)), 0)
 
 

@@ -38,6 +38,8 @@ def measured_shape(hf: PreTrainedConfig) -> ModelShape:
         activations += sides * (2 * chosen if is_stack else 1)  # experts are not compiled, so keep more
     activations = max(activations, 16 * width * len(blocks))
     count = max((module.num_experts for module in experts.values()), default=0)
+    only_attends = set(getattr(text, "layer_types", None) or [None]) <= {"attention", "full_attention"}
+    is_recurrent = model._is_stateful and not only_attends
     return ModelShape(
         vocabulary,
         model.num_parameters(),
@@ -47,7 +49,7 @@ def measured_shape(hf: PreTrainedConfig) -> ModelShape:
         dict(adapter_widths),
         len(blocks),
         width,
-        4 * len(blocks) * width * STATE_PER_WIDTH if model._is_stateful else 0,
+        4 * len(blocks) * width * STATE_PER_WIDTH if is_recurrent else 0,
         {
             "num_attention_heads": heads,
             "num_key_value_heads": key_heads,
@@ -55,6 +57,6 @@ def measured_shape(hf: PreTrainedConfig) -> ModelShape:
         },
         in_olmo_core=False,
         block_parameters=max(in_blocks),
-        is_mixture=bool(experts),
+        is_mixture=bool(experts) or any("Expert" in type(module).__name__ for module in model.modules()),
         routing=Routing(len(blocks), chosen, count) if count and chosen else None,
     )

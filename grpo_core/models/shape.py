@@ -170,9 +170,12 @@ def shape_at_hand(model: ModelConfig) -> ModelShape | None:
     return None
 
 
-def _shape_from(config: dict[str, Any]) -> ModelShape:
+def _shape_from(config: dict[str, Any]) -> ModelShape | None:
     if config.get("model_type", "llama") in FAMILIES:
         return ModelShape.of(SimpleNamespace(**config | config.get("text_config", {})))
     from transformers import AutoConfig
 
-    return shape_of(AutoConfig.for_model(**config))
+    from grpo_core.models.architecture import model_class
+
+    hf = AutoConfig.for_model(**config)
+    return shape_of(hf) if model_class(hf) else None

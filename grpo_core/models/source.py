@@ -153,6 +153,7 @@ class ModelSource:
         """Every end-of-sequence token that the tokenizer or the model's files name."""
         files = [self.read_json(name) for name in ("generation_config.json", "config.json")]
         files += [_read_json(self.own_folder() / "generation_config.json")] if self.base else []
+        files += [files[1].get("text_config") or {}]
         named = [file.get("eos_token_id") for file in files]
         ids = [
             i for one in (tokenizer.eos_token_id, *named) for i in (one if isinstance(one, list) else [one])

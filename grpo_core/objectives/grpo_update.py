@@ -90,10 +90,13 @@ def train_step(
 def warm_up(state: TrainState) -> None:
     """Compiles the forward and backward passes, for the longest and the shortest row. No weight changes."""
     temperature, with_entropy = state.config.sampling.temperature, state.config.loss.record_entropy
-    for length in (state.rows.tokens, 3):
-        tokens_T = np.zeros(length - 1, np.int32)
-        sample = Sample(0, tokens_T[:1], tokens_T, tokens_T.astype(np.float32), tokens_T == 0, 0.0)
-        _, row = own_rows(state, [[[sample]]] * dist.get_world_size(), state.rows.tokens)[0]
+    longest = state.config.sizes.max_sample_length  # a model may have no positions past it
+    for length in (state.rows.tokens if state.policy.can_pack else longest, 3):
+        responses = np.array_split(np.zeros(length - 1, np.int32), -(-(length - 1) // (longest - 1)))
+        blocks = [
+            [Sample(0, x_T[:1], x_T, x_T.astype(np.float32), x_T == 0, 0.0)] for x_T in responses if len(x_T)
+        ]
+        _, row = own_rows(state, [blocks] * dist.get_world_size(), state.rows.tokens)[0]
         if state.config.keeps_reference:
             with torch.no_grad():
                 state.reference_logprobs(row, temperature)

@@ -117,7 +117,7 @@ def tokenizer_files(tokenizer: Any, source: ModelSource, data: DataConfig) -> di
     with TemporaryDirectory() as scratch:
         served = with_training_defaults(tokenizer, read_system_prompt(data), data.template_kwargs)
         served.save_pretrained(scratch)
-        paths = [*Path(scratch).iterdir(), *source.folder(weights=False).glob("*preprocessor_config.json")]
+        paths = [*Path(scratch).iterdir(), *source.folder(weights=False).glob("*processor_config.json")]
         return {path.name: path.read_bytes() for path in paths if path.is_file()}
 
 

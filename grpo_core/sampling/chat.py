@@ -167,8 +167,11 @@ class Chat:
         """The stand-in makes a call for each result. The text begins with the stop token that ends those."""
         results = list(itertools.takewhile(lambda message: message["role"] == "tool", messages))
         names = [*called, *[UNNAMED] * len(results)][: len(results)]
-        opening = [_OPENING[0], _calling(names, {})]
-        results = [result | {"tool_call_id": str(index)} for index, result in enumerate(results)]
+        opening: list[Message] = [_OPENING[0], _calling(names, {})]
+        results = [
+            result | {"tool_call_id": call["id"]}
+            for call, result in zip(opening[1]["tool_calls"], results, strict=True)
+        ]
         before = self._render(opening, kwargs, cues=False)
         whole = self._render([*opening, *results, *messages[len(results) :]], kwargs)
         if not whole.startswith(before):
@@ -187,8 +190,9 @@ class Chat:
 
 
 def _calling(names: Sequence[str], arguments: dict[str, Any]) -> Message:
+    """Mistral's templates take only ids of nine characters."""
     calls = [
-        {"id": str(index), "type": "function", "function": {"name": name, "arguments": arguments}}
+        {"id": f"{index:09}", "type": "function", "function": {"name": name, "arguments": arguments}}
         for index, name in enumerate(names)
     ]
     return {"role": "assistant", "content": "", "tool_calls": calls}

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
 from support import architectures, learning, tiny
 from support.learning import gradient, plain_gradient, relative_error, saved_run, weights
 from support.policies import packed_logprobs
@@ -30,7 +31,7 @@ from grpo_core.learner.lora_export import export_adapter
 from grpo_core.learner.packing import collate, pack
 from grpo_core.learner.updates import sample_logprobs
 from grpo_core.models.source import ModelSource
-from grpo_core.objectives.grpo_update import train_step
+from grpo_core.objectives.grpo_update import train_step, warm_up
 from grpo_core.objectives.inputs import open_model
 from grpo_flows.cli.export import export_checkpoint
 
@@ -119,6 +120,40 @@ def test_the_driver_says_what_a_model_goes_without_and_refuses_what_it_cannot_do
         admitted("phi3", num_learners_per_node=[2], sequence_parallel_size=2)
     with pytest.raises(InputError, match=r"no q_proj of its own.*qkv_proj"):
         admitted("phi3", use_peft=True, lora_target_modules=["q_proj", "o_proj"])
+
+
+def test_files_and_sizes_that_the_miniature_cannot_show_are_refused(tmp_path):
+    tied = architectures.save("gpt2", tmp_path / "tied")
+    tensors = load_file(file := tmp_path / "tied/model.safetensors")
+    save_file(tensors | {"lm_head.weight": -tensors["transformer.wte.weight"]}, file)
+    (hf := architectures.config("qwen3_moe")).update({"moe_intermediate_size": 50})
+    odd = tiny.save(architectures.model(hf), tmp_path / "odd")
+
+    for folder, reason in ((tied, "tie_word_embeddings"), (odd, "50 wide")):
+        with pytest.raises(InputError, match=reason):
+            admit(learning.config(), ModelSource(folder), has_engines=False)
+
+
+def test_a_model_that_looks_ahead_is_refused_for_that():
+    assert "not causal" in self_check(AutoConfig.for_model("bert", num_hidden_layers=1)).reason
+
+
+@pytest.mark.parametrize(("model_type", "replays"), [("deepseek_v2", False), ("deepseek_v3", True)])
+def test_routing_is_not_replayed_where_an_expert_of_another_group_would_get_no_weight(model_type, replays):
+    groups = {"n_group": 8, "topk_group": 3, "topk_method": "group_limited_greedy", "num_experts_per_tok": 6}
+    hf = AutoConfig.for_model(model_type, num_hidden_layers=1, first_k_dense_replace=0, **groups)
+    assert self_check(hf).abilities.replays_routing == replays
+
+
+def test_warming_up_fills_a_row_that_is_longer_than_the_models_positions(tmp_path):
+    (hf := architectures.config("gpt2")).update({"n_positions": 32})
+    sizes = {"max_prompt_token_length": 8, "response_length": 24, "pack_length": 128}
+    state, rows = learning.state(tiny.save(architectures.model(hf), tmp_path), **sizes), []
+    state.policy.register_forward_pre_hook(lambda _, args: rows.append(len(args[0].tokens_S)))
+
+    warm_up(state)
+
+    assert max(rows) == 127
 
 
 def test_a_tokenizer_may_have_a_spare_marker_but_no_spare_word(tmp_path):

@@ -27,6 +27,7 @@ class Mixture(TorchFunctionMode):
     own_SK: Tensor | None = None
     """What the router would have chosen in the last pass, if that was replayed."""
     chosen_SK: Tensor
+    weights_SK: Tensor
 
     def __init__(self, layer: nn.Module, experts: Any) -> None:
         """`layer` runs both the router and the `experts`."""
@@ -54,7 +55,7 @@ class Mixture(TorchFunctionMode):
 
     def _run_experts(self, experts: Any, hidden_SD: Tensor, ids_SK: Tensor, weights_SK: Tensor) -> Tensor:
         """As transformers' `grouped_mm` does, but with adapters, and with a repeatable gradient on a CPU."""
-        self.chosen_SK = ids_SK
+        self.chosen_SK, self.weights_SK = ids_SK, weights_SK.detach()
         ids_N, order_N = ids_SK.flatten().sort(stable=True)
         every_E = torch.arange(self.count, device=ids_N.device)
         ends_E = torch.searchsorted(ids_N, every_E, right=True, out_int32=True)

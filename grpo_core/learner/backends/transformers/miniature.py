@@ -15,14 +15,14 @@ _SIZES = {
     r"vocab_size.*": VOCABULARY,
     r".*(intermediate_size.*|ffn_dim|ffn_hidden_size|_lora_rank)|n_inner|d_ff|dff|block_ff_dim": 32,
     r"(num|n|moe_num)_(local_|routed_)?experts": 4,
-    "|".join(CHOSEN_EXPERTS): 2,
-    r"n_groups?|topk_group|mamba_n_groups|num_key_value_heads|num_kv_heads|num_global_key_value_heads": 1,
+    "|".join([*CHOSEN_EXPERTS, "n_group"]): 2,
+    r"n_groups|topk_group|mamba_n_groups|num_key_value_heads|num_kv_heads|num_global_key_value_heads": 1,
     r"linear_num_(key_|value_)?heads|decoder_attention_heads": HEADS,
     r".*window.*(?<!_layers)(?<!_pattern)|attention_chunk_size|floor_scale|index_topk": WINDOW,
     r"(mamba_)?chunk_size|mamba_d_state|(ssm_)?state_size": 8,
     r".*soft_?cap.*": 2,  # low enough to bend the scores of random weights
 }
-_WITH_THE_WIDTH = ("mamba_n_heads", "mamba_num_heads", "num_heads", "mamba_d_ssm", "lru_width")
+_WITH_THE_WIDTH = ("mamba_n_heads", "mamba_num_heads", "num_heads", "lru_width")
 
 
 def miniature(hf: PreTrainedConfig) -> PreTrainedConfig:
@@ -41,6 +41,8 @@ def miniature(hf: PreTrainedConfig) -> PreTrainedConfig:
         elif limit := next((size for names, size in _SIZES.items() if re.fullmatch(names, name)), None):
             setattr(text, name, _at_most(value, limit))
     text.hidden_size = narrow
+    if _value(text, "mamba_d_ssm"):
+        text.mamba_d_ssm = text.mamba_n_heads * text.mamba_d_head
     if isinstance(heads, int):
         text.num_attention_heads = HEADS
         if has_own_keys:

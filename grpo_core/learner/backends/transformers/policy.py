@@ -141,14 +141,34 @@ class TransformersPolicy(Policy):
         for name, tensor in weights:
             yield from self.file_format.split(name, tensor).items()
 
+    def check_trainable(self, source: ModelSource) -> None:
+        """Raises InputError for what the miniature cannot show, since it is in the files or the sizes."""
+        stored, first_names = self.stored_weights(source), dict[int, str]()
+        for name, parameter in self.model.named_parameters(remove_duplicate=False):
+            first = first_names.setdefault(id(parameter), name)
+            is_stored_twice = first != name and stored.shape(name) is not None
+            if is_stored_twice and not stored.read(name).float().equal(stored.read(first).float()):
+                raise InputError(
+                    f"The config of {source.name} ties {name} to {first}, but its files hold different ones. "
+                    'Set "tie_word_embeddings": false in its config.json.'
+                )
+        for experts in architecture.experts_by_layer(self.model).values():
+            if odd := [side for side in experts.down_proj.shape[1:] if side % ALIGNMENT]:
+                raise InputError(
+                    f"The experts of {source.name} are {odd[0]} wide, and grouped matrix products need a "
+                    f"multiple of {ALIGNMENT}."
+                )
+
     def add_lora(self, options: OptimizerConfig) -> None:
         targets, matrices = options.lora_target_modules, architecture.block_matrices(self.model)
+        if not matrices:
+            raise InputError("--use_peft adapts plain linear layers, and this model has none. Leave it out.")
         names = {path: path.rpartition(".")[2] for path in matrices}
         paths = [path for path, name in names.items() if is_lora_target(name, targets)]
         if missing := set(targets) - covered_targets(set(names.values()), targets):
             raise InputError(
                 f"--lora_target_modules: the model has no {min(missing)} of its own. Leave the setting out "
-                f"to adapt all its linear layers: {', '.join(sorted(set(names.values()))) or 'none'}."
+                f"to adapt all its linear layers: {', '.join(sorted(set(names.values())))}."
             )
         self.requires_grad_(False)
         self.adapters = [adapt(self.model, path, options) for path in paths]

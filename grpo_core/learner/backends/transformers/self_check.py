@@ -79,7 +79,11 @@ def _verdict(hf: PreTrainedConfig) -> Verdict:
         policy.model.load_state_dict(plain.state_dict())
         verdict = _most_that_is_exact(policy, expected)
         if verdict.abilities is None:
-            return verdict
+            return (
+                verdict
+                if _is_causal(plain)
+                else Verdict(None, "its tokens see later ones, so it is not causal")
+            )
         _check_files(policy)
         _check_shardable(policy)
         return replace(verdict, abilities=replace(verdict.abilities, replays_routing=_replays(policy)))
@@ -134,6 +138,12 @@ def _most_that_is_exact(policy: TransformersPolicy, expected: Callable[[int], Ou
     return Verdict(None, reason)
 
 
+@torch.no_grad()
+def _is_causal(model: Any) -> bool:
+    first_V, other_V = model(input_ids=torch.tensor([[3, 4, 5], [3, 6, 7]]), use_cache=False).logits[:, 0]
+    return torch.allclose(first_V, other_V, atol=LOGPROB_TOLERANCE)
+
+
 def _plain_outcome(model: Any, seed: int) -> Outcome:
     parts = []
     for sample in probe_samples(seed):
@@ -186,7 +196,10 @@ def _check_shardable(policy: TransformersPolicy) -> None:
 
 @torch.no_grad()
 def _replays(policy: TransformersPolicy) -> bool:
-    """Whether the experts that are named for a token are the ones that it reaches."""
+    """Whether the experts that are named for a token are the ones that it reaches, and count there.
+
+    DeepSeek-V2's router gives no weight to an expert outside the groups that it chose.
+    """
     if not policy.mixtures:
         return False
     policy.adopt(replace(policy.abilities, replays_routing=True))
@@ -196,7 +209,7 @@ def _replays(policy: TransformersPolicy) -> bool:
     routing_TLK = scores.topk(first.chosen_SK.shape[1]).indices
     policy(replace(row, routing_TLK=routing_TLK), 1.0)
     return all(
-        mixture.chosen_SK[row.predictors_T[1:]].equal(routing_TLK[1:, layer])
+        mixture.chosen_SK[row.predictors_T[1:]].equal(routing_TLK[1:, layer]) and mixture.weights_SK.all()
         for layer, mixture in policy.mixtures.items()
     )
 
