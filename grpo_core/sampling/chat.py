@@ -64,16 +64,18 @@ class Chat:
         if not self._has_tool_role:
             self._names_results = True
             self._names_results = self._has_tool_role = self.can_render("tool")
+        self._takes_result_and_reply = self.can_render("tool", "user")
         self._has_developer_role = "developer" in spec.template
         self.can_go_on = self.can_render("user")
         self.shows_tools = "tools" in spec.template
         self.writes_calls = "tool_calls" in spec.template
         self.thinks = "<think>" in spec.template or "reasoning_content" in spec.template
 
-    def can_render(self, role: str) -> bool:
-        """Whether the template writes a message of this role that follows the policy's turn."""
+    def can_render(self, *roles: str) -> bool:
+        """Whether the template writes messages of these roles that follow the policy's turn."""
         try:
-            return "grpo-flow reply" in self.after_turn([{"role": role, "content": "grpo-flow reply"}])
+            text = self.after_turn([{"role": role, "content": "grpo-flow reply"} for role in roles])
+            return text.count("grpo-flow reply") >= len(roles)
         except Exception:  # A template is a program of the user's or the model's, and can fail in any way.
             return False
 
@@ -134,7 +136,7 @@ class Chat:
     ) -> str:
         """`after_turn`, for a user's `reply` and the `results` of tools, each after its tool's name."""
         messages = [{"role": "tool", "content": result} for _, result in results]
-        if results and not self._has_tool_role:
+        if results and not (self._has_tool_role if reply is None else self._takes_result_and_reply):
             wrapped = [_wrapped(result) for _, result in results]
             messages, reply = [], "\n".join(wrapped if reply is None else [*wrapped, reply])
         messages += [] if reply is None else [{"role": "user", "content": reply}]

@@ -130,6 +130,19 @@ def test_a_result_follows_its_call_by_name_with_no_flag(form, turn, shown, endin
     assert stage.text(episode) == f"{turn}{END}{shown}done{END}"
 
 
+def test_a_template_that_wants_ids_and_alternating_roles_gets_results_in_a_role_that_it_takes():
+    template = (
+        "{% for m in messages %}{% if m.role == 'tool' %}"
+        "{{ raise_exception('id') if m.tool_call_id | length != 9 }}"
+        "{{ raise_exception('order') if not loop.last }}[RESULT]{{ m.content }}"
+        "{% else %}{{ m.content }}{{ eos_token if m.role == 'assistant' }}{% endif %}{% endfor %}"
+    )
+    chat = Chat(ChatSpec.of(chat_tokenizer(template), {}, True))
+
+    assert chat.between_turns([("f", "x")], None, [END], True) == "[RESULT]x"
+    assert chat.between_turns([("f", "x")], "y", [END], True) == "<tool_response>\nx\n</tool_response>\ny"
+
+
 def test_a_template_whose_calls_no_parser_reads_gets_a_warning(caplog):
     calls = "{% for call in messages[-1].tool_calls or [] %}<tool_call>{{ call.function.name }}{% endfor %}"
     Stage(**ECHO, tokenizer=chat_tokenizer(NAMED_TEMPLATES["chatml"] + calls + "{# tools #}"))
