@@ -5,7 +5,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import duckdb
@@ -64,7 +64,9 @@ class RunReader:
             duckdb.connect(config=_SETTINGS | {"temp_directory": scratch}) as connection,
         ):
             try:
-                connection.execute("SET enable_progress_bar = false; SET enable_external_file_cache = false")
+                connection.execute("SET enable_external_file_cache = false")
+                with suppress(duckdb.InvalidInputException):  # Jupyter without ipywidgets has no bar.
+                    connection.execute("SET enable_progress_bar = false")
                 statements = connection.extract_statements(sql)
                 if not statements:
                     raise InputError("The query is empty.")

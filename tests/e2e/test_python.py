@@ -88,8 +88,10 @@ def test_a_cell_shows_our_messages_a_bar_a_curve_and_the_report(tmp_path, browse
         notebook.run("from grpo_flows import GRPOTrainer, TrainedRun")
         notebook.run("from grpo_flows.api import notebook, session")
         output = notebook.run(SHOWING)
+        steps = notebook.run("print(TrainedRun('run').metrics.index.tolist())")
         mistake = notebook.run("GRPOTrainer('a/b').train()", may_fail=True)
     assert output.text == "OURS\n" and (tmp_path / "run/train.log").read_text().count("noise") == 3
+    assert steps.text == "[0, 1, 2, 3]\n"
     assert mistake.traceback == ["InputError: The settings have a mistake:\n  train_dataset: is required"]
     assert (steps_shown(output)[0], steps_shown(output)[-1]) == (0, 3)
 
@@ -121,6 +123,7 @@ def test_a_notebook_learns_is_interrupted_and_resumes(tmp_path, model_folder):
             notebook.run(cell)
         third, fourth = notebook.run("trainer().train()"), notebook.run("run = trainer().train()")
         answer = notebook.run(ASKING)
+        notebook.run("run.metrics, run.query('FROM rollouts'), run.report()")
 
     assert first.traceback == [f"KeyboardInterrupt: Interrupted. The same call resumes {folder}"]
     assert "train_dataset: 40 prompt(s)" in first.text and 0 < len(stored) < STEPS - 4
