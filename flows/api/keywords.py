@@ -86,6 +86,7 @@ _AS_IF_UNSET: dict[str, tuple[Any, ...]] = {
     "save_strategy": ("steps",),
     "eval_strategy": ("steps", "no"),
 }
+_BATCH_SIZES = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 _GRPO_LOSSES = {"dapo": "token", "grpo": "sample"}
 _FLAG = re.compile(r"`grpo [^`]*`|(?:overrides: )?--([a-z]\w*)")  # a whole command keeps its flags
 _ONLY_FOR_FLAGS = re.compile(r"(?<=unknown keyword); (see --help|did you mean --\w+\?)")
@@ -119,9 +120,9 @@ class Keywords:
             logger.warning(f"These keywords have no effect here: {', '.join(idle)}.")
         if "epsilon" in self._given and settings.get("clip_higher") is None:
             settings["clip_higher"] = self._given["epsilon"]
-        if "per_device_train_batch_size" in settings:
+        if sizes := sorted(_BATCH_SIZES & self._given.keys()):
             step = "num_unique_prompts_rollout" if self._objective == "grpo" else "examples_per_step"
-            logger.warning(f"per_device_train_batch_size affects only speed here. {step} sets a step's size.")
+            logger.warning(f"The size of a step is set by {step} here, and not by {' or '.join(sizes)}.")
         return settings | (_dpo_loss(settings) if self._objective == "dpo" else {})
 
     def in_message(self, message: str) -> str:
@@ -132,7 +133,6 @@ class Keywords:
             return self._spelling.get(flag[1], flag[1]) if is_ours else flag[0]
 
         message = _FLAG.sub(keyword, message).replace("unknown flag", "unknown keyword")
-        message = message.replace("These open-instruct flags", "These keywords")
         return _ONLY_FOR_FLAGS.sub("; docs/settings.md lists them", message)
 
 
@@ -141,7 +141,7 @@ def _translated(objective: str, keyword: str, value: Any) -> Mapping[str, Any]:
         return {}
     if keyword in _INSTEAD and value is not None:
         raise ValueError(_INSTEAD[keyword])
-    if keyword in _INSTEAD:
+    if keyword in _INSTEAD or keyword == "gradient_accumulation_steps":
         return {}
     if keyword == "loss_type" and objective == "grpo":
         if value not in list(_GRPO_LOSSES):

@@ -27,6 +27,7 @@ from grpo_core.common.source_importer import SourceImporter
 
 PICKLE_FILE = f"{sys.implementation.cache_tag}.pickle"
 """Named for the version of Python, as another would crash on its bytecode."""
+_PICKLED = "<dynamic-code>"  # cloudpickle's name for the file of a function
 _PICKLE = re.compile(r".+/code/(?P<sha256>[0-9a-f]{16})/(?P<file>\w+-\d+\.pickle)")
 
 
@@ -218,6 +219,10 @@ def absolute_reference(reference: str) -> str:
     return os.path.join(*parsed.place) + reference.removeprefix(parsed.target)
 
 
+def _place(frame: traceback.FrameSummary) -> str:
+    return f"in {frame.name}" if frame.filename == _PICKLED else Path(frame.filename).name
+
+
 def describe(error: BaseException) -> str:
     """One line: the error, and the last place outside libraries that it passed through."""
     ours = str(Path(__file__).parents[1])
@@ -225,7 +230,8 @@ def describe(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(libraries) and "site-packages" not in frame.filename
+        if frame.filename == _PICKLED
+        or not (frame.filename.startswith(libraries) or "site-packages" in frame.filename)
     ]
-    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    place = f" ({_place(frames[-1])}, line {frames[-1].lineno})" if frames else ""
     return redact(f"{type(error).__name__}: {error}{place}")

@@ -206,7 +206,7 @@ class AgentEpisode:
         tokens, is_cut = sampled.tokens_T.tolist(), sampled.finish_reason == "length"
         text = self._chat.decode(tokens[:-1] if tokens[-1] in self._request.stop_token_ids else tokens)
         reading = read_turn(text, call, self._parser, is_cut, self._chat, context.cue)
-        is_clipped = is_cut and len(tokens) == call.max_tokens
+        is_clipped = is_cut and len(tokens) == call.max_tokens and len(tokens) < self._request.max_tokens
         self._fault = fault_of(reading, call, is_cut and not is_clipped) or self._fault
         self._is_clipped |= is_clipped
         calls, records = [], {}

@@ -9,6 +9,7 @@ import signal
 import ssl
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,6 +18,7 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from typing import Any, Literal
 
+from grpo_core.common.redaction import redact
 from grpo_core.common.retries import is_outage
 from grpo_core.common.rollouts import AgentResult
 from grpo_core.common.threads import in_background
@@ -31,7 +33,8 @@ READY = 0
 # What the Agents SDK, the `openai` client, LangGraph and Pydantic AI raise when a model misbehaves.
 _POLICY_ERRORS = {"MaxTurnsExceeded", "ModelBehaviorError", "LengthFinishReasonError"}
 _POLICY_ERRORS |= {"GraphRecursionError", "UnexpectedModelBehavior", "UsageLimitExceeded"}
-_PARSING = (ValueError, SyntaxError, IndexError, AttributeError)  # the last, of a search that found nothing
+# The last two are what using the None of a search that found nothing raises.
+_PARSING = (ValueError, SyntaxError, IndexError, AttributeError, TypeError)
 _BORROWED = (
     "The agent used the `client` of another episode. Episodes share a process, so pass it down as an "
     "argument, and keep it out of globals such as that of set_default_openai_client."
@@ -117,6 +120,7 @@ class _Episodes:
         self._is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._tasks: dict[int, asyncio.Task] = {}
         self._borrowers: set[int] = set()
+        self._logged: set[type] = set()
         # Loading certificates for each client would take longer than most episodes.
         self._http: dict[str, Any] = {"verify": ssl.create_default_context(), "trust_env": False}
 
@@ -133,15 +137,19 @@ class _Episodes:
         try:
             outcome = _outcome_of(await self._call(number, job))
         except BaseException as error:  # SystemExit too
-            outcome = _error(f"The agent raised {describe(error)}", _blame(error))
-            outcome = replace(
-                outcome, is_from_parsing=any(isinstance(one, _PARSING) for one in _causes(error))
-            )
+            outcome = _outcome_of_raising(error)
+            self._log_once(error)
         if number in self._borrowers:
             self._borrowers.remove(number)
             outcome = _error(_BORROWED, "agent")
         if self._tasks.pop(number, None):
             self._parent.send((number, outcome))
+
+    def _log_once(self, error: BaseException) -> None:
+        """This process's output goes to the run's log."""
+        if type(error) not in self._logged:
+            self._logged.add(type(error))
+            print(redact("".join(traceback.format_exception(error))), file=sys.stderr, flush=True)
 
     def _check_caller(self, owner: int) -> None:
         """A call with another episode's client would be trained on with that episode's reward."""
@@ -177,6 +185,11 @@ def _outcome_of(returned: Any) -> Outcome:
         return _error(f"The agent {verdict.error}", "agent")
     notes = {name: _storable(text) for name, text in verdict.notes.items()}
     return Outcome(AgentResult(verdict.score if verdict.applies else None, verdict.parts, notes))
+
+
+def _outcome_of_raising(error: BaseException) -> Outcome:
+    outcome = _error(f"The agent raised {describe(error)}", _blame(error))
+    return replace(outcome, is_from_parsing=any(isinstance(one, _PARSING) for one in _causes(error)))
 
 
 def _error(text: str, blame: Literal["policy", "agent"] | None) -> Outcome:

@@ -14,7 +14,7 @@ from tokenizers.models import WordLevel
 
 from grpo_core.common.errors import InputError
 from grpo_core.common.pickling import pickled
-from grpo_core.common.user_code import PICKLE_FILE, PickledCode
+from grpo_core.common.user_code import PICKLE_FILE, PickledCode, describe
 from grpo_core.envs.signatures import Signature
 
 CELL = """
@@ -177,3 +177,10 @@ def test_padding_with_a_tokenizer_is_no_edit():
     assert pickled(tokenizer).sha256 == before
     tokenizer.add_tokens(["b"])
     assert pickled(tokenizer).sha256 != before
+
+
+def test_an_error_names_the_function_and_its_line():
+    function = pickle.loads(pickled(run_cell("def reward():\n    return 1 / 0")["reward"]).content)
+    with pytest.raises(ZeroDivisionError) as caught:
+        function()
+    assert describe(caught.value).endswith("(in reward, line 2)")

@@ -296,6 +296,14 @@ def test_what_the_agent_causes_is_an_error(theatre, play, script, columns, error
     assert error in episode.error and not (episode.agent and episode.agent.failure)
 
 
+@pytest.mark.long
+def test_the_first_error_of_a_kind_has_its_traceback_in_the_log(tmp_path, capfd):
+    with closing(Theatre(tmp_path, AGENTS, chat_tokenizer(TEMPLATE))) as theatre:
+        for _ in range(2):
+            theatre.play("ending", "a", does="1 / 0")
+    assert capfd.readouterr().err.count("in ending") == 1
+
+
 def test_a_call_that_the_agent_gives_up_is_dropped(theatre):
     begun, ended = asyncio.Event(), asyncio.Event()
 
