@@ -20,6 +20,7 @@ from grpo_core.learner.head import soft_cap
 from grpo_core.learner.packing import PackedRow
 from grpo_core.learner.sequence import split_heads, split_tokens
 from grpo_core.models.shape import key_head_copies
+from grpo_core.planning.hardware import HOPPER
 
 TILE = 128  # tokens; FlexAttention skips whole tiles of the score matrix
 
@@ -31,6 +32,10 @@ SMALL_TILES = {f"BLOCK_{side}": 32 for side in ("M", "N", "M1", "N1", "M2", "N2"
     "num_stages": 1,
     "num_warps": 4,
 }
+# For heads of 128 bfloat16 values on Hopper. Short responses leave less of a small tile masked.
+HOPPER_TILES = {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "fwd_num_stages": 3, "fwd_num_warps": 4}
+HOPPER_TILES |= {"bwd_num_stages": 3, "bwd_num_warps": 4}
+HOPPER_TILES |= {"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 64, "bwd_BLOCK_M2": 64, "bwd_BLOCK_N2": 32}
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,8 @@ class Visibility:
         )
         for tensor in (*lists, self.own_start_S, self.prompt_start_S, self.prompt_end_S):
             maybe_mark_dynamic(tensor, [dim for dim, size in enumerate(tensor.shape) if size > 1])
-        return Tiles(self, lists, _needs_small_tiles(device))
+        is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == HOPPER
+        return Tiles(self, lists, _needs_small_tiles(device), is_hopper)
 
 
 @dataclass(frozen=True)
@@ -98,6 +104,7 @@ class Tiles:
     """For each tile of queries, the count and the indices of the key tiles that it sees in part, and of those
     that it sees in full. Then the same for each tile of keys."""
     small_tiles: bool
+    is_hopper: bool
 
     def block_mask(self, length: int) -> BlockMask:
         sees = self.visibility.sees
@@ -105,9 +112,14 @@ class Tiles:
         return BlockMask(*parts)
 
 
-def kernel_options(head_bytes: int, small_tiles: bool) -> Any:
+def kernel_options(width: int, value_bytes: int, mask: Tiles) -> Any:
     """FlexAttention's own tiles for the widest heads do not fit in the smaller GPUs' shared memory."""
-    return {"IS_DIVISIBLE": True, **(SMALL_TILES if small_tiles and head_bytes > 256 else {})}
+    if mask.small_tiles and width * value_bytes > 256:
+        return {"IS_DIVISIBLE": True, **SMALL_TILES}
+    return {
+        "IS_DIVISIBLE": True,
+        **(HOPPER_TILES if mask.is_hopper and (width, value_bytes) == (128, 2) else {}),
+    }
 
 
 def _needs_small_tiles(device: torch.device) -> bool:
@@ -173,7 +185,7 @@ def attend(
             block_mask=mask.block_mask(length),
             scale=scale,
             enable_gqa=True,
-            kernel_options=kernel_options(width * q_1HSK.element_size(), mask.small_tiles),
+            kernel_options=kernel_options(width, q_1HSK.element_size(), mask),
             return_aux=None if sinks_H is None else AuxRequest(lse=True),
         )
         return result if sinks_H is None else _with_sinks(result[0], result[1].lse, sinks_H)

@@ -58,7 +58,11 @@ LORA = {"load_ref_policy": True, "beta": 0.5, "use_peft": True, "lora_r": 3}
 # What is learnt, and the layout that saves the checkpoint.
 RESUMES = {
     "adamw": (MOVING_REFERENCE, {}),
-    "muon": (MOVING_REFERENCE | {"optimizer_type": "muon"}, TENSOR | RECOMPUTED),
+    "muon": (
+        MOVING_REFERENCE | {"optimizer_type": "muon"},
+        TENSOR | RECOMPUTED | {"offload_optimizer": True},
+    ),
+    "8 bits, offloaded": ({"optimizer_type": "adamw_8bit"}, HSDP | {"offload_optimizer": True}),
     "lora": (LORA, TENSOR | SEQUENCE | RECOMPUTED),
     "lora in replicas": (LORA | {"optimizer_type": "muon"}, HSDP),
 }

@@ -117,6 +117,6 @@ if __name__ == "__main__":
     triton.knobs.cache.dir = cache.name
     for shape in sys.argv[2:]:
         dtype, width, *default = shape.split(":")
-        attention.kernel_options = (lambda *args: ours(0, False)) if default else ours
+        attention.kernel_options = (lambda width, value_bytes, mask: ours(0, 0, mask)) if default else ours
         kernels = flex_kernels(getattr(torch, dtype), int(width))
         print(json.dumps([shared_memory(kernel, capability) for kernel in kernels]), flush=True)

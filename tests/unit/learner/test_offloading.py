@@ -5,11 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 from support import learning, tiny
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from grpo_core.learner import adamw, optimizer
 from grpo_core.learner.adamw import AdamW, AdamW8bit
+from grpo_core.learner.host_memory import local
 from grpo_core.learner.muon import Muon
 from grpo_core.learner.optimizer import Optimizer
+from grpo_core.learner.shards import load_shards, save_shards
 from grpo_core.learner.state import TrainState
 from grpo_core.models.source import ModelSource
 from grpo_core.objectives.grpo_update import train_step
@@ -105,6 +109,25 @@ def test_copies_that_overlap_the_update_leave_it_as_it_is(one_rank, monkeypatch,
         ]
 
     torch.testing.assert_close(after_three_steps(True), after_three_steps(False), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_a_shards_moments_are_kept_on_the_host_and_in_checkpoints(one_rank, tmp_path):
+    mesh = init_device_mesh("cuda", (1,))
+
+    def stepped(on_host):
+        ones = distribute_tensor(torch.ones(64, 256), mesh, [Shard(0)], src_data_rank=None)
+        weight = torch.nn.Parameter(ones.clone())
+        weight.grad, one = ones * 3, Optimizer({"w": weight}, {"w": AdamW8bit()}, on_host)
+        one.step(1e-3, 0)
+        return one.state_dict()
+
+    on_host, on_gpu = stepped(True), stepped(False)
+    assert all(local(tensor).is_pinned() for tensor in on_host.values() if tensor.ndim)
+    save_shards(on_host, str(tmp_path))
+    loaded = {name: tensor * 0 for name, tensor in on_gpu.items()}
+    load_shards(loaded, str(tmp_path))
+    assert all(torch.equal(local(loaded[name]), local(tensor)) for name, tensor in on_gpu.items())
 
 
 def test_a_shorter_row_keeps_more_blocks(model_folder, one_rank):
