@@ -270,6 +270,18 @@ def test_a_checkpoint_resumes_and_exports_what_was_trained(
             export_adapter(run, 2, "adapter")
 
 
+def test_an_export_keeps_a_mixtures_layers_for_speculative_decoding(tmp_path):
+    folder = architectures.save("qwen3_next", tmp_path / "model")
+    file, extra = tmp_path / "model/model.safetensors", torch.arange(8.0)
+    save_file(load_file(file) | {"mtp.norm.weight": extra}, file)
+    run = saved_run(trained(folder, steps=0), tmp_path / "run")
+    run.checkpoints.seal(2, {})
+
+    exported = export_checkpoint(run.url, None, "float32", False, False)
+
+    assert load_file(f"{exported}/model.safetensors")["mtp.norm.weight"].equal(extra)
+
+
 def test_peft_loads_an_adapter_on_fused_matrices(architecture_folder, tmp_path):
     state = trained(folder := architecture_folder("phi3"), **LORA)
     export_adapter(run := saved_run(state, tmp_path / "run"), 2, "adapter")

@@ -61,9 +61,11 @@ class TransformersPolicy(Policy):
             parameter.data = parameter.data.to(dtype)
         self._attention_backend, self._own_attention = attention, model.config._attn_implementation
         self.file_format = FileFormat(model)
-        self.has_untrained_tensors = architecture.has_towers(hf) or bool(self.stored_buffers())
         parents = {child: module for module in model.modules() for child in module.children()}
         experts = architecture.experts_by_layer(model)
+        # Some mixtures' files hold layers for speculative decoding, which transformers does not build.
+        unbuilt = experts and model._keys_to_ignore_on_load_unexpected
+        self.has_untrained_tensors = architecture.has_towers(hf) or bool(self.stored_buffers() or unbuilt)
         self.mixtures = {layer: Mixture(parents[module], module) for layer, module in experts.items()}
         if self.mixtures:
             self.expert_share = architecture.experts_per_token(hf) / next(iter(self.mixtures.values())).count
@@ -147,7 +149,7 @@ class TransformersPolicy(Policy):
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
             first = first_names.setdefault(id(parameter), name)
             is_stored_twice = first != name and stored.shape(name) is not None
-            if is_stored_twice and not stored.read(name).float().equal(stored.read(first).float()):
+            if is_stored_twice and not stored.read(name).bfloat16().equal(stored.read(first).bfloat16()):
                 raise InputError(
                     f"The config of {source.name} ties {name} to {first}, but its files hold different ones. "
                     'Set "tie_word_embeddings": false in its config.json.'
