@@ -156,12 +156,18 @@ def shape_at_hand(model: ModelConfig) -> ModelShape | None:
     """Without the network: from the model's folder, the Hub's cache, or the table above."""
     from huggingface_hub import try_to_load_from_cache
 
-    name = model.model_name_or_path
-    with suppress(Exception):  # a model's class may reject its config in any way
-        path = Path(name, "config.json").expanduser()
+    def read(file: str) -> dict[str, Any]:
+        path = Path(name, file).expanduser()
         if not path.exists():
-            path = Path(str(try_to_load_from_cache(name, path.name, revision=model.model_revision)))
-        return _shape_from(json.loads(path.read_text()))
+            path = Path(str(try_to_load_from_cache(name, file, revision=revision)))
+        return json.loads(path.read_text())
+
+    name, revision = model.model_name_or_path, model.model_revision
+    with suppress(OSError, ValueError, LookupError, TypeError):  # an adapter has the shape of its base
+        adapter = read("adapter_config.json")
+        name, revision = str(adapter["base_model_name_or_path"]), adapter.get("revision")
+    with suppress(Exception):  # a model's class may reject its config in any way
+        return _shape_from(read("config.json"))
     for starts, sizes in _PUBLISHED.items():
         if name.startswith(starts):
             return _shape_from(

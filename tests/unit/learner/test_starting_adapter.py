@@ -14,6 +14,7 @@ from grpo_core import InputError
 from grpo_core.config.loading import load_config
 from grpo_core.learner.lora_export import export_adapter
 from grpo_core.learner.state import TrainState
+from grpo_core.models.shape import shape_at_hand
 from grpo_core.planning.hardware import Hardware
 from grpo_core.planning.plan import plan
 from grpo_core.run.claim import record_run
@@ -68,6 +69,7 @@ def test_a_run_takes_the_adapters_settings_and_its_export_names_the_base(save_ad
     options, source = setup.config.optimizer, setup.inputs.source
     assert (options.lora_r, options.lora_alpha, options.lora_target_modules) == (3, 5, ["k_proj", "up_proj"])
     assert source.tokenizer().chat_template.startswith("own")
+    assert shape_at_hand(setup.config.model) == setup.inputs.shape
     planned = plan(setup.config, setup.inputs.shape, Hardware(0))
     TrainState(setup.config, source, torch.device("cpu"), planned).save(setup.folder.checkpoints.url(1))
     export_adapter(setup.folder, 1, "adapter")
