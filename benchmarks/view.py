@@ -2,7 +2,7 @@
 
     python benchmarks/view.py [--samples 1000000] [--tokenizer MODEL] [--keep DIR]
 
-A million samples need about 3 GB of disk. With --keep, the run and the cache stay there for the next time,
+A million samples need about 2.2 GB of disk. With --keep, the run and the cache stay there for the next time,
 which then leaves out what it finds made. The server's CPU time and memory count its searching processes too.
 """
 
@@ -36,6 +36,7 @@ SEARCHES = {
 _FOLLOW = (
     "url => new Promise((done) => { addEventListener('hashchange', () => done()); location.href = url; })"
 )
+_PAINT = "() => new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 _IS_DRAWN = "ready => document.querySelector(`main[aria-busy=false] ${ready}`) !== null"
 
 
@@ -44,7 +45,9 @@ class Session:
 
     def __init__(self, server: psutil.Popen, browser: Browser) -> None:
         self._server, self.peak_bytes = server, 0
+        started = time.perf_counter()
         self._url, _, token = server.stdout.readline().strip().partition("#token=")
+        print(f"  Until the command prints its link: {time.perf_counter() - started:.2f} s")
         self._api = httpx.Client(base_url=f"{self._url}api", headers={"Authorization": f"Bearer {token}"})
         self._page = browser.new_page(viewport={"width": 1440, "height": 900})
         self._page.add_init_script(f"if (location.host) localStorage.setItem('token', '{token}')")
@@ -63,6 +66,7 @@ class Session:
             else:
                 self._page.evaluate(_FOLLOW, url)
             self._page.wait_for_function(_IS_DRAWN, arg=ready, polling=20, timeout=120_000)
+            self._page.evaluate(_PAINT)
         if ready == ".result":
             print(f"    {self._page.locator(ready).inner_text()}")
 

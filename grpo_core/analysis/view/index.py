@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import threading
+import time
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import asdict
@@ -30,6 +31,7 @@ Kind = Literal["samples", "text"]
 SPLITS: tuple[Split, ...] = ("training", "held-out")
 _THREADS = 4
 _READING = threading.Semaphore(_THREADS)  # of all runs together, since each holds a whole step in memory
+_PAUSE_SECONDS = 0.7  # of the work in the background, whose hold on the interpreter would delay a page
 
 
 class _Step(NamedTuple):
@@ -53,6 +55,7 @@ class RunIndex:
         self._jobs: dict[tuple[Kind, _Step], futures.Future[None]] = {}
         self._pools = {kind: futures.ThreadPoolExecutor(_THREADS, kind) for kind in ("samples", "text")}
         self._lock = threading.Lock()
+        self._paused_until = 0.0
         self.damaged: dict[_Step, str] = {}
         """The error of each step that cannot be read."""
         self.rows = lru_cache(maxsize=2)(self._rows)
@@ -86,9 +89,16 @@ class RunIndex:
                 if (kind, step) not in self._jobs:
                     self._jobs[kind, step] = self._pools[kind].submit(self._make_in_turn, kind, step)
                     started.append(self._jobs[kind, step])
-        for job in futures.wait(started, patience, futures.FIRST_EXCEPTION).done:
+        done, unfinished = futures.wait(started, patience, futures.FIRST_EXCEPTION)
+        if unfinished:
+            self.make_way()
+        for job in done:
             job.result()
         return sum(not self._lacks(kind, step) for step in wanted), len(wanted)
+
+    def make_way(self) -> None:
+        """For a page that someone is waiting for."""
+        self._paused_until = time.monotonic() + _PAUSE_SECONDS
 
     def files(self, kind: Kind, split: Split) -> dict[int, str]:
         """The paths of those that have been made, by step."""
@@ -131,6 +141,7 @@ class RunIndex:
         return step.file(f"{kind}.parquet") not in self._made and step not in self.damaged
 
     def _make_in_turn(self, kind: Kind, step: _Step) -> None:
+        time.sleep(max(self._paused_until - time.monotonic(), 0))
         try:
             with _READING:
                 self._make(kind, step)

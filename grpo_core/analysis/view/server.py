@@ -36,7 +36,7 @@ from grpo_core.analysis.view.summary import summary_of
 from grpo_core.common.errors import GrpoError, InputError
 
 PORT = 4300
-_PATIENCE_SECONDS = 0.3  # enough to index a small run, which then never shows half read
+_PATIENCE_SECONDS = 0.2  # enough to index a small run, which then never shows half read
 _MOST_POINTS = 1000
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY"}
 Whole = Annotated[int, Query(ge=0, lt=2**62)]
@@ -144,6 +144,7 @@ def _api(library: Library) -> APIRouter:
     @api.get("/group")
     def group(run: str, split: Split, step: int, group_id: Whole) -> Response:
         index = library.index_with(run, split, step)
+        index.make_way()
         return _json(group_of(index.run, index.rows(index.step(split, step)), group_id))
 
     @api.get("/prompts")

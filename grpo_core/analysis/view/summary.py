@@ -23,9 +23,9 @@ _END_STEPS = 10
 
 def summary_of(run: StoredRun, index: RunIndex, patience: float | None, most_points: int) -> dict[str, Any]:
     """After `patience` seconds it makes do with the steps that have been indexed, and `read` says so."""
+    status, metrics = run_status(run.folder.url), run.metrics(is_drawn)
     done, total = index.catch_up("samples", patience)
     totals, record = {split: index.totals(split) for split in SPLITS}, run.record
-    status, metrics = run_status(run.folder.url), run.metrics(is_drawn)
     curves = curves_of(run, totals, metrics)
     history = history_of(index.setups() if done == total else {}, record)
     datasets = [row for split in SPLITS for row in _datasets(split, totals[split], most_points)]

@@ -109,9 +109,10 @@ function findings() {
     h(`div.finding.${kind}`, {}, h("p", {}, comparing() && runName(run), h("b", {}, `${title}. `), withCode(text)), links);
   const ofRun = (run) => {
     const { state, reason, step } = run.status;
-    const ending = { failed: `The run failed after ${counted(step, "step")}`, stopped: `The run stopped after ${counted(step, "step")}` }[state];
+    const hasEndedEarly = state !== "running" && (state !== "finished" || reason);
+    const ending = hasEndedEarly && `The run ${state} after ${counted(step, "step")}`;
     const ended = ending && box(state, run, ending, reason ?? "");
-    if (ended && run.resume && !comparing()) ended.firstChild.append(h("small.under", {}, "To go on: ", h("code", {}, run.resume)));
+    if (ended && state !== "finished" && run.resume && !comparing()) ended.firstChild.append(h("small.under", {}, "To go on: ", h("code", {}, run.resume)));
     return [
       ended,
       run.gaps.map((gap) => box("warning", run, "The run folder is not whole", gap)),

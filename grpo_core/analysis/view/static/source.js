@@ -12,7 +12,7 @@ const isBeingRead = ({ read }) => read?.[0] < read?.[1];
 function startAsking(isRefresh) {
   asking.abort();
   asking = new AbortController();
-  const holds = ([question, answer]) => question.startsWith("group?") || !(isRefresh || isBeingRead(answer));
+  const holds = ([question, answer]) => question.startsWith("group?") || (!isRefresh && (question.startsWith("summary?") || !isBeingRead(answer)));
   earlier = new Map([...earlier, ...answers].slice(-40).filter(holds));
   answers = new Map();
 }
