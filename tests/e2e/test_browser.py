@@ -67,8 +67,10 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished_by_a_new_server(
     page = browser.new_page(viewport={"width": 1400, "height": 1000})
     page.set_default_timeout(120_000)
 
+    earlier = {run["id"] for run in read_from_prefect(api, "flow_runs")}  # of other tests
+
     def flow_runs():
-        return read_from_prefect(api, "flow_runs", deployments={"id": {"any_": [deployment]}})
+        return [run for run in read_from_prefect(api, "flow_runs") if run["id"] not in earlier]
 
     def reaches(state):
         wait_until(lambda: [run["state_type"] for run in flow_runs()] == [state], 200)
