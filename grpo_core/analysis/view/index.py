@@ -31,6 +31,7 @@ Kind = Literal["samples", "text"]
 SPLITS: tuple[Split, ...] = ("training", "held-out")
 _THREADS = 4
 _READING = threading.Semaphore(_THREADS)  # of all runs together, since each holds a whole step in memory
+_FEW_STEPS, _FEW_STEPS_SECONDS = 20, 3.0  # worth a longer wait, so that a small run never shows half read
 _PAUSE_SECONDS = 0.7  # of the work in the background, whose hold on the interpreter would delay a page
 
 
@@ -89,6 +90,8 @@ class RunIndex:
                 if (kind, step) not in self._jobs:
                     self._jobs[kind, step] = self._pools[kind].submit(self._make_in_turn, kind, step)
                     started.append(self._jobs[kind, step])
+        if patience is not None and len(started) <= _FEW_STEPS:
+            patience = _FEW_STEPS_SECONDS
         done, unfinished = futures.wait(started, patience, futures.FIRST_EXCEPTION)
         if unfinished:
             self.make_way()

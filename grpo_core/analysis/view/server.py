@@ -36,7 +36,7 @@ from grpo_core.analysis.view.summary import summary_of
 from grpo_core.common.errors import GrpoError, InputError
 
 PORT = 4300
-_PATIENCE_SECONDS = 0.2  # enough to index a small run, which then never shows half read
+_PATIENCE_SECONDS = 0.2  # enough to give the curves of a large run their shape
 _MOST_POINTS = 1000
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY"}
 Whole = Annotated[int, Query(ge=0, lt=2**62)]
