@@ -49,9 +49,7 @@ def describe_gpu(index_or_uuid: str) -> Gpu:
         card = pynvml.nvmlDeviceGetHandleByIndex(int(index_or_uuid))
     else:
         card = pynvml.nvmlDeviceGetHandleByUUID(index_or_uuid)
-    memory = pynvml.nvmlDeviceGetMemoryInfo(
-        card, pynvml.nvmlMemory_v2
-    )  # its total counts what CUDA's does not
+    memory = pynvml.nvmlDeviceGetMemoryInfo(card, pynvml.nvmlMemory_v2)  # `used` omits the driver's own
     capability, _ = pynvml.nvmlDeviceGetCudaComputeCapability(card)
     return Gpu(memory.free, capability, pynvml.nvmlDeviceGetName(card), memory.used)
 

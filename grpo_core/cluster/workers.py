@@ -104,10 +104,8 @@ def _restart_leaner(planner: Planner, managers: Sequence[WorkerManager], reason:
     before = planner.plan
     if not planner.take_leaner_way(reason):
         return False
-    is_engine_kept = (before.engine, before.way.takes_turns) == (
-        planner.plan.engine,
-        planner.plan.way.takes_turns,
-    )
+    after = planner.plan
+    is_engine_kept = before.engine == after.engine and before.way.takes_turns == after.way.takes_turns
     for manager in managers:
         if manager.role == "learner" or (manager.role == "engine" and not is_engine_kept):
             manager.dismiss()

@@ -77,18 +77,18 @@ class LearnerMemory:
         """Frozen weights, or a reference that never moves."""
         self._moving_reference = 0.0
         if options.use_peft:  # 4-bit weights are not sharded
-            self.unchanging = weight_bytes(config, shape, value) / (
-                1 if config.model.load_in_4bit else shards
-            )
+            holders = 1 if config.model.load_in_4bit else shards
+            self.unchanging = weight_bytes(config, shape, value) / holders
         elif config.keeps_reference and config.loss.ref_policy_update_freq:
             self._moving_reference = self._trained
         elif config.keeps_reference:
             self.unchanging = self._trained * value
         self._moments = self._trained * (2.1 if options.optimizer_type == "adamw_8bit" else 8)
         if options.optimizer_type == "muon":
-            self._moments -= 4 * (
-                self._trained - (0 if options.use_peft else shape.embedding_parameters / shards)
-            )
+            with_adamw = 0 if options.use_peft else shape.embedding_parameters / shards
+            self._moments -= 4 * (self._trained - with_adamw)
+        largest_matrix = shape.width * shape.splits.get("intermediate_size", 0) * value
+        self._dequantised = 3 * largest_matrix * config.model.load_in_4bit
         self._bucket = _bucket_bytes(config, shape, value) if config.objective.needs_engines else 0
 
     def optimizer(self) -> float:
@@ -103,7 +103,9 @@ class LearnerMemory:
 
     def peak(self, way: Way, rows: Rows) -> float:
         staged = STAGES * STAGED_VALUES * 16 * way.offloads_optimizer
-        passing = 4 * self._trained + self._gathered() + self._backward_pass(rows) + staged
+        passing = (
+            4 * self._trained + self._gathered() + self._backward_pass(rows) + staged + self._dequantised
+        )
         return self.idle(way) + self.unchanging * way.parks_weights + 1.05 * passing  # the allocator's waste
 
     def on_host(self, way: Way, rows: Rows) -> float:
@@ -129,15 +131,9 @@ class LearnerMemory:
         head_gradient = 0 if self._is_frozen else shape.vocabulary * shape.width * value
         stream = 4 * rows.tokens * shape.width * value  # hidden states around the last norm, with gradients
         gradients = 0.65 * block  # of one block's activations, that are alive at once
-        peaks = (
-            kept + stream + logits,
-            kept + gradients + block * (share < 1),
-            inputs
-            + gradients
-            + block * max(share, 1),  # a block that is recomputed, after those kept are freed
-            2 * head_gradient,
-        )
-        return head_gradient + max(peaks)
+        at_the_head, in_the_last_block = kept + stream + logits, kept + gradients + block * (share < 1)
+        recomputing = inputs + gradients + block * max(share, 1)  # the blocks that were kept are freed by now
+        return head_gradient + max(at_the_head, in_the_last_block, recomputing, 2 * head_gradient)
 
     def _inputs(self, rows: Rows) -> float:
         tokens = rows.tokens / self._learners.ranks_per_row
@@ -169,14 +165,14 @@ class EngineSizes:
     def without_cache(self, max_samples: int) -> float:
         shape = self._shape
         sampling = 4 * max_samples * shape.vocabulary * 4  # several float32 copies of the logits
-        prefill = PREFILL_TOKENS * shape.activations_per_token / shape.layers * self._value / self._devices
+        block = PREFILL_TOKENS * shape.activations_per_token / shape.layers * self._value / self._devices
+        prefill = 2 * block  # vLLM's allocator keeps the blocks of shorter batches too
         return 1.04 * self.weights + sampling + prefill + self.asleep(max_samples)
 
     def cache(self, tokens: float) -> float:
         """Of one sample."""
-        return (
-            tokens * self._shape.cache_per_token * self._value + self._shape.state_per_sample
-        ) / self._devices
+        whole = tokens * self._shape.cache_per_token * self._value + self._shape.state_per_sample
+        return whole / self._devices
 
     def least_cache(self) -> float:
         """vLLM will not start without room for the longest sample."""
@@ -202,9 +198,8 @@ class EngineSizes:
 
 def weight_bytes(config: RunConfig, shape: ModelShape, value: int) -> float:
     in_blocks = shape.parameters - shape.embedding_parameters
-    return shape.embedding_parameters * value + in_blocks * (
-        FOUR_BIT_BYTES if config.model.load_in_4bit else value
-    )
+    each = FOUR_BIT_BYTES if config.model.load_in_4bit else value
+    return shape.embedding_parameters * value + in_blocks * each
 
 
 def _bucket_bytes(config: RunConfig, shape: ModelShape, value: int) -> float:
