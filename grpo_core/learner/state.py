@@ -110,8 +110,9 @@ class TrainState:
 
     def reshard(self) -> None:
         """After forward passes alone: it is the backward pass that would let go of gathered weights."""
-        for unit in self.policy.fsdp_units():
-            unit.reshard()
+        for policy in filter(None, (self.policy, self.reference)):
+            for unit in policy.fsdp_units():
+                unit.reshard()
 
     def begin_micro_batch(self, index: int, count: int) -> None:
         """Before each forward and backward pass, so that replicas exchange gradients only after the last."""
@@ -134,6 +135,7 @@ class TrainState:
     @torch.no_grad()
     def move_reference(self, alpha: float) -> None:
         assert self.reference is not None
+        self.reshard()
         for name, parameter in self.reference.trained().items():
             master = self._reference_masters[name]
             moved = master.to(self.device).lerp(self.optimizer.masters[name].to(self.device), alpha)

@@ -18,6 +18,7 @@ from grpo_core.common.rollouts import Prompt, Score
 from grpo_core.config.hardware import EngineConfig
 from grpo_core.engines.builtin import BuiltinEngine
 from grpo_core.engines.interface import EngineSpec, Request
+from grpo_core.learner.host_memory import local
 from grpo_core.learner.learner import Learner, join_ranks
 from grpo_core.models.shape import shape_of
 from grpo_core.models.source import ModelSource
@@ -193,7 +194,8 @@ def test_a_sync_lands_every_tensor_in_vllm(architecture_folder, importing_vllm, 
 
 
 LAYOUTS = {
-    "sharded": {"gradient_checkpointing": True, "optimizer_type": "muon"},
+    "sharded": {"gradient_checkpointing": True, "optimizer_type": "muon", "ref_policy_update_freq": 1}
+    | {"load_ref_policy": True},
     "replicated, with LoRA": {"fsdp_num_replicas": 2, "use_peft": True, "lora_r": 3},
 }
 
@@ -201,7 +203,7 @@ LAYOUTS = {
 def step_of(model, samples, **settings):
     state = learning.state(model, **SETTINGS, pack_length=44, **settings)
     experts = state.policy.model.model.layers[0].mlp.experts.down_proj
-    return len(experts.to_local()), *gradient(state, samples)
+    return len(local(experts)), *gradient(state, samples)
 
 
 def rank_main(rank, address, model, samples, path):
