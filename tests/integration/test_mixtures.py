@@ -26,7 +26,7 @@ from grpo_core.objectives.grpo_update import UPDATE
 from grpo_core.planning.hardware import Hardware
 from grpo_core.planning.layouts import stored_routing
 from grpo_core.planning.memory import EngineMemory
-from grpo_core.planning.needs import Cluster, needs_of
+from grpo_core.planning.needs import step_bytes
 from grpo_core.planning.plan import plan
 from grpo_core.sampling.episode import Transcript
 from grpo_core.sampling.producer import GroupProducer
@@ -157,12 +157,10 @@ def test_an_episode_keeps_each_turns_routing_and_has_none_for_a_tools_output(arc
 def test_a_plan_counts_the_parameters_and_the_routing(architecture_folder):
     model = architecture_folder("qwen3_moe")
     shape = shape_of(ModelSource(model).hf_config())
-    on, off = (
-        needs_of(learning.config(**SETTINGS, routing_replay=x), shape, Cluster()) for x in (True, False)
-    )
+    on, off = (step_bytes(learning.config(**SETTINGS, routing_replay=x), shape) for x in (True, False))
 
     assert on.parameters == architectures.load(model).num_parameters()
-    assert on.step_bytes - off.step_bytes == 8 * 12 * 2 * 2, "samples, tokens, layers and experts"
+    assert on - off == 8 * 12 * 2 * 2, "samples, tokens, layers and experts"
 
 
 @pytest.mark.long
