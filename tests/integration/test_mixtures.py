@@ -159,7 +159,7 @@ def test_a_plan_counts_the_parameters_and_the_routing(architecture_folder):
     shape = shape_of(ModelSource(model).hf_config())
     on, off = (step_bytes(learning.config(**SETTINGS, routing_replay=x), shape) for x in (True, False))
 
-    assert on.parameters == architectures.load(model).num_parameters()
+    assert shape.parameters == architectures.load(model).num_parameters()
     assert on - off == 8 * 12 * 2 * 2, "samples, tokens, layers and experts"
 
 
