@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
-from prefect import Task, task
+from prefect import Task
 from prefect.cache_policies import NO_CACHE
+from prefect.exceptions import TerminationSignal
 
 from grpo_core.common.errors import GrpoError, ProcessLost, RunError
 from grpo_core.common.redaction import redact
@@ -17,6 +18,20 @@ R = TypeVar("R")
 RETRIES = 32
 
 
+class _Task(Task[P, R]):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Interrupted before it has made a task run, Prefect fails to record that, with an error."""
+        try:
+            return super().__call__(*args, **kwargs)
+        except ValueError as error:
+            earlier = error.__context__
+            while isinstance(earlier, ValueError):
+                earlier = earlier.__context__
+            if isinstance(earlier, KeyboardInterrupt | TerminationSignal):
+                raise earlier from None
+            raise
+
+
 def run_task(name: str, label: str) -> Callable[[Callable[P, R]], Task[P, R]]:
     """Nothing is cached: a cached result would skip the actor, and the run folder is the only record.
 
@@ -24,14 +39,15 @@ def run_task(name: str, label: str) -> Callable[[Callable[P, R]], Task[P, R]]:
     """
 
     def decorate(function: Callable[P, R]) -> Task[P, R]:
-        return task(
+        return _Task(
+            redacted_errors()(function),
             name=name,
             task_run_name=f"{name} {label}".strip(),
             cache_policy=NO_CACHE,
             persist_result=False,
             retries=RETRIES,
             retry_condition_fn=_lost_a_process,
-        )(redacted_errors()(function))
+        )
 
     return decorate
 
