@@ -257,14 +257,14 @@ def evaluate(model: Subject, /, *words: Word, step: Checkpoint = None) -> None:
     evaluate_model_or_run(model, step, *_recipe_and_flags(words))
 
 
-@_command("score FILE", "rewards data model")
-def score(file: Subject, /, *flags: Word) -> None:
+@_command("score FILE [RECIPE]", "rewards data model")
+def score(file: Subject, /, *words: Word) -> None:
     """Score the responses in a file."""
     from grpo_flows.cli import score
     from grpo_flows.cli.terminal import redacted_stderr
 
     with redacted_stderr():
-        score.run(file, load_config(None, flags))
+        score.run(file, load_config(*_recipe_and_flags(words)))
 
 
 @_command("rescore RUN", "rewards filters cluster")

@@ -40,6 +40,8 @@ def dry_run(config: RunConfig, origin: Origin | None = None) -> None:
         ("Limits", _limits(setup)),
         *_first_row(setup),
     ]
+    if setup.inputs.episodes.tools or setup.inputs.episodes.agent:
+        rows.append(("Tool parser", str(setup.config.tools.tool_parser_type)))
     if printed:
         rows.append(("Trials print", redact(printed)))
     for label, text in rows:
@@ -70,11 +72,9 @@ def _limits(setup: RunSetup) -> str:
         return f"{config.sizes.seq_length:,} tokens in a conversation"
     sizes = config.sizes
     text = f"{sizes.prompt_length:,} tokens in a prompt, and {sizes.response_length:,} in a response"
-    episodes = setup.inputs.episodes
-    if episodes.agent:
+    if setup.inputs.episodes.agent:
         text = f"{sizes.max_sample_length:,} tokens in a context, and {sizes.response_length:,} in a reply"
-    has_calls = episodes.tools or episodes.agent
-    return f"{text}\nTool calls are read by {config.tools.tool_parser_type}" if has_calls else text
+    return text
 
 
 def _first_row(setup: RunSetup) -> Iterator[tuple[str, str]]:

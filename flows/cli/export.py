@@ -51,7 +51,7 @@ def export_rollouts(
         written, count = write_traces(run, output)
     else:
         written, count = write_training_rows(run, format, output, min_reward, overwrite)
-    logger.info(f"{count:,} rows are in:")
+    logger.info(f"Wrote {count:,} row(s) to:")
     return written
 
 

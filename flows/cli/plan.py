@@ -153,11 +153,12 @@ def _as_text(plan: dict[str, Any], config: RunConfig, cluster: Cluster) -> str:
         count = f"{epochs} pass(es) over the data"
     else:
         count = f"{LEAST_STEPS} or one pass over the data, whichever is longer"
+    limit = f", up to {most:,}" if (most := config.supervised.max_train_steps) else ""
     steps = (
         f"{count}, each of {sampling.num_unique_prompts_rollout} prompts "
         f"x {sampling.num_samples_per_prompt_rollout} samples"
         if config.objective.samples
-        else f"as many as the data makes, each of {config.sizes.samples_per_step} examples"
+        else f"as many as the data makes{limit}, each of {config.sizes.samples_per_step} examples"
     )
     unknown = "not on this machine, so its layout is a guess, and its memory and time are unknown"
     limits = [config.data.max_prompt_token_length, sampling.response_length]

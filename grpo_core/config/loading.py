@@ -141,7 +141,7 @@ def _ignored(config: RunConfig, names: Iterable[str]) -> dict[str, str]:
     """Those of the settings that were changed, though the objective takes no notice of them."""
     settings, usual = config.flat(), RunConfig().flat()
     return {
-        name: config.objective.why_not_taken(name)
+        name: config.objective.why_not_taken(all_settings()[name].section, name)
         for name in names
         if name in settings
         and settings[name] != usual[name]

@@ -55,9 +55,13 @@ class ObjectiveSpec:
     def takes(self, section: str, name: str) -> bool:
         return name in self.extras or (section in self.sections and name not in self.exceptions)
 
-    def why_not_taken(self, name: str) -> str:
+    def why_not_taken(self, section: str, name: str) -> str:
         others = [other for pair in _INSTEAD.items() if name in pair for other in pair if other != name]
-        return f"changes nothing in {self.title}" + (f"; did you mean --{others[0]}?" if others else "")
+        meant = others[:1]
+        if self is GRPO:  # the default, so the mistake may be that no objective was named
+            meant += [f"objective {one.name}" for one in OBJECTIVES.values() if one.takes(section, name)][:1]
+        hint = f"; did you mean --{' or --'.join(meant)}?" if meant else ""
+        return f"changes nothing in {self.title}{hint}"
 
 
 # What every objective that reads its responses from the data takes, and what those that train take too.

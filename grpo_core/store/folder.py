@@ -28,6 +28,14 @@ def export_name(version: int) -> str:
     return f"exports/{version:06d}"
 
 
+def _nearby_run(path: Path) -> str:
+    """A hint for one who gave the folder of runs, or only the name that `grpo ls` shows."""
+    if inside := sorted(path.glob("*/run.json")):
+        return f" Give one of the runs inside it, such as {inside[0].parent}."
+    listed = path.parent / RunConfig().run.output_dir / path.name
+    return f" Did you mean {listed}?" if (listed / "run.json").exists() else ""
+
+
 class RunFolder:
     def __init__(self, place: str | Storage) -> None:
         self.storage = Storage(place) if isinstance(place, str) else place
@@ -59,8 +67,7 @@ class RunFolder:
 
     def require_record(self) -> RunRecord:
         if (record := self.read_record()) is None:
-            inside = sorted(Path(self.url).glob("*/run.json")) if self.storage.is_local else []
-            hint = f" Give one of the runs inside it, such as {inside[0].parent}." if inside else ""
+            hint = _nearby_run(Path(self.url)) if self.storage.is_local else ""
             raise InputError(f"{self.url} is not a run: it has no run.json.{hint}")
         return record
 

@@ -91,6 +91,13 @@ def test_adjacent_rows_of_one_prompt_are_a_group_and_prints_stay_out_of_the_outp
     assert [line["score"] for line in lines] == [2, 2, 3]
 
 
+def test_a_recipe_gives_the_rewards_and_flags_override_it(tmp_path, capfd):
+    (tmp_path / "rows.csv").write_text("response,answer\n4,4\n")
+    (tmp_path / "mine.yaml").write_text("verifier: gsm8k\nverification_reward: 2\nnum_reward_workers: 1")
+    assert main(["score", f"{tmp_path}/rows.csv", f"{tmp_path}/mine.yaml", "--verification_reward", "3"]) == 0
+    assert json.loads(capfd.readouterr().out)["reward"] == 3
+
+
 @pytest.mark.parametrize("command", ["score", "rescore"])
 def test_a_key_that_a_reward_prints_does_not_reach_the_terminal(command, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("GRADER_API_KEY", "made-up-4471")

@@ -55,7 +55,7 @@ def surface():
 def test_nothing_is_taken_from_users_or_promised_by_accident():
     pinned, present = set(PINNED.read_text().splitlines()), set(surface())
     assert not pinned - present, "programs that use these would break"
-    assert not present - pinned, "to support these for good, run `python tests/integration/test_surface.py`"
+    assert not present - pinned, "to support these for good, update the surface as CONTRIBUTING.md says"
 
 
 if __name__ == "__main__":

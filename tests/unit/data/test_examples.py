@@ -208,6 +208,8 @@ def test_each_epoch_takes_every_pair_once_in_an_order_of_its_own(load):
             "--objective sft --num_epochs 3",
             "--num_epochs: changes nothing in SFT; did you mean --num_train_epochs",
         ),
+        ("--examples_per_step 4", "GRPO; did you mean --num_unique_prompts_rollout or --objective sft"),
+        ("--loss_type simpo", "GRPO; did you mean --loss_fn or --objective dpo"),
         ("--objective sft --beta 0.1", "--beta: changes nothing in SFT"),
         ("--objective distill --learning_rate 1", "--learning_rate: changes nothing in distillation"),
         ("--objective sft --max_steps 2", "changes nothing in SFT; did you mean --max_train_steps"),

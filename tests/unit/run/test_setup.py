@@ -387,6 +387,10 @@ def test_a_near_miss_of_a_run_a_model_or_a_recipe_names_the_right_one(tmp_path, 
     assert main(["resume", str(tmp_path)]) == main(["plan", f"{tmp_path}/mine.yml"]) == 2
     errors = capsys.readouterr().err
     assert f"such as {tmp_path}/first." in errors and f"Did you mean {tmp_path}/mine.yaml?" in errors
+    (tmp_path / "output/listed").mkdir(parents=True)
+    (tmp_path / "output/listed/run.json").write_text("{}")
+    assert main(["status", f"{tmp_path}/listed"]) == 2
+    assert f"Did you mean {tmp_path}/output/listed?" in capsys.readouterr().err
     with pytest.raises(InputError, match=r"whose trained model is .*first/model"):
         check_run(RunConfig().with_settings({"model_name_or_path": f"{tmp_path}/first"}))
 
