@@ -155,3 +155,12 @@ def test_each_check_fails_for_its_own_fault_and_passes_without_it(on_two_shared_
     monkeypatch.setattr(workers.learners, "checkpoint", save_and_lose_a_byte)
     with pytest.raises(RunError, match=r"could not use the checkpoint: .*distcp is not as it was written"):
         doctor.check_checkpoint()
+
+
+@pytest.mark.long
+def test_a_node_that_lacks_the_model_is_given_it_and_then_rid_of_it(on_two_shared_gpus, tmp_path_factory):
+    doctor, elsewhere = on_two_shared_gpus, tmp_path_factory.mktemp("node") / "scratch"
+    doctor._on_each_node(checks._visit, elsewhere, {"config.json": b"{}"}, doctor._setup.folder)
+    assert (elsewhere / "model/config.json").read_bytes() == b"{}"
+    doctor._on_each_node(checks._clear, elsewhere)
+    assert not elsewhere.exists()
