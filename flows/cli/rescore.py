@@ -28,6 +28,7 @@ def _row(counts: dict[str, Any]) -> dict[str, Any]:
     means = [_reward(counts[f"mean_{when}"]) for when in ("before", "after")]
     plain = ("dataset", "samples", "changed", "now_solved", "now_unsolved", "errors")
     return {name.replace("_", "\n"): counts[name] for name in plain} | {
+        "dataset": counts["dataset"] or "no verifier",
         "mean reward": " -> ".join(means),
         "trained on": f"{counts['trained_before']} -> {counts['trained_after']}",
     }
@@ -39,9 +40,14 @@ def _reward(value: float | None) -> str:
 
 def _describe(example: Example) -> str:
     before, after = _reward(example.before), _reward(example.after)
-    # An answer is usually at the end.
-    ending = ("…" if len(example.response) > _EXAMPLE_CHARS else "") + example.response[-_EXAMPLE_CHARS:]
-    return (
-        f"{example.dataset or 'No verifier'}, step {example.step}: {before} -> {after}\n"
-        f"  ground truth: {', '.join(example.ground_truth)[:_EXAMPLE_CHARS]!r}\n  response: {ending!r}"
-    )
+    change = f"step {example.step}: {before} -> {after}"
+    response = f"response: {_ending(example.response)!r}"
+    if not example.dataset:  # a row with no verifier has no ground truth to show
+        return f"At {change}\n  prompt: {_ending(example.prompt)!r}\n  {response}"
+    truth = ", ".join(example.ground_truth)[:_EXAMPLE_CHARS]
+    return f"{example.dataset}, {change}\n  ground truth: {truth!r}\n  {response}"
+
+
+def _ending(text: str) -> str:
+    """A question or an answer is usually at the end."""
+    return ("…" if len(text) > _EXAMPLE_CHARS else "") + text[-_EXAMPLE_CHARS:]

@@ -10,6 +10,7 @@ from grpo_core.analysis.stored_run import open_run
 from grpo_core.store.schema import final_rows
 
 _EXAMPLES_EACH_WAY = 2
+_EXAMPLE_COLUMNS = ["group_id", "sample_idx", "is_final", "ground_truth", "prompt_tokens", "response_tokens"]
 _PAIRS = """
     WITH pairs AS (
         SELECT step, group_id, sample_idx, array_to_string(a.dataset, '+') AS dataset,
@@ -26,6 +27,7 @@ class Example:
     dataset: str
     step: int
     ground_truth: list[str]
+    prompt: str
     response: str
     before: float | None
     after: float | None
@@ -66,13 +68,20 @@ def changes_of(url: str, name: str) -> Changes:
     )
     examples = []
     for pair in chosen.to_pylist():
-        table, _ = rescored.log.read(
-            pair["step"], ["group_id", "sample_idx", "ground_truth", "response_tokens", "is_final"]
-        )
+        table, _ = rescored.log.read(pair["step"], _EXAMPLE_COLUMNS)
         is_it = (pc.field("group_id") == pair["group_id"]) & (pc.field("sample_idx") == pair["sample_idx"])
         (row,) = final_rows(table).filter(is_it).to_pylist()
-        text = original.require_tokenizer().decode(row["response_tokens"])
+        decode = original.require_tokenizer().decode
+        prompt, response = decode(row["prompt_tokens"]), decode(row["response_tokens"])
         examples.append(
-            Example(pair["dataset"], pair["step"], row["ground_truth"], text, pair["before"], pair["after"])
+            Example(
+                pair["dataset"],
+                pair["step"],
+                row["ground_truth"],
+                prompt,
+                response,
+                pair["before"],
+                pair["after"],
+            )
         )
     return Changes(by_dataset, examples)

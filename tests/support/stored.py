@@ -66,9 +66,8 @@ def episode(call, output, answer, turn_reward=0.0, versions=(0,)):
 def group(question, *samples, truth="7", dataset="gsm8k"):
     """A sample is a response and its reward. Text in place of the reward is an error."""
     columns = json.dumps({"messages": [{"role": "user", "content": question}]})
-    prompt = Prompt(
-        f"{zlib.crc32(question.encode()):08x}", encode(question + END), (dataset,), (truth,), columns
-    )
+    datasets, truths = ((dataset,), (truth,)) if dataset else ((), ())
+    prompt = Prompt(f"{zlib.crc32(question.encode()):08x}", encode(question + END), datasets, truths, columns)
     completions = tuple(completion(one) if isinstance(one, str) else one for one, _ in samples)
     scores = [Score(None, error=r) if isinstance(r, str) else Score(r, {"verifiable": r}) for _, r in samples]
     return Group(Slot(0, 0), prompt, completions, tuple(scores))

@@ -168,3 +168,12 @@ def test_a_finished_rescore_is_neither_reused_nor_replaced(tmp_path):
 
     assert [run.folder.rescored(name).read(0)[0]["reward"][0].as_py() for name in names] == [10, 20, 30]
     assert names[1] == f"{names[0]}-2" and not names[2].startswith(names[0])
+
+
+@pytest.mark.slow
+def test_a_change_to_a_row_with_no_verifier_is_shown_with_its_prompt(tmp_path, capsys):
+    (tmp_path / "mine.py").write_text("def reward(sample): return 1")
+    run = Writer(tmp_path / "run").step(group("a", ("7", 10.0), ("1", 0.0), dataset=None))
+    flags = ["--reward_functions", f"{tmp_path}/mine.py", "--num_reward_workers", "1"]
+    assert main(["rescore", run.url, *flags]) == 0
+    assert "At step 0: 0 -> 10 prompt: 'a' response: '1'" in " ".join(capsys.readouterr().out.split())
