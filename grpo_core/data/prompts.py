@@ -60,7 +60,7 @@ def load_prompts(
     system_prompt, remap, toolbox = read_system_prompt(config), dict(remap or {}), toolbox or Toolbox()
     limit = config.max_prompt_token_length or room
     digest, options = tokenizer_digest(tokenizer), config.model_dump(exclude=_KEYED_BY_CONTENT)
-    known = verifiers and sorted(verifiers)
+    known = None if verifiers is None else sorted(verifiers)
     settings = [limit, known, digest, system_prompt, remap, toolbox.cache_key, options]
 
     read_row = partial(map_row, config=config, system_prompt=system_prompt, remap=remap, verifiers=verifiers)

@@ -52,6 +52,10 @@ class Grpo(Objective):
         check, remap = partial(check_ground_truth, config.rewards), config.rewards.remap
         toolbox = Toolbox(config.tools, config.rewards.allow_unsandboxed_code)
         verifiers = frozenset(VERIFIER_NAMES) if agent else own_reward_verifiers(config.rewards)
+        is_from_python = any(map(GIVEN.fullmatch, config.rewards.reward_functions))
+        rows_are_too = any(map(GIVEN.fullmatch, config.data.dataset_mixer_list))
+        if is_from_python and rows_are_too and not (agent or config.data.verifier):
+            verifiers = frozenset()  # as in TRL, the functions are the whole reward
         most = budget.for_a_prompt(thinks)
 
         def load(split: Literal["train", "eval"]) -> PromptSet:
@@ -73,7 +77,6 @@ class Grpo(Objective):
         scoring = prepare_scoring(config.rewards, datasets, tokenizer_json, environment_rewards=rewarded)
         if agent and AGENT_REWARD in scoring.hashes:
             raise InputError(f"--reward_functions: the agent's own reward is already named {AGENT_REWARD!r}.")
-        is_from_python = any(map(GIVEN.fullmatch, config.rewards.reward_functions))
         if (agent or is_from_python) and scoring.verifiers and not config.data.verifier:
             logger.warning(
                 f"Rows name the verifier {', '.join(sorted(scoring.verifiers))} in their `dataset` column, "

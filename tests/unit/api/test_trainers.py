@@ -179,9 +179,10 @@ class TestStoredWithTheRun:
         (tool,) = inputs.episodes.tools
         assert tool.schemas[0]["function"]["description"] == "Doubles it." and tool.code.load()(4) == 8
 
-    def test_a_verifier_that_the_rows_name_is_not_added_in_silence(self, caplog):
-        self.check(train_dataset=[row | {"dataset": "gsm8k"} for row in ROWS])
-        assert "Rows name the verifier gsm8k" in caplog.text
+    def test_a_dataset_column_adds_no_verifier_unless_one_is_asked_for(self):
+        rows = [row | {"dataset": "math"} for row in ROWS]
+        assert not self.check(train_dataset=rows).inputs.scoring.verifiers
+        assert set(self.check(train_dataset=rows, verifier="gsm8k").inputs.scoring.verifiers) == {"math"}
 
     def test_a_bad_row_is_named(self):
         with pytest.raises(InputError, match=r"^train_dataset, row 5: it has no prompt"):
