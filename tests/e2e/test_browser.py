@@ -167,7 +167,7 @@ def test_the_form_of_the_settings_opens_one_section_at_a_time(prefect_server, br
     page.get_by_role("button", name="Run", exact=True).click()
     page.get_by_text("Custom run").click()
 
-    page.get_by_role("button", name="Settings", exact=True).click()
+    page.locator("form").get_by_role("button", name="Settings", exact=True).click()
     page.get_by_role("button", name="TrackingConfig").wait_for()
     assert page.get_by_role("button", name="Submit").bounding_box()["y"] < 4000
     page.screenshot(path=tmp_path / "form.png")

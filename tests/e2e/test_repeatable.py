@@ -30,6 +30,7 @@ def recipe(tmp_path_factory, model_folder):
     settings = {"total_episodes": STEPS * 32, "async_steps": 0, "deterministic": True}
     settings |= {"checkpoint_state_freq": 8, "keep_last_n_checkpoints": -1, "num_reward_workers": 1}
     settings |= {"dataset_mixer_eval_list": ["prompts.jsonl", 4], "local_eval_every": 10}
+    settings |= {"keep_best_checkpoint": False}  # so that the tests know which checkpoints there are
     return write_recipe(tmp_path_factory.mktemp("same"), model_folder("llama", head_scale=0.3), **settings)
 
 
