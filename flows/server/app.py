@@ -87,5 +87,7 @@ if __name__ == "__main__":
     _queue_submissions()
     # It logs only failures of tasks that will run again. One that is out of tries goes to another logger.
     logging.getLogger("docket.dependencies").addFilter(is_worth_logging)
+    # A worker whose heartbeat loses that race connects again, and sends another.
+    logging.getLogger("prefect.server.utilities.worker_channel").addFilter(is_worth_logging)
     config = uvicorn.Config(_confined(_reading_our_header(create_app(final=True))), log_level="warning")
     uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
