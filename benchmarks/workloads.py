@@ -15,8 +15,6 @@ QWEN_2_5 = {
     "num_attention_heads": 12,
 }
 QWEN_2_5 |= {"num_key_value_heads": 2, "tie_word_embeddings": True}  # the 1.5B model's shape
-OLMO_3_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
-OLMO_3_7B |= {"num_attention_heads": 32, "layer_types": (["sliding_attention"] * 3 + ["full_attention"]) * 8}
 GEMMA_3_1B = {"model_type": "gemma3_text", "hidden_size": 1152, "intermediate_size": 6912, "head_dim": 256}
 GEMMA_3_1B |= {"num_hidden_layers": 26, "num_attention_heads": 4, "num_key_value_heads": 1}
 GEMMA_3_1B |= {"sliding_window": 512}  # in all but every sixth layer
@@ -39,7 +37,6 @@ QWEN_3 = {
     "14B": (5120, 17_408, 40, 40, False),
     "32B": (5120, 25_600, 64, 64, False),
 }
-LORA = {"use_peft": True, "learning_rate": 1e-4, "beta": 0.01, "load_ref_policy": True}
 TINY_SHAPE = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
@@ -96,7 +93,6 @@ WORKLOADS = {
     "mixture": replace(LONG_PROMPT, shape=MIXTURE, vocabulary=151_936, trl_engine_share=0.2),
     "reasoning": REASONING,
     "reasoning-gqa": replace(REASONING, shape=QWEN_2_5, vocabulary=151_936, stop_tokens=198),
-    "lora-7b": Workload(4, 4, 256, 256, 1, settings={"async_steps": 1, **LORA}, shape=OLMO_3_7B),
     "tiny": Workload(2, 2, 8, 8, 5000, shape=TINY_SHAPE),  # to try the scripts on a CPU
 }
 WORKLOADS |= [

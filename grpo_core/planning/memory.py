@@ -115,7 +115,10 @@ class LearnerMemory:
 
     def _gathered(self) -> float:
         """FSDP's buffers for its largest unit: two in float32, or for a frozen one two as it is kept."""
-        unit = max(self._shape.embedding_parameters, self._shape.block_parameters)
+        shape = self._shape
+        # OLMo-core gathers the embedding apart from the head.
+        outside = shape.vocabulary * shape.width if shape.in_olmo_core else shape.embedding_parameters
+        unit = max(outside, shape.block_parameters)
         each = 2 * self._value if self._is_frozen else 8
         return each * unit / self._learners.tensor_parallel_size * self._is_sharded
 
