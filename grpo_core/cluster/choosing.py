@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import ray
+from ray._common.utils import get_system_memory
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from grpo_core.cluster.placement import count_gpus
@@ -67,7 +68,7 @@ def _say_which_are_busy(visible: Mapping[str, Gpu], usable: Mapping[str, Gpu]) -
 
 
 def _joined_cluster(config: RunConfig) -> Cluster:
-    """It may yet grow, and the GPUs that a run is given will have been freed for it."""
+    """It may yet grow, and the GPUs and memory that a run is given will have been freed for it."""
     nodes = [node for node in ray.nodes() if node["Alive"] and count_gpus(node["Resources"])]
     if not nodes or config.cluster.device == "cpu":
         if config.cluster.device == "auto":
@@ -84,4 +85,4 @@ def _joined_cluster(config: RunConfig) -> Cluster:
 
 
 def _look_at_node() -> tuple[Gpu, int]:
-    return next(iter(visible_gpus().values()), Gpu()), free_host_bytes()
+    return next(iter(visible_gpus().values()), Gpu()), get_system_memory()

@@ -14,7 +14,7 @@ BUILTIN_CACHE_BYTES, BUILTIN_SAMPLES = 4 * GIB, 128  # of the built-in engine, o
 STAGES, STAGED_VALUES = 3, 2**23  # an optimiser in host memory has so many batches on the GPU, of this size
 CONTEXT_BYTES = GIB * 7 // 8  # of a GPU, that a process costs beyond its tensors
 GRAPH_BYTES = 24 * 2**20  # of an engine's CUDA graphs, for each layer, at the largest batch
-PROCESS_BYTES = 4 * GIB  # of host memory, for a learner, an engine, or all the other processes
+PROCESS_BYTES = 3 * GIB  # of host memory, for a learner, an engine, or all the other processes
 FOUR_BIT_BYTES = 4.375 / 8  # for a weight, with its share of a scale and a zero point
 
 MEMORY_ADVICE = {

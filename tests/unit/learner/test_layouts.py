@@ -21,7 +21,7 @@ SMALL = {"max_prompt_token_length": 6, "response_length": 19, "pack_length": 30}
 @pytest.mark.parametrize(
     "flags",
     [
-        "--sequence_parallel_size 2",
+        "--num_learners_per_node 1 --sequence_parallel_size 2",
         "--num_learners_per_node 6 --tensor_parallel_size 2 --sequence_parallel_size 2",
         "--num_learners_per_node 4 --fsdp_num_replicas 4 --tensor_parallel_size 2",
     ],

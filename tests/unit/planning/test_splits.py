@@ -93,7 +93,7 @@ def test_a_small_host_rules_out_offloading_but_not_recomputing():
         return split("1.7B", f"--use_peft --response_length 16384 {flags}", card)
 
     assert (on_host(10).misfit, on_host(10).plan.rows.share_kept < 1) == ("", True)
-    assert "of host memory, and has 4." in on_host(4).misfit
+    assert "of host memory, and has 2." in on_host(2).misfit
 
 
 def test_choices_leave_the_runs_name_alone():
