@@ -20,7 +20,7 @@ test-long: install
 	$(BIN)/pytest -m long
 
 test-quick: install
-	$(BIN)/pytest --quiet -m "not slow and not long" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest tests/unit --quiet -m "not slow and not long" --numprocesses 2 --dist loadfile
 
 # mypy cannot follow the mapping from flows/ to grpo_flows, so it gets links under the installed names.
 lint: install

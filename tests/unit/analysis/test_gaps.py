@@ -25,6 +25,7 @@ def said(capsys, *words):
     return capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rollouts/000000", "rollouts/000001", "rollouts/000002", "eval/000000"])
 def test_a_missing_file_is_named_wherever_it_would_have_counted(run, capsys, name):
     sql = f"SELECT count(*) FROM {name.partition('/')[0]}"

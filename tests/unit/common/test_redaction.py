@@ -120,6 +120,7 @@ def test_settings_are_cleaned_at_any_depth():
     assert in_strings({"a": [{"b": "https://me:pw@host"}, 1.0]}) == {"a": [{"b": "https://host"}, 1.0]}
 
 
+@pytest.mark.slow
 def test_output_is_redacted_to_its_last_byte_though_the_filter_is_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("GRADER_API_KEY", "0123456789")
     log, others = tmp_path / "log", set(psutil.Process().children())
@@ -145,6 +146,7 @@ def test_the_filter_outlives_a_jobs_sigterm_and_keeps_up_with_a_progress_bar(tmp
     assert log.read_bytes() == b"\r1%\r2% last words"
 
 
+@pytest.mark.slow
 def test_nothing_is_lost_to_a_failed_start_or_a_terminal_that_does_not_block(monkeypatch):
     def fail_once(*_, **__):
         monkeypatch.undo()

@@ -98,6 +98,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("content", "message"), REFUSED.values(), ids=REFUSED)
 def test_a_bad_recipe_names_the_file_and_the_cause(load, content, message):
     with pytest.raises(InputError, match=r"recipe\.yaml") as caught:

@@ -300,6 +300,7 @@ def test_a_cache_that_cannot_be_written_says_how_to_move_it():
         load()
 
 
+@pytest.mark.slow
 def test_a_set_pickles_small_and_is_read_with_no_heavy_library():
     write("a.jsonl", sums(1000))
     pickled = pickle.dumps(load())

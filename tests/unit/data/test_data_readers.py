@@ -139,6 +139,7 @@ PROSE = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None, database=None, derandomize=True)
 @given(
     cells=st.lists(PROSE.map(" ".join), min_size=1, max_size=4),

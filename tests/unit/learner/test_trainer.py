@@ -64,6 +64,7 @@ def test_masked_tokens_count_in_neither_the_loss_nor_its_denominator(model_folde
     assert np.isfinite(list(metrics.values())).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss_fn", ["dapo", "cispo"])
 def test_minibatches_epochs_and_a_moving_reference_match_a_plain_loop(model_folder, loss_fn):
     settings = {"num_mini_batches": 2, "num_epochs": 2, "learning_rate": 1e-3, "weight_decay": 0.5}

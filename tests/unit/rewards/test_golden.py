@@ -118,6 +118,7 @@ def verifiers_and_truths(case):
     return example.datasets, example.ground_truths
 
 
+@pytest.mark.slow
 @cases("verifiers")
 def test_verifier(case, scorer_for):
     options = case.get("options", {})

@@ -28,6 +28,7 @@ def verify(name, response, truth, is_cut_off=False):
     return catalogue.verify(name, response, truth, 0, 1, is_cut_off)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "table", "form"),
     [
@@ -93,6 +94,7 @@ def test_no_verifier_pays_for_thinking(name, truth, answer):
     assert [verify(name, response, truth) for response in responses] == [1, 0, 0]
 
 
+@pytest.mark.slow
 @given(st.integers(-(10**9), 10**9), st.sampled_from([1, 2, 4, 100]), st.sampled_from(["gsm8k", "math"]))
 def test_a_number_matches_itself_in_every_spelling_and_no_other(top, bottom, name):
     value = Fraction(top, bottom)

@@ -24,6 +24,7 @@ def run(url, until, repeat=1, early=False, **options):
     return asyncio.run(go())
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     st.integers(0, 3),
@@ -112,6 +113,7 @@ def test_a_resume_deals_again_the_group_that_steps_had_passed(tmp_path):
     assert Counter(row["epoch"] for row in resumed.rows()[::2]) == {0: 10, 1: 10, 2: 4}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("learner_seconds", "queued", "most"), [(0, 0, range(13, 28)), (0, 6, [6]), (0.05, 0, [6])]
 )

@@ -49,6 +49,7 @@ class Scripted:
         self.released = True
 
 
+@pytest.mark.slow
 def test_a_tracker_that_hangs_is_given_up_and_holds_back_no_other(caplog):
     stuck, healthy = Scripted(hangs=True), Scripted()
     trackers = Trackers([stuck, healthy])
