@@ -109,10 +109,9 @@ class TrainState:
             return (self.policy if self.reference is None else self.reference)(row, temperature)[0]
 
     def reshard(self) -> None:
-        """After forward passes alone: it is the backward pass that would let go of gathered weights."""
-        for policy in filter(None, (self.policy, self.reference)):
-            for unit in policy.fsdp_units():
-                unit.reshard()
+        self.policy.reshard()
+        if self.reference is not None:
+            self.reference.reshard()
 
     def begin_micro_batch(self, index: int, count: int) -> None:
         """Before each forward and backward pass, so that replicas exchange gradients only after the last."""
@@ -160,12 +159,9 @@ class TrainState:
     def load(self, url: str) -> None:
         """From any number of ranks."""
         load_shards(self._state_dict(), url, patience=self.config.cluster.storage_timeout)
-        for policy, masters in (
-            (self.policy, self.optimizer.masters),
-            (self.reference, self._reference_masters),
-        ):
-            for name, parameter in policy.trained().items() if policy and masters else ():
-                parameter.copy_(masters[name])
+        _copy_masters(self.policy, self.optimizer.masters)
+        if self.reference is not None and self._reference_masters:
+            _copy_masters(self.reference, self._reference_masters)
 
     def _state_dict(self) -> dict[str, Any]:
         """All that training changes, and no copy of it: loading into these tensors fills the masters."""
@@ -191,6 +187,11 @@ def _rules(policy: Policy, options: OptimizerConfig, dtype: torch.dtype) -> dict
         return {name: muon if id(parameter) in matrices else plain for name, parameter in trained.items()}
     for_matrices = AdamW8bit() if options.optimizer_type == "adamw_8bit" else plain
     return {name: for_matrices if parameter.ndim > 1 else plain for name, parameter in trained.items()}
+
+
+def _copy_masters(policy: Policy, masters: Mapping[str, Tensor]) -> None:
+    for name, parameter in policy.trained().items():
+        parameter.copy_(masters[name])
 
 
 def _with_masters(policy: Policy, masters: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -10,7 +10,6 @@ from grpo_core.planning.layouts import Layout, choose_layout
 from grpo_core.planning.memory import (
     BUILTIN_CACHE_BYTES,
     BUILTIN_SAMPLES,
-    MAX_SAMPLES,
     EngineMemory,
     EngineSizes,
     Rows,
@@ -100,6 +99,6 @@ def _gains_from_groups(config: RunConfig, shape: ModelShape, max_samples: int) -
         return False
     if engines.vllm_enforce_eager or engines.deterministic:  # the GPU is not the limit then
         return False
-    samples = min(sizes.samples_in_flight / engines.count, max_samples, MAX_SAMPLES)
+    samples = min(sizes.samples_in_flight / engines.count, max_samples)
     repeats = samples * (1 - 1 / sizes.samples_per_group)
     return repeats * EngineSizes(config, shape, 2).cache(sizes.prompt_length) > GROUPING_BYTES

@@ -7,7 +7,7 @@ from grpo_core.models.shape import ModelShape
 from grpo_core.planning.hardware import Speeds
 from grpo_core.planning.memory import EngineSizes, LearnerMemory, Rows, Way
 
-# The shares of a card's peaks that are reached, as measured on an H100.
+# Roughly the shares of a card's peaks that a dense model reaches.
 ARITHMETIC, READING, COPYING = 0.45, 0.75, 0.6
 ROW_COST = 400  # tokens; each row's gradient is added to the last's, which takes as long as training on these
 DECODE_SECONDS = 8e-5  # for each layer of a decode step, however small its batch
@@ -26,11 +26,8 @@ class Timing:
             self._prompts = sizes.samples_per_step / sizes.samples_per_group * sizes.prompt_length
             self._context = sizes.prompt_length + self._response / 2
         else:
-            self._response, self._prompts, self._context = (
-                sizes.max_sample_length / 2,
-                0,
-                sizes.max_sample_length / 4,
-            )
+            self._response, self._prompts = sizes.max_sample_length / 2, 0
+            self._context = self._response / 2
         self._responses = sizes.samples_per_step * self._response
         routing, in_blocks = shape.routing, shape.parameters - shape.embedding_parameters
         active = in_blocks * (0.03 + 0.97 * routing.chosen / routing.experts if routing else 1)

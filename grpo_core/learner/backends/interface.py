@@ -115,9 +115,11 @@ class Policy(nn.Module, ABC):
         """The parameters that are not frozen, named as in a checkpoint."""
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
-    def fsdp_units(self) -> list[FSDPModule]:
-        """The modules whose weights are gathered together."""
-        return [module for module in self.modules() if isinstance(module, FSDPModule)]
+    def reshard(self) -> None:
+        """After forward passes alone: it is the backward pass that would let go of gathered weights."""
+        for module in self.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
 
 
 class TrainBackend(ABC):

@@ -66,8 +66,7 @@ class TransformersBackend(TrainBackend):
         with torch.compiler.set_stance("force_eager"):
             plain_T, _ = policy(probe_row(samples, Abilities()).to(self._device), 1.0)
         policy.adopt(self._abilities)
-        for unit in policy.fsdp_units():
-            unit.reshard()
+        policy.reshard()
         if not (gap := (packed_T - plain_T).abs().mean().item()) < PACKING_TOLERANCE[self._compute]:
             raise RunError(
                 f"With the model's real weights, packed rows give logprobs {gap:.2g} a token away from those "
