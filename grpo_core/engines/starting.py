@@ -11,7 +11,6 @@ from grpo_core.models.source import ModelSource
 from grpo_core.planning.hardware import HOPPER
 from grpo_core.planning.layouts import stored_routing
 from grpo_core.planning.plan import Plan
-from grpo_core.weights.contents import sends_only_adapters
 
 
 async def start_engine(
@@ -36,7 +35,7 @@ async def start_engine(
         shape.is_mixture,
         stored_routing(config, shape),
     )
-    if sends_only_adapters(config, shape, plan.layout.engine):
+    if plan.sends_adapters:
         lora = config.optimizer
         spec = replace(spec, lora_rank=lora.lora_r, lora_targets=tuple(lora.lora_target_modules))
     if plan.layout.engine == "builtin":

@@ -25,11 +25,9 @@ from grpo_core.learner.export import export_model
 from grpo_core.learner.four_bit import four_bit_layers
 from grpo_core.learner.state import TrainState
 from grpo_core.learner.updates import sample_logprobs
-from grpo_core.models.shape import shape_of
 from grpo_core.models.source import ModelSource
 from grpo_core.planning.plan import Plan
 from grpo_core.store.folder import RunFolder
-from grpo_core.weights.contents import sends_only_adapters
 from grpo_core.weights.process_groups import Address, join_store
 from grpo_core.weights.transports import BUCKET_BYTES
 
@@ -86,7 +84,7 @@ class Learner:
     ) -> None:
         """Starts from the newest sound checkpoint up to `version`, or failing that from `source`."""
         self._update, self._folder, self._engine = update, folder, plan.layout.engine
-        self._sends_adapters = sends_only_adapters(config, shape_of(source.hf_config()), self._engine)
+        self._sends_adapters = plan.sends_adapters
         self._shares_gpus = plan.layout.shared
         self._checkpointer = Checkpointer(folder, config.checkpoints, config.cluster)
         self.state = TrainState(config, source, device, plan)

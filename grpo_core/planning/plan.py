@@ -15,6 +15,7 @@ from grpo_core.planning.memory import (
     Rows,
     Way,
 )
+from grpo_core.weights.contents import sends_only_adapters
 
 # The least of a decode step's reading that grouping must spare. On an H100, 3 GiB only paid for itself.
 GROUPING_BYTES = 6 * GIB
@@ -30,6 +31,8 @@ class Plan(Fit):
     dtype: str
     gains_from_groups: bool
     """Whether decoding would be faster for reading each group's prompt only once."""
+    sends_adapters: bool
+    """Whether a sync carries only LoRA's adapters, for which the engine must then make room."""
 
     @property
     def misfit(self) -> str:
@@ -79,7 +82,14 @@ def plan(
         )
     can_group = gpu is not None and gpu.capability == HOPPER and value == 2  # as FlashAttention 3 needs
     gains = can_group and _gains_from_groups(config, shape, fit.engine.max_samples)
-    return Plan(**vars(fit), hardware=hardware, layout=layout, dtype=dtype, gains_from_groups=gains)
+    return Plan(
+        **vars(fit),
+        hardware=hardware,
+        layout=layout,
+        dtype=dtype,
+        gains_from_groups=gains,
+        sends_adapters=sends_only_adapters(config, shape, layout.engine),
+    )
 
 
 def _on_cpu(fit: Fit, config: RunConfig, sizes: EngineSizes, setbacks: int) -> Fit:
