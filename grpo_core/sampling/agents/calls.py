@@ -112,6 +112,10 @@ class Body(BaseModel):
     tool_choice: str | dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
+    @property
+    def choices(self) -> int:
+        return 1
+
     def call_of(
         self,
         messages: list[Message],

@@ -63,16 +63,19 @@ class ChatCompletions(Body):
     n: int | None = Field(None, ge=1, le=128)
     stream_options: dict[str, Any] | None = None
 
-    def calls(self) -> list[Call]:
+    @property
+    def choices(self) -> int:
+        return self.n or 1
+
+    def call(self) -> Call:
         asked = self.response_format or _Format()
-        call = self.call_of(
+        return self.call_of(
             [message.plain() for message in self.messages],
             [tool.function for tool in self.tools or ()],
             None if asked.type == "text" else asked.json_schema.get("schema", {}),
             self.max_completion_tokens or self.max_tokens,
             [self.stop] if isinstance(self.stop, str) else self.stop or (),
         )
-        return [call] * (self.n or 1)
 
     def response(self, replies: Sequence[Reply]) -> dict[str, Any]:
         choices = [

@@ -21,7 +21,6 @@ from grpo_core.sampling.agents.calls import Refusal
 from grpo_core.sampling.agents.chat_completions import ChatCompletions
 from grpo_core.sampling.agents.episode import AgentEpisode
 from grpo_core.sampling.agents.responses import Responses
-from grpo_core.sampling.episode import all_or_none
 
 MAX_REQUEST_BYTES = 16 * 2**20
 _BACKLOG = 4096  # every episode of a step may connect at once
@@ -81,7 +80,7 @@ class Endpoint:
         except ValidationError as error:
             problem = max(error.errors(), key=lambda one: len(one["loc"]))  # of a union, the nearest miss
             raise Refusal(f"{'.'.join(map(str, problem['loc'])) or 'The body'}: {problem['msg']}") from None
-        answering = asyncio.create_task(all_or_none(map(episode.answer, body.calls())))
+        answering = asyncio.create_task(episode.answer(body.call(), body.choices))
         # A reply that the agent has stopped waiting for must be neither trained on nor graded.
         hang_up = asyncio.create_task(_disconnection(request))
         await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)

@@ -21,7 +21,7 @@ from grpo_core.sampling.agents.replies import fault_of, functions_of, problem_of
 from grpo_core.sampling.agents.segments import Turn, join_turns
 from grpo_core.sampling.agents.worker import Outcome
 from grpo_core.sampling.chat import MAX_CHARS_PER_TOKEN, UNNAMED, Chat
-from grpo_core.sampling.episode import Generate
+from grpo_core.sampling.episode import Generate, all_or_none
 from grpo_core.sampling.transcript import unstarted
 
 
@@ -57,26 +57,25 @@ class AgentEpisode:
         self._context_length = serving.prompt_length + request.max_tokens
         self._calls = 0
         self._turns: list[Turn] = []
-        self._answering: set[asyncio.Task[Reply]] = set()
+        self._answering: set[asyncio.Task[list[Reply]]] = set()
         self._outputs: dict[str, tuple[str, float]] = {}
         self._active_at, self._has_ended = time.monotonic(), False
         self._fault: str | None = None  # the policy's, since the agent last went on
         self._is_full = False
-        self._is_clipped = (
-            False  # by the agent's own `max_tokens`, which a title or a verdict may always reach
-        )
+        self._is_clipped = False  # by the agent's own `max_tokens`, which a title or a verdict may reach
         self._engine_error: Exception | None = None
 
-    async def answer(self, call: Call) -> Reply:
-        """Raises Refusal."""
-        self._calls += 1
+    async def answer(self, call: Call, choices: int) -> list[Reply]:
+        """Raises Refusal. The agent sees all of the choices or none, so they are kept in the same way."""
+        numbers = range(self._calls, self._calls + choices)
+        self._calls += choices
         if self._is_over_limit:
             most = self._config.max_calls_per_episode
             self._fault = f"The episode needed more than {most} calls (--max_calls_per_episode)."
             raise Refusal(self._fault, TOO_MANY_CALLS)
         if not self._has_ended:
             self._fault, self._is_full, self._is_clipped = None, False, False
-            self._answering.add(task := asyncio.create_task(self._answer(call, self._calls - 1)))
+            self._answering.add(task := asyncio.create_task(self._answer(call, numbers)))
             try:
                 await asyncio.wait([task])
             finally:
@@ -125,7 +124,7 @@ class AgentEpisode:
     def _is_over_limit(self) -> bool:
         return self._calls > self._config.max_calls_per_episode
 
-    async def _answer(self, call: Call, number: int) -> Reply:
+    async def _answer(self, call: Call, numbers: range) -> list[Reply]:
         self._note(call)
         context = await self._context_of(call)
         if (room := self._context_length - len(context.prompt_P)) < 1:
@@ -138,16 +137,21 @@ class AgentEpisode:
             samples=1,
             max_tokens=min(filter(None, limits)),
             stop_strings=(*usual.stop_strings, *call.stop, *self._parser.stop_strings(functions_of(call))),
-            seed=(*usual.seed, number),
         )
         started = time.monotonic()
         try:
-            (completion,) = await self._generate(request)
+            sampled = await all_or_none(self._sample(request, number) for number in numbers)
         except Exception as error:  # It stops the run, whatever the agent would make of it.
             self._engine_error = error
             raise Refusal("The engine failed.", "engine_failed", 424) from error
-        self._turns.append(self._turn(number, call, context, completion, time.monotonic() - started))
-        return self._turns[-1].reply
+        seconds = time.monotonic() - started
+        turns = [self._turn(n, call, context, one, seconds) for n, one in zip(numbers, sampled, strict=True)]
+        self._turns += turns
+        return [turn.reply for turn in turns]
+
+    async def _sample(self, request: Request, number: int) -> Completion:
+        (completion,) = await self._generate(replace(request, seed=(*request.seed, number)))
+        return completion
 
     def _note(self, call: Call) -> None:
         seconds = round(time.monotonic() - self._active_at, 6)

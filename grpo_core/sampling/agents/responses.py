@@ -59,14 +59,14 @@ class Responses(Body):
     text: _TextOptions | None = None
     max_output_tokens: PositiveInt | None = None
 
-    def calls(self) -> list[Call]:
+    def call(self) -> Call:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         items = [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         for item in items:
             _add(messages, item.plain())
         asked = (self.text and self.text.format) or _Format()
         json_schema = None if asked.type == "text" else asked.json_schema
-        return [self.call_of(messages, self.tools or (), json_schema, self.max_output_tokens)]
+        return self.call_of(messages, self.tools or (), json_schema, self.max_output_tokens)
 
     def response(self, replies: Sequence[Reply]) -> dict[str, Any]:
         """A reply that was cut off is `completed` too, since the Agents SDK would raise in its place."""

@@ -1,6 +1,7 @@
 """What an agent is told and what is kept of it, with the real `openai` client and a scripted policy."""
 
 import asyncio
+import itertools
 import json
 from contextlib import closing
 
@@ -110,10 +111,18 @@ async def refusals(row, client):
     return found
 
 async def impatient(row, client):
-    slow = asyncio.create_task(ask(client, user("slow")))
+    slow = asyncio.create_task(ask(client, user("slow"), n=row["n"]))
     await ask(client, user("once that has begun"))
-    slow.cancel()
-    await ask(client, user("once that has ended"))
+    if row["hangs_up"]:
+        slow.cancel()
+        await ask(client, user("once that has ended"))
+
+async def greedy(row, client):
+    await ask(client, user("Q"))
+    try:
+        await ask(client, user("more"), n=row["n"])
+    except openai.BadRequestError:
+        return 1
 
 def rewrapping(kind):
     try:
@@ -304,12 +313,15 @@ def test_the_first_error_of_a_kind_has_its_traceback_in_the_log(tmp_path, capfd)
     assert capfd.readouterr().err.count("in ending") == 1
 
 
-def test_a_call_that_the_agent_gives_up_is_dropped(theatre):
-    begun, ended = asyncio.Event(), asyncio.Event()
+@pytest.mark.parametrize(("n", "hangs_up"), [(1, True), (3, True), (3, False)])
+def test_a_call_that_the_agent_gives_up_is_dropped_with_all_its_choices(theatre, n, hangs_up):
+    begun, ended, choices = asyncio.Event(), asyncio.Event(), itertools.count(1)
 
     async def generate(request):
         text = theatre.tokenizer.decode(request.prompt_P)
         if "slow" in text:
+            if next(choices) < n:  # only the last choice never ends
+                return await theatre.saying("b")(request)
             begun.set()
             try:
                 await asyncio.Future()
@@ -318,8 +330,14 @@ def test_a_call_that_the_agent_gives_up_is_dropped(theatre):
         await (begun if "begun" in text else ended).wait()
         return await theatre.saying("a")(request)
 
-    (episode,) = theatre.run(theatre.group("impatient", generate))
-    assert not episode.error and len(episode.segments) == 2
+    (episode,) = theatre.run(theatre.group("impatient", generate, n=n, hangs_up=hangs_up))
+    assert not episode.error and len(episode.segments) == 1 + hangs_up
+    assert not any("slow" in text for text in theatre.texts(episode))
+
+
+def test_a_request_with_more_choices_than_are_left_samples_none(theatre):
+    episode = theatre.play("greedy", "a", n=theatre.config.tools.max_calls_per_episode)
+    assert episode.agent.reward == len(episode.segments) == len(theatre.sampled) == 1
 
 
 def test_an_episode_cannot_call_with_the_client_of_another(theatre):
