@@ -24,7 +24,7 @@ from grpo_core.common.user_code import PICKLE_FILE
 _DATA = {"dataset_mixer_list": "train_dataset", "dataset_mixer_eval_list": "eval_dataset"}
 # With the name that a lambda gets.
 _CODE = {
-    "reward_functions": "reward",
+    "reward_functions": "lambda",
     "tools": "tool",
     "rollout": "rollout",
     "custom_loss": "loss",

@@ -41,6 +41,8 @@ class DataConfig(Section):
     """The column that holds the ground truth. Failing that: `reward_model`, `answer` or `solution`."""
     verifier: str | None = Field(None, min_length=1)
     """The verifier, such as `gsm8k`, of rows that name none in a `dataset` column."""
+    dataset_column_is: Literal["verifier", "label"] | None = None
+    """Whether `dataset` names a row's verifiers. Beside your own reward, a run may ask you to say."""
     max_prompt_token_length: int | None = Field(None, ge=1)
     """Longer prompts are dropped, never cut. Unset: the longest that leaves the model room to respond."""
     chat_template_name: str | None = Field(None, min_length=1)

@@ -6,6 +6,7 @@ import os
 from grpo_core.common.user_code import CodeReference
 from grpo_core.config.data import DataConfig
 from grpo_core.config.named_templates import NAMED_TEMPLATES
+from grpo_core.config.naming import usual_dataset_column
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.config.run_config import RunConfig
 
@@ -34,9 +35,11 @@ def unknown_names(config: RunConfig) -> list[str]:
     return _verifier_problems(config.rewards, config.data.verifier) + _template_problems(config.data)
 
 
-def own_reward_verifiers(rewards: RewardConfig) -> frozenset[str] | None:
-    """The `verifiers` of `map_row`: their names if the user's own function gives a reward, and else None."""
-    return frozenset(VERIFIER_NAMES) if any(rewards.reward_weights or rewards.reward_functions) else None
+def own_reward_verifiers(config: RunConfig) -> frozenset[str] | None:
+    """The `verifiers` of `map_row`."""
+    if (config.data.dataset_column_is or usual_dataset_column(config)) == "label":
+        return frozenset()
+    return frozenset(VERIFIER_NAMES) if config.has_own_reward else None
 
 
 def _template_problems(data: DataConfig) -> list[str]:

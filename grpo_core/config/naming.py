@@ -83,7 +83,17 @@ def learning_settings(config: RunConfig) -> dict[str, Any]:
     chosen = {k: v for s in sections for k, v in s.model_dump(mode="json", exclude_defaults=True).items()}
     chosen |= {k: v for k, v in config.objective_defaults().items() if k != "exp_name"}
     chosen = {k: portable_paths(v) if k in _PATHS else v for k, v in chosen.items() if k not in NOT_LEARNING}
+    if chosen.get("dataset_column_is") == usual_dataset_column(config):  # which confirms, and changes nothing
+        del chosen["dataset_column_is"]
     return {**chosen, "total_episodes": config.run.total_episodes}
+
+
+def usual_dataset_column(config: RunConfig) -> str:
+    """What an unset `dataset_column_is` means, if it is not refused. In memory, as in TRL, it is a label."""
+    data = config.data
+    given = (config.rewards.reward_functions, data.dataset_mixer_list or data.dataset_mixer_eval_list)
+    is_in_memory = all(any(map(GIVEN.fullmatch, words)) for words in given)
+    return "label" if is_in_memory and not (config.tools.rollout or data.verifier) else "verifier"
 
 
 def portable_paths(value: str | list[str]) -> str | list[str]:

@@ -67,6 +67,7 @@ class ObjectiveSpec:
 # What every objective that reads its responses from the data takes, and what those that train take too.
 _READING = {"run", "model", "data", "cluster"}
 _NOT_READING = {"total_episodes", "ground_truths_key", "verifier", "max_prompt_token_length"}
+_NOT_READING |= {"dataset_column_is"}
 _READING_EXTRAS = {"objective", "max_seq_length", "examples_per_step", "max_train_steps"}
 _TRAINING = _READING | {"optimizer", "checkpoints", "learners", "tracking"}
 _NOT_TRAINING = _NOT_READING | {"num_mini_batches", "num_epochs", "save_traces", "rollouts_save_path"}

@@ -158,6 +158,11 @@ class RunConfig(Section):
         return self.objective.samples and is_kept
 
     @property
+    def has_own_reward(self) -> bool:
+        """Whether the user's own function or agent rewards every row."""
+        return bool(self.tools.rollout) or any(self.rewards.reward_weights or self.rewards.reward_functions)
+
+    @property
     def can_share_gpus(self) -> bool:
         """Whether the settings allow one learner and one engine on each GPU."""
         engines, learners = self.engines, self.learners

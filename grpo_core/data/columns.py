@@ -56,7 +56,7 @@ def map_row(
     """None if the row's prompt is blank, and is needed. A `ValueError` says what else is wrong with it.
 
     `remap` gives the verifier of a `dataset` that is not its own, which decides how its answer is read.
-    `verifiers` are given if the user's own function rewards every row: any other `dataset` is then a label.
+    If `verifiers` are given, as when the user has a reward of their own, any other `dataset` is a label.
     """
     check_text_only(row)
     reader = RowReader(row, config, remap or {}, verifiers)
@@ -138,6 +138,7 @@ class RowReader:
         named = list_from_text(self._row.get("dataset"), "dataset")
         if not is_blank(named):
             if not self._is_label(named):
+                self._check_is_meant(named)
                 return named
             self._notes.add("label")
         if self._config.verifier or self._verifiers is not None:
@@ -153,6 +154,19 @@ class RowReader:
         verifiers = {self._remap.get(name, name) for name in _names_in(named)}
         has_nothing_to_check = verifiers <= _SINGLE_ANSWER_VERIFIERS and not self._has_truth
         return verifiers.isdisjoint(self._verifiers) or has_nothing_to_check
+
+    def _check_is_meant(self, named: Any) -> None:
+        """Beside the user's own reward, `gsm8k` may ask for that verifier, or say where the row is from."""
+        config = self._config
+        if self._verifiers is None or config.dataset_column_is or config.verifier:
+            return
+        is_plain = {"passthrough", *self._remap}.issuperset(_names_in(named))
+        if not (is_plain or self._row.source.startswith("builtin:")):
+            raise ValueError(
+                f"its `dataset`, {as_json(named)[:80]}, is the name of a verifier, and you also have a "
+                "reward of your own.\nFor your reward alone, give --dataset_column_is label. To add the "
+                "verifier's score to it, give --dataset_column_is verifier."
+            )
 
     def _ground_truth(self, verifiers: tuple[str, ...]) -> Any:
         row = self._row

@@ -1,6 +1,5 @@
 """GRPO: the engines sample groups of responses, and the policy moves towards the better ones of each."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,8 +11,7 @@ from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.config.data import Source
 from grpo_core.config.defaults import AGENT_PROMPT_LENGTH, LEAST_STEPS
-from grpo_core.config.lookups import VERIFIER_NAMES, own_reward_verifiers
-from grpo_core.config.naming import GIVEN
+from grpo_core.config.lookups import own_reward_verifiers
 from grpo_core.data.mixture import without_held_out
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.data.prompts import load_prompts
@@ -32,8 +30,6 @@ from grpo_core.store.record import Origin
 if TYPE_CHECKING:
     from grpo_core.learner.learner import Update
 
-logger = logging.getLogger("grpo")
-
 
 class Grpo(Objective):
     generates = True
@@ -51,11 +47,7 @@ class Grpo(Objective):
 
         check, remap = partial(check_ground_truth, config.rewards), config.rewards.remap
         toolbox = Toolbox(config.tools, config.rewards.allow_unsandboxed_code)
-        verifiers = frozenset(VERIFIER_NAMES) if agent else own_reward_verifiers(config.rewards)
-        is_from_python = any(map(GIVEN.fullmatch, config.rewards.reward_functions))
-        rows_are_too = any(map(GIVEN.fullmatch, config.data.dataset_mixer_list))
-        if is_from_python and rows_are_too and not (agent or config.data.verifier):
-            verifiers = frozenset()  # as in TRL, the functions are the whole reward
+        verifiers = own_reward_verifiers(config)
         most = budget.for_a_prompt(thinks)
 
         def load(split: Literal["train", "eval"]) -> PromptSet:
@@ -77,11 +69,6 @@ class Grpo(Objective):
         scoring = prepare_scoring(config.rewards, datasets, tokenizer_json, environment_rewards=rewarded)
         if agent and AGENT_REWARD in scoring.hashes:
             raise InputError(f"--reward_functions: the agent's own reward is already named {AGENT_REWARD!r}.")
-        if (agent or is_from_python) and scoring.verifiers and not config.data.verifier:
-            logger.warning(
-                f"Rows name the verifier {', '.join(sorted(scoring.verifiers))} in their `dataset` column, "
-                "so its score is added to your own reward. If that column is only a label, rename it."
-            )
         if agent:
             episodes = prepare_agent(config, agent, tokenizer)
         else:

@@ -51,7 +51,7 @@ def _sample(row: Row, config: RunConfig, system_prompt: str | None) -> TextSampl
     finish_reason = str(row.get("finish_reason") or "").strip().lower() or "stop"
 
     values = {name: value for name, value in row.values.items() if fold_name(name) not in _RESPONSE_COLUMNS}
-    remap, verifiers = config.rewards.remap, own_reward_verifiers(config.rewards)
+    remap, verifiers = config.rewards.remap, own_reward_verifiers(config)
     task = replace(row, values=values)
     reader = RowReader(task, config.data, remap, verifiers)
     example = reader.example(reader.conversation(system_prompt) if reader.has_prompt else [])

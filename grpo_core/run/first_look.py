@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
-from grpo_core.config.lookups import TOOL_NAMES, VERIFIER_NAMES, own_reward_verifiers
+from grpo_core.config.lookups import TOOL_NAMES, own_reward_verifiers
 from grpo_core.config.mixer import Source, parse_amount
 from grpo_core.data.columns import Example, map_row
 from grpo_core.data.messages import demonstration, preference
@@ -56,10 +56,8 @@ def _takes_every_row(source: Source) -> bool:
 
 def _example(row: Row, config: RunConfig) -> Example | None:
     """An agent needs no prompt. Whether a user's environment does is known only once it has been loaded."""
-    agent = config.tools.rollout
-    verifiers = VERIFIER_NAMES if agent else own_reward_verifiers(config.rewards)
-    needs_prompt = not agent and set(config.tools.tools) <= set(TOOL_NAMES)
-    return map_row(row, config.data, None, config.rewards.remap, verifiers, needs_prompt)
+    needs_prompt = not config.tools.rollout and set(config.tools.tools) <= set(TOOL_NAMES)
+    return map_row(row, config.data, None, config.rewards.remap, own_reward_verifiers(config), needs_prompt)
 
 
 def _fault(row: Row, config: RunConfig) -> ValueError | None:

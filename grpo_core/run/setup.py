@@ -200,6 +200,8 @@ def _resumed(config: RunConfig, folder: RunFolder, origin: Origin | None, steps:
         config = with_stored_defaults(config, stored)
     if record.model and not config.model.model_revision:  # its branch on the Hub may have moved on
         config = config.with_settings({"model_revision": record.model.revision})
+    if stored.data.dataset_column_is and not config.data.dataset_column_is:
+        config = config.with_settings({"dataset_column_is": stored.data.dataset_column_is})
     with waiving_new_rules() if record.began_in_format == 1 else nullcontext():
         setup = _loaded(_with_reference(config, stored), folder, origin, folder, steps)
     check_stored_steps(config, footers, folder)

@@ -10,7 +10,7 @@ from typing import Any
 
 from grpo_core.config import RunConfig
 from grpo_core.config.data import DataConfig
-from grpo_core.config.naming import learning_settings
+from grpo_core.config.naming import learning_settings, usual_dataset_column
 from grpo_core.config.objectives import OBJECTIVES
 
 Record = dict[str, Any]
@@ -57,9 +57,11 @@ def read_settings(stored: dict[str, Any]) -> RunConfig:
 
     They are read by name, so a setting may move to another section.
     """
-    return RunConfig().with_settings(
-        {name: value for part in stored.values() for name, value in part.items()}
-    )
+    settings = {name: value for part in stored.values() for name, value in part.items()}
+    config = RunConfig().with_settings(settings)
+    if config.has_own_reward and "dataset_column_is" not in settings:  # it began before runs would ask
+        return config.with_settings({"dataset_column_is": usual_dataset_column(config)})
+    return config
 
 
 def migrated(record: Record) -> Record:

@@ -27,6 +27,7 @@ from grpo_core.config.settings import all_settings
 from grpo_core.rewards.scorer import Scorer
 from grpo_core.run.branching import plan_branch, plan_replay
 from grpo_core.run.claim import record_run
+from grpo_core.run.evaluation import for_evaluation
 from grpo_core.run.setup import check_run
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.given import given_references
@@ -175,7 +176,7 @@ class TestStoredWithTheRun:
         ).inputs
         with closing(Scorer(inputs.scoring)) as scorer:
             (result,) = asyncio.run(scorer.score(inputs.prompts[2], [completion("!")]))
-        assert [result.parts[f"function/reward{end}"] for end in ("", "_2", "_3")] == [1, 1, 2]
+        assert [result.parts[f"function/lambda{end}"] for end in ("", "_2", "_3")] == [1, 1, 2]
         (tool,) = inputs.episodes.tools
         assert tool.schemas[0]["function"]["description"] == "Doubles it." and tool.code.load()(4) == 8
 
@@ -183,6 +184,13 @@ class TestStoredWithTheRun:
         rows = [row | {"dataset": "math"} for row in ROWS]
         assert not self.check(train_dataset=rows).inputs.scoring.verifiers
         assert set(self.check(train_dataset=rows, verifier="gsm8k").inputs.scoring.verifiers) == {"math"}
+        assert self.check(train_dataset=rows, dataset_column_is="verifier").inputs.scoring.verifiers
+
+    def test_a_label_in_memory_is_one_at_every_reading(self):
+        rows = [row | {"dataset": "ifeval"} for row in ROWS]  # which could not read their answers
+        folder = self.check(train_dataset=rows, record=True).folder
+        evaluation = for_evaluation(folder.config_to_resume().with_settings({"run_name": "held out"}))
+        assert not check_run(evaluation).inputs.scoring.verifiers
 
     def test_a_bad_row_is_named(self):
         with pytest.raises(InputError, match=r"^train_dataset, row 5: it has no prompt"):
