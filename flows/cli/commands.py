@@ -228,7 +228,7 @@ def plan(
         nodes: 1 is a machine of your own, and more are a cluster to join. Unset: as many as it needs.
         gpus_per_node: Unset: 8.
         gpu_gib: The free memory of each GPU. Unset: 80.
-        gpu_name: Such as A100, for the time. Unset: H100.
+        gpu_name: Such as A100 or T4, for the time and the precision. Unset: H100.
         host_gib: The free memory of each node. Unset: enough.
         disk_gib: The free disk, for output_dir and the model together. Unset: enough.
     """

@@ -14,15 +14,18 @@ from grpo_core.config.loading import REQUIRED_TO_TRAIN, resolve
 from grpo_core.config.lookups import missing_files
 from grpo_core.config.naming import run_url
 from grpo_core.config.reference import as_words
-from grpo_core.models.shape import ModelShape, shape_at_hand
+from grpo_core.models.four_bit import check_quantization, is_four_bit
+from grpo_core.models.shape import ModelShape, model_at_hand, shape_at_hand
 from grpo_core.planning.advice import disk_remedies, remedies, with_advice
-from grpo_core.planning.hardware import GIB, Gpu
+from grpo_core.planning.hardware import GIB, Gpu, capability_of
 from grpo_core.planning.layouts import check_layout
 from grpo_core.planning.needs import count_nodes, disk_needs, step_bytes
 from grpo_core.planning.splits import Cluster, Split, choose_split, host_shortage
 from grpo_core.tracking.trackers import tracking_problems
 
 log = logging.getLogger("grpo")
+
+SLOW_STEP = 4  # times the usual one, if every response reaches its limit
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ class NamedHardware:
     disk_gib: float | None
 
     def cluster(self) -> Cluster:
-        gpu = Gpu(int((self.gpu_gib or 80) * GIB), name=self.gpu_name or Gpu.name)
+        name = self.gpu_name or Gpu.name
+        gpu = Gpu(int((self.gpu_gib or 80) * GIB), capability_of(name), name)
         host_bytes = int(self.host_gib * GIB) if self.host_gib else None
         return Cluster(self.nodes, self.gpus_per_node or 8, gpu, host_bytes)
 
@@ -48,7 +52,8 @@ def show_plan(recipe: str | None, flags: Sequence[str], hardware: NamedHardware,
     Raises InputError for mistakes, and after the plan if it does not fit hardware that was named.
     """
     resolved = resolve(recipe, flags, required=REQUIRED_TO_TRAIN)
-    config = resolved.check(allow_unsupported=True)
+    asked = resolved.check(allow_unsupported=True)
+    config = _as_the_model_demands(asked)
     shape, with_engines = shape_at_hand(config.model), config.objective.needs_engines
     check_layout(config, shape, with_engines)
     cluster, split = _place(config, shape, hardware.cluster())
@@ -61,19 +66,12 @@ def show_plan(recipe: str | None, flags: Sequence[str], hardware: NamedHardware,
         free = hardware.disk_gib * GIB - needs["model_bytes"]
         advice = disk_remedies(config, shape, _steps(config), free)
 
-    # The run may start on another machine, so what this one lacks is only a warning.
-    warnings = [*config.data.warnings(), *missing_files(config), *tracking_problems(config.tracking)]
-    if cluster.nodes and cluster.nodes > needs["nodes"] and not misfit:
-        warnings.append(f"{cluster.nodes - needs['nodes']} of the {cluster.nodes} nodes would be idle.")
-        if not config.learners.num_learners_per_node:
-            warnings.append("To use more of a cluster, give --num_learners_per_node and --vllm_num_engines.")
-    if split.plan and not misfit and (shortage := host_shortage(split.plan)):
-        warnings.append(shortage)
+    warnings = _warnings(config, cluster, split, needs["nodes"], fits=not misfit)
     for warning in warnings:
-        log.warning(warning)
-    given, defaults = config.flat(), RunConfig().flat()
+        log.warning("Warning: %s", warning)
+    given, defaults = asked.flat(), RunConfig().flat()
     plan = {
-        "run_folder": run_url(config),
+        "run_folder": run_url(asked),
         "num_training_steps": _known_steps(config),
         "fits": False if misfit else shape and True,
         **needs,
@@ -89,7 +87,49 @@ def show_plan(recipe: str | None, flags: Sequence[str], hardware: NamedHardware,
     if misfit and any(astuple(hardware)):
         raise InputError(with_advice(misfit, advice))
     if misfit:
-        log.warning(with_advice(misfit, advice))
+        log.warning("Warning: %s", with_advice(misfit, advice))
+
+
+def _as_the_model_demands(config: RunConfig) -> RunConfig:
+    """An adapter goes on training at its own rank. Raises InputError for weights that a run would refuse."""
+    found, use_peft = model_at_hand(config.model), config.optimizer.use_peft
+    if not config.objective.trains:
+        return config
+    check_quantization(found.name, quantization := found.config.get("quantization_config") or {})
+    is_merged = found.adapter_config and not use_peft
+    if is_four_bit(quantization) and not config.model.load_in_4bit and not is_merged:
+        raise InputError(
+            f"The model {found.name} is quantised to 4 bits, so it needs --load_in_4bit and --use_peft."
+        )
+    rank = found.adapter_config.get("r")
+    if use_peft and isinstance(rank, int) and rank > 0:
+        return config.with_settings({"lora_r": rank})
+    return config
+
+
+def _warnings(config: RunConfig, cluster: Cluster, split: Split, nodes: int, fits: bool) -> list[str]:
+    """The run may start on another machine, so what this one lacks is only a warning."""
+    warnings = [*config.data.warnings(), *missing_files(config), *tracking_problems(config.tracking)]
+    tools = config.tools
+    if tools.max_steps != RunConfig().tools.max_steps and not (tools.tools or tools.rollout):
+        warnings.append(
+            "--max_steps limits an episode's tool calls, and no tools are listed. "
+            "The length of the run is --max_train_steps."
+        )
+    if not fits:
+        return warnings
+    if cluster.nodes and cluster.nodes > nodes:
+        warnings.append(f"{cluster.nodes - nodes} of the {cluster.nodes} nodes would be idle.")
+        if not config.learners.num_learners_per_node:
+            warnings.append("To use more of a cluster, give --num_learners_per_node and --vllm_num_engines.")
+    if split.plan and (shortage := host_shortage(split.plan)):
+        warnings.append(shortage)
+    limit = config.cluster.task_timeout
+    if split.plan and split.layout.on_gpu and SLOW_STEP * split.step_seconds > limit:
+        warnings.append(
+            f"A step of long responses could outlast --task_timeout ({limit:g} s), which would stop the run."
+        )
+    return warnings
 
 
 def _place(config: RunConfig, shape: ModelShape | None, cluster: Cluster) -> tuple[Cluster, Split]:

@@ -27,12 +27,17 @@ PACKED = ".weight_packed"
 PARTS = (PACKED, ".weight_scale", ".weight_zero_point", ".weight_shape")
 _KERNEL_GROUP_SIZES = (32, 64, 128, -1, None)  # that vLLM takes on every GPU; the last two mean a whole row
 _BLOCK = r"(model\.|language_model\.){1,2}layers\.\d+\."
-_LINEAR = re.compile(rf"{_BLOCK}(self_attn\.(q|k|v|o|qkv)|mlp\.(gate|up|down|gate_up))_proj")
+_LINEAR = r"(self_attn\.(q|k|v|o|qkv)|mlp\.(gate|up|down|gate_up))_proj"
 
 
 def is_block_linear(module: str) -> bool:
     """One of the text model's that vLLM can give an adapter, by its path in the files."""
-    return _LINEAR.fullmatch(module) is not None
+    return re.fullmatch(_BLOCK + _LINEAR, module) is not None
+
+
+def has_linear_name(module: str) -> bool:
+    """The same for a layer that is known to be in a block, by its path in the model."""
+    return re.search(rf"\.{_LINEAR}$", module) is not None
 
 
 def is_four_bit(quantization: Mapping[str, Any]) -> bool:

@@ -12,6 +12,7 @@ from grpo_core.models.architecture import (
     experts_per_token,
     text_model,
 )
+from grpo_core.models.four_bit import has_linear_name
 from grpo_core.models.shape import ModelShape, Routing
 
 STATE_PER_WIDTH = 256  # values of a recurrent layer's state; Mamba 2 has 128 for each of twice its width
@@ -32,7 +33,8 @@ def measured_shape(hf: PreTrainedConfig) -> ModelShape:
     key_heads, mlp = size("num_key_value_heads", heads), size("intermediate_size", 4 * width)
     adapter_widths: Counter[str] = Counter()
     activations = 0
-    for path, matrix in block_matrices(model).items():
+    matrices = block_matrices(model)
+    for path, matrix in matrices.items():
         is_stack, sides = matrix.ndim == 3, sum(matrix.shape[-2:])
         adapter_widths[path.rpartition(".")[2]] += sides * (len(matrix) if is_stack else 1)
         activations += sides * (2 * chosen if is_stack else 1)  # experts are not compiled, so keep more
@@ -59,4 +61,5 @@ def measured_shape(hf: PreTrainedConfig) -> ModelShape:
         block_parameters=max(in_blocks),
         is_mixture=bool(experts) or any("Expert" in type(module).__name__ for module in model.modules()),
         routing=Routing(len(blocks), chosen, count) if count and chosen else None,
+        takes_four_bits=all(map(has_linear_name, matrices)),
     )

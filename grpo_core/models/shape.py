@@ -96,6 +96,7 @@ class ModelShape:
     is_mixture: bool = False
     routing: Routing | None = None
     """None unless the model is a mixture whose routing can be replayed."""
+    takes_four_bits: bool = True
 
     @property
     def is_recurrent(self) -> bool:
@@ -139,6 +140,7 @@ class ModelShape:
             width,
             state,
             {"num_attention_heads": heads, "num_key_value_heads": keys // head, "intermediate_size": mlp},
+            takes_four_bits=not recurrent,
         )
 
 
@@ -152,24 +154,40 @@ def shape_of(hf: Any) -> ModelShape:
     return measured_shape(hf)
 
 
-def shape_at_hand(model: ModelConfig) -> ModelShape | None:
-    """Without the network: from the model's folder, the Hub's cache, or the table above."""
+@dataclass(frozen=True)
+class ModelAtHand:
+    """What a model's folder or the Hub's cache says of it. Each file that is not there is empty."""
+
+    name: str
+    """Of the base, if the model is an adapter."""
+    config: dict[str, Any]
+    adapter_config: dict[str, Any]
+
+
+def model_at_hand(model: ModelConfig) -> ModelAtHand:
     from huggingface_hub import try_to_load_from_cache
 
     def read(file: str) -> dict[str, Any]:
-        path = Path(name, file).expanduser()
-        if not path.exists():
-            path = Path(str(try_to_load_from_cache(name, file, revision=revision)))
-        return json.loads(path.read_text())
+        with suppress(OSError, ValueError, TypeError):
+            path = Path(name, file).expanduser()
+            if not path.exists():
+                path = Path(str(try_to_load_from_cache(name, file, revision=revision)))
+            return dict(json.loads(path.read_text()))
+        return {}
 
     name, revision = model.model_name_or_path, model.model_revision
-    with suppress(OSError, ValueError, LookupError, TypeError):  # an adapter has the shape of its base
-        adapter = read("adapter_config.json")
-        name, revision = str(adapter["base_model_name_or_path"]), adapter.get("revision")
+    if base := (adapter := read("adapter_config.json")).get("base_model_name_or_path"):
+        name, revision = str(base), adapter.get("revision")
+    return ModelAtHand(name, read("config.json"), adapter)
+
+
+def shape_at_hand(model: ModelConfig) -> ModelShape | None:
+    """Without the network: from the model's config, or the table above. An adapter has that of its base."""
+    found = model_at_hand(model)
     with suppress(Exception):  # a model's class may reject its config in any way
-        return _shape_from(read("config.json"))
+        return _shape_from(found.config)
     for starts, sizes in _PUBLISHED.items():
-        if name.startswith(starts):
+        if found.name.startswith(starts):
             return _shape_from(
                 dict(zip(_FIELDS, sizes, strict=True)) | _PUBLISHED_MIXTURES.get(starts[0], {})
             )

@@ -8,10 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.config.reference import as_words
 from grpo_core.models.shape import ModelShape
-from grpo_core.planning.hardware import GIB
+from grpo_core.planning.hardware import AMPERE, GIB
 from grpo_core.planning.needs import disk_needs
 from grpo_core.planning.splits import Cluster, Split, any_fitting, choose_split
 
@@ -40,7 +41,7 @@ def remedies(config: RunConfig, shape: ModelShape | None, cluster: Cluster, with
     def fitting(changes: Settings, on: Cluster) -> Split | None:
         try:
             return any_fitting(config.with_settings(changes), shape, on, with_engines)
-        except ValidationError:
+        except (ValidationError, InputError):
             return None
 
     def completed(changes: Settings, on: Cluster = cluster) -> Settings | None:
@@ -54,7 +55,7 @@ def remedies(config: RunConfig, shape: ModelShape | None, cluster: Cluster, with
 
     if lifted := completed({}):
         return [_as_flags(lifted, config)]
-    lighter = _lighter(config)
+    lighter = _lighter(config, shape, cluster)
     options = list(filter(None, map(completed, lighter)))
     for base in [{}] if options else [{}, *lighter[-1:]]:
         options += islice(filter(None, (completed(base | lengths) for lengths in _shorter(config))), 1)
@@ -83,9 +84,10 @@ def disk_remedies(config: RunConfig, shape: ModelShape, steps: int, free_bytes: 
     ]
 
 
-def _lighter(config: RunConfig) -> list[Settings]:
+def _lighter(config: RunConfig, shape: ModelShape | None, cluster: Cluster) -> list[Settings]:
     """Changes to what is trained or how it is kept, with the one that saves most last."""
-    four_bits = [] if config.model.load_in_4bit else [{"load_in_4bit": True}]
+    can_quantise = shape and shape.takes_four_bits and cluster.gpu.capability >= AMPERE
+    four_bits = [{"load_in_4bit": True}] if can_quantise and not config.model.load_in_4bit else []
     if config.optimizer.use_peft or not config.objective.trains:
         return four_bits
     return [{"optimizer_type": "adamw_8bit"}, _LORA, *(_LORA | changes for changes in four_bits)]

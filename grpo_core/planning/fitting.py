@@ -156,18 +156,19 @@ class Fitter:
 
         beside = (self._learner.idle(way) if way.takes_turns else learner) * shared
         fixed, total = sizes.without_cache(samples), self._hardware.gpu.total_bytes
+        unmeasured = sizes.asleep(samples)  # vLLM's share leaves out its context and its graphs
         if self._asked:
             cache = self._asked * total - fixed
+        elif shared:
+            cache = min(room - beside - fixed - 1, sizes.most_cache())
         else:
-            cache = (
-                min(room - beside - fixed - 1, sizes.most_cache())
-                if shared
-                else min(0.9 * total, room) - fixed
-            )
+            cache = min(0.9 * total + unmeasured, room - 1) - fixed
         cache = max(cache, sizes.least_cache())
         engine, samples = fixed + cache, sizes.samples_in(cache, samples)
-        # On a shared GPU the cache's size is fixed, or vLLM would measure the learner's memory too.
-        memory = EngineMemory(engine / total, int(cache) if shared else None, samples, way.takes_turns)
+        if shared:  # the cache's size is fixed, or vLLM would measure the learner's memory too
+            memory = EngineMemory((sizes.weights + cache) / total, int(cache), samples, way.takes_turns)
+        else:
+            memory = EngineMemory(max((engine - unmeasured) / total, self._asked or 0), None, samples)
         gpu = max(beside + engine, learner + sizes.asleep(samples) * way.takes_turns)
         beside_learners = min(config.engines.count, max(USUAL_NODE - per_node, 0) // config.engines.width)
         host += sizes.on_host(way) * (per_node if shared else beside_learners)

@@ -1,5 +1,6 @@
 """The hardware that a run is planned for, and what it can do."""
 
+import re
 from dataclasses import dataclass
 
 from grpo_core.common.errors import InputError
@@ -29,15 +30,22 @@ _SPEEDS = {
     "H100": Speeds(989e12, 3.35e12, 64e9),
     "A100": Speeds(312e12, 2e12, 32e9),
     "L40S": Speeds(362e12, 0.86e12, 32e9),
-    "RTX 5090": Speeds(210e12, 1.8e12, 64e9),
-    "RTX 4090": Speeds(165e12, 1e12, 32e9),
-    "RTX 3090": Speeds(71e12, 0.94e12, 32e9),
+    "5090": Speeds(210e12, 1.8e12, 64e9),
+    "4090": Speeds(165e12, 1e12, 32e9),
+    "3090": Speeds(71e12, 0.94e12, 32e9),
 }
 _MODEST = Speeds(120e12, 0.5e12, 32e9)  # between an L4 and an A10G
 
 
 def known_speeds(name: str) -> Speeds | None:
-    return next((speeds for part, speeds in _SPEEDS.items() if part in name), None)
+    return next((speeds for part, speeds in _SPEEDS.items() if part.lower() in name.lower()), None)
+
+
+def capability_of(name: str) -> int:
+    """For a card that is only named. Where it is at hand, the driver says."""
+    if re.search(r"\b(T4|V100|20[678]0)", name, re.IGNORECASE):
+        return AMPERE - 1
+    return HOPPER if re.search(r"H[12]00", name, re.IGNORECASE) else AMPERE
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,8 @@ def choose_layout(config: RunConfig, gpus: int, with_engines: bool = True) -> La
 def check_layout(config: RunConfig, shape: ModelShape | None, with_engines: bool = True) -> None:
     """What holds on every cluster, and without a `shape`, for every model."""
     problems = []
+    if config.model.load_in_4bit and shape and not shape.takes_four_bits:
+        problems.append("load_in_4bit takes only dense models with the matrices of Llama or Phi-3.")
     if config.objective.trains:
         problems += _learner_model_problems(config.learners, shape) if shape else []
         if config.optimizer.optimizer_type == "adamw_8bit" and config.learners.tensor_parallel_size > 1:

@@ -1,8 +1,10 @@
 """How much memory a learner and an engine take, on a GPU and on its host."""
 
+import math
 from dataclasses import dataclass
 
 from grpo_core.config import RunConfig
+from grpo_core.config.run_config import Sizes
 from grpo_core.models.shape import ModelShape
 from grpo_core.planning.hardware import GIB
 from grpo_core.planning.layouts import engine_kind
@@ -14,6 +16,7 @@ BUILTIN_CACHE_BYTES, BUILTIN_SAMPLES = 4 * GIB, 128  # of the built-in engine, o
 STAGES, STAGED_VALUES = 3, 2**23  # an optimiser in host memory has so many batches on the GPU, of this size
 CONTEXT_BYTES = GIB * 7 // 8  # of a GPU, that a process costs beyond its tensors
 GRAPH_BYTES = 24 * 2**20  # of an engine's CUDA graphs, for each layer, at the largest batch
+PARKING_BYTES = GIB // 2  # of a GPU, that a learner was measured to hold on to after parking its weights
 PROCESS_BYTES = 3 * GIB  # of host memory, for a learner, an engine, or all the other processes
 FOUR_BIT_BYTES = 4.375 / 8  # for a weight, with its share of a scale and a zero point
 
@@ -55,7 +58,7 @@ class Rows:
 @dataclass(frozen=True)
 class EngineMemory:
     utilization: float
-    """The share of the device that must be free when the engine starts."""
+    """The share of the device that vLLM must find free, once it has made its own context."""
     cache_bytes: int | None = None
     """The KV cache's size. None lets vLLM measure what is left of its share."""
     max_samples: int = MAX_SAMPLES
@@ -90,28 +93,37 @@ class LearnerMemory:
         largest_matrix = shape.width * shape.splits.get("intermediate_size", 0) * value
         self._dequantised = 3 * largest_matrix * config.model.load_in_4bit
         self._bucket = _bucket_bytes(config, shape, value) if config.objective.needs_engines else 0
+        self._sending = _sending_bytes(config, shape, value)
 
     def optimizer(self) -> float:
         """All that may be kept in host memory."""
         return self._moments + 4 * (self._trained + self._moving_reference) * self.has_masters
 
     def idle(self, way: Way) -> float:
-        """Between steps."""
-        weights = (self._trained + self._moving_reference) * (2 if self.has_masters else 4)
-        kept = self.unchanging * (not way.parks_weights) + self.optimizer() * (not way.offloads_optimizer)
-        return 1.01 * (weights + kept + self._bucket) + CONTEXT_BYTES * (1 + self._is_sharded)  # NCCL's too
+        """While the engine has its turn, which begins with a sync."""
+        parked = (self.unchanging - PARKING_BYTES) * way.parks_weights
+        return self._lasting(way) - parked + self._sending
 
     def peak(self, way: Way, rows: Rows) -> float:
         staged = STAGES * STAGED_VALUES * 16 * way.offloads_optimizer
         passing = (
             4 * self._trained + self._gathered() + self._backward_pass(rows) + staged + self._dequantised
         )
-        return self.idle(way) + self.unchanging * way.parks_weights + 1.05 * passing  # the allocator's waste
+        return self._lasting(way) + 1.05 * max(passing, self._sending)  # the allocator's waste
 
     def on_host(self, way: Way, rows: Rows) -> float:
-        inputs = 1.5 * self._inputs(rows) * rows.offloads_inputs  # page-locked blocks are rounded up
         moved = self.optimizer() * way.offloads_optimizer + self.unchanging * way.parks_weights
-        return PROCESS_BYTES + moved + inputs
+        return PROCESS_BYTES + moved + (self._pinned_inputs(rows) if rows.offloads_inputs else 0)
+
+    def _lasting(self, way: Way) -> float:
+        weights = (self._trained + self._moving_reference) * (2 if self.has_masters else 4)
+        kept = self.unchanging + self.optimizer() * (not way.offloads_optimizer)
+        return 1.01 * (weights + kept + self._bucket) + CONTEXT_BYTES * (1 + self._is_sharded)  # NCCL's too
+
+    def _pinned_inputs(self, rows: Rows) -> float:
+        """torch rounds each up to a power of two, and also keeps the smaller ones of shorter rows."""
+        layers = self._shape.layers
+        return 2 * layers * 2 ** math.ceil(math.log2(self._inputs(rows) / layers))
 
     def _gathered(self) -> float:
         """FSDP's buffers for its largest unit: two in float32, or for a frozen one two as it is kept."""
@@ -158,12 +170,17 @@ class EngineSizes:
     def __init__(self, config: RunConfig, shape: ModelShape, value: int) -> None:
         self._shape, self._sizes, self._value = shape, config.sizes, value
         self._devices, self._has_graphs = config.engines.width, not config.engines.vllm_enforce_eager
-        self.weights = weight_bytes(config, shape, value) / self._devices
+        kind = engine_kind(config.engines, on_gpu=True)
+        self._is_builtin, self._has_adapters = kind == "builtin", sends_only_adapters(config, shape, kind)
+        # The built-in engine dequantises a 4-bit base, and vLLM pads the adapters of a fused layer.
+        base = shape.parameters * value if self._is_builtin else weight_bytes(config, shape, value)
+        adapters = 2 * shape.adapter_parameters(config.optimizer) * value * self._has_adapters
+        self.weights = (base + adapters) / self._devices
 
     def asleep(self, max_samples: int) -> float:
-        """Its CUDA graphs stay. There is one for each of a range of batches."""
+        """Its CUDA graphs stay. There is one for each of a range of batches, and adapters add kernels."""
         graphs = GRAPH_BYTES * self._shape.layers * (max_samples / MAX_SAMPLES) ** 0.25
-        return CONTEXT_BYTES + graphs * self._has_graphs
+        return CONTEXT_BYTES + graphs * self._has_graphs * (1.5 if self._has_adapters else 1)
 
     def without_cache(self, max_samples: int) -> float:
         shape = self._shape
@@ -178,18 +195,19 @@ class EngineSizes:
         return whole / self._devices
 
     def least_cache(self) -> float:
-        """vLLM will not start without room for the longest sample."""
-        return self.cache(self._sizes.max_request_length + 256) * (2 if self._shape.is_recurrent else 1)
+        """vLLM will not start without room for the longest sample. The built-in engine's limit is fixed."""
+        longest = self.cache(self._sizes.max_request_length + 256) * (2 if self._shape.is_recurrent else 1)
+        builtin = min(min(self._sizes.samples_in_flight, BUILTIN_SAMPLES) * longest, BUILTIN_CACHE_BYTES)
+        return max(longest, builtin * self._is_builtin)
 
     def most_cache(self) -> float:
         full = self._sizes.samples_in_flight * self.cache(self._sizes.max_request_length)
         return max(full, 2 * self.least_cache(), GIB // 4)
 
     def usual_cache(self) -> float:
-        """Of one running sample, which has a share of its prompt, and a third of its limit on average."""
+        """Of one running sample, which has a share of its prompt."""
         sizes = self._sizes
-        response = max(sizes.response_length / 3, min(sizes.response_length, 256))
-        return self.cache(sizes.prompt_length / sizes.samples_per_group + response)
+        return self.cache(sizes.prompt_length / sizes.samples_per_group + usual_response(sizes))
 
     def samples_in(self, cache: float, most: int = MAX_SAMPLES) -> int:
         """vLLM will not start unless the cache has a state for every sample that it may decode."""
@@ -197,6 +215,11 @@ class EngineSizes:
 
     def on_host(self, way: Way) -> float:
         return PROCESS_BYTES + 1.5 * self.weights * way.takes_turns  # page-locked blocks are rounded up
+
+
+def usual_response(sizes: Sizes) -> float:
+    """In tokens: a third of the limit, but a short limit is mostly reached."""
+    return max(sizes.response_length / 3, min(sizes.response_length, 512))
 
 
 def weight_bytes(config: RunConfig, shape: ModelShape, value: int) -> float:
@@ -210,3 +233,15 @@ def _bucket_bytes(config: RunConfig, shape: ModelShape, value: int) -> float:
     if sends_only_adapters(config, shape, engine_kind(config.engines, on_gpu=True)):
         return min(GIB, shape.adapter_parameters(config.optimizer) * value)
     return min(max(GIB, shape.vocabulary * shape.width * value), shape.parameters * value)
+
+
+def _sending_bytes(config: RunConfig, shape: ModelShape, value: int) -> float:
+    """What a sync makes on the way to the bucket, one tensor at a time."""
+    engine = engine_kind(config.engines, on_gpu=True)
+    if not config.objective.needs_engines or sends_only_adapters(config, shape, engine):
+        return 0
+    # A fused gate and up projection, or the experts' stack of them, is two thirds of a block.
+    matrix = max(shape.width * shape.splits.get("intermediate_size", 0), shape.block_parameters * 2 / 3)
+    gathered = 2 * value * max(matrix, shape.vocabulary * shape.width) * (config.learners.world_size > 1)
+    merged = (2 * 4 + value) * matrix * config.optimizer.use_peft  # in float32, beside its operand
+    return max(gathered, merged)

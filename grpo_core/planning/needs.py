@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from grpo_core.config import RunConfig
 from grpo_core.models.shape import ModelShape
 from grpo_core.planning.layouts import Layout, stored_routing
+from grpo_core.planning.memory import weight_bytes
 
 BYTES_PER_STORED_TOKEN = 6  # with its logprob, as benchmarks/store.py measures it
 _MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2.1, "muon": 4}  # for each trained parameter
@@ -21,7 +22,7 @@ class Disk:
     exports: int
     log: int
     model: int
-    """The starting one, in a cache on each node."""
+    """The starting one and any copy in 4 bits, in a cache on each node."""
 
     @property
     def in_output_dir(self) -> int:
@@ -31,9 +32,11 @@ class Disk:
 def disk_needs(config: RunConfig, shape: ModelShape, steps: int) -> Disk:
     saving, options = config.checkpoints, config.optimizer
     log, model = steps * step_bytes(config, shape), 2 * shape.parameters
+    model += int(weight_bytes(config, shape, 2)) * config.model.load_in_4bit
     if not config.objective.trains:
         return Disk(0, 0, 0, log, model)
-    export = model * (2 if config.model.model_dtype == "float32" or config.cluster.device == "cpu" else 1)
+    is_float32 = config.model.model_dtype == "float32" or config.cluster.device == "cpu"
+    export = shape.parameters * (4 if is_float32 else 2)
     exports = export * (math.ceil(steps / saving.save_freq) if saving.save_freq > 0 else 1)
     if saving.checkpoint_state_freq <= 0:
         return Disk(0, 0, exports, log, model)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.models.shape import ModelShape
 from grpo_core.planning.fitting import Fit, Fitter, shortest_rows
@@ -40,10 +41,11 @@ class Plan(Fit):
         free, on_host = self.hardware.gpu.memory_bytes, self.hardware.host_bytes
         if not self.layout.on_gpu or self.gpu_bytes <= free:
             return ""
+        needed = max(self.gpu_bytes / GIB, free / GIB + 0.1)  # or rounding could make the two the same
         larger = "An engine" if self.engine_bytes > self.learner_bytes else "A learner"
         host = "" if on_host is None else f", with {on_host / GIB:.0f} GiB of host memory to offload to"
         return (
-            f"{'The run' if self.layout.shared else larger} needs at least {self.gpu_bytes / GIB:.1f} GiB "
+            f"{'The run' if self.layout.shared else larger} needs at least {needed:.1f} GiB "
             f"of a GPU that has {free / GIB:.1f} free{host}."
         )
 
@@ -72,6 +74,8 @@ def plan(
     layout = choose_layout(config, hardware.gpus, with_engines and config.objective.needs_engines)
     gpu = hardware.gpu if layout.on_gpu else None
     dtype = compute_dtype(config.model, gpu)
+    if gpu and dtype == "float32" and config.model.load_in_4bit and layout.engine == "vllm":
+        raise InputError(f"--load_in_4bit needs bfloat16 in vLLM, and a {gpu.name} computes in float32.")
     value = _BYTES[compute_dtype(config.model, gpu or Gpu())]
     fit = Fitter(config, shape, hardware, layout, value).fastest(setbacks)
     if not gpu:

@@ -5,7 +5,7 @@ import math
 from grpo_core.config import RunConfig
 from grpo_core.models.shape import ModelShape
 from grpo_core.planning.hardware import Speeds
-from grpo_core.planning.memory import EngineSizes, LearnerMemory, Rows, Way
+from grpo_core.planning.memory import EngineSizes, LearnerMemory, Rows, Way, usual_response
 
 # Roughly the shares of a card's peaks that a dense model reaches.
 ARITHMETIC, READING, COPYING = 0.45, 0.75, 0.6
@@ -22,7 +22,7 @@ class Timing:
         self._flops = speeds.flops * ARITHMETIC / (1 if value == 2 else 8)
         self._reading, self._copying = speeds.memory_bytes * READING, speeds.host_bytes * COPYING
         if config.objective.samples:
-            self._response = max(sizes.response_length / 3, min(sizes.response_length, 512))
+            self._response = usual_response(sizes)
             self._prompts = sizes.samples_per_step / sizes.samples_per_group * sizes.prompt_length
             self._context = sizes.prompt_length + self._response / 2
         else:

@@ -1,6 +1,7 @@
 """Which way a run takes on a GPU."""
 
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ from grpo_core import InputError, RunConfig
 from grpo_core.cluster.planner import Planner
 from grpo_core.models.shape import ModelShape
 from grpo_core.planning.hardware import GIB, Gpu, Hardware
-from grpo_core.planning.memory import Way
+from grpo_core.planning.memory import EngineSizes, Way
 from grpo_core.planning.plan import plan
 
 
@@ -112,6 +113,40 @@ def test_an_engine_decodes_no_more_samples_than_it_has_recurrent_states_for():
     memory = on(80, shape, vllm_gpu_memory_utilization=0.05).engine
     assert 1 < memory.max_samples == memory.cache_bytes // shape.state_per_sample < 512
     assert on(80, shape, gpus=2).engine.max_samples == 512
+
+
+@pytest.mark.parametrize("four_bits", [False, True])
+def test_vllm_finds_its_share_free_even_if_it_starts_after_the_learner(four_bits):
+    lengths = {"max_prompt_token_length": 7680, "response_length": 512}
+    planned = on(22, LARGE if four_bits else MEDIUM, use_peft=True, load_in_4bit=four_bits, **lengths)
+    parked_learner, own_context = 2.1, 0.7  # GiB, as measured
+    assert planned.way.parks_weights
+    assert planned.engine.utilization * 22 < 22 - parked_learner - own_context
+
+
+def test_an_engine_with_its_own_gpu_leaves_room_for_what_vllm_does_not_measure():
+    def outside_its_share(gib):
+        return gib * (1 - on(gib, gpus=2, use_peft=True).engine.utilization)
+
+    assert outside_its_share(12) > 2 and outside_its_share(80) == pytest.approx(8)
+    assert on(80, gpus=2, vllm_gpu_memory_utilization=0.95).engine.utilization == 0.95
+
+
+def test_an_engines_adapters_and_the_built_in_engines_whole_weights_are_counted():
+    def engine_gib(**settings):
+        config = RunConfig().with_settings({"use_peft": True, "load_in_4bit": True} | settings)
+        return EngineSizes(config, LARGE, 2).weights / GIB
+
+    assert engine_gib(lora_r=256) > engine_gib(lora_r=16) + 1.8  # as vLLM lays them out
+    assert engine_gib(engine="builtin") == 2 * LARGE.parameters / GIB
+
+
+def test_an_engine_leaves_room_for_the_learner_to_merge_a_stack_of_experts():
+    stack = 128 * 1536 * 2048
+    mixture = replace(LARGE, in_olmo_core=False, block_parameters=stack * 3 // 2)
+    planned = on(32, mixture, use_peft=True)
+    assert planned.way.parks_weights
+    assert planned.gpu_bytes - planned.engine_bytes > GIB + 2 * 4 * stack
 
 
 def test_a_card_without_bfloat16_computes_in_float32():

@@ -149,7 +149,7 @@ def test_the_text_shows_the_folder_what_is_unsupported_and_settings_that_can_be_
     config = load_config(flags=shlex.split(supported))
     assert load_config(flags=shlex.split(settings.partition("\n")[2])) == config
     assert config.data.warnings()
-    assert caplog.messages == config.data.warnings()
+    assert caplog.messages == [f"Warning: {warning}" for warning in config.data.warnings()]
 
 
 ABSENT_FILES = shlex.split(

@@ -159,6 +159,66 @@ def test_every_piece_of_advice_makes_the_run_fit(size, flags, expected, planned)
         assert planned(size, f"{flags} {advice}")["fits"], advice
 
 
+QWEN = {"model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12_288, "num_hidden_layers": 36}
+QWEN |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151_936}
+HYBRID = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"] * 18}
+HYBRID |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_conv_kernel_dim": 4}
+HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+MIXTURE = {"model_type": "mixtral", "num_hidden_layers": 12, "num_local_experts": 4}
+LORA_IN_4_BITS = "--use_peft --load_in_4bit"
+
+
+@pytest.fixture
+def plan_of(tmp_path, capsys):
+    """The exit status and the standard error, for a model that has only these files."""
+
+    def plan_of(flags, **files):
+        for name, content in files.items():
+            (tmp_path / f"{name}.json").write_text(json.dumps(content))
+        status = main(["plan", *words("", f"--model_name_or_path {tmp_path} {ONE_CARD} {flags}")])
+        return status, capsys.readouterr().err
+
+    return plan_of
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [(HYBRID, ""), ({}, "--gpu_name T4"), pytest.param(MIXTURE, "", marks=pytest.mark.slow)],
+)
+def test_four_bits_are_neither_advised_nor_planned_where_a_run_would_refuse_them(config, flags, plan_of):
+    status, error = plan_of(f"{flags} --num_learners_per_node 1", config=QWEN | config)
+    assert status == 2 and "needs at least" in error and "load_in_4bit" not in error
+    status, error = plan_of(f"{flags} {LORA_IN_4_BITS}")
+    assert status == 2 and re.search("load_in_4bit (takes only dense|needs bfloat16)", error)
+
+
+def test_quantised_weights_are_planned_only_as_a_run_would_take_them(plan_of):
+    awq = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
+    assert "needs --load_in_4bit and --use_peft" in plan_of("--use_peft", config=QWEN | awq)[1]
+    assert plan_of(LORA_IN_4_BITS) == (0, "")
+    other = {"quantization_config": {"quant_method": "bitsandbytes"}}
+    assert "is quantised with bitsandbytes" in plan_of(LORA_IN_4_BITS, config=QWEN | other)[1]
+
+
+def test_an_adapter_is_planned_at_its_own_rank(plan_of):
+    adapter = {"base_model_name_or_path": "Qwen/Qwen3-8B", "r": 8}
+    assert plan_of(f"{LORA_IN_4_BITS} --disk_gib 60", adapter_config=adapter)[0] == 0
+    assert "of disk" in plan_of(f"{LORA_IN_4_BITS} --disk_gib 60", adapter_config=adapter | {"r": 256})[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("--max_steps 50", "The length of the run is --max_train_steps."),
+        ("--reward_functions absent.py", "absent.py: no such file."),
+        ("--task_timeout 20", "could outlast --task_timeout"),
+    ],
+)
+def test_what_may_be_a_mistake_is_marked_as_a_warning(flags, warning, plan_of):
+    status, error = plan_of(f"{LORA_IN_4_BITS} {flags}", config=QWEN)
+    assert status == 0 and error.startswith("Warning: ") and warning in error
+
+
 @pytest.mark.slow
 def test_a_start_warns_of_a_small_disk_and_refuses_one_that_holds_no_checkpoint(
     tmp_path, model_folder, monkeypatch, caplog
