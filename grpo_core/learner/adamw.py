@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from grpo_core.learner.host_memory import local, zeros_like
+from grpo_core.learner.host_memory import zeros_like
 from grpo_core.learner.optimizer import Slot
+from grpo_core.learner.sharded_tensors import local
 from grpo_core.planning.memory import STAGED_VALUES
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8

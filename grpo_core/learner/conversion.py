@@ -14,8 +14,8 @@ from grpo_core.config.hardware import LearnerConfig
 from grpo_core.learner.backends.catalogue import backend_for
 from grpo_core.learner.backends.interface import Policy
 from grpo_core.learner.four_bit import four_bit_layers, keep_in_four_bits
-from grpo_core.learner.host_memory import whole
 from grpo_core.learner.lora import LoraLinear, adapter_path, first_value, is_adapter, merged
+from grpo_core.learner.sharded_tensors import whole
 from grpo_core.learner.shards import load_blocks
 from grpo_core.models.four_bit import dequantise
 from grpo_core.models.peft_adapter import factor_key

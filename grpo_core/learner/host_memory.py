@@ -6,18 +6,8 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's shard, or all of a tensor that is not sharded."""
-    with torch.no_grad():
-        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """A collective, if the tensor is sharded."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+from grpo_core.learner.sharded_tensors import local
 
 
 def zeros_like(tensor: Tensor, dtype: torch.dtype, on_host: bool) -> Tensor:

@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from grpo_core.learner.host_memory import local, whole, zeros_like
+from grpo_core.learner.host_memory import zeros_like
 from grpo_core.learner.optimizer import Slot
+from grpo_core.learner.sharded_tensors import local, whole
 
 MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)

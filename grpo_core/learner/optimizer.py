@@ -13,7 +13,8 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from grpo_core.learner.host_memory import local, whole, zeros_like
+from grpo_core.learner.host_memory import zeros_like
+from grpo_core.learner.sharded_tensors import local, whole
 from grpo_core.planning.memory import STAGED_VALUES, STAGES
 
 

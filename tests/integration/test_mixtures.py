@@ -18,8 +18,8 @@ from grpo_core.common.rollouts import Prompt, Score
 from grpo_core.config.hardware import EngineConfig
 from grpo_core.engines.builtin import BuiltinEngine
 from grpo_core.engines.interface import EngineSpec, Request
-from grpo_core.learner.host_memory import local
 from grpo_core.learner.learner import Learner, join_ranks
+from grpo_core.learner.sharded_tensors import local
 from grpo_core.models.shape import shape_of
 from grpo_core.models.source import ModelSource
 from grpo_core.objectives.grpo_update import UPDATE

@@ -9,8 +9,8 @@ from olmo_core.distributed import parallel
 from grpo_core import RunConfig
 from grpo_core.algorithm.loss import LossInputs, grpo_loss, loss_denominator
 from grpo_core.learner.conversion import gather_weights
-from grpo_core.learner.host_memory import whole
 from grpo_core.learner.learner import Learner
+from grpo_core.learner.sharded_tensors import whole
 from grpo_core.learner.state import TrainState
 from grpo_core.models.shape import shape_of
 from grpo_core.models.source import ModelSource

@@ -10,9 +10,9 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from grpo_core.learner import adamw, optimizer
 from grpo_core.learner.adamw import AdamW, AdamW8bit
-from grpo_core.learner.host_memory import local
 from grpo_core.learner.muon import Muon
 from grpo_core.learner.optimizer import Optimizer
+from grpo_core.learner.sharded_tensors import local
 from grpo_core.learner.shards import load_shards, save_shards
 from grpo_core.learner.state import TrainState
 from grpo_core.models.source import ModelSource
