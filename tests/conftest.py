@@ -1,3 +1,4 @@
+import ast
 import gc
 import os
 import shutil
@@ -27,6 +28,23 @@ for inherited in (
     os.environ.pop(inherited, None)
 
 gc.set_threshold(50_000)  # at the default, collecting takes a sixth of the time to import torch
+
+
+def parse_without_collecting(*args, parse=ast.parse, **options):
+    """Before Python 3.11.8 and 3.12.2, a parse fails if another begins within it (CPython's gh-106905).
+
+    Only a collection allows that, by running a finaliser or a thread that an earlier test left behind.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return parse(*args, **options)
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+ast.parse = parse_without_collecting
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
