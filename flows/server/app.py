@@ -1,22 +1,34 @@
 """Prefect's server as we run it. Run as a module, it serves on the socket whose descriptor it is given.
+A second argument is the path of its SQLite database, if that is a private one.
 
 `prefect server start` can take neither a socket nor middleware, which the password's header and the pages'
 content policy need. So this module, and no other, uses the internals of Prefect's server.
 """
 
+import asyncio
 import base64
+import gc
 import json
 import logging
+import os
+import shutil
 import socket
+import sqlite3
 import sys
+from contextlib import closing, suppress
 from contextvars import ContextVar
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import prefect
 import uvicorn
 from prefect.server.api.server import create_app
+from prefect.server.database import provide_database_interface
 from prefect.server.database.configurations import AioSqliteConfiguration
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from grpo_core.common.caches import cache_root
 from grpo_flows.server.password import HEADER
 
 # The browser then loads nothing from other hosts. The UI would call an analytics host whatever its settings.
@@ -78,12 +90,29 @@ def _queue_submissions() -> None:
     AioSqliteConfiguration.begin_transaction = begin_with_lock  # type: ignore[method-assign]
 
 
+def _create_database(path: Path) -> None:
+    """Migrating a new one is half of the server's start, so an empty one is kept for each release."""
+    empty = cache_root().with_name("prefect") / f"{prefect.__version__}.db"
+    if empty.exists():
+        shutil.copyfile(empty, path)
+        return
+    asyncio.run(provide_database_interface().create_db())
+    with suppress(OSError, sqlite3.Error), closing(sqlite3.connect(path)) as database:
+        empty.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=empty.parent) as folder:
+            database.execute("VACUUM INTO ?", [f"{folder}/copy"])
+            os.replace(f"{folder}/copy", empty)
+
+
 def is_worth_logging(record: logging.LogRecord) -> bool:
     """At each poll two of the server's background tasks race for that lock, and the loser is run again."""
     return not (record.exc_info and "database is locked" in str(record.exc_info[1]))
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # at the default, collecting takes a quarter of the start
+    if sys.argv[2:] and not os.path.exists(sys.argv[2]):
+        _create_database(Path(sys.argv[2]))
     _queue_submissions()
     # It logs only failures of tasks that will run again. One that is out of tries goes to another logger.
     logging.getLogger("docket.dependencies").addFilter(is_worth_logging)

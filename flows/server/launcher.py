@@ -67,7 +67,12 @@ def url_of(listener: socket.socket) -> str:
 
 
 def start_server(
-    listener: socket.socket, password: str, environment: Mapping[str, str], janitor: Janitor, **options: Any
+    listener: socket.socket,
+    password: str,
+    environment: Mapping[str, str],
+    janitor: Janitor,
+    *private_database: str,
+    **options: Any,
 ) -> Watchdog:
     """Requests queue on the socket until it is up, and again whenever it has to be replaced."""
     url, fd = url_of(listener), listener.fileno()
@@ -76,7 +81,12 @@ def start_server(
     defaults = _SETTINGS | {"PREFECT_SERVER_CORS_ALLOWED_ORIGINS": url}
     env = {**defaults, **environment, PASSWORD: password, "no_proxy": no_proxy}
     return keep_running(
-        "server", ["grpo_flows.server.app", str(fd)], janitor, env=env, pass_fds=[fd], **options
+        "server",
+        ["grpo_flows.server.app", str(fd), *private_database],
+        janitor,
+        env=env,
+        pass_fds=[fd],
+        **options,
     )
 
 
@@ -110,7 +120,9 @@ def prefect_server() -> Iterator[Callable[[], None]]:
             greeting = f"Prefect's UI is closed, since its password cannot be saved: {error}"
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
         environment |= {"PREFECT_HOME": janitor.folder, "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
-        server = stack.enter_context(closing(start_server(listener, password, environment, janitor)))
+        database = os.path.join(janitor.folder, "prefect.db")  # where Prefect looks for it
+        server = start_server(listener, password, environment, janitor, database)
+        stack.callback(server.close)
         stack.enter_context(
             temporary_settings({PREFECT_API_URL: f"{url}/api", PREFECT_API_AUTH_STRING: password})
         )
