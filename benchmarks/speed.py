@@ -42,6 +42,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no-shared-prompts": {"share_prompts": False},
     "no-compile": {"compile_model": False},  # on a GPU
     "no-prefix-cache": {"vllm_enable_prefix_caching": False},
+    "no-engine-compile": {"vllm_compile": False},
+    "fp8-cache": {"vllm_kv_cache_dtype": "fp8"},
     "no-cuda-graphs": {"vllm_enforce_eager": True},
     "no-routing-replay": {"routing_replay": False},
     "transformers": {"learner_backend": "transformers"},
@@ -65,7 +67,7 @@ def run_ours(
         "num_samples_per_prompt_rollout": workload.samples,
         "max_prompt_token_length": workload.prompt_tokens,
         "response_length": workload.max_response_tokens,
-        "total_episodes": PROMPT_STEPS * workload.prompts * workload.samples,
+        "total_episodes": workload.run_steps * workload.prompts * workload.samples,
         "learning_rate": 1e-7,
         "beta": 0,
         "load_ref_policy": False,
@@ -196,8 +198,9 @@ def main() -> None:
     args = parser.parse_args()
     workload = WORKLOADS[args.workload]
     window = (args.warm_up, workload.timed_steps if args.steps is None else args.steps)
-    if min(window) < 1 or sum(window) > MAX_STEPS:
-        parser.error(f"--warm-up and --steps must each be 1 or more, and {MAX_STEPS} or fewer together")
+    most = min(MAX_STEPS, workload.run_steps // 2)
+    if min(window) < 1 or sum(window) > most:
+        parser.error(f"--warm-up and --steps must each be 1 or more, and {most} or fewer together")
     if not 0 <= args.trace <= MAX_TRACED_STEPS:
         parser.error(f"--trace must be from 0 to {MAX_TRACED_STEPS}")
     for run in args.runs:

@@ -13,7 +13,16 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from workloads import WORKLOADS, reward, stop_token_ids
 
+from grpo_core.config.algorithm import OptimizerConfig
+
 STEPS = 3  # TRL carries no work across steps, so one to warm up and two to time are enough
+
+
+def lora_like_ours() -> Any:
+    from peft import LoraConfig
+
+    ours = OptimizerConfig()
+    return LoraConfig(r=ours.lora_r, lora_alpha=ours.lora_alpha, target_modules=ours.lora_target_modules)
 
 
 def main(name: str, scratch: Path, result: Path, options: dict[str, Any]) -> None:
@@ -56,9 +65,10 @@ def main(name: str, scratch: Path, result: Path, options: dict[str, Any]) -> Non
     GRPOTrainer(
         str(scratch / "model"),
         reward_funcs=counted_reward,
-        args=GRPOConfig(str(scratch / "trl"), **settings | options),
+        args=GRPOConfig(str(scratch / "trl"), **settings | workload.trl_settings | options),
         train_dataset=Dataset.from_list(rows),
         callbacks=[Clock()],
+        peft_config=lora_like_ours() if workload.settings.get("use_peft") else None,
     ).train()
 
     seconds = [later - earlier for earlier, later in pairwise(ends)]

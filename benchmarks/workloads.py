@@ -53,12 +53,16 @@ class Workload:
     """Ours, beyond the defaults."""
     trl_engine_share: float = 0.4
     """Of the GPU's memory."""
+    trl_settings: dict[str, Any] = field(default_factory=dict)
+    """GRPOConfig fields that it needs in order to fit."""
     trl_tuning: dict[str, Any] = field(default_factory=dict)
     """GRPOConfig fields, for the run `trl-tuned`."""
     shape: dict[str, Any] = field(default_factory=SHAPE.copy)
     """Fields of the model's config. It is an Olmo 3, unless they give a `model_type`."""
     vocabulary: int = 100_352
     timed_steps: int = 6
+    run_steps: int = 1000
+    """What the run is told. It is stopped long before, but only a long run compiles its engine."""
     free_gib: float | None = None
     """Of the card. Another process holds the rest."""
 
@@ -73,7 +77,16 @@ def cell(gib: int, training: str, size: str, tokens: int) -> tuple[str, Workload
     shape |= dict(zip(_SIZES, QWEN_3[size], strict=True))
     settings = {"full": {}, "lora": {"use_peft": True}, "4bit": {"use_peft": True, "load_in_4bit": True}}
     workload = Workload(2, 8, tokens - 512, 512, 1, 1, settings[training], shape=shape, vocabulary=151_936)
-    return f"{gib}-{training}-{size}", replace(workload, free_gib=gib if gib < 80 else None, timed_steps=2)
+    # TRL's weights are float32 unless it is told, and it would then need twice the memory.
+    leanest = {"model_init_kwargs": {"dtype": "bfloat16"}, "vllm_enable_sleep_mode": gib < 80}
+    return f"{gib}-{training}-{size}", replace(
+        workload,
+        free_gib=gib if gib < 80 else None,
+        timed_steps=2,
+        run_steps=12,
+        trl_engine_share=0.14 if gib < 80 else 0.35,
+        trl_settings=leanest,
+    )
 
 
 LESS_WORK = {
