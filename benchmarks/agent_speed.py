@@ -93,7 +93,9 @@ async def main() -> None:
     gpus = min(int(ray.cluster_resources().get("GPU", 0)), 1)
     engine = spawn(EngineActor, {"num_gpus": gpus})
     engine.ping.options(concurrency_group="heartbeat").remote(86400)  # or it would exit, as if orphaned
-    starting = engine.start.remote(config, source, shape, plan(config, shape, Hardware(gpus)), 0)
+    planned = plan(with_tool, shape, Hardware(gpus))
+    await engine.import_libraries.remote(config, planned)
+    starting = engine.start.remote(config, source, shape, planned, 0)
     tokenizer = source.tokenizer()
     spec = prepare_episodes(with_tool, Toolbox(with_tool.tools), frozenset(["listener"]), tokenizer)
     own, chat = EpisodeRunner(spec), Chat(spec.chat)

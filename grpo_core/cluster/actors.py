@@ -1,7 +1,8 @@
 """The Ray actors: thin shells that build a plain object in their own process and pass calls to it.
 
-Building happens in `start`, not `__init__`, so that a failure reaches the driver as itself. Torch is
-imported there too: the number of threads must be set first, and the sampler never needs it.
+Building happens in `start`, not `__init__`, so that a failure reaches the driver as itself. Torch waits for
+`import_libraries`: the number of threads must be set first, and the sampler never needs it. That call needs
+no GPU, so a learner and an engine make it at once even when they take turns.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import os
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,7 +26,7 @@ from grpo_core.common.rollouts import Completion, Prompt, Sample, Score, TopToke
 from grpo_core.config import RunConfig
 from grpo_core.data.prompt_set import PromptSet
 from grpo_core.engines.interface import Engine, Progress, Request
-from grpo_core.engines.starting import start_engine
+from grpo_core.engines.starting import import_engine, start_engine
 from grpo_core.learner.pretrained import ensure_converted
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
@@ -49,13 +51,17 @@ class EngineActor(HeartbeatActor):
         if hasattr(self, "_engine"):
             asyncio.run_coroutine_threadsafe(self._engine.check(), self._loop).result()
 
+    async def import_libraries(self, config: RunConfig, planned: Plan) -> None:
+        prepare_for_torch(_processes_on_cores(config, config.engines.count))
+        self._imported = import_engine(planned)
+
     async def start(
         self, config: RunConfig, source: ModelSource, shape: ModelShape, planned: Plan, seed: int
     ) -> list[str]:
         """Returns warnings, since only the driver's log reaches the terminal and the UI."""
-        prepare_for_torch(_processes_on_cores(config, config.engines.count))
         self._loop = asyncio.get_running_loop()
-        self._engine = await start_engine(config, ensure_converted(source), shape, planned, seed)
+        with self._imported:
+            self._engine = await start_engine(config, ensure_converted(source), shape, planned, seed)
         return await self._engine.warnings()
 
     async def generate(self, request: Request) -> list[Completion]:
@@ -88,6 +94,7 @@ class EngineActor(HeartbeatActor):
 class ScorerActor(HeartbeatActor):
     async def start(self, spec: ScorerSpec) -> None:
         self._scorer = Scorer(spec)
+        self._scorer.start_workers()
 
     async def score(
         self, prompt: Prompt, completions: Sequence[Completion], memory: str | None, evolve: bool
@@ -159,6 +166,9 @@ class LearnerActor(HeartbeatActor):
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         self._config, self._plan = config, planned
         self._timeout = timedelta(seconds=config.cluster.task_timeout)
+
+    def import_libraries(self) -> None:
+        import_module("grpo_core.learner.learner")
 
     def host_rendezvous(self) -> tuple[str, int]:
         from grpo_core.weights.process_groups import host_store

@@ -90,6 +90,7 @@ class Learners:
 
     def _start(self, group: WorkerGroup) -> None:
         what, setup = "the start of the learner", self._setup
+        group.call(what, "import_libraries")
         group.actors = [group.actors[i] for i in rank_order(group.wait(what, group.submit("location")))]
         (address,) = group.wait(what, [group.actors[0].host_rendezvous.remote()])
         args = (address, setup.inputs.source, setup.folder, self.version)

@@ -158,9 +158,11 @@ class Sampling:
         config, inputs = self._placement.config, self._setup.inputs
         steps = max(self._setup.stored_steps, self._supervisor.step)
         seed = config.run.seed + steps * len(self._engines) + index  # a new engine repeats no stream
-        args = (config, inputs.source, inputs.shape, self._planner.plan, seed)
+        what = f"the start of {group.name}"
+        group.call(what, "import_libraries", config, self._planner.plan)
         with self._turns.of_the_engines(only=index):
-            for warning in group.call(f"the start of {group.name}", "start", *args):
+            args = (config, inputs.source, inputs.shape, self._planner.plan, seed)
+            for warning in group.call(what, "start", *args):
                 logger.warning(warning)
             self._turns.send_to_sleep([group])
 

@@ -138,23 +138,24 @@ class WorkerManager:
             group.give_up("It was dismissed.")
 
     def _keep_alive(self) -> None:
-        supervisor, lost_at = self._supervisor, None
+        supervisor, verb, since = self._supervisor, "Started", time.monotonic()
         while True:
             group = WorkerGroup(self._name, self._spawn(), supervisor.limits, supervisor.stopped)
             self._newest = group
             supervisor.run(f"{self._name} heartbeat", group.watch)
             try:
                 self._bring_up(group)
-                if lost_at is not None:
-                    logger.info("Replaced %s in %.1f s.", self._name, time.monotonic() - lost_at)
+                if verb != "Started" or self.role in ("learner", "engine"):  # the others take no time
+                    logger.info("%s %s in %.1f s.", verb, self._name, time.monotonic() - since)
                 self._on_ready()
                 futures.wait([supervisor.stopped, group.lost], return_when=futures.FIRST_COMPLETED)
                 raise_any([supervisor.stopped, group.lost])
             except ProcessLost as loss:
                 # Until Ray notices that a node is gone, it sends replacements there. That is no new fault.
-                if not group.is_dismissed and (group.is_placed.is_set() or not group.lost_its_node):
-                    lost_at = time.monotonic()
-                    self._answer_for(str(loss))
+                if group.is_placed.is_set() or not group.lost_its_node:
+                    verb, since = "Replaced", time.monotonic()
+                    if not group.is_dismissed:
+                        self._answer_for(str(loss))
             finally:
                 group.give_up("It was dismissed.")
 

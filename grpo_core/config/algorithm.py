@@ -29,6 +29,12 @@ class SamplingConfig(Section):
     """The most steps by which a trained token may be behind. 0 is synchronous and on-policy."""
     inflight_updates: bool = True
     """Running requests go on under new weights. When off, engines finish them before an update."""
+    vllm_kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """`fp8` halves vLLM's cache and the time to read it, but samples then stray further from the policy."""
+
+    @property
+    def has_fp8_cache(self) -> bool:
+        return self.vllm_kv_cache_dtype == "fp8"
 
     @field_validator("num_samples_per_prompt_rollout")
     @classmethod

@@ -96,6 +96,8 @@ class EngineConfig(Section):
     """An engine's share of its GPU. Unset: 0.9, or on a shared GPU what the learner leaves."""
     vllm_enable_sleep_mode: bool | None = None
     """Free a shared GPU of the engine while the learner trains. Unset: if that is needed, or faster."""
+    vllm_compile: bool | None = None
+    """Compile vLLM's model, on a GPU. Unset: with tools or an agent, or if the run is planned to be long."""
     vllm_enforce_eager: bool = False
     """Skip vLLM's compiling and CUDA graphs: it starts sooner and generates more slowly."""
     vllm_enable_prefix_caching: bool = True

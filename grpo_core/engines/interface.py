@@ -63,6 +63,8 @@ class EngineSpec:
     lora_rank: int = 0
     """If not 0, updates hold only the adapters of `lora_targets`, with their scale already in B."""
     lora_targets: tuple[str, ...] = ()
+    compiles: bool = True
+    has_fp8_cache: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,30 @@
 """From a run's settings to a running engine of either kind."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from importlib import import_module
 
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.engines.interface import Engine, EngineSpec
+from grpo_core.engines.vllm.early_process import EarlyProcess
+from grpo_core.engines.vllm.releases import is_tested_release
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
 from grpo_core.planning.hardware import HOPPER
 from grpo_core.planning.layouts import stored_routing
 from grpo_core.planning.plan import Plan
+
+
+def import_engine(plan: Plan) -> AbstractContextManager[None]:
+    """The slow part of a start that needs no GPU. Call `start_engine` within what it returns."""
+    if plan.layout.engine == "builtin":
+        import_module("grpo_core.engines.builtin")
+        return nullcontext()
+    standing_in = EarlyProcess().standing_in() if is_tested_release() else nullcontext()
+    import_module("grpo_core.engines.vllm.engine")
+    return standing_in
 
 
 async def start_engine(
@@ -34,6 +48,8 @@ async def start_engine(
         plan.gains_from_groups,
         shape.is_mixture,
         stored_routing(config, shape),
+        compiles=plan.compiles_engine,
+        has_fp8_cache=config.sampling.has_fp8_cache,
     )
     if plan.sends_adapters:
         lora = config.optimizer

@@ -28,8 +28,11 @@ def check_agreement(state: TrainState, samples: Sequence[Sample], temperature: f
     dist.all_reduce(sums)
     gap, tolerance = (sums[0] / sums[1].clamp(min=1)).item(), TOLERANCE[state.dtype]
     if not gap <= tolerance:
+        cures = "--model_dtype float32, --vllm_enforce_eager or --engine builtin"
+        if state.config.sampling.has_fp8_cache:  # whose range is too narrow for some models' keys
+            cures = "--vllm_kv_cache_dtype auto"
         raise RunError(
             f"With the same weights, the engine's and the learner's logprobs differ by {gap:.2g} a token, "
             f"and the limit is {tolerance:.2g}. They do not compute the same model, so nothing was trained. "
-            "Under a new --run_name, try --model_dtype float32, --vllm_enforce_eager or --engine builtin."
+            f"Under a new --run_name, try {cures}."
         )

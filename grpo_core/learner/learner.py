@@ -107,7 +107,8 @@ class Learner:
         table, footer = self._folder.rollouts.read(step, self._update.columns)
         samples, config = self._update.samples(table), footer.config
         with self.state.on_device():
-            if step == 0 and self.state.policy.checks_engine and self._samples_its_first_step():
+            may_differ = self.state.policy.checks_engine or config.sampling.has_fp8_cache
+            if step == 0 and may_differ and self._samples_its_first_step():
                 check_agreement(self.state, samples, config.sampling.temperature)
             self.version = None
             self._last_metrics = footer.metrics | self._update.train(self.state, samples, step, config)

@@ -99,6 +99,15 @@ def _engine_problems(config: RunConfig, on_gpu: bool, shared: bool) -> list[str]
             problems.append("vllm_grouped_decode needs vllm_enable_prefix_caching.")
         if config.model.model_dtype == "float32":
             problems.append("vllm_grouped_decode cannot go with model_dtype float32.")
+    if engines.vllm_compile and engines.vllm_enforce_eager:
+        problems.append("vllm_compile cannot go with vllm_enforce_eager.")
+    if config.sampling.has_fp8_cache:
+        if is_builtin or not on_gpu or config.model.model_dtype == "float32":
+            problems.append("vllm_kv_cache_dtype fp8 needs vLLM on a GPU, and cannot go with float32.")
+        if engines.vllm_grouped_decode:
+            problems.append("vllm_kv_cache_dtype fp8 cannot go with vllm_grouped_decode.")
+        if config.objective.trains and not (config.loss.use_rho_correction or config.loss.use_vllm_logprobs):
+            problems.append("vllm_kv_cache_dtype fp8 needs use_rho_correction, or it biases the gradient.")
     if engines.vllm_enable_sleep_mode and not (config.objective.trains and (shared or not on_gpu)):
         problems.append("vllm_enable_sleep_mode needs the learner and the engine on one GPU.")
     if config.objective.trains:

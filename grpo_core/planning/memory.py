@@ -170,6 +170,7 @@ class EngineSizes:
     def __init__(self, config: RunConfig, shape: ModelShape, value: int) -> None:
         self._shape, self._sizes, self._value = shape, config.sizes, value
         self._devices, self._has_graphs = config.engines.width, not config.engines.vllm_enforce_eager
+        self._cached_value = 1 if config.sampling.has_fp8_cache else value
         kind = engine_kind(config.engines, on_gpu=True)
         self._is_builtin, self._has_adapters = kind == "builtin", sends_only_adapters(config, shape, kind)
         # The built-in engine dequantises a 4-bit base, and vLLM pads the adapters of a fused layer.
@@ -191,7 +192,7 @@ class EngineSizes:
 
     def cache(self, tokens: float) -> float:
         """Of one sample."""
-        whole = tokens * self._shape.cache_per_token * self._value + self._shape.state_per_sample
+        whole = tokens * self._shape.cache_per_token * self._cached_value + self._shape.state_per_sample
         return whole / self._devices
 
     def least_cache(self) -> float:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
+from grpo_core.config.objectives import EVAL
 from grpo_core.models.shape import ModelShape
 from grpo_core.planning.fitting import Fit, Fitter, shortest_rows
 from grpo_core.planning.hardware import GIB, HOPPER, Gpu, Hardware, compute_dtype
@@ -20,6 +21,8 @@ from grpo_core.weights.contents import sends_only_adapters
 
 # The least of a decode step's reading that grouping must spare. On an H100, 3 GiB only paid for itself.
 GROUPING_BYTES = 6 * GIB
+# Compiling delays vLLM's start by about 30 s and makes it about 3% faster, which repays a run of this length.
+COMPILING_SECONDS = 20 * 60
 _BYTES = {"bfloat16": 2, "float32": 4}
 
 
@@ -32,6 +35,7 @@ class Plan(Fit):
     dtype: str
     gains_from_groups: bool
     """Whether decoding would be faster for reading each group's prompt only once."""
+    compiles_engine: bool
     sends_adapters: bool
     """Whether a sync carries only LoRA's adapters, for which the engine must then make room."""
 
@@ -92,6 +96,7 @@ def plan(
         layout=layout,
         dtype=dtype,
         gains_from_groups=gains,
+        compiles_engine=not gpu or _compiles_engine(config, fit.step_seconds),
         sends_adapters=sends_only_adapters(config, shape, layout.engine),
     )
 
@@ -107,11 +112,22 @@ def _on_cpu(fit: Fit, config: RunConfig, sizes: EngineSizes, setbacks: int) -> F
     return replace(fit, way=way, rows=rows, engine=EngineMemory(0.05, cache, sizes.samples_in(cache)))
 
 
+def _compiles_engine(config: RunConfig, step_seconds: float) -> bool:
+    if config.engines.vllm_compile is not None:
+        return config.engines.vllm_compile
+    # In episodes, most steps of the engine also read a turn, and only compiling gives those a CUDA graph.
+    has_episodes = bool(config.tools.tools or config.tools.rollout)
+    steps = 1 if config.objective is EVAL else config.sizes.steps
+    return has_episodes or steps * step_seconds > COMPILING_SECONDS
+
+
 def _gains_from_groups(config: RunConfig, shape: ModelShape, max_samples: int) -> bool:
     engines, sizes = config.engines, config.sizes
     if not (config.objective.samples and engines.vllm_enable_prefix_caching) or shape.is_recurrent:
         return False
     if engines.vllm_enforce_eager or engines.deterministic:  # the GPU is not the limit then
+        return False
+    if config.sampling.has_fp8_cache:
         return False
     samples = min(sizes.samples_in_flight / engines.count, max_samples)
     repeats = samples * (1 - 1 / sizes.samples_per_group)

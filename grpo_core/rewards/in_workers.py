@@ -36,6 +36,9 @@ class WorkerRewards:
         self._batch: tuple[list[tuple], asyncio.Task[list[Verdict]]] | None = None
         """The arguments of `verify` that are not yet sent, and the task that will send them."""
 
+    def start(self) -> None:
+        self._pool.start()
+
     def close(self) -> None:
         self._pool.close()
 

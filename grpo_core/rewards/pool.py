@@ -29,7 +29,7 @@ _FROZEN_SECONDS = 5.0
 
 
 class WorkerPool:
-    """Starts on first use. Each worker runs `warm_up` first, outside any call's time limit."""
+    """Starts on first use, if not before. Each worker runs `warm_up` first, outside any call's time limit."""
 
     def __init__(self, size: int, warm_up: Callable[[], None]) -> None:
         self._size = size
@@ -44,6 +44,10 @@ class WorkerPool:
     async def call(self, seconds: float, function: Callable[..., T], *args: Any) -> T:
         """Raises TimeoutError if the call runs for over `seconds`, and another error if its worker dies."""
         return await asyncio.wrap_future(self._slots.submit(self._call, seconds, function, args))
+
+    def start(self) -> None:
+        """Spares the first call some of its wait."""
+        self._slots.submit(self._call, _START_SECONDS, int, ())
 
     def close(self) -> None:
         self._slots.shutdown(wait=False, cancel_futures=True)

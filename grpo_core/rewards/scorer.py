@@ -99,6 +99,11 @@ class Scorer:
             for name in sorted({model.name for model in spec.judges.values() if not model.prices})
         ]
 
+    def start_workers(self) -> None:
+        """If it needs any, so that they load while the model does."""
+        if self._spec.functions or any(VERIFIERS[name].score for name in self._spec.verifiers):
+            self._workers.start()
+
     async def score(
         self,
         prompt: Prompt,

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,10 +17,12 @@ from support import tiny
 from support.engines import DEVICE, ON_GPU, PROMPT, Rig
 from transformers import AutoModelForCausalLM
 
+from grpo_core.common.errors import ProcessLost
 from grpo_core.common.rollouts import Sample
 from grpo_core.config.hardware import EngineConfig
 from grpo_core.engines.builtin import BuiltinEngine
 from grpo_core.engines.interface import EngineSpec, Request
+from grpo_core.engines.vllm.early_process import EarlyProcess
 from grpo_core.learner.backends.olmo_core.policy import OlmoPolicy
 from grpo_core.learner.conversion import load_pretrained
 from grpo_core.models.source import ModelSource
@@ -41,6 +44,7 @@ TOLERANCE = 0.1 if ON_GPU else 1e-4  # mean gap in nats; stale weights give more
         ("vllm", "qwen2-tied"),
         pytest.param(("vllm", "olmo3-sliding"), marks=pytest.mark.long),
         pytest.param(("grouped", "olmo3-sliding"), marks=pytest.mark.gpu),
+        pytest.param(("uncompiled", "olmo3-sliding"), marks=pytest.mark.gpu),
     ],
     ids="-".join,
 )
@@ -63,11 +67,14 @@ def started(request, tmp_path_factory, importing_vllm):
     async def build():
         if kind == "builtin":
             return BuiltinEngine(spec, DEVICE)
+        early = EarlyProcess()
         from grpo_core.engines.vllm.engine import VllmEngine
 
         # Grouped decoding must hold inside CUDA graphs.
-        config = EngineConfig(vllm_enforce_eager=kind != "grouped", vllm_grouped_decode=kind == "grouped")
-        engine = VllmEngine(spec, config, EngineMemory(0.02, 2**26, sleeps=ON_GPU))
+        config = EngineConfig(vllm_enforce_eager=kind == "vllm", vllm_grouped_decode=kind != "vllm")
+        memory = EngineMemory(0.02, 2**26, sleeps=ON_GPU)
+        with early.standing_in():
+            engine = VllmEngine(replace(spec, compiles=kind != "uncompiled"), config, memory)
         await engine.warm_up()
         assert await engine.warnings() == []  # so a grouped engine has taken the grouped path
         return engine
@@ -283,18 +290,31 @@ def test_vllm_caches_prefixes_unless_told_not_to(model_folder):
 
 def test_an_untested_release_of_vllm_keeps_its_own_scheduler_and_worker(tmp_path, importing_vllm):
     with importing_vllm() as patch:
-        import vllm
-
         from grpo_core.engines.vllm.engine import engine_arguments
 
         def arguments(release):
-            patch.setattr(vllm, "__version__", release)
+            patch.setattr("grpo_core.engines.vllm.releases.version", lambda _: release)
             spec = EngineSpec(str(tmp_path), "float32", 64, 64)
             return engine_arguments(spec, EngineConfig(), EngineMemory(0.1))
 
         assert arguments("0.32.1").scheduler_cls == "grpo_core.engines.vllm.scheduler.build"
         for release in ("0.27.0", "0.33.0", "0.320.0"):
             assert (arguments(release).scheduler_cls, arguments(release).worker_cls) == (None, "auto")
+
+
+@pytest.mark.long
+def test_an_early_process_ends_if_it_is_not_used_and_is_missed_if_it_dies(importing_vllm):
+    with importing_vllm():
+        unused, killed = EarlyProcess(), EarlyProcess()
+        killed._process.kill()
+        with pytest.raises(ProcessLost), killed.standing_in():
+            pass
+        with unused.standing_in():
+            from vllm.model_executor.models import registry
+
+            assert registry._run_in_subprocess(os.getpid) == unused._process.pid
+    unused._process.join(120)
+    assert unused._process.exitcode == 0
 
 
 FULL, SLIDING = "full_attention", "sliding_attention"

@@ -110,6 +110,17 @@ def test_nothing_is_trained_if_the_engine_computes_another_model(architecture_fo
     torch.testing.assert_close(weights(learner.state.policy), before, rtol=0, atol=0)
 
 
+def test_samples_from_an_fp8_cache_are_checked_on_olmo_core_too(model_folder, tmp_path, monkeypatch):
+    engine = engine_for(model := model_folder("llama"))
+    engine._model.model.layers[0].self_attn.k_proj.weight.data.zero_()
+    with monkeypatch.context() as patch:
+        patch.setitem(SETTINGS, "vllm_kv_cache_dtype", "fp8")
+        folder = store_steps(engine, tmp_path)
+
+    with pytest.raises(RunError, match="do not compute the same model"):
+        learner_of(model, folder).train(0)
+
+
 def swayed_samples(model, run, **settings):
     """From an engine whose routers settle near ties in another way, as rounding would make them."""
     engine = engine_for(model, **settings)

@@ -23,31 +23,31 @@ from grpo_core.common.errors import ProcessLost
 from grpo_core.common.rollouts import Completion, TopTokens
 from grpo_core.config.hardware import EngineConfig
 from grpo_core.engines.interface import Engine, EngineSpec, Request
+from grpo_core.engines.vllm.releases import is_tested_release
 from grpo_core.engines.vllm.routing import NO_ROUTING, reports_routing, routing_options
 from grpo_core.models.families import FAMILIES
 from grpo_core.models.source import ModelSource
 from grpo_core.planning.memory import PREFILL_TOKENS, EngineMemory
 
 PLAIN_NAMES, WITH_ADAPTERS = "plain_names", "with_adapters"  # the loaders that worker.py registers
-REASONS_FILE = "GRPO_VLLM_REASONS"  # the variable that tells it where to say why vLLM did not start
+REASONS_FILE = "GRPO_VLLM_REASONS"  # the variable that tells it where to say why vLLM failed
 _WORKER = "grpo_core.engines.vllm.worker.WorkerExtension"
 _GROUPED_WORKER = "grpo_core.engines.vllm.grouped_attention.GroupedWorkerExtension"
-# Our scheduler and worker extend classes that vLLM does not keep stable. Other releases get vLLM's own,
-# so this module names ours and never imports them.
-TESTED_RELEASES = ("0.26.", "0.32.")
+# Decode steps keep their CUDA graphs. Those of other steps need the compiler to cut attention out of them.
+_UNCOMPILED: dict[str, Any] = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 
 
 class VllmEngine(Engine):
     """Construct it inside the event loop that will call it."""
 
     def __init__(self, spec: EngineSpec, config: EngineConfig, memory: EngineMemory) -> None:
-        with NamedTemporaryFile("r") as reasons:
-            os.environ[REASONS_FILE] = reasons.name
-            try:
-                self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, config, memory))
-            except RuntimeError as error:
-                # It may pass: a GPU may not have been freed yet, or another engine may have taken its port.
-                raise ProcessLost(f"vLLM did not start. {reasons.readline().strip() or error}") from error
+        self._reasons = NamedTemporaryFile("r")  # noqa: SIM115
+        os.environ[REASONS_FILE] = self._reasons.name
+        try:
+            self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, config, memory))
+        except RuntimeError as error:
+            # It may pass: a GPU may not have been freed yet, or another engine may have taken its port.
+            raise ProcessLost(f"vLLM did not start. {self._first_reason() or error}") from error
         cache = self._llm.vllm_config.cache_config
         super().__init__(spec, cache.kv_cache_size_tokens, shares_prompts=cache.enable_prefix_caching)
         self._is_seeded = spec.deterministic  # a generator for each sample slows the sampling kernel
@@ -107,6 +107,7 @@ class VllmEngine(Engine):
 
     def close(self) -> None:
         self._llm.shutdown()
+        self._reasons.close()
 
     async def _pause(self) -> None:
         # Clearing the cache would make every running request prefill again.
@@ -191,8 +192,14 @@ class VllmEngine(Engine):
             yield
         except Exception as error:
             if self._llm.errored:
-                raise ProcessLost("vLLM's engine process died; the log has its last words.") from error
+                reason = self._first_reason() or "The log has its last words."
+                raise ProcessLost(f"vLLM's engine process died. {reason}") from error
             raise
+
+    def _first_reason(self) -> str:
+        """The run takes a leaner way only if this says that memory ran out."""
+        self._reasons.seek(0)
+        return self._reasons.readline().strip()
 
 
 def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemory) -> AsyncEngineArgs:
@@ -212,6 +219,7 @@ def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemor
         kv_cache_memory_bytes=memory.cache_bytes,
         enable_sleep_mode=memory.sleeps,
         enforce_eager=config.vllm_enforce_eager,
+        kv_cache_dtype="fp8" if spec.has_fp8_cache else "auto",
         enable_prefix_caching=config.vllm_enable_prefix_caching and not spec.is_recurrent,
         logprobs_mode="processed_logprobs",
         generation_config="vllm",  # not the model's
@@ -221,6 +229,7 @@ def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemor
         **(routing_options() if reports_routing(spec, config) else _lean_options()),
         # The other kernels rearrange the experts' weights after loading, and an update would not.
         **({"moe_backend": "triton"} if spec.is_mixture and current_platform.is_cuda() else {}),
+        **({} if spec.compiles else _UNCOMPILED),
         **_tower_options(spec),
         **_window_options(spec),
         **_recurrent_options(spec),
@@ -238,12 +247,11 @@ def is_multi_step(vllm_config: Any) -> bool:
 
 
 def _is_tested() -> bool:
-    return vllm.__version__.startswith(TESTED_RELEASES) and (
-        current_platform.is_cuda() or current_platform.is_cpu()
-    )
+    return is_tested_release() and (current_platform.is_cuda() or current_platform.is_cpu())
 
 
 def _lean_options() -> dict[str, str]:
+    """These extend classes that vLLM does not keep stable, so this module names and never imports them."""
     if not _is_tested():
         return {}
     worker = {"worker_cls": "grpo_core.engines.vllm.multi_step.MultiStepWorker"}

@@ -4,13 +4,16 @@ Each step is an ordinary one of vLLM's model runner, which takes the last step's
 the GPU never waits for the scheduler in between. B counts samples and N steps.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
+from vllm import SamplingParams
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists
 from vllm.v1.worker.gpu.buffer_utils import set_default_max_concurrency
 from vllm.v1.worker.gpu_worker import Worker
 
+from grpo_core.common.patching import patched
 from grpo_core.engines.vllm.engine import is_multi_step
 from grpo_core.engines.vllm.sampler import TwoStageSampler
 from grpo_core.engines.vllm.scheduler import DECODE_STEPS
@@ -28,6 +31,11 @@ class MultiStep:
         super().load_model(**options)  # type: ignore[misc]
         if is_multi_step(self.vllm_config):
             self.model_runner.sampler = TwoStageSampler(self.model_runner.sampler)
+
+    def compile_or_warm_up_model(self) -> Any:
+        """vLLM would compile a kernel for each of its sampler's features, which our requests do not use."""
+        with patched(SamplingParams, "for_sampler_warmup", partial(SamplingParams, logprobs=0)):
+            return super().compile_or_warm_up_model()  # type: ignore[misc]
 
     def execute_model(self, scheduler_output: Any) -> Any:
         self._scheduled = scheduler_output

@@ -20,7 +20,7 @@ from grpo_core.weights.transports import WeightReceiver
 
 
 class _Reasons(logging.Handler):
-    """vLLM logs what stopped a worker's start, and raises only "see above" in the process that waits."""
+    """vLLM logs what stopped a worker, and raises only "see above" in the process that waits."""
 
     def emit(self, record: logging.LogRecord) -> None:
         path = os.environ.get(REASONS_FILE, "")

@@ -39,6 +39,20 @@ def test_with_room_to_spare_nothing_is_offloaded_or_recomputed():
     assert (planned.way, planned.rows.share_kept) == (Way(), 1)
 
 
+def test_the_engine_is_compiled_only_where_that_repays_its_start():
+    short, long = {"total_episodes": 3 * 128}, {"total_episodes": 3000 * 128}
+    assert on(80, **long).compiles_engine and not on(80, **short).compiles_engine
+    assert on(80, **short, rollout="agent.py").compiles_engine
+    assert on(80, **short, vllm_compile=True).compiles_engine
+    assert not on(80, **long, vllm_compile=False).compiles_engine
+
+
+def test_an_fp8_cache_needs_half_the_room():
+    few = {"num_unique_prompts_rollout": 2, "async_steps": 0}
+    halved = on(140, **few, vllm_kv_cache_dtype="fp8").engine.cache_bytes
+    assert 2 * halved == pytest.approx(on(140, **few).engine.cache_bytes)
+
+
 def test_rows_grow_into_the_memory_that_the_cache_does_not_need():
     def tokens(gib, **settings):
         plain = dict.fromkeys(
