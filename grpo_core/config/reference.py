@@ -9,7 +9,6 @@ from typing import Any, Literal, get_args, get_origin
 
 from grpo_core.config.naming import NOT_LEARNING
 from grpo_core.config.objectives import OBJECTIVES
-from grpo_core.config.open_instruct import FOREIGN_FLAGS
 from grpo_core.config.recipes import MAX_BYTES, MAX_DEPTH
 from grpo_core.config.run_config import RunConfig
 from grpo_core.config.settings import Setting, all_settings
@@ -92,12 +91,7 @@ def settings_page() -> str:
         lines += ["| Setting | Takes | Default | Meaning |", "|---|---|---|---|"]
         lines += [_row(f"`{x.name}`", f"`{_accepts(x)}`", f"`{_default(x)}`", _help(x)) for x in settings]
         lines.append("")
-    lines += ["## open-instruct flags that are not settings", ""]
-    lines += ["| Flags | `grpo train` | Why |", "|---|---|---|"]
-    for row in FOREIGN_FLAGS:
-        names = ", ".join(f"`{name}`" for name in row.names.split())
-        lines.append(_row(names, "refuses" if row.changes_learning else "gives a notice", row.instead))
-    return "\n".join(lines)
+    return "\n".join(lines).rstrip()
 
 
 def as_words(value: Any) -> str:
