@@ -108,15 +108,18 @@ WORKLOADS = {
     "reasoning-gqa": replace(REASONING, shape=QWEN_2_5, vocabulary=151_936, stop_tokens=198),
     "tiny": Workload(2, 2, 8, 8, 5000, shape=TINY_SHAPE),  # to try the scripts on a CPU
 }
-WORKLOADS |= [
-    cell(22, "full", "1.7B", 4096),
-    cell(22, "lora", "4B", 8192),
-    cell(22, "4bit", "8B", 8192),
-    cell(80, "full", "4B", 8192),
-    cell(80, "full", "8B", 8192),
-    cell(80, "lora", "14B", 32_768),
-    cell(80, "4bit", "32B", 8192),
-]
+CELLS = dict(
+    [
+        cell(22, "full", "1.7B", 4096),
+        cell(22, "lora", "4B", 8192),
+        cell(22, "4bit", "8B", 8192),
+        cell(80, "full", "4B", 8192),
+        cell(80, "full", "8B", 8192),
+        cell(80, "lora", "14B", 32_768),
+        cell(80, "4bit", "32B", 8192),
+    ]
+)
+WORKLOADS |= CELLS
 
 
 def reward(samples: list[Any]) -> list[float]:
@@ -137,10 +140,10 @@ def write_model(folder: Path, name: str) -> None:
         pad_token_id=None,
         **shape if "model_type" in shape else olmo | shape,
     )
-    if WORKLOADS[name].settings.get("load_in_4bit"):
-        from random_four_bit import write_random_four_bit_model
+    if name in CELLS:
+        from random_model import write_random_model
 
-        write_random_four_bit_model(config, folder)
+        write_random_model(config, folder, in_four_bits="load_in_4bit" in WORKLOADS[name].settings)
         GenerationConfig(eos_token_id=stop_token_ids(WORKLOADS[name])).save_pretrained(folder)
     else:
         torch.manual_seed(0)
