@@ -55,7 +55,10 @@ class _WithAdapter:
         self.base = base
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self.base.apply(layer, x, bias) + F.linear(F.linear(x, layer.lora_A), layer.lora_B)
+        """In place: uncompiled, a sum would take three times the memory of a prefill's largest tensor."""
+        out = self.base.apply(layer, x, bias)
+        out.view(-1, out.shape[-1]).addmm_(F.linear(x, layer.lora_A).flatten(0, -2), layer.lora_B.T)
+        return out
 
 
 def _adapt(layer: Any, rank: int, placed: set[int]) -> None:
