@@ -79,17 +79,18 @@ def load_examples(
     for source, table in zip(sources, tables, strict=True):
         key = [table.digest, source.split, source.amount, settings]
         parts.append(part := cached(key, CachedExamples, partial(_write_parts, source, table, tokeniser)))
+        label = table.label + ", held out" * (split == "eval")
         rows = {status: named_rows(places, len(places)) for status, places in part.places.items()}
         if not given and (count := part.statuses["too_long"]):
             fault = f"are longer than {limit}: {rows['too_long']}."
             advice = f"Give --max_seq_length {room} to cut such conversations, and drop such pairs."
-            check_share(table.label, count, sum(part.statuses.values()), fault, advice)
+            check_share(label, count, sum(part.statuses.values()), fault, advice)
         odd = [
             f"{text.format(count=count, limit=limit)} ({rows[status]})"
             for status, text in _STATUSES.items()
             if (count := part.statuses[status])
         ]
-        clauses = [f"{table.label}: {len(part):,} example(s)", *note_clauses(part.notes), *odd]
+        clauses = [f"{label}: {len(part):,} example(s)", *note_clauses(part.notes), *odd]
         reports.append("; ".join(clauses) + ".")
         logger.log(logging.WARNING if odd else logging.INFO, reports[-1])
     if not (examples := ExampleSet(parts)):

@@ -54,6 +54,14 @@ def test_an_sft_row_is_a_conversation_or_a_prompt_and_its_answer(load):
     assert shown(load("sft", rows)[1]) == ["q| A r B</S>", "q| A</S>", "q| 18</S>", "q| A</S>"]
 
 
+def test_the_log_says_which_rows_are_held_out(load, tmp_path, caplog):
+    caplog.set_level("INFO", "grpo")
+    held_out = [str(tmp_path / "rows.jsonl"), "1.0"]
+    config, _ = load("sft", [{"prompt": "q", "completion": "a"}], dataset_mixer_eval_list=held_out)
+    load_examples(config.data, config.supervised, tiny.tokenizer(), "eval")
+    assert "rows.jsonl: 1 example" in caplog.text and "rows.jsonl, held out: 1 example" in caplog.text
+
+
 def test_the_columns_of_common_data_sets_are_all_read(load):
     rows = [
         {"instruction": "q", "input": "x", "output": "a"},
