@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from grpo_core.algorithm.advantages import GroupRewards, all_equal, custom_advantages, group_advantages
 from grpo_core.algorithm.custom import custom_function
@@ -33,6 +34,11 @@ def filter_group(group: Group, config: FilterConfig) -> FilteredGroup:
     else:
         advantages_G = group_advantages(rewards_G, config.advantage_normalization_type)
     return FilteredGroup(group, advantages_G, tuple(map(status, group.completions, group.scores)))
+
+
+def is_tie(rewards_G: NDArray[np.float64]) -> bool:
+    """Whether the rewards speak against sampling the prompt further. A lone one, among errors, does not."""
+    return len(rewards_G[~np.isnan(rewards_G)]) > 1 and all_equal(rewards_G)
 
 
 def groups_missing(groups: Sequence[FilteredGroup], wanted: int, config: FilterConfig) -> int:

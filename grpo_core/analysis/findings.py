@@ -21,6 +21,14 @@ class Finding:
     """Where to start reading."""
 
 
+FEWER_TIES = Finding(
+    "Easy and hard prompts are sampled less",
+    "The run skips prompts that tie, or stops their groups early. Its reward curve allows for that. "
+    "The other training curves cover only the stored samples, so judge progress on held-out prompts.",
+    "pass_1",
+)
+
+
 def findings_of(curves: Mapping[str, Curve], reward_changes: Sequence[int]) -> list[Finding]:
     found = [*_trends(curves), *_levels(curves)]
     if reward_changes:

@@ -23,14 +23,14 @@ class PromptOrder:
     """The mixture epoch after epoch, each in its own seeded order. A turn is a place in that order.
 
     Steps take groups nearly in turn. So a commit says which prompts are stored by one `cursor` and the few
-    turns before it that were `skipped`, and a resumed run samples those again, and then the rest.
+    turns before it that were `deferred`, and a resumed run samples those again, and then the rest.
     """
 
     def __init__(self, size: int, seed: int) -> None:
         self.cursor = 0  # turns passed, over all epochs
         self._size, self._seed = size, seed
         self._retired: set[int] = set()
-        self.skipped: deque[int] = deque()  # by the last commit, and not yet given out again
+        self.deferred: deque[int] = deque()  # by the last commit, and not yet given out again
 
     @classmethod
     def after(cls, commits: Sequence[Footer], size: int, seed: int, mixture: str) -> Self:
@@ -38,12 +38,12 @@ class PromptOrder:
         order = cls(size, seed)
         for commit in commits:
             if commit.mixture == mixture:
-                order.cursor, order.skipped = commit.cursor, deque(commit.skipped)
+                order.cursor, order.deferred = commit.cursor, deque(commit.deferred)
                 order.retire(commit.retired)
             else:
                 epochs = math.ceil(commit.cursor / commit.mixture_size) if commit.mixture_size else 1
                 used_ids = max(commit.cursor, epochs * commit.mixture_size)
-                order.cursor, order.skipped = size * max(epochs, math.ceil(used_ids / size)), deque()
+                order.cursor, order.deferred = size * max(epochs, math.ceil(used_ids / size)), deque()
         return order
 
     def retire(self, positions: Iterable[int]) -> None:
@@ -52,7 +52,7 @@ class PromptOrder:
     def next_prompt(self) -> tuple[int, Slot] | None:
         """The next turn and its slot, or None when every prompt is retired."""
         while len(self._retired) < self._size:
-            turn = self.skipped.popleft() if self.skipped else self.cursor
+            turn = self.deferred.popleft() if self.deferred else self.cursor
             self.cursor = max(self.cursor, turn + 1)
             epoch, offset = divmod(turn, self._size)
             if (position := int(epoch_order(self._size, self._seed, epoch)[offset])) not in self._retired:

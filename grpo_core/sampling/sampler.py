@@ -20,8 +20,10 @@ from grpo_core.data.prompt_set import PromptSet
 from grpo_core.engines.interface import Request
 from grpo_core.rewards.metrics import check_budget
 from grpo_core.sampling.lookahead import Lookahead, can_wait
+from grpo_core.sampling.pilot import start_with_pilot
 from grpo_core.sampling.producer import GroupProducer, PendingGroup
-from grpo_core.store.log import Footer, StepLog
+from grpo_core.sampling.skipping import TieHistory, skip_metrics
+from grpo_core.store.log import Footer, StepLog, Tie
 from grpo_core.store.schema import to_table
 
 _MEAN = "unfiltered_scores"
@@ -67,6 +69,8 @@ class Sampler:
         commits = log.footers()
         self._mixture = f"{prompts.fingerprint if isinstance(prompts, PromptSet) else ''}/{config.run.seed}"
         self._order = PromptOrder.after(commits, len(prompts), config.run.seed, self._mixture)
+        self._skips_ties = config.sampling.skip_tied_prompts  # if not, the history stays empty
+        self._history = TieHistory(commits if self._skips_ties else (), self._mixture)
         self._step = len(commits)  # the one being filled
         self._cursor = self._order.cursor  # as last committed
         self._per_step = self._missing = config.sampling.num_unique_prompts_rollout
@@ -106,7 +110,7 @@ class Sampler:
         sampling = self._config.sampling
         assert self._version is not None
         for _ in range(count):
-            if (following := self._order.next_prompt()) is None:
+            if (following := self._history.next_prompt(self._order)) is None:
                 return
             turn, slot = following
             prompt = self._prompts[slot.position]
@@ -120,7 +124,10 @@ class Sampler:
                 seed=(self._config.run.seed, slot.epoch, slot.position, 0),
             )
             memory = self._memories.get(prompt.prompt_id)
-            group = self._producer.start(slot, prompt, request, memory, evolve=True)
+            if pilot := sampling.pilot_samples:
+                group = start_with_pilot(self._producer, pilot, slot, prompt, request, memory)
+            else:
+                group = self._producer.start(slot, prompt, request, memory, evolve=True)
             group.generated.add_done_callback(lambda _: self._one_finished.set())
             self._queue.append(_Admitted(group, turn, self._version + sampling.async_steps))
 
@@ -177,14 +184,16 @@ class Sampler:
             taken = list(itertools.chain(*rounds))
             groups = [filter_group(one.group.scored.result(), self._config.filters) for one in taken]
             missing = groups_missing(groups, self._per_step, self._config.filters)
-            self._check_progress(groups, missing)
+            cursor = max(self._cursor, *(one.turn + 1 for one in taken))
+            skips = self._history.skips_before(cursor)
+            self._check_progress(groups, list(skips.values()), missing)
             if missing:
                 self._missing = missing
             else:
-                await self._commit(groups, max(self._cursor, *(one.turn + 1 for one in taken)))
+                await self._commit(groups, skips, cursor)
             return missing
 
-    def _check_progress(self, groups: Sequence[FilteredGroup], missing: int) -> None:
+    def _check_progress(self, groups: Sequence[FilteredGroup], skips: Sequence[Tie], missing: int) -> None:
         filters = self._config.filters
         check_error_share([one.group for one in groups], f"step {self._step}", filters)
         most = filters.max_resample_factor * self._per_step
@@ -192,11 +201,16 @@ class Sampler:
             return
         rewards_N = np.concatenate([one.group.rewards_G for one in groups])
         full_N = np.concatenate([one.group.full_scores_G(self._config.rewards.full_score) for one in groups])
+        # A skipped prompt counts as it last did, or a task could pass for solved while its hard ones rest.
+        size = len(rewards_N) // len(groups)
+        rewards_N = np.append(rewards_N, np.repeat([tie.reward for tie in skips], size))
+        full_N = np.append(full_N, np.repeat([tie.full_score for tie in skips], size))
         share = is_correct(rewards_N, full_N).sum() / max(np.isfinite(rewards_N).sum(), 1)  # of those scored
         # A function that pays 1 to 5 reaches the full score even at its lowest, hence the second test.
         if share >= SOLVED_SHARE and np.nanmean(rewards_N) > self._lowest_mean:
+            counted = "samples, drawn or skipped," if skips else "samples"
             raise TaskSolved(
-                f"The task is solved: {math.floor(100 * share)}% of the last {len(rewards_N):,} samples "
+                f"The task is solved: {math.floor(100 * share)}% of the last {len(rewards_N):,} {counted} "
                 "earned the full reward, which leaves nothing to learn from."
             )
         episodes = self._step * self._config.sizes.samples_per_step
@@ -205,7 +219,7 @@ class Sampler:
             f"Step {self._step} is still {missing} short after {_explain_rejections(groups)}{advice}"
         )
 
-    async def _commit(self, groups: Sequence[FilteredGroup], cursor: int) -> None:
+    async def _commit(self, groups: Sequence[FilteredGroup], skips: Mapping[int, Tie], cursor: int) -> None:
         config, step = self._config, self._step
         full_score = config.rewards.full_score
         retired = [g.group.slot.position for g in groups if is_mastered(g.group, full_score, config.filters)]
@@ -213,9 +227,11 @@ class Sampler:
             "batch/no_resampled_prompts": len(retired),
             "time/generation_waiting_for_trainer": self._idle_seconds,
         }
+        if self._skips_ties:
+            metrics |= skip_metrics(metrics[_MEAN], len(groups), list(skips.values()))
         memories = {g.group.prompt.prompt_id: memory for g in groups if (memory := g.group.scores[0].memory)}
         settings = config.model_dump(mode="json")
-        untaken = [*(one.turn for one in self._queue), *self._order.skipped]
+        untaken = [*(one.turn for one in self._queue), *self._order.deferred]
         footer = Footer(
             settings,
             metrics,
@@ -225,11 +241,14 @@ class Sampler:
             memories,
             self._mixture,
             len(self._prompts),
-            skipped=[turn for turn in untaken if turn < cursor],
+            deferred=[turn for turn in untaken if turn < cursor],
+            skipped=list(skips),
+            ties=self._history.changes((g.group for g in groups), full_score) if self._skips_ties else [],
         )
         table = await asyncio.to_thread(to_table, step, groups, len(self._prompts))  # a row for each sample
         await asyncio.to_thread(self._log.commit, step, table, footer)
         self._order.retire(retired)
+        self._history.learn(footer)
         self._memories |= memories
         self._lowest_mean = min(self._lowest_mean, metrics[_MEAN])
         self._step, self._cursor, self._rounds, self._missing = step + 1, cursor, {}, self._per_step

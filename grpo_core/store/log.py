@@ -5,7 +5,7 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -30,6 +30,17 @@ _ENCODINGS: dict[str, Any] = {
 }
 
 
+class Tie(NamedTuple):
+    """The last group of a prompt in which all rewards were equal."""
+
+    position: int
+    epoch: int
+    streak: int
+    """Its groups in a row that tied. 0 says that one has differed since."""
+    reward: float
+    full_score: float
+
+
 @dataclass(frozen=True)
 class Footer:
     """What a step's file holds besides its samples."""
@@ -48,8 +59,12 @@ class Footer:
     mixture: str = ""
     """Stands for the prompts and the seed that `cursor` and `retired` refer to. A branch may change them."""
     mixture_size: int = 0
-    skipped: list[int] = field(default_factory=list)
+    deferred: list[int] = field(default_factory=list)
     """Turns before `cursor` whose groups were still running. A later step takes them."""
+    skipped: list[int] = field(default_factory=list)
+    """Turns before `cursor` that `skip_tied_prompts` passed over, and that no earlier step lists."""
+    ties: list[Tie] = field(default_factory=list)
+    """Under that setting, those that this step changed."""
 
     @property
     def config(self) -> RunConfig:
@@ -160,4 +175,5 @@ def _tail_of(file: IO[bytes]) -> bytes:
 
 
 def _footer_of(file: pq.ParquetFile) -> Footer:
-    return Footer(**json.loads((file.metadata.metadata or {})[_FOOTER_KEY]))
+    facts = json.loads((file.metadata.metadata or {})[_FOOTER_KEY])
+    return Footer(**facts | {"ties": [Tie(*tie) for tie in facts.get("ties", ())]})

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from grpo_core.analysis.curves import MAX_LINES, TIMES, Curve, curve_showing, curves_of, is_drawn
-from grpo_core.analysis.findings import MIN_STEPS, Finding, findings_of
+from grpo_core.analysis.findings import FEWER_TIES, MIN_STEPS, Finding, findings_of
 from grpo_core.analysis.scan import StepTotals
 from grpo_core.analysis.status import run_status
 from grpo_core.analysis.stored_run import Split, StoredRun, gaps_of
@@ -37,6 +37,8 @@ def summary_of(run: StoredRun, index: RunIndex, patience: float | None, most_poi
         *(Finding(one.title, one.text, curve_showing(run, one.metric), one.step) for one in warnings),
         *(findings_of(curves, reward_changes(history)) if done == total else []),
     ]
+    if run.config.sampling.thins_out_ties:
+        findings.append(FEWER_TIES)
     can_resume = not record.imported and run.config.objective is not EVAL
     return {
         "name": f"{run.name} ({run.rescore_name})" if run.rescore_name else run.name,

@@ -51,7 +51,7 @@ def test_across_crashes_each_prompt_has_one_turn_an_epoch_and_none_is_stale(
         rows, last = world.rows(), world.folder.rollouts.footer(7)
 
     groups = [row for row in rows if row["sample_idx"] == 0]
-    assert len(groups) == last.cursor - len(last.skipped)  # so every other turn before the cursor is stored
+    assert len(groups) == last.cursor - len(last.deferred)  # so every other turn before the cursor is stored
     assert len({(group["epoch"], group["prompt_id"]) for group in groups}) == len(groups)
     assert all((row["status"] == "zero_std") == (row["position"] in tied) for row in rows)
     assert all(0 <= row["step"] - row["policy_versions"][0] <= lag for row in rows)
@@ -105,7 +105,7 @@ def test_a_resume_deals_again_the_group_that_steps_had_passed(tmp_path):
         return await Straggling(tmp_path).run(2)
 
     crashed = asyncio.run(crash())
-    assert 0 in crashed.folder.rollouts.footer(1).skipped
+    assert 0 in crashed.folder.rollouts.footer(1).deferred
 
     resumed = run(tmp_path, 8)
 
