@@ -125,8 +125,10 @@ def main() -> None:
     )
     parser.add_argument("--scratch", type=Path, help="keeps the runs' folders here")
     options, given = parser.parse_known_args()
-    if any(run.partition(" ")[0] not in ("ours", "trl") for run in options.runs):
-        parser.error("each of --runs must begin with ours or trl")
+    for side, *own in map(shlex.split, options.runs):  # so that no mistake waits for the runs before it
+        if side not in ("ours", "trl"):
+            parser.error("each of --runs must begin with ours or trl")
+        load_config("ifeval", flags=[*given, *own])
     failures = []
     with tempfile.TemporaryDirectory() as temporary:
         scratch = (options.scratch or Path(temporary)).absolute()
