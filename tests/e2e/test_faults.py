@@ -117,4 +117,4 @@ def test_it_ends_bit_identical_to_a_replay_of_its_log(battered, prefect_server, 
 
     (weights,) = tmp_path.glob("*/model/model.safetensors")
     assert weights.read_bytes() == folder.storage.read("model/model.safetensors")
-    assert "no engine" in command.stderr
+    assert "Started the learner" in command.stderr and "Started engine" not in command.stderr

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from support import tiny
@@ -76,6 +77,7 @@ def started(request, tmp_path_factory, importing_vllm):
         with early.standing_in():
             engine = VllmEngine(replace(spec, compiles=kind != "uncompiled"), config, memory)
         await engine.warm_up()
+        assert psutil.Process(early._process.pid).name().startswith("VLLM::EngineCor")
         assert await engine.warnings() == []  # so a grouped engine has taken the grouped path
         return engine
 

@@ -81,8 +81,8 @@ def _answer_until_the_last(jobs: Connection) -> Callable[[], None] | None:
         jobs.send("ready")
         while True:
             variables, pickled, is_last = jobs.recv()
-            os.environ.clear()
-            os.environ.update(variables)
+            # Only those that differ: vLLM can name its process only while the first ones are in place.
+            os.environ.update(variables.items() - os.environ.items())
             if is_last:
                 return cloudpickle.loads(pickled)
             jobs.send(cloudpickle.loads(pickled)())
