@@ -33,7 +33,7 @@ from grpo_flows.server.password import HEADER
 
 # The browser then loads nothing from other hosts. The UI would call an analytics host whatever its settings.
 _POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'"
-_path = ContextVar("the path of the request", default="")
+_is_queued = ContextVar("whether the request waits for the write lock", default=False)
 
 
 def _confined(app: ASGIApp) -> ASGIApp:
@@ -43,7 +43,8 @@ def _confined(app: ASGIApp) -> ASGIApp:
                 message["headers"] = [*message.get("headers", []), (b"content-security-policy", _POLICY)]
             await send(message)
 
-        _path.set(scope.get("path", ""))
+        is_submission = scope.get("path", "").startswith(("/api/deployments/", "/api/flow_runs/"))
+        _is_queued.set(is_submission or scope.get("method") in ("PATCH", "PUT", "DELETE"))
         await app(scope, receive, send_with_policy)
 
     return serve
@@ -76,7 +77,7 @@ def _reading_our_header(app: ASGIApp) -> ASGIApp:
 
 
 def _queue_submissions() -> None:
-    """Makes changes to deployments and flow runs take SQLite's write lock at once, and so wait their turn.
+    """Makes edits, and changes to deployments and flow runs, take SQLite's write lock at once, and so wait.
 
     They read before they write, which fails with a 503 if another wrote in between, as a worker's poll does.
     The server's other transactions are too many to queue.
@@ -84,8 +85,7 @@ def _queue_submissions() -> None:
     begin = AioSqliteConfiguration.begin_transaction
 
     def begin_with_lock(self: AioSqliteConfiguration, session: Any, with_for_update: bool = False) -> Any:
-        is_queued = _path.get().startswith(("/api/deployments/", "/api/flow_runs/"))
-        return begin(self, session, with_for_update or is_queued)
+        return begin(self, session, with_for_update or _is_queued.get())
 
     AioSqliteConfiguration.begin_transaction = begin_with_lock  # type: ignore[method-assign]
 

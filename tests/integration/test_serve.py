@@ -96,6 +96,12 @@ def test_submissions_that_race_each_other_and_the_worker_are_all_taken(api):
         assert {reply.status_code for reply in replies} == {201}
 
 
+def test_edits_that_race_each_other_and_the_worker_are_all_taken(api):
+    with ThreadPoolExecutor(8) as pool:
+        replies = pool.map(lambda n: api.patch("/work_pools/grpo", json={"description": str(n)}), range(40))
+        assert {reply.status_code for reply in replies} == {204}
+
+
 def test_a_restart_after_a_kill_ends_its_own_runs_and_keeps_what_was_saved(prefect_server, api):
     deployment = api.get("/deployments/name/grpo-sft/sft").json()
     saved = {"parameters": {"overrides": {"system_prompt": "{{ kept }}"}}, "tags": ["mine"]}
