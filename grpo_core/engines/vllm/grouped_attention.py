@@ -1,8 +1,7 @@
 """An attention backend for vLLM that reads a group's prompt once per decode step, not once per sample.
 
-One call attends from all of a group's queries to the prompt, another from each query to the rest, and
-their softmaxes are merged exactly. vLLM's own cascade attention does this only when the whole batch
-shares one prefix. Steps that prefill, and layers whose sliding window may hide a key, take the usual path.
+vLLM's own cascade attention does this only when the whole batch shares one prefix. Steps that prefill, and
+layers whose sliding window may hide a key, take the usual path.
 """
 
 import math
@@ -14,12 +13,9 @@ import torch
 from torch import Tensor
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
-from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
 
-from grpo_core.engines.vllm.prefix_runs import MAX_RUN, PrefixRuns, find_prefix_runs
+from grpo_core.engines.vllm.decode_kernels import WIDTHS, decode, plan_decode
 from grpo_core.engines.vllm.worker import WorkerExtension
-
-FULL_GPU = 1024  # samples x key heads. With fewer, it pays to split each sample's keys among processors.
 
 
 class GroupedWorkerExtension(WorkerExtension):
@@ -57,34 +53,13 @@ class GroupedAttention(flash_attn.FlashAttentionImpl):
         GroupedAttention.widest_used = max(GroupedAttention.widest_used, self._window())
         return self._in_groups(query, kv_cache, attn_metadata, output)
 
-    def _in_groups(self, query: Tensor, kv_cache: Tensor, attn_metadata: Any, output: Tensor) -> Tensor:
-        tokens = attn_metadata.num_actual_tokens
-        halves = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
-        keys, values = map(flash_attn.canonicalize_singleton_dim_strides, halves)
-        runs = _runs_of(attn_metadata, block_size=keys.shape[1])
-
-        def attend(starts: Tensor, most_queries: int, lengths: Tensor, table: Tensor, splits: int) -> Any:
-            # No mask is needed: a decoding query comes after every key but its own.
-            return flash_attn.flash_attn_varlen_func(
-                q=query[:tokens],
-                k=keys,
-                v=values,
-                cu_seqlens_q=starts,
-                max_seqlen_q=most_queries,
-                seqused_k=lengths,
-                max_seqlen_k=attn_metadata.max_seq_len,
-                block_table=table,
-                softmax_scale=self.scale,
-                softcap=self.logits_soft_cap,
-                num_splits=splits,
-                return_softmax_lse=True,
-                fa_version=3,
-            )
-
-        prefix = attend(runs.query_starts, MAX_RUN, runs.prefix_lengths_B, runs.prefix_table_BW, 1)
-        splits = 1 if tokens * self.num_kv_heads >= FULL_GPU else attn_metadata.max_num_splits
-        suffix = attend(attn_metadata.query_start_loc, 1, runs.suffix_lengths_B, runs.suffix_table_BW, splits)
-        merge_attn_states(output[:tokens], *prefix, *suffix)
+    def _in_groups(self, query: Tensor, kv_cache: Tensor, step: Any, output: Tensor) -> Tensor:
+        """The first layer plans for the rest. That puts the planning in the step's CUDA graph, where it costs
+        no CPU time. vLLM makes new metadata for each pass, the one that it captures included."""
+        if not hasattr(step, "pieces"):
+            lengths_B = step.seq_lens[: step.num_actual_tokens]
+            step.pieces = plan_decode(step.block_table[: len(lengths_B)], lengths_B, self.num_heads, kv_cache)
+        decode(query, kv_cache, step.block_table, step.pieces, self.scale, self.logits_soft_cap, output)
         return output
 
     def _agrees(self, layer: Any, query: Tensor, key: Tensor, kv_cache: Tensor, step: Any) -> bool:
@@ -120,22 +95,13 @@ class GroupedAttention(flash_attn.FlashAttentionImpl):
     def _can_group(self, step: Any) -> bool:
         """While a CUDA graph is captured, `max_seq_len` is the longest that the engine allows."""
         sees_every_key = step.max_seq_len <= self._window()
-        is_plain = self.sinks is None and not self.kv_cache_dtype.startswith("fp8")
-        return step.max_query_len == 1 and sees_every_key and is_plain and self.vllm_flash_attn_version == 3
+        is_plain = self.sinks is None and self.alibi_slopes is None and self.head_size in WIDTHS
+        return step.max_query_len == 1 and sees_every_key and is_plain and "fp8" not in self.kv_cache_dtype
 
     def _window(self) -> float:
         """In tokens, the query's own included."""
         behind = self.sliding_window[0]
         return math.inf if behind < 0 else behind + 1
-
-
-def _runs_of(step: Any, block_size: int) -> PrefixRuns:
-    """The first layer finds them for the rest. That puts the search in the step's CUDA graph, where it costs
-    no CPU time. vLLM makes new metadata for each pass, the one that it captures included."""
-    if not hasattr(step, "prefix_runs"):
-        table_BW = step.block_table[: len(step.seq_lens)]
-        step.prefix_runs = find_prefix_runs(table_BW, step.seq_lens, step.query_start_loc, block_size)
-    return step.prefix_runs
 
 
 @register_backend(AttentionBackendEnum.FLASH_ATTN)
