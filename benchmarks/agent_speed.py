@@ -94,7 +94,7 @@ async def main() -> None:
     engine = spawn(EngineActor, {"num_gpus": gpus})
     engine.ping.options(concurrency_group="heartbeat").remote(86400)  # or it would exit, as if orphaned
     planned = plan(with_tool, shape, Hardware(gpus))
-    await engine.import_libraries.remote(config, planned)
+    await engine.import_libraries.remote(config, planned.layout.engine)
     starting = engine.start.remote(config, source, shape, planned, 0)
     tokenizer = source.tokenizer()
     spec = prepare_episodes(with_tool, Toolbox(with_tool.tools), frozenset(["listener"]), tokenizer)

@@ -72,7 +72,7 @@ class NotebookDisplay(logging.Handler):
             self._progress = progress
             if time.monotonic() - self._drawn_time >= REDRAW_SECONDS:
                 self.flush()
-        elif (message := printable(record.getMessage())) not in self._shown:  # inputs are checked twice
+        elif (message := printable(record.getMessage())) not in self._shown:
             self._shown.add(message)
             print(
                 message, file=self._stderr if record.levelno >= logging.WARNING else self._stdout, flush=True

@@ -12,13 +12,13 @@ import numpy as np
 from grpo_core.common.errors import RunStopped
 from grpo_core.common.patching import patched
 from grpo_core.config import RunConfig
-from grpo_core.run.setup import check_run
 from grpo_core.store.folder import RunFolder
 from grpo_flows.api.notebook import NotebookDisplay, in_notebook
 from grpo_flows.cli.launch import FLOWS
 from grpo_flows.cli.terminal import TerminalDisplay
 from grpo_flows.logs import logged
 from grpo_flows.server.launcher import prefect_server
+from grpo_tasks.support.early import checked_early
 from grpo_tasks.support.stopping import after_each_step
 
 logger = logging.getLogger("grpo")
@@ -34,13 +34,14 @@ def run_flow(config: RunConfig, callbacks: Sequence[Callback], reword: Callable[
         steps = _Callbacks(callbacks, stdout, stderr)
         with _shown_by(display, reword), prefect_server() as wait_for_server, after_each_step(steps.call):
             logger.info("Checking the model and the data of %s", folder.url)
-            setup = check_run(config)  # while the server starts, so that a mistake does not wait for it
-            if setup.is_finished and not config.tracking.push_to_hub:
-                logger.info("The run has already finished its %d steps.", setup.stored_steps)
-            else:
+            with checked_early(config) as setup:
+                if setup.is_finished and not config.tracking.push_to_hub:
+                    logger.info("The run has already finished its %d steps.", setup.stored_steps)
+                    return
+                flow = pkgutil.resolve_name(FLOWS[config.objective.name])
                 wait_for_server()
                 try:
-                    pkgutil.resolve_name(FLOWS[config.objective.name])(config=config)
+                    flow(config=config)
                 except RunStopped as reason:
                     logger.info("Stopped. %s The same call resumes the run.", reason)
     if steps.error:

@@ -7,21 +7,22 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 from grpo_core.config import RunConfig
 from grpo_core.config.objectives import EVAL
 from grpo_core.run.branching import changes_to, plan_replay
-from grpo_core.run.setup import check_run
 from grpo_core.store.folder import RunFolder
 from grpo_core.store.record import Origin
 from grpo_flows.cli.terminal import displayed
 from grpo_flows.logs import logged
 from grpo_flows.server.launcher import prefect_server
+from grpo_tasks.support.early import checked_early
 
 logger = logging.getLogger("grpo")
 
-# By objective. A flow is slow to import, so that is done while the server starts.
+# By objective, and by name, so that the checks do not wait for their imports.
 FLOWS = {
     "grpo": "grpo_flows.train:train",
     "sft": "grpo_flows.supervised:sft",
@@ -73,6 +74,7 @@ def _launched(config: RunConfig, origin: Origin | None = None) -> Iterator[RunFo
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped. The same command resumes the run."))
     with logged(folder) as screens, displayed(screens[2]), prefect_server() as wait_for_server:
         logger.info("Checking the model and the data.")
-        check_run(config, origin)  # while the server starts, so that a mistake does not wait for it
-        wait_for_server()
-        yield folder
+        with checked_early(config, origin):
+            import_module("grpo_flows.train")  # which every flow uses, and is slow to import
+            wait_for_server()
+            yield folder

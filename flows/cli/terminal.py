@@ -48,7 +48,7 @@ class TerminalDisplay(logging.Handler):
                 self._bar.add_task(status, total=total, completed=done)
                 self._bar.start()
             self._bar.update(self._bar.task_ids[0], completed=done, description=status, refresh=True)
-        elif message not in self._shown:  # inputs are checked before the flow starts, and again inside it
+        elif message not in self._shown:  # a warning may come from each engine, or at each step
             if not progress:
                 self._shown.add(message)
             self._console.print(message, style="yellow" if record.levelno >= logging.WARNING else None)

@@ -51,9 +51,10 @@ class EngineActor(HeartbeatActor):
         if hasattr(self, "_engine"):
             asyncio.run_coroutine_threadsafe(self._engine.check(), self._loop).result()
 
-    async def import_libraries(self, config: RunConfig, planned: Plan) -> None:
-        prepare_for_torch(_processes_on_cores(config, config.engines.count))
-        self._imported = import_engine(planned)
+    async def import_libraries(self, config: RunConfig, kind: str) -> None:
+        if not hasattr(self, "_imported"):  # as it has been after a head start
+            prepare_for_torch(_processes_on_cores(config, config.engines.count))
+            self._imported = import_engine(kind)
 
     async def start(
         self, config: RunConfig, source: ModelSource, shape: ModelShape, planned: Plan, seed: int
@@ -157,18 +158,20 @@ class SamplerActor(HeartbeatActor):
 class LearnerActor(HeartbeatActor):
     """Not async, so a repeated call queues behind the first and then finds its work done."""
 
-    def __init__(self, config: RunConfig, planned: Plan) -> None:
+    def __init__(self, config: RunConfig, on_gpu: bool) -> None:
         super().__init__()
         per_node = config.learners.per_node  # without GPUs, they may all be on one node
-        peers = max(per_node) if planned.layout.on_gpu else sum(per_node)
+        peers = max(per_node) if on_gpu else sum(per_node)
         prepare_for_torch(_processes_on_cores(config, peers))
-        if not planned.layout.on_gpu:  # Ray would leave it all of the node's, and torch would open the first
+        if not on_gpu:  # Ray would leave it all of the node's, and torch would open the first
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        self._config, self._plan = config, planned
+        self._device = "cuda:0" if on_gpu else "cpu"  # Ray shows each rank one GPU
         self._timeout = timedelta(seconds=config.cluster.task_timeout)
 
-    def import_libraries(self) -> None:
+    def import_libraries(self, with_olmo_core: bool = False) -> None:
         import_module("grpo_core.learner.learner")
+        if with_olmo_core:
+            import_module("grpo_core.learner.backends.olmo_core.backend")
 
     def host_rendezvous(self) -> tuple[str, int]:
         from grpo_core.weights.process_groups import host_store
@@ -177,7 +180,14 @@ class LearnerActor(HeartbeatActor):
         return address
 
     def start(
-        self, rank: int, address: tuple[str, int], source: ModelSource, folder: RunFolder, at_most: int
+        self,
+        rank: int,
+        address: tuple[str, int],
+        config: RunConfig,
+        planned: Plan,
+        source: ModelSource,
+        folder: RunFolder,
+        at_most: int,
     ) -> tuple[int | None, list[str]]:
         """Returns the version of the checkpoint that was loaded, and the faults of any passed over."""
         import torch
@@ -188,8 +198,7 @@ class LearnerActor(HeartbeatActor):
             raise InputError(
                 f"Learner {rank} cannot see {folder.url}. --output_dir must be shared by all nodes."
             )
-        config, planned, layout = self._config, self._plan, self._plan.layout
-        device = torch.device("cuda:0" if layout.on_gpu else "cpu")  # Ray shows each rank one GPU
+        self._config, self._plan, device = config, planned, torch.device(self._device)
         join_ranks(address, rank, config.learners.world_size, device, self._timeout)
         update = objective_class(config).update()
         self._learner = Learner(config, update, ensure_converted(source), folder, device, planned, at_most)

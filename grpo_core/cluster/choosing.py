@@ -9,6 +9,7 @@ import ray
 from ray._common.utils import get_system_memory
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from grpo_core.cluster.head_start import HeadStart
 from grpo_core.cluster.placement import count_gpus
 from grpo_core.cluster.probing import PROBE_SECONDS, free_host_bytes, visible_gpus
 from grpo_core.cluster.startup import connect
@@ -27,16 +28,19 @@ IDLE_BYTES = GIB // 4  # any program that computes on a GPU takes more
 
 
 @contextmanager
-def connect_and_choose(config: RunConfig, shape: ModelShape | None, with_engines: bool) -> Iterator[Split]:
+def connect_and_choose(
+    config: RunConfig, shape: ModelShape | None, with_engines: bool, head_start: HeadStart | None = None
+) -> Iterator[Split]:
     """Raises InputError, with advice, if the run does not fit."""
+    early = head_start or HeadStart()
     visible = visible_gpus() if config.cluster.device != "cpu" else {}
     usable = usable_gpus(visible, fewest_gpus(config, with_engines))
     with connect(config.cluster.ray_address, list(usable)) as is_private:
         gpus = count_gpus(ray.cluster_resources())
-        if is_private:
+        if is_private or early.has_cluster:
             _say_which_are_busy(visible, usable)
             least = min(usable.values(), key=lambda gpu: gpu.memory_bytes, default=Gpu())
-            cluster = Cluster(1, gpus, least, free_host_bytes(), is_own=True)
+            cluster = Cluster(1, gpus, least, early.host_bytes or free_host_bytes(), is_own=True)
             if not gpus and config.cluster.device == "gpu":
                 raise InputError("--device gpu needs a GPU, and this machine has none that it can see.")
         else:

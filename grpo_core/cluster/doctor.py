@@ -115,13 +115,15 @@ class Doctor:
         setup, placement, speeds = self._setup, self._placement, []
 
         def spawn_ranks() -> list[Any]:
-            return [spawn(_BareRank, options, setup.config, placement.plan) for options in placement.learners]
+            on_gpu = placement.plan.layout.on_gpu
+            return [spawn(_BareRank, options, setup.config, on_gpu) for options in placement.learners]
 
         def exchange(group: WorkerGroup) -> None:
             what = "the learners' collectives"
             ranks = [group.actors[i] for i in rank_order(group.wait(what, group.submit("location")))]
             (address,) = group.wait(what, [ranks[0].host_rendezvous.remote()])
-            speeds.extend(group.wait(what, [one.exchange.remote(i, address) for i, one in enumerate(ranks)]))
+            calls = [one.exchange.remote(rank, len(ranks), address) for rank, one in enumerate(ranks)]
+            speeds.extend(group.wait(what, calls))
 
         with closing(Supervisor(setup.config.cluster)) as supervisor:
             manager = WorkerManager(supervisor, "learner", spawn_ranks, exchange, lambda: None)
@@ -240,14 +242,14 @@ class Doctor:
 class _BareRank(LearnerActor):
     """A learner's process with no model, in which a fault of the network can be taken for nothing else."""
 
-    def exchange(self, rank: int, address: tuple[str, int]) -> float:
+    def exchange(self, rank: int, world_size: int, address: tuple[str, int]) -> float:
         import torch
 
         from grpo_core.learner.learner import join_ranks
         from grpo_core.weights.collectives import check_collectives
 
-        device = torch.device("cuda:0" if self._plan.layout.on_gpu else "cpu")
-        join_ranks(address, rank, self._config.learners.world_size, device, self._timeout)
+        device = torch.device(self._device)
+        join_ranks(address, rank, world_size, device, self._timeout)
         return check_collectives(device)
 
 

@@ -85,15 +85,20 @@ class Learners:
             return group.wait_or_replace(what, group.submit(method, *args))[0]
 
     def _spawn(self) -> list[ActorHandle]:
-        args = (self._placement.config, self._planner.plan)
-        return [spawn(LearnerActor, options, *args) for options in self._placement.learners]
+        placement = self._placement
+        args = (placement.config, placement.plan.layout.on_gpu)
+        return [
+            placement.spares.pop(LearnerActor, None) or spawn(LearnerActor, options, *args)
+            for options in placement.learners
+        ]
 
     def _start(self, group: WorkerGroup) -> None:
         what, setup = "the start of the learner", self._setup
         group.call(what, "import_libraries")
         group.actors = [group.actors[i] for i in rank_order(group.wait(what, group.submit("location")))]
         (address,) = group.wait(what, [group.actors[0].host_rendezvous.remote()])
-        args = (address, setup.inputs.source, setup.folder, self.version)
+        config, planned = self._placement.config, self._planner.plan
+        args = (address, config, planned, setup.inputs.source, setup.folder, self.version)
         try:
             with self._turns.of_the_learner():
                 starts = [actor.start.remote(rank, *args) for rank, actor in enumerate(group.actors)]

@@ -4,11 +4,12 @@ import logging
 from collections.abc import Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
 
 import ray
+from ray.actor import ActorHandle
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
@@ -30,11 +31,13 @@ class Placement:
     config: RunConfig
     """For learners and engines: the user's settings with the run's choices. It is never stored."""
     plan: Plan
-    """Its layout is final. Its sizes are for an assumed card."""
+    """Its layout is final. Unless it knows the host's memory, its sizes are for an assumed card."""
     learners: list[ActorOptions]
     engines: list[ActorOptions]
     beside_driver: ActorOptions
     """For actors that read the driver's prompt cache."""
+    spares: dict[type, ActorHandle] = field(default_factory=dict)
+    """Actors that had a head start, by class. Each stands in for the first of its class."""
 
 
 @contextmanager

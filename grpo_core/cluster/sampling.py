@@ -45,7 +45,7 @@ class Sampling:
             WorkerManager(
                 supervisor,
                 "engine",
-                partial(_spawn, EngineActor, options),
+                partial(self._spawn, EngineActor, options),
                 partial(self._start_engine, index),
                 on_new_engine,
                 can_wait=lambda: bool(self.engines()),
@@ -54,7 +54,7 @@ class Sampling:
             for index, options in enumerate(placement.engines)
         ]
         scorer, sampler = (
-            partial(_spawn, shell, placement.beside_driver) for shell in (ScorerActor, SamplerActor)
+            partial(self._spawn, shell, placement.beside_driver) for shell in (ScorerActor, SamplerActor)
         )
         self._scorer = WorkerManager(supervisor, "scorer", scorer, self._start_scorer, self._connect_sampler)
         self._sampler = WorkerManager(
@@ -154,12 +154,15 @@ class Sampling:
                     sampler.submit(method, worker.actors[0])
             self._connected = {(sampler, worker) for worker in workers}
 
+    def _spawn(self, shell: type, options: ActorOptions) -> list:
+        return [self._placement.spares.pop(shell, None) or spawn(shell, options)]
+
     def _start_engine(self, index: int, group: WorkerGroup) -> None:
         config, inputs = self._placement.config, self._setup.inputs
         steps = max(self._setup.stored_steps, self._supervisor.step)
         seed = config.run.seed + steps * len(self._engines) + index  # a new engine repeats no stream
         what = f"the start of {group.name}"
-        group.call(what, "import_libraries", config, self._planner.plan)
+        group.call(what, "import_libraries", config, self._planner.plan.layout.engine)
         with self._turns.of_the_engines(only=index):
             args = (config, inputs.source, inputs.shape, self._planner.plan, seed)
             for warning in group.call(what, "start", *args):
@@ -178,7 +181,3 @@ class Sampling:
         group.call(what, "start", setup.config, setup.folder, len(self._engines), *args)
         if self._version is not None:
             group.call(what, "advance", self._version, 0)
-
-
-def _spawn(shell: type, options: ActorOptions) -> list:
-    return [spawn(shell, options)]

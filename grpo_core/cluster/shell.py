@@ -41,6 +41,10 @@ class HeartbeatActor:
         self._unclaimed.start()
         gc.set_threshold(50_000)  # at the default, collecting takes a sixth of the time to import torch
 
+    def stand_by(self) -> None:
+        """Wait for the first ping however long it takes. Only for an actor that has reserved nothing."""
+        self._unclaimed.cancel()
+
     def ping(self, timeout: float) -> None:
         if self._pinged is None:
             self._unclaimed.cancel()

@@ -32,6 +32,7 @@ _PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",  # or any user of this machine could run code in the cluster
     "RAY_worker_niceness": "0",  # by default any other program would starve the engines of CPU
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # the default, on which `head_start.py` relies
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -41,15 +42,18 @@ _PRIVATE_ENVIRONMENT = {
 @contextmanager
 def connect(address: str | None, gpus: Sequence[str] = ()) -> Iterator[bool]:
     """Yields whether the cluster is our own, and so will never gain resources. If so, it has only `gpus`."""
-    address = address or os.environ.get("RAY_ADDRESS")
-    if ray.is_initialized():
-        yield False
-    elif address and address != "local":
-        with _joined(address):
-            yield False
-    else:
+    if would_start_ray(address):
         with _private(gpus):
             yield True
+    elif ray.is_initialized():
+        yield False
+    else:
+        with _joined(address or os.environ["RAY_ADDRESS"]):
+            yield False
+
+
+def would_start_ray(address: str | None) -> bool:
+    return not ray.is_initialized() and (address or os.environ.get("RAY_ADDRESS") or "local") == "local"
 
 
 @contextmanager

@@ -5,13 +5,14 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from grpo_core.cluster.choosing import connect_and_choose
+from grpo_core.cluster.head_start import HeadStart
 from grpo_core.cluster.learners import Learners
 from grpo_core.cluster.placement import Placement, reserve
 from grpo_core.cluster.planner import Planner
@@ -50,15 +51,18 @@ class Workers:
 
 
 @contextmanager
-def start_workers(setup: RunSetup, *alarms: Future) -> Iterator[Workers]:
+def start_workers(setup: RunSetup, *alarms: Future, head_start: HeadStart | None = None) -> Iterator[Workers]:
     """The failure of one of `alarms` ends every wait."""
     shape, with_engines = setup.inputs.shape, setup.objective.needs_engines
     with (
-        connect_and_choose(setup.config, shape, with_engines) as split,
+        closing(head_start or HeadStart()) as early,
+        connect_and_choose(setup.config, shape, with_engines, early) as split,
         reserve(split.config, shape, with_engines) as placement,
-        workers_on(setup, placement, *alarms) as workers,
     ):
-        yield workers
+        if early.spares and split.plan:  # There is no other GPU than the one that the split was planned for.
+            placement = replace(placement, plan=split.plan, spares=early.spares)
+        with workers_on(setup, placement, *alarms) as workers:
+            yield workers
 
 
 @contextmanager
@@ -87,7 +91,7 @@ def workers_on(setup: RunSetup, placement: Placement, *alarms: Future) -> Iterat
 def _planner(setup: RunSetup, placement: Placement) -> Planner:
     """For the very cards that were reserved."""
     hardware, layout = placement.plan.hardware, placement.plan.layout
-    if layout.on_gpu:
+    if layout.on_gpu and hardware.host_bytes is None:
         hardware = probed(hardware, placement.learners + placement.engines * (not layout.shared))
     shape, with_engines = setup.inputs.shape, layout.engine is not None
     planner = Planner(partial(plan, placement.config, shape, hardware, with_engines))

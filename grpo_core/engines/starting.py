@@ -17,9 +17,9 @@ from grpo_core.planning.layouts import stored_routing
 from grpo_core.planning.plan import Plan
 
 
-def import_engine(plan: Plan) -> AbstractContextManager[None]:
+def import_engine(kind: str) -> AbstractContextManager[None]:
     """The slow part of a start that needs no GPU. Call `start_engine` within what it returns."""
-    if plan.layout.engine == "builtin":
+    if kind == "builtin":
         import_module("grpo_core.engines.builtin")
         return nullcontext()
     standing_in = EarlyProcess().standing_in() if is_tested_release() else nullcontext()

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from grpo_core.common.errors import InputError
@@ -21,22 +22,22 @@ logger = logging.getLogger("grpo")
 TRIAL_SECONDS = 10.0
 
 
-def preflight(config: RunConfig, origin: Origin | None = None) -> RunSetup:
-    """Raises InputError. A trial that fails need not stop a run, so it is only warned of."""
-    setup = check_start(config, origin)
+def preflight(setup: RunSetup) -> None:
+    """After `check_start`. Raises InputError. A trial that fails need not stop a run, so it only warns."""
     check_disk(setup)
     # A resume's reward functions have already scored real responses.
     for failure in trial_failures(setup, TRIAL_SECONDS, with_functions=not setup.stored_steps):
         logger.warning(failure)
-    return setup
 
 
-def check_start(config: RunConfig, origin: Origin | None) -> RunSetup:
+def check_start(
+    config: RunConfig, origin: Origin | None, before_loading: Callable[[], None] = lambda: None
+) -> RunSetup:
     for warning in config.data.warnings():
         logger.warning(warning)
     if config.tracking.push_to_hub:
         check_token()
-    return check_run(config, origin)
+    return check_run(config, origin, before_loading)
 
 
 def check_disk(setup: RunSetup) -> None:

@@ -1,7 +1,7 @@
 """Where a run stands: its settings and inputs, checked against what its folder already holds."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -60,8 +60,13 @@ class RunSetup:
         return self.objective.total_steps
 
 
-def check_run(config: RunConfig, origin: Origin | None = None) -> RunSetup:
-    """Raises InputError if the run cannot start or resume with these settings. Writes nothing."""
+def check_run(
+    config: RunConfig, origin: Origin | None = None, before_loading: Callable[[], None] = lambda: None
+) -> RunSetup:
+    """Raises InputError if the run cannot start or resume with these settings. Writes nothing.
+
+    `before_loading` is called between the quick checks and those that load the model's libraries.
+    """
     check_tracking(config.tracking)
     if not config.run.run_name:
         check_no_earlier_name(config, partial(default_name, config))
@@ -72,6 +77,10 @@ def check_run(config: RunConfig, origin: Origin | None = None) -> RunSetup:
     origin = origin or record.origin
     # Until its origin has been copied in full, a run counts as new.
     stored_steps = len(folder.rollouts.steps()) if not origin or record.has_inherited else 0
+    if objective_class(config, origin).reads_data and not stored_steps:
+        check_available(config)
+        look_at_data(config)
+    before_loading()
     if stored_steps:
         return _resumed(config, folder, origin, stored_steps)
     if origin:
@@ -102,9 +111,6 @@ def _loaded(
     objective, at_first_read = objective_class(config, origin), config
     commits: dict[str, str] = {}
     if objective.reads_data:
-        if not stored_steps:
-            check_available(config)
-            look_at_data(config)
         began = folder if stored_steps else origin and RunFolder(origin.run)
         commits, at_first_read = _with_commits(config, began.require_record().data_commits if began else {})
     of_adapter = settings_of_adapter(config)

@@ -18,6 +18,7 @@ from grpo_core.run.setup import RunSetup
 from grpo_core.store.folder import export_name
 from grpo_core.tracking.trackers import open_trackers
 from grpo_tasks.support.alerts import Alerts
+from grpo_tasks.support.early import early_head_start
 from grpo_tasks.support.step_metrics import StepMetrics
 from grpo_tasks.support.stopping import Stop
 
@@ -127,7 +128,7 @@ def start_run(setup: RunSetup, alerts: Alerts, stop: Stop) -> Iterator[Run]:
         claim_run(setup) as (setup, lease),
         stop.heeding(lease),
         open_trackers(setup.config, setup.folder.url) as trackers,
-        start_workers(setup, lease.lost) as workers,
+        start_workers(setup, lease.lost, head_start=early_head_start()) as workers,
     ):
         metrics = StepMetrics(setup, trackers, alerts, first_step=workers.learners.version)
         run = Run(setup, workers, metrics, stop)

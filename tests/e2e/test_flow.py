@@ -28,7 +28,7 @@ def rows(path):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, model_folder):
-    """Two ranks and two engines, running ahead, with a reference policy."""
+    """Two ranks and two engines, running ahead, with a reference policy. One of each has a head start."""
     folder = tmp_path_factory.mktemp("flow")
     settings = {"total_episodes": STEPS * 32, "async_steps": ASYNC_STEPS, "active_sampling": True}
     settings |= {"num_learners_per_node": [2], "vllm_num_engines": 2, "weight_transport": "cpu", "beta": 0.05}
@@ -40,7 +40,7 @@ def trained(tmp_path_factory, model_folder):
     settings |= {"eval_pass_at_k": 8, "eval_response_length": 6, "with_tensorboard": True, "temperature": 0.9}
     settings |= {"checkpoint_state_freq": 10, "keep_last_n_checkpoints": 2, "save_freq": 20}
     recipe = write_recipe(folder, model_folder("llama", head_scale=0.3), **settings)
-    return folder / "run", grpo("train", recipe).finish()
+    return folder / "run", grpo("train", recipe, head_start=True).finish()
 
 
 def test_the_model_learns(trained):
@@ -67,6 +67,12 @@ def test_the_terminal_shows_progress_and_the_log_has_the_noise(trained):
     assert all(
         f"'{task}" in log for task in ("generate 0.0", "score 0.0", "filter 0.0", "train 0", "checkpoint 10")
     )
+
+
+def test_ray_starts_before_the_data_is_read_and_that_is_done_once(trained):
+    log = (trained[0] / "train.log").read_text()
+    assert log.count(f"{PROMPTS} prompt(s)") == log.count("Started a local Ray instance") == 1
+    assert log.index("Started a local Ray instance") < log.index(f"{PROMPTS} prompt(s)")
 
 
 def test_every_sample_is_stored_and_none_is_older_than_allowed(trained):
@@ -139,8 +145,9 @@ def test_the_final_model_is_served_by_vllm_in_grpo_eval(trained, vllm_environmen
     flags = ["--dataset_mixer_eval_list", run.parent / "prompts.jsonl", "1.0", "--verifier", "gsm8k"]
     flags += ["--engine", "vllm", "--vllm_enforce_eager", "--response_length", 4, "--eval_pass_at_k", 2]
     flags += ["--stop_strings", "7"]  # a response that is cut off does not score
+    flags += ["--output_dir", tmp_path]
 
-    command = grpo("eval", run / "model", *flags, "--output_dir", tmp_path, env=vllm_environment).finish()
+    command = grpo("eval", run / "model", *flags, env=vllm_environment, head_start=True).finish()
 
     assert json.loads(command.stdout)["eval/pass_at_2"] > 0.5
     assert len(rows(next(tmp_path.glob("*/eval")))) == 2 * PROMPTS
@@ -154,3 +161,15 @@ def test_vllm_built_for_gpus_is_refused_on_a_cpu(model_folder, tmp_path):
     command = grpo("train", recipe).finish(2)
 
     assert "This build of vLLM needs a GPU" in command.stderr
+
+
+@pytest.mark.long
+def test_a_mistake_found_during_a_head_start_leaves_nothing_behind(model_folder, tmp_path):
+    recipe = write_recipe(tmp_path, model_folder("llama"), vllm_num_engines=1, tensor_parallel_size=3)
+
+    command = grpo("train", recipe, head_start=True)
+    command.wait_until(lambda: command.find("LearnerActor") and command.find("EngineActor"))
+    command.finish(2)
+
+    assert "must divide the model's" in command.stderr
+    assert command.processes() == [] and not (tmp_path / "run").exists()

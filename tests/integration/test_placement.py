@@ -51,7 +51,7 @@ def test_learners_and_tensor_parallel_engines_get_gpus_of_their_own():
 def test_ranks_follow_their_gpus_in_whatever_order_ray_gave_those_out():
     config = RunConfig().with_settings({"num_learners_per_node": [3]})
     with reserve(config, SHAPE, with_engines=False) as placement:
-        learners = [spawn(LearnerActor, place, config, placement.plan) for place in placement.learners]
+        learners = [spawn(LearnerActor, place, config, True) for place in placement.learners]
         places = ray.get([learner.location.remote() for learner in learners], timeout=120)[::-1]
     gpus = [int(places[index][1]) for index in rank_order(places)]
     assert gpus == sorted(set(gpus))

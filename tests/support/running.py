@@ -111,8 +111,8 @@ class Command:
         self.process.communicate()
 
 
-def grpo(*words, **options):
-    return Command("grpo_flows.cli", *words, **options)
+def grpo(*words, head_start=False, **options):
+    return Command("support.with_head_start" if head_start else "grpo_flows.cli", *words, **options)
 
 
 class Serve(Command):
