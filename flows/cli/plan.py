@@ -14,7 +14,7 @@ from grpo_core.config.loading import REQUIRED_TO_TRAIN, resolve
 from grpo_core.config.lookups import missing_files
 from grpo_core.config.naming import run_url
 from grpo_core.config.reference import as_words
-from grpo_core.models.four_bit import check_quantization, is_four_bit
+from grpo_core.models.four_bit import check_loaded_in_four_bits, check_quantization, is_four_bit
 from grpo_core.models.shape import ModelShape, model_at_hand, shape_at_hand
 from grpo_core.planning.advice import disk_remedies, remedies, with_advice
 from grpo_core.planning.hardware import GIB, Gpu, capability_of
@@ -96,11 +96,8 @@ def _as_the_model_demands(config: RunConfig) -> RunConfig:
     if not config.objective.trains:
         return config
     check_quantization(found.name, quantization := found.config.get("quantization_config") or {})
-    is_merged = found.adapter_config and not use_peft
-    if is_four_bit(quantization) and not config.model.load_in_4bit and not is_merged:
-        raise InputError(
-            f"The model {found.name} is quantised to 4 bits, so it needs --load_in_4bit and --use_peft."
-        )
+    if is_four_bit(quantization):
+        check_loaded_in_four_bits(found.name, config.model.load_in_4bit, bool(found.adapter_config), use_peft)
     rank = found.adapter_config.get("r")
     if use_peft and isinstance(rank, int) and rank > 0:
         return config.with_settings({"lora_r": rank})

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from grpo_core.common.errors import InputError, RunError
 from grpo_core.config.algorithm import OptimizerConfig
 from grpo_core.config.run_config import ModelConfig, RunConfig
-from grpo_core.models.four_bit import check_quantization
+from grpo_core.models.four_bit import check_loaded_in_four_bits, check_quantization
 from grpo_core.models.peft_adapter import ADAPTER_CONFIG, check_adapter_config
 from grpo_core.models.source import ModelSource
 
@@ -52,10 +52,8 @@ def _base_of(source: ModelSource, adapter: dict[str, Any]) -> ModelSource:
 
 def for_training(source: ModelSource, options: OptimizerConfig) -> ModelSource:
     """With `use_peft` an adapter goes on training, and without it the adapter is merged into its base."""
-    is_merged = source.base is not None and not options.use_peft
-    if source.needs_four_bits() and not source.four_bit and not is_merged:
-        what = "was trained on a 4-bit base" if source.base else "is quantised to 4 bits"
-        raise InputError(f"The model {source.name} {what}, so it needs --load_in_4bit and --use_peft.")
+    if source.needs_four_bits():
+        check_loaded_in_four_bits(source.name, source.four_bit, source.base is not None, options.use_peft)
     return replace(source, dequantise=True, keeps_adapter=source.base is not None and options.use_peft)
 
 

@@ -58,6 +58,13 @@ def check_quantization(name: str, quantization: Mapping[str, Any]) -> None:
         )
 
 
+def check_loaded_in_four_bits(name: str, load_in_4bit: bool, is_adapter: bool, use_peft: bool) -> None:
+    """For a model in 4 bits, or an adapter on one. Without `use_peft` that is merged into a plain copy."""
+    if not load_in_4bit and (use_peft or not is_adapter):
+        what = "was trained on a 4-bit base" if is_adapter else "is quantised to 4 bits"
+        raise InputError(f"The model {name} {what}, so it needs --load_in_4bit and --use_peft.")
+
+
 def _unusable(quantization: Mapping[str, Any]) -> str | None:
     """What keeps it from being read as this format."""
     method = quantization.get("quant_method", "bitsandbytes")  # whose early files do not name it
