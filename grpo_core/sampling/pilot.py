@@ -7,8 +7,9 @@ import asyncio
 from dataclasses import replace
 
 from grpo_core.algorithm.filters import is_tie
-from grpo_core.common.rollouts import Completion, Group, Prompt, Score, Slot
+from grpo_core.common.rollouts import Completion, Group, Prompt, Slot
 from grpo_core.engines.interface import Request
+from grpo_core.rewards.metrics import with_earlier_costs
 from grpo_core.sampling.producer import GroupProducer, PendingGroup
 
 
@@ -33,15 +34,8 @@ def start_with_pilot(
             return pilot
         # The pilot is scored again, since a reward may depend on the rest of its group.
         whole = await producer.score(slot, prompt, generated, memory, evolve=True)
-        scores = (*map(_with_costs, whole.scores, pilot.scores), *whole.scores[samples:])
+        scores = (*map(with_earlier_costs, whole.scores, pilot.scores), *whole.scores[samples:])
         return replace(whole, scores=scores, scoring_seconds=pilot.scoring_seconds + whole.scoring_seconds)
 
     generated = asyncio.create_task(generate())
     return PendingGroup(generated, asyncio.create_task(score()))
-
-
-def _with_costs(score: Score, earlier: Score) -> Score:
-    """The judges were paid twice, and a resume knows only what the log says that they cost."""
-    costs = {part: dollars for part, dollars in earlier.parts.items() if part.startswith("cost/")}
-    totals = {part: dollars + score.parts.get(part, 0.0) for part, dollars in costs.items()}
-    return replace(score, parts={**score.parts, **totals})
