@@ -42,7 +42,9 @@ def serve(host: str, port: int, limit: int) -> None:
         connection = {"PREFECT_API_URL": f"{url}/api", "PREFECT_API_AUTH_STRING": password}
 
         janitor = stack.enter_context(closing(Janitor("grpo-serve-")))
-        server = start_server(listener, password, os.environ | connection, janitor, **output)
+        server = start_server(
+            listener, password, os.environ | connection, janitor, private_database=None, **output
+        )
         stack.callback(server.close)
         wait_until_up(url, server)
         client = stack.enter_context(SyncPrefectClient(f"{url}/api", auth_string=password))

@@ -71,7 +71,7 @@ def start_server(
     password: str,
     environment: Mapping[str, str],
     janitor: Janitor,
-    *private_database: str,
+    private_database: str | None,
     **options: Any,
 ) -> Watchdog:
     """Requests queue on the socket until it is up, and again whenever it has to be replaced."""
@@ -80,14 +80,8 @@ def start_server(
     os.environ["no_proxy"] = no_proxy
     defaults = _SETTINGS | {"PREFECT_SERVER_CORS_ALLOWED_ORIGINS": url}
     env = {**defaults, **environment, PASSWORD: password, "no_proxy": no_proxy}
-    return keep_running(
-        "server",
-        ["grpo_flows.server.app", str(fd), *private_database],
-        janitor,
-        env=env,
-        pass_fds=[fd],
-        **options,
-    )
+    words = ["grpo_flows.server.app", str(fd), *([private_database] if private_database else [])]
+    return keep_running("server", words, janitor, env=env, pass_fds=[fd], **options)
 
 
 def wait_until_up(url: str, server: Watchdog) -> None:

@@ -138,14 +138,15 @@ class WorkerManager:
             group.give_up("It was dismissed.")
 
     def _keep_alive(self) -> None:
-        supervisor, verb, since = self._supervisor, "Started", time.monotonic()
+        supervisor, is_replacement, since = self._supervisor, False, time.monotonic()
         while True:
             group = WorkerGroup(self._name, self._spawn(), supervisor.limits, supervisor.stopped)
             self._newest = group
             supervisor.run(f"{self._name} heartbeat", group.watch)
             try:
                 self._bring_up(group)
-                if verb != "Started" or self.role in ("learner", "engine"):  # the others take no time
+                if is_replacement or self.role in ("learner", "engine"):  # the others take no time
+                    verb = "Replaced" if is_replacement else "Started"
                     logger.info("%s %s in %.1f s.", verb, self._name, time.monotonic() - since)
                 self._on_ready()
                 futures.wait([supervisor.stopped, group.lost], return_when=futures.FIRST_COMPLETED)
@@ -153,7 +154,7 @@ class WorkerManager:
             except ProcessLost as loss:
                 # Until Ray notices that a node is gone, it sends replacements there. That is no new fault.
                 if group.is_placed.is_set() or not group.lost_its_node:
-                    verb, since = "Replaced", time.monotonic()
+                    is_replacement, since = True, time.monotonic()
                     if not group.is_dismissed:
                         self._answer_for(str(loss))
             finally:
