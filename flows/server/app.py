@@ -28,7 +28,7 @@ from prefect.server.database import provide_database_interface
 from prefect.server.database.configurations import AioSqliteConfiguration
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from grpo_core.common.caches import cache_root
+from grpo_core.common.caches import cache_folder
 from grpo_flows.server.password import HEADER
 
 # The browser then loads nothing from other hosts. The UI would call an analytics host whatever its settings.
@@ -92,7 +92,7 @@ def _queue_submissions() -> None:
 
 def _create_database(path: Path) -> None:
     """Migrating a new one is half of the server's start, so an empty one is kept for each release."""
-    empty = cache_root().with_name("prefect") / f"{prefect.__version__}.db"
+    empty = cache_folder("prefect") / f"{prefect.__version__}.db"
     if empty.exists():
         shutil.copyfile(empty, path)
         return

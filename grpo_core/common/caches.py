@@ -1,9 +1,10 @@
-"""The folder of this user's caches."""
+"""The folders of this user's caches."""
 
 import os
 from pathlib import Path
+from typing import Literal
 
 
-def cache_root() -> Path:
-    """Where this user's tokenised prompts are kept. Other caches lie beside it."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "grpo-flow/prompts"
+def cache_folder(name: Literal["prompts", "models", "view", "prefect", "trusted"]) -> Path:
+    """It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "grpo-flow" / name

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from grpo_core.common.caches import cache_root
+from grpo_core.common.caches import cache_folder
 from grpo_core.common.errors import InputError, RunError
 from grpo_core.config.naming import json_hash
 from grpo_core.data.encoding import Tokenizer
@@ -39,7 +39,7 @@ def cached(key: Any, read: Callable[[Path], T], write: Callable[[Path], None]) -
     package = Path(__file__).parent
     files = [*sorted(package.glob("*.py")), package / "../config/mixer.py", package / "../common/files.py"]
     code = [path.read_text("utf-8") for path in files]
-    folder = cache_root() / json_hash([key, code, waives_new_rules()])[:32]
+    folder = cache_folder("prompts") / json_hash([key, code, waives_new_rules()])[:32]
     most_bytes, lock = _limit_bytes(), None
     with suppress(
         OSError
@@ -79,7 +79,7 @@ def _limit_bytes() -> float:
 def _evict(most_bytes: float) -> None:
     """The entries that were used longest ago go first. One that any process is using stays."""
     entries = []
-    for folder in cache_root().iterdir():
+    for folder in cache_folder("prompts").iterdir():
         with suppress(OSError):  # another run may be evicting too
             entries.append(
                 (folder.stat().st_mtime, sum(file.stat().st_size for file in folder.iterdir()), folder)
@@ -116,7 +116,8 @@ def whole_file(path: Path) -> Iterator[IO[bytes]]:
             draft.replace(path)
     except OSError as error:
         raise RunError(
-            f"The prompt cache {cache_root()} cannot be written: {error}. Set XDG_CACHE_HOME to move it."
+            f"The prompt cache {cache_folder('prompts')} cannot be written: {error}. "
+            "Set XDG_CACHE_HOME to move it."
         ) from error
     finally:
         with suppress(OSError):

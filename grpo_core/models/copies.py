@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
-from grpo_core.common.caches import cache_root
+from grpo_core.common.caches import cache_folder
 from grpo_core.common.errors import RunError
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class ModelFiles:
         """`depends_on` stands for all else that decides what `convert` gives."""
         stamps = [stamp(path) for path in sorted(set(self.places.values()))]
         key = hashlib.sha256(repr((verb, self.config, config, stamps, depends_on)).encode()).hexdigest()
-        copy = cache_root().with_name("models") / key[:32]
+        copy = cache_folder("models") / key[:32]
         if copy.exists():
             return copy
         try:

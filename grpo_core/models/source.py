@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
-from grpo_core.common.caches import cache_root
+from grpo_core.common.caches import cache_folder
 from grpo_core.common.errors import InputError, RunError
 from grpo_core.common.retries import with_hub_retries
 from grpo_core.models.copies import INDEX, ModelFiles
@@ -68,7 +68,7 @@ class ModelSource:
             raise InputError(f"The OLMo-core checkpoint {checkpoint} cannot be read: {error}") from error
         own_tokenizer = [file.read_bytes() for file in sorted(checkpoint.glob("tokenizer/*.j*"))]
         key = hashlib.sha256(repr((str(checkpoint), described, stamps, own_tokenizer)).encode()).hexdigest()
-        return cache_root().with_name("models") / key[:32]
+        return cache_folder("models") / key[:32]
 
     def own_folder(self, weights: bool = False) -> Path:
         """The files that `name` names, even if they are an adapter's."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from grpo_core.common.caches import cache_root
+from grpo_core.common.caches import cache_folder
 from grpo_core.common.errors import RunError
 from grpo_core.models.tensor_names import plain_name
 
@@ -38,7 +38,7 @@ def untied(folder: Path, config: dict[str, Any]) -> Path:
     off = {"tie_word_embeddings": False}
     text = json.dumps(config | off | {k: v | off for k, v in config.items() if k == "text_config"}, indent=2)
     files = sorted(path for path in folder.absolute().iterdir() if path.name != "config.json")
-    links = cache_root().with_name("models") / hashlib.sha256(repr((files, text)).encode()).hexdigest()[:32]
+    links = cache_folder("models") / hashlib.sha256(repr((files, text)).encode()).hexdigest()[:32]
     if links.exists():
         return links
     try:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from grpo_core.common.caches import cache_root
+from grpo_core.common.caches import cache_folder
 from grpo_core.config.naming import json_hash
 
 
@@ -24,4 +24,4 @@ def is_remembered(what: Any) -> bool:
 
 
 def _path_of(what: Any) -> Path:
-    return cache_root().with_name("trusted") / json_hash(what)
+    return cache_folder("trusted") / json_hash(what)

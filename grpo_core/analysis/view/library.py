@@ -10,7 +10,7 @@ from pathlib import Path
 
 from grpo_core.analysis.stored_run import Split, StoredRun, open_run
 from grpo_core.analysis.view.index import RunIndex
-from grpo_core.common.caches import cache_root
+from grpo_core.common.caches import cache_folder
 from grpo_core.common.errors import InputError
 from grpo_core.config.naming import json_hash
 from grpo_core.store.storage import Storage
@@ -24,7 +24,7 @@ class Library:
     def __init__(self, url: str) -> None:
         self._storage = Storage(url)
         self.url = self._storage.url
-        self._cache = cache_root().with_name("view")
+        self._cache = cache_folder("view")
         self._indexes: dict[str, RunIndex] = {}
         self._last_opened: dict[str, str] = {}  # by a run's name, the key of its index
         self._lock = threading.Lock()

@@ -27,7 +27,7 @@ from grpo_core.analysis.stored_run import open_run
 from grpo_core.analysis.view import library, queries
 from grpo_core.analysis.view.bulk_decoding import bulk_decoder
 from grpo_core.analysis.view.server import serving
-from grpo_core.common.caches import cache_root
+from grpo_core.common.caches import cache_folder
 from grpo_core.store.lease import hold_lease
 from grpo_flows.cli.main import main
 
@@ -87,7 +87,7 @@ def test_only_the_token_opens_it_and_only_under_its_own_name(tmp_path, serve):
     for name in ("../private", str(tmp_path / "private"), "..", "", "run/rescored/../../../private/rollouts"):
         ask("summary", 400, run=name)
     assert ask("summary")["samples"] == 19
-    assert {folder.stat().st_mode & 0o077 for folder in cache_root().with_name("view").iterdir()} == {0}
+    assert {folder.stat().st_mode & 0o077 for folder in cache_folder("view").iterdir()} == {0}
 
 
 @pytest.mark.parametrize("place", ["disk", "s3"])

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from support.paths import ROOT
 from support.tokenising import OWN_TEMPLATE, byte_tokenizer
 
-from grpo_core.common.caches import cache_root
+from grpo_core.common.caches import cache_folder
 from grpo_core.common.errors import InputError, RunError
 from grpo_core.config.data import DataConfig
 from grpo_core.data import tokenising
@@ -204,7 +204,7 @@ def test_bad_input_is_explained_and_leaves_no_half_written_entry(mixer, settings
     os.mkfifo("pipe")
     with pytest.raises(InputError, match=message):
         load(*mixer, **settings)
-    assert not list(cache_root().rglob(".writing-*"))
+    assert not list(cache_folder("prompts").rglob(".writing-*"))
 
 
 def test_a_row_that_the_template_refuses_is_named():
@@ -270,7 +270,7 @@ def test_whatever_changes_the_prompts_misses_the_cache_and_changes_the_fingerpri
 @pytest.mark.parametrize("name", ["rows.arrow", "order.npy", "summary.json"])
 def test_a_damaged_entry_is_made_again(name):
     fingerprint = load().fingerprint
-    (file,) = cache_root().glob(f"*/{name}")
+    (file,) = cache_folder("prompts").glob(f"*/{name}")
     os.truncate(file, file.stat().st_size - 9)
     prompts = load()
     assert (prompts.fingerprint, answers(prompts)) == (fingerprint, list(range(10)))
@@ -283,12 +283,12 @@ def test_runs_side_by_side_share_one_entry():
             pool.map(lambda tokenizer: load(tokenizer=tokenizer), [byte_tokenizer() for _ in range(4)])
         )
     assert all(answers(prompts) == list(range(300)) for prompts in sets)
-    assert len(list(cache_root().iterdir())) == 1
+    assert len(list(cache_folder("prompts").iterdir())) == 1
 
 
 def test_the_slower_of_two_runs_leaves_the_files_that_the_other_has_mapped():
     load()
-    (rows,) = cache_root().glob("*/rows.arrow")
+    (rows,) = cache_folder("prompts").glob("*/rows.arrow")
     inode = rows.stat().st_ino
     rows.with_name("summary.json").unlink()
     assert answers(load()) == list(range(10)) and rows.stat().st_ino == inode
