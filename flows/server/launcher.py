@@ -9,6 +9,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,7 +17,12 @@ from prefect.client.orchestration import get_client
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import PrefectHTTPStatusError
 from prefect.logging.handlers import APILogWorker
-from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    get_current_settings,
+    temporary_settings,
+)
 
 from grpo_core.common.errors import RunError
 from grpo_core.common.janitor import Janitor
@@ -78,7 +84,11 @@ def start_server(
     url, fd = url_of(listener), listener.fileno()
     no_proxy = ",".join(filter(None, [urlsplit(url).hostname, urllib.request.getproxies().get("no")]))
     os.environ["no_proxy"] = no_proxy
-    defaults = _SETTINGS | {"PREFECT_SERVER_CORS_ALLOWED_ORIGINS": url}
+    # Prefect would keep this file in ~/.prefect, whatever its home.
+    memo = Path(
+        environment.get("PREFECT_HOME") or get_current_settings().home, "memo_store.toml"
+    ).expanduser()
+    defaults = _SETTINGS | {"PREFECT_SERVER_CORS_ALLOWED_ORIGINS": url, "PREFECT_MEMO_STORE_PATH": str(memo)}
     env = {**defaults, **environment, PASSWORD: password, "no_proxy": no_proxy}
     words = ["grpo_flows.server.app", str(fd), *([private_database] if private_database else [])]
     return keep_running("server", words, janitor, env=env, pass_fds=[fd], **options)

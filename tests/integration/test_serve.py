@@ -35,6 +35,10 @@ def test_only_its_owner_and_its_own_pages_may_use_it(prefect_server, api):
     assert "grpo" in Command("prefect", "work-pool", "ls", env=prefect_server.env).finish().stdout
 
 
+def test_it_keeps_its_memo_in_its_own_home(prefect_server):
+    assert "block_auto_registration" in (prefect_server.home / "memo_store.toml").read_text()
+
+
 def test_our_header_is_checked_as_a_password(prefect_server):
     def hello(password):
         url = f"{prefect_server.site}/api/events/in".replace("http", "ws")
