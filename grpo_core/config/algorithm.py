@@ -163,7 +163,7 @@ class OptimizerConfig(Section):
     optimizer_type: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
     """AdamW (betas 0.9 and 0.999, epsilon 1e-8), the same with 8-bit moments, or Muon for the blocks."""
     learning_rate: float | None = Field(None, ge=0)
-    """The peak learning rate. Unset: 1e-6 in GRPO, or 1e-5 with `use_peft`; 2e-5 in SFT; 5e-7 in DPO."""
+    """The peak rate. Unset: 1e-6 in GRPO, 2e-5 in SFT, 5e-7 in DPO; ten times that with `use_peft`."""
     lr_scheduler_type: Literal["linear", "constant", "cosine"] = "linear"
     """How the learning rate falls after the warm-up."""
     warmup_ratio: float = Field(0.0, ge=0, le=1)
@@ -190,7 +190,7 @@ class OptimizerConfig(Section):
     def peak_rate(self, objective: ObjectiveSpec = GRPO) -> float:
         if self.learning_rate is not None:
             return self.learning_rate
-        return (self.use_peft and objective.lora_learning_rate) or objective.learning_rate
+        return objective.lora_learning_rate if self.use_peft else objective.learning_rate
 
     @property
     def lora_scale(self) -> float:

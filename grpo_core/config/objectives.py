@@ -34,7 +34,7 @@ class ObjectiveSpec:
     needs_engines: bool = False
     learning_rate: float = 0.0
     """This and the rest are what unset settings come to."""
-    lora_learning_rate: float | None = None
+    lora_learning_rate: float = 0.0
     beta: float = 0.0
     examples_per_step: int = 32
 
@@ -95,6 +95,7 @@ SFT = ObjectiveSpec(
     extras=_TRAINING_EXTRAS | {"distill_weight"},
     curve=_LOSS,
     learning_rate=2e-5,
+    lora_learning_rate=2e-4,
 )
 DPO = ObjectiveSpec(
     "dpo",
@@ -105,6 +106,7 @@ DPO = ObjectiveSpec(
     extras=_TRAINING_EXTRAS | {"loss_type", "beta", "gamma_beta_ratio"},
     curve=_LOSS,
     learning_rate=5e-7,
+    lora_learning_rate=5e-6,
     beta=5.0,  # for the default loss, `dpo_norm`, whose margin is a mean over tokens
 )
 DISTILL = ObjectiveSpec(

@@ -10,7 +10,9 @@ from grpo_core.config.loading import load_config, load_for
 from grpo_core.objectives.grpo import count_episodes
 from grpo_core.objectives.lengths import TokenBudget
 from grpo_core.run.claim import record_run
+from grpo_core.run.format_1 import with_stored_defaults
 from grpo_core.run.setup import check_run
+from grpo_core.store.migrations import format_1_identities
 
 
 def load(flags, recipe=None, **options):
@@ -22,13 +24,26 @@ def load(flags, recipe=None, **options):
     [
         ("", 1e-6, 0),
         ("--use_peft", 1e-5, 0),
-        ("--objective sft --use_peft", 2e-5, None),
+        ("--objective sft", 2e-5, None),
+        ("--objective sft --use_peft", 2e-4, None),
+        ("--objective dpo --use_peft", 5e-6, 5),
         ("--objective dpo", 5e-7, 5),
     ],
 )
 def test_the_rate_and_beta_follow_the_objective(flags, rate, beta):
     values = load(flags).objective_defaults()
     assert (values["learning_rate"], values.get("beta")) == (rate, beta)
+
+
+@pytest.mark.parametrize(("objective", "rate"), [("sft", 2e-5), ("dpo", 5e-7)])
+def test_a_lora_run_of_format_1_keeps_its_rate(objective, rate):
+    config = load(f"--objective {objective} --use_peft")
+    assert (
+        with_stored_defaults(config, config.with_settings({"learning_rate": rate})).optimizer.learning_rate
+        == rate
+    )
+    (identity,) = format_1_identities(config)
+    assert identity.get("learning_rate", 2e-5) == rate
 
 
 @pytest.mark.parametrize("objective", ["grpo", "dpo"])
