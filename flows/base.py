@@ -2,13 +2,14 @@
 
 import logging
 import os
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, nullcontext, suppress
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Flow
 from prefect.context import FlowRunContext
-from prefect.exceptions import Abort
+from prefect.exceptions import Abort, TerminationSignal
 from prefect.logging.handlers import APILogHandler
 from prefect.settings import PREFECT_API_URL
 
@@ -36,7 +37,9 @@ class _Flow(Flow[P, R]):
             with nullcontext() if PREFECT_API_URL.value() else _private_server():
                 return super().__call__(*args, **kwargs)
         except Abort as abort:  # in which `watched_flow_run` has carried a stop past Prefect
-            if isinstance(abort.__cause__, RunStopped | KeyboardInterrupt):
+            if isinstance(abort.__cause__, TerminationSignal):
+                signal.raise_signal(signal.SIGTERM)  # for the caller's own handler, as Prefect would have
+            if isinstance(abort.__cause__, RunStopped | KeyboardInterrupt | TerminationSignal):
                 raise abort.__cause__ from None
             raise
 

@@ -14,7 +14,7 @@ from prefect.context import FlowRunContext
 from prefect.events import emit_event
 from prefect.events.actions import ChangeFlowRunState, SendNotification
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
-from prefect.exceptions import Abort
+from prefect.exceptions import Abort, TerminationSignal
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Running
 
@@ -60,9 +60,13 @@ def watched_flow_run(alert_block: str | None, stop: Stop) -> Iterator[None]:
     try:
         with stop.as_error():
             yield
-    except (RunStopped, KeyboardInterrupt) as error:
-        # Prefect would call the one a failure, and the other a crash. An Abort leaves the state to us.
-        abort, cancelled = Abort(), Cancelled(message=str(error) or "It was interrupted with Ctrl-C.")
+    except (RunStopped, KeyboardInterrupt, TerminationSignal) as error:
+        is_sigterm = isinstance(error, TerminationSignal)
+        if is_sigterm and context.flow_run.deployment_id:
+            raise  # Its machine is being taken away, and its worker may start it again elsewhere.
+        # Prefect would call the first a failure, and the others a crash. An Abort leaves the state to us.
+        reason = "It was sent SIGTERM." if is_sigterm else str(error) or "It was interrupted with Ctrl-C."
+        abort, cancelled = Abort(), Cancelled(message=reason)
         abort.state = cancelled  # type: ignore[attr-defined]
         raise abort from error
     finally:

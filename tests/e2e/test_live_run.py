@@ -107,12 +107,12 @@ def test_the_best_checkpoint_is_evaluated_with_the_runs_settings(day, prefect_se
 
 
 @pytest.mark.parametrize(
-    ("sent", "reason", "state"),
-    [(signal.SIGTERM, "It was sent SIGTERM", "CRASHED"), (signal.SIGINT, "with Ctrl-C", "CANCELLED")],
+    ("sent", "reason"), [(signal.SIGTERM, "It was sent SIGTERM"), (signal.SIGINT, "with Ctrl-C")]
 )
-def test_a_signal_leaves_a_checkpoint_and_a_report(day, prefect_server, sent, reason, state):
+def test_a_signal_leaves_a_checkpoint_and_a_report(day, prefect_server, sent, reason):
     (report := day.folder / "day/report.html").unlink()
-    command, goal = grpo("resume", day.url, env=prefect_server.env), run_status(day.url).step + 1
+    command = grpo("resume", day.url, env=prefect_server.env, head_start=True)
+    goal = run_status(day.url).step + 1
     try:
         command.wait_until(lambda: time.sleep(1) or run_status(day.url).step >= goal)
         os.killpg(command.process.pid, sent)
@@ -123,7 +123,7 @@ def test_a_signal_leaves_a_checkpoint_and_a_report(day, prefect_server, sent, re
     status = report_data(report)[0]["status"]
     assert status["state"] == "stopped" and reason in status["reason"]
     assert max(status["checkpoints"]) >= goal
-    assert newest(prefect_server).read()["state_type"] == state
+    assert newest(prefect_server).read()["state_type"] == "CANCELLED"
 
 
 def test_a_deployment_resumes_it_by_relative_paths_and_is_suspended_stopped_and_broken(day, prefect_server):
