@@ -100,8 +100,9 @@ class WeightSync:
         """Each rank that sends, with its engines. NCCL cannot have two members on one GPU.
 
         So on shared GPUs nothing is broadcast: every rank gathers each tensor anyway, and hands it next door.
+        A lone rank is next door to all, though Ray knows of no GPU for an actor that had a head start.
         """
-        if not self._is_shared:
+        if not self._is_shared or len(learner.actors) == 1:
             return [(learner.actors[0], [engine.actors[0] for engine in engines])]
         beside: dict[Any, list[ActorHandle]] = {
             gpu: [] for gpu in learner.wait(what, learner.submit("location"))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from concurrent.futures import Future
 from contextlib import closing, nullcontext
 from types import SimpleNamespace
 
@@ -10,9 +11,11 @@ import ray
 
 from grpo_core import InputError, RunConfig
 from grpo_core.cluster import choosing, head_start, workers
+from grpo_core.cluster.actor_group import WorkerGroup
 from grpo_core.cluster.actors import EngineActor, LearnerActor
 from grpo_core.cluster.placement import reserve
 from grpo_core.cluster.shell import spawn
+from grpo_core.cluster.sync import WeightSync
 from grpo_core.models.shape import shape_at_hand
 from grpo_core.planning.hardware import GIB, Gpu
 
@@ -78,4 +81,10 @@ def test_actors_with_a_head_start_see_the_one_gpu_and_the_plan_is_for_that_card(
             assert ray.get(calls, timeout=300) == ["3", "3"]
             planned = workers._planner(setup, placement).plan
             assert planned.layout.shared and planned.hardware.gpu == card
+
+            # An engine's replacement has a place in Ray, and must still get this learner's weights.
+            actors = (spares[0], spawn(EngineActor, placement.engines[0]))
+            learner, engine = (WorkerGroup("", [one], config.cluster, Future()) for one in actors)
+            sync = SimpleNamespace(_is_shared=True)
+            assert WeightSync._senders(sync, "a sync", learner, [engine]) == [(actors[0], [actors[1]])]
         assert not ray.is_initialized()
