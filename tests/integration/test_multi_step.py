@@ -5,6 +5,7 @@ Triton reads its settings when it is imported, so the checks run in a process of
 
 import asyncio
 import os
+import signal
 import subprocess
 import sys
 from contextlib import closing
@@ -41,6 +42,26 @@ def test_vllm_says_why_it_did_not_start(model_folder, importing_vllm):
 
     with importing_vllm(), pytest.raises(ProcessLost, match=r"vLLM did not start\. \w+Error: .*memory"):
         asyncio.run(start())
+
+
+@pytest.mark.long
+def test_a_call_under_way_fails_when_vllms_process_dies(model_folder, importing_vllm):
+    async def call_and_kill():
+        from grpo_core.engines.vllm.engine import VllmEngine
+
+        spec = EngineSpec(model_folder("qwen2-tied"), "float32", 512, 4)
+        with closing(
+            VllmEngine(spec, EngineConfig(vllm_enforce_eager=True), EngineMemory(0.02, 2**26))
+        ) as engine:
+            (core,) = engine._llm.engine_core.resources.engine_manager.processes
+            os.kill(core.pid, signal.SIGSTOP)
+            calls = asyncio.gather(engine.check(), engine.pause(drain=False), return_exceptions=True)
+            await asyncio.sleep(0.5)
+            core.kill()
+            return await asyncio.wait_for(calls, 120)
+
+    with importing_vllm():
+        assert [type(error) for error in asyncio.run(call_and_kill())] == [ProcessLost, ProcessLost]
 
 
 def check_draws():

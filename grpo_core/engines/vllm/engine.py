@@ -1,9 +1,10 @@
 """vLLM's async engine behind the engine interface."""
 
+import asyncio
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
@@ -75,25 +76,22 @@ class VllmEngine(Engine):
         """Call `warm_up` first. Its sample fits in any window, but CUDA graphs are made for the longest."""
         if not self._is_grouped:
             return []
-        with self._while_alive():
-            if any(await self._llm.collective_rpc("grouping_disagrees")):
-                return [
-                    f"Grouped decoding is off, as it does not match the attention of vLLM {vllm.__version__}."
-                ]
-            if not self._must_group or any(
-                await self._llm.collective_rpc("can_group", args=(self._max_length,))
-            ):
-                return []
+        if any(await self._ask_workers("grouping_disagrees")):
+            return [
+                f"Grouped decoding is off, as it does not match the attention of vLLM {vllm.__version__}."
+            ]
+        if not self._must_group or any(await self._ask_workers("can_group", self._max_length)):
+            return []
         return [
             "vllm_grouped_decode may change nothing here: it needs a layer that vLLM runs with "
-            "FlashAttention 3, with no sliding window shorter than the longest sample allowed."
+            "FlashAttention, with heads of 64, 128 or 256 values, and with no sliding window shorter than "
+            "the longest sample allowed."
         ]
 
     async def receive(self, message: bytes) -> None:
         self._transfer_deadlines.append(deadline := time.monotonic() + self._transfer_seconds)
         try:
-            with self._while_alive():
-                failures = await self._llm.collective_rpc("receive_weights", args=(message,))
+            failures = await self._ask_workers("receive_weights", message)
         finally:
             self._transfer_deadlines.remove(deadline)
         if failure := next(filter(None, failures), None):
@@ -102,8 +100,7 @@ class VllmEngine(Engine):
     async def check(self) -> None:
         # Workers take one call at a time, so they cannot answer while they wait for a transfer.
         if self._llm.errored or time.monotonic() > max(self._transfer_deadlines, default=0):
-            with self._while_alive():
-                await self._llm.collective_rpc("answer")
+            await self._ask_workers("answer")
 
     def close(self) -> None:
         self._llm.shutdown()
@@ -111,21 +108,18 @@ class VllmEngine(Engine):
 
     async def _pause(self) -> None:
         # Clearing the cache would make every running request prefill again.
-        with self._while_alive():
-            await self._llm.pause_generation(mode="keep", clear_cache=False)
+        await self._answer(self._llm.pause_generation(mode="keep", clear_cache=False))
 
     async def _sleep(self) -> None:
         """Running requests lose their cache, and will read their tokens again. The weights wait on the host.
 
         The workers are told directly, since the engine's own `wake_up` would resume with the old weights.
         """
-        with self._while_alive():
-            await self._llm.pause_generation(mode="keep", clear_cache=True)
-            await self._llm.collective_rpc("sleep", kwargs={"level": 1})
+        await self._answer(self._llm.pause_generation(mode="keep", clear_cache=True))
+        await self._ask_workers("sleep", level=1)
 
     async def _wake(self) -> None:
-        with self._while_alive():
-            await self._llm.collective_rpc("wake_up")
+        await self._ask_workers("wake_up")
 
     def _running_tokens(self) -> int:
         return sum(length for _, length in self._running())
@@ -142,8 +136,7 @@ class VllmEngine(Engine):
 
     async def _resume(self) -> None:
         self._updates += 1
-        with self._while_alive():
-            await self._llm.resume_generation()
+        await self._answer(self._llm.resume_generation())
 
     async def _sample(self, request: Request, index: int) -> Completion:
         # The salt keeps a request from reusing a prefix that was cached under other weights.
@@ -185,6 +178,21 @@ class VllmEngine(Engine):
         # A position's entries begin with the token that is really there.
         indices_TK = np.array(flat.start_indices)[targets_T, None] + np.arange(1, self._top_k + 1)
         return np.array(flat.token_ids, np.int32)[indices_TK], np.array(flat.logprobs, np.float32)[indices_TK]
+
+    async def _ask_workers(self, method: str, *args: Any, **options: Any) -> list[Any]:
+        return await self._answer(self._llm.collective_rpc(method, args=args, kwargs=options))
+
+    async def _answer(self, call: Awaitable[Any]) -> Any:
+        """If its engine process dies, vLLM fails the samples under way, but leaves any other call waiting."""
+        answer = asyncio.ensure_future(call)
+        try:
+            with self._while_alive():
+                await asyncio.wait([answer, self._llm.output_handler], return_when=asyncio.FIRST_COMPLETED)
+                if not answer.done():
+                    raise self._llm.dead_error
+                return answer.result()
+        finally:
+            answer.cancel()
 
     @contextmanager
     def _while_alive(self) -> Iterator[None]:
