@@ -4,18 +4,27 @@ It runs on one core, once for every sample at every step. With hundreds of sampl
 takes longer than the GPU's work, and the GPU waits.
 """
 
+import math
+from time import monotonic
 from typing import Any
 
 import numpy as np
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import Request
 
+from grpo_core.common.patching import patched
 from grpo_core.engines.vllm.engine import is_multi_step
 
-# A sample that ends is decoded for 1.5 times this many steps more, on average, before the worker hears of it.
-DECODE_STEPS = 8
+# The most in a round. A sample that ends is decoded for 1.5 rounds more, on average, before the worker hears
+# of it, so a round has as few as half of these if they take long enough to hide the scheduler's Python.
+DECODE_STEPS = 16
+ROUND_SECONDS = 3e-4  # for each sample, which is about five times that Python
+# A step that reads prompts has no CUDA graph, and costs as much Python as a round. So where Python is the
+# limit, new samples join a batch that is so full only once in so many steps.
+NEARLY_FULL, STEPS_BETWEEN_PROMPTS = 7 / 8, 32
 # An array of 256 bytes travels as a frame of its own, and vLLM 0.26 may overwrite a message of several frames
 # while it is being sent. Unpacking whole samples would also block the other process's event loop for seconds.
 HELD_TOKENS = 32
@@ -36,7 +45,8 @@ class LeanScheduler(Scheduler):
 
     def __init__(self, most_steps: int, **options: Any) -> None:
         super().__init__(**options)
-        self.num_lookahead_tokens = most_steps - 1  # the cache keeps room for these beyond each sample's end
+        self._most_steps, self._fewest_steps = most_steps, math.ceil(most_steps / 2)
+        self._last_began, self._last_steps, self._steps_since_prompts = -math.inf, 1, 0
         self._held: dict[str, tuple[Request, list[float]]] = {}
         self._streamed: set[str] = set()
 
@@ -52,9 +62,16 @@ class LeanScheduler(Scheduler):
 
     def schedule(self, *args: Any, **options: Any) -> Any:
         """The first step is vLLM's own, and may read prompts. The `further_steps` only decode."""
-        scheduled = super().schedule(*args, **options)
+        steps = self._steps_of_a_round()
+        self.num_lookahead_tokens = steps - 1  # the cache keeps room for these beyond each sample's end
+        state = PauseState.PAUSED_NEW if self._prompts_wait(steps) else self.pause_state
+        with patched(self, "_pause_state", state):
+            scheduled = super().schedule(*args, **options)
         requests = [self.requests[request_id] for request_id in scheduled.num_scheduled_tokens]
         scheduled.further_steps = further = self._further_steps(requests)
+        self._last_steps = 1 + further
+        self._steps_since_prompts *= not scheduled.scheduled_new_reqs
+        self._steps_since_prompts += self._last_steps
         if further:
             scheduled.computed_tokens = [request.num_computed_tokens for request in requests]
             is_ahead = isinstance(self, AsyncScheduler)
@@ -63,6 +80,20 @@ class LeanScheduler(Scheduler):
                 request.num_in_flight_tokens += further
                 request.num_output_placeholders += further * is_ahead
         return scheduled
+
+    def _steps_of_a_round(self) -> int:
+        began, self._last_began = self._last_began, monotonic()
+        step_seconds = max(self._last_began - began, 1e-6) / self._last_steps
+        enough = math.ceil(ROUND_SECONDS * len(self.running) / step_seconds)
+        return min(max(enough, self._fewest_steps), self._most_steps)
+
+    def _prompts_wait(self, steps: int) -> bool:
+        return (
+            self.pause_state == PauseState.UNPAUSED
+            and min(steps, self._last_steps) > self._fewest_steps
+            and len(self.running) > NEARLY_FULL * self.max_num_running_reqs
+            and self._steps_since_prompts < STEPS_BETWEEN_PROMPTS
+        )
 
     def _further_steps(self, requests: list[Request]) -> int:
         """None unless every sample has read its prompt, and can stop only at a token or at its length."""

@@ -1,5 +1,6 @@
 """Our scheduler does what vLLM's own does, also when it runs ahead, which it never does on a CPU."""
 
+import itertools
 import math
 import random
 from collections import defaultdict
@@ -67,15 +68,21 @@ def play(driver, seed):
 
 
 @pytest.mark.parametrize(
-    ("seed", "step_tokens", "steps"), [(0, 8192, 1), (1, 8192, 8), (2, 23, 8), (3, 15, 3)]
+    ("seed", "step_tokens", "steps"), [(0, 8192, 1), (1, 8192, 16), (2, 23, 8), (3, 15, 3)]
 )
 @pytest.mark.parametrize("window", [None, 20])
 @pytest.mark.parametrize("ahead", [False, True])
-def test_samples_are_the_same_as_under_vllms_scheduler(config, ahead, window, seed, step_tokens, steps):
+def test_samples_are_the_same_as_under_vllms_scheduler(
+    config, monkeypatch, ahead, window, seed, step_tokens, steps
+):
     from support.scheduling import Driver
 
     from grpo_core.engines.vllm import scheduler as ours
 
+    # Rounds seem now quick and now slow, so their steps change, and prompts sometimes wait.
+    seconds = random.Random(seed).choices([1e-5, 1e-5, 1.0], k=5000)
+    monkeypatch.setattr(ours, "monotonic", itertools.accumulate(seconds).__next__)
+    monkeypatch.setattr(ours, "NEARLY_FULL", 0.01)
     plain = Driver(ours.AsyncScheduler if ahead else ours.Scheduler, config, 40, window, step_tokens)
     expected, *_ = play(plain, seed)
     lean = Driver(
@@ -94,6 +101,35 @@ def test_samples_are_the_same_as_under_vllms_scheduler(config, ahead, window, se
             else messages[name] <= math.ceil(len(tokens) / ours.HELD_TOKENS)
         )
     assert not lean.scheduler._held and not lean.scheduler._streamed
+
+
+@pytest.mark.parametrize(
+    ("samples", "step_seconds", "steps", "prompts_wait"),
+    [(64, 0.001, 16, True), (64, 0.01, 8, False), (48, 0.0005, 16, False)],
+)
+def test_rounds_are_longer_and_prompts_are_rarer_only_where_python_would_be_the_limit(
+    config, monkeypatch, samples, step_seconds, steps, prompts_wait
+):
+    from support.scheduling import Driver
+    from vllm.v1.request import RequestStatus
+
+    from grpo_core.engines.vllm import scheduler as ours
+
+    monkeypatch.setattr(config.scheduler_config, "max_num_seqs", 64)
+    monkeypatch.setattr(ours, "monotonic", lambda: step_seconds * sum(rounds))
+    driver, rounds, with_prompts = Driver(ours.LeanAsyncScheduler, config, 2000, steps=16), [], []
+    ids = map(str, itertools.count())
+    for _ in range(12):  # in each, one sample leaves and another comes
+        oldest = [request.request_id for request in driver.scheduler.running[:1]]
+        driver.scheduler.finish_requests(oldest, RequestStatus.FINISHED_ABORTED)
+        while len(driver.scheduler.requests) < samples:
+            driver.add(next(ids), [1, 2], max_tokens=250)
+        scheduled, _ = driver.step()
+        rounds.append(1 + scheduled.further_steps)
+        with_prompts.append(bool(scheduled.scheduled_new_reqs))
+
+    assert rounds[2:] == [steps] * 10
+    assert sum(with_prompts[2:]) == (5 if prompts_wait else 10)
 
 
 def test_a_reply_is_one_frame_however_long_the_sample(config):
