@@ -1,11 +1,11 @@
-"""Attention within a packed row: FlexAttention on a GPU, and SDPA on a CPU, where Flex has no backward.
+"""Attention within a packed row: our own kernels or FlexAttention on a GPU, and SDPA on a CPU.
 
 There is one mask rule. A token sees two spans of the row: its own segment up to itself, and its
 prompt. A sliding window shortens those spans. S counts tokens, H heads, K a head's width, N tiles.
 """
 
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,11 @@ from grpo_core.learner.packing import PackedRow
 from grpo_core.learner.sequence import split_heads, split_tokens
 from grpo_core.models.shape import key_head_copies
 from grpo_core.planning.hardware import HOPPER
+
+if TYPE_CHECKING:
+    from grpo_core.learner.segment_attention import Segments
+
+Kernel = Literal["segments", "flex", "sdpa"]
 
 TILE = 128  # tokens; FlexAttention skips whole tiles of the score matrix
 
@@ -105,6 +110,8 @@ class Tiles:
     that it sees in full. Then the same for each tile of keys."""
     small_tiles: bool
     is_hopper: bool
+    segments: "Segments | None" = None
+    """The same mask for our own kernel, which the layers that it suits prefer."""
 
     def block_mask(self, length: int) -> BlockMask:
         sees = self.visibility.sees
@@ -129,18 +136,25 @@ def _needs_small_tiles(device: torch.device) -> bool:
     return gpu.shared_memory_per_block_optin < A100_SHARED_MEMORY
 
 
-def uses_flex(backend: str, device: torch.device) -> bool:
+def attention_kernel(backend: str, device: torch.device) -> Kernel:
     """Triton, which compiles FlexAttention, supports compute capability 8.0 (the A100) and later."""
     if backend == "flex" and device.type != "cuda":
         raise InputError("--attention_backend flex needs a GPU: on a CPU it has no backward pass.")
-    if backend == "auto":
-        return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    return backend == "flex"
+    if backend != "auto":
+        return "flex" if backend == "flex" else "sdpa"
+    major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+    return "segments" if major == HOPPER else "flex" if major >= 8 else "sdpa"
 
 
-def attention_mask(row: PackedRow, window: int | None, flex: bool) -> Tiles | Tensor:
+def attention_mask(row: PackedRow, window: int | None, kernel: Kernel) -> Tiles | Tensor:
     visibility = Visibility.of(row, window)
-    return visibility.tiled() if flex else visibility.dense()
+    if kernel == "sdpa":
+        return visibility.dense()
+    if kernel == "flex" or window is not None:
+        return visibility.tiled()
+    from grpo_core.learner.segment_attention import Segments  # a Mac has no Triton
+
+    return replace(visibility.tiled(), segments=Segments.of(row))
 
 
 class PackedAttention(nn.Module):
@@ -176,7 +190,10 @@ def attend(
 ) -> Tensor:
     """`cap` is a soft cap on the scores. A sink is one more score in the softmax, which has no value."""
     _, heads, length, width = q_1HSK.shape
+    is_plain = not cap and sinks_H is None
     if isinstance(mask, Tiles):
+        if is_plain and mask.segments is not None and mask.segments.suits(q_1HSK, v_1HSK):
+            return mask.segments.attend(q_1HSK, k_1HSK, v_1HSK, scale or width**-0.5)
         if (copies := key_head_copies(heads, k_1HSK.shape[1])) > 1:
             k_1HSK, v_1HSK = (x.repeat_interleave(copies, 1) for x in (k_1HSK, v_1HSK))
         result = _flex_attention(
@@ -189,7 +206,6 @@ def attend(
             return_aux=None if sinks_H is None else AuxRequest(lse=True),
         )
         return result if sinks_H is None else _with_sinks(result[0], result[1].lse, sinks_H)
-    is_plain = not cap and sinks_H is None
     if is_plain and not q_1HSK.is_cuda:
         return F.scaled_dot_product_attention(q_1HSK, k_1HSK, v_1HSK, mask, scale=scale, enable_gqa=True)
     # The one GPU kernel that takes a mask, and never builds the scores, wants a key head per query.

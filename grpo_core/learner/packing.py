@@ -8,9 +8,9 @@ teacher's tokens at one position.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import groupby, pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ from grpo_core.common.rollouts import Sample
 
 Block = list[Sample]
 Row = list[Block]
+
+PADDING_SEGMENT = 64  # tokens
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class PackedRow:
     prompt_start_S: Tensor
     prompt_end_S: Tensor
     """For a response's token, the span that it shares with its trunk. Empty for any other token."""
+    segments_N4: np.ndarray
+    """The same on the host, for each segment: its start and end, and those of the span that it shares."""
     predictors_T: Tensor
     """The token whose hidden state predicts each target."""
     targets_T: Tensor
@@ -48,7 +52,9 @@ class PackedRow:
     """The experts that the engine chose at each predictor, or -1. Empty if no sample has any."""
 
     def to(self, device: torch.device) -> Self:
-        return type(self)(*(getattr(self, f.name).to(device, non_blocking=True) for f in fields(self)))
+        parts = vars(self).values()
+        moved: list[Any] = [x.to(device, non_blocking=True) if isinstance(x, Tensor) else x for x in parts]
+        return type(self)(*moved)
 
 
 def pack(samples: Sequence[Sample], capacity: int, share_prompts: bool) -> list[Row]:
@@ -177,9 +183,9 @@ def _cost(row: Row) -> tuple[int, int]:
 
 
 def collate(row: Row, length: int) -> PackedRow:
-    """Lay the row out in `length` tokens. Each padding token sees only itself."""
+    """Lay the row out in `length` tokens. Padding is cut into short segments, which cost little."""
     tokens_S, positions_S, prompt_start_S, prompt_end_S = np.zeros((4, length), dtype=np.int64)
-    segment_start_S = np.arange(length)
+    segment_start_S = np.zeros(length, dtype=np.int64)
     predictors = []
 
     def place(start: int, tokens: np.ndarray, first_position: int) -> int:
@@ -199,6 +205,9 @@ def collate(row: Row, length: int) -> PackedRow:
             prompt_start_S[start:end], prompt_end_S[start:end] = trunk_start, trunk_start + shared
             places = np.append(np.arange(trunk_start, trunk_start + shared), np.arange(start, end))
             predictors.append(places[len(sample.prompt_P) - 1 :][sample.loss_mask_T])
+    segment_start_S[end:] = end + np.arange(length - end) // PADDING_SEGMENT * PADDING_SEGMENT
+    starts_N = np.unique(segment_start_S)
+    segments = (starts_N, np.append(starts_N[1:], length), prompt_start_S[starts_N], prompt_end_S[starts_N])
 
     samples = [sample for block in row for sample in block]
     counts = [len(indices) for indices in predictors if len(indices)]
@@ -217,6 +226,7 @@ def collate(row: Row, length: int) -> PackedRow:
         segment_start_S=torch.from_numpy(segment_start_S),
         prompt_start_S=torch.from_numpy(prompt_start_S),
         prompt_end_S=torch.from_numpy(prompt_end_S),
+        segments_N4=np.stack(segments, axis=1),
         predictors_T=join(predictors, torch.int64),
         targets_T=join([s.response_T[s.loss_mask_T] for s in samples], torch.int64),
         engine_logprobs_T=join([s.logprobs_T[s.loss_mask_T] for s in samples], torch.float32),

@@ -88,7 +88,7 @@ def stop(*args):
 def flex_kernels(dtype, width):
     """The forward and the backward kernel, as Inductor writes them for a row of any length."""
     layer, length = attention.PackedAttention(), 640
-    tiles = attention.attention_mask(collate([], length), None, flex=True)
+    tiles = attention.attention_mask(collate([], length), None, "flex")
     layer.mask = replace(tiles, small_tiles=attention._needs_small_tiles(GPU))
 
     def block(hidden_1SD):

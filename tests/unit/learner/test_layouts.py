@@ -7,7 +7,7 @@ from support.learning import gradient, plain_gradient, relative_error
 
 from grpo_core import InputError
 from grpo_core.config.loading import load_config
-from grpo_core.learner.attention import uses_flex
+from grpo_core.learner.attention import attention_kernel
 from grpo_core.models.shape import ModelShape
 from grpo_core.objectives.grpo_update import train_step
 from grpo_core.planning.hardware import Hardware
@@ -66,12 +66,14 @@ def test_grouped_decoding_is_refused_where_it_would_do_nothing(variant, settings
 
 def test_the_attention_backend_is_detected_and_can_be_overridden(monkeypatch):
     gpu = torch.device("cuda:0")
-    for capability, expected in {(7, 5): False, (8, 0): True, (9, 0): True, (10, 0): True}.items():
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, found=capability: found)
-        assert uses_flex("auto", gpu) == expected
-        assert uses_flex("flex", gpu)
-        assert not uses_flex("sdpa", gpu)
-    assert not uses_flex("auto", learning.CPU)
+    for major, expected in {7: "sdpa", 8: "flex", 9: "segments", 10: "flex"}.items():
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, found=(major, 0): found)
+        assert [attention_kernel(name, gpu) for name in ("auto", "flex", "sdpa")] == [
+            expected,
+            "flex",
+            "sdpa",
+        ]
+    assert attention_kernel("auto", learning.CPU) == "sdpa"
 
 
 def test_flex_attention_is_refused_on_a_cpu(model_folder, one_rank):

@@ -71,7 +71,7 @@ def test_a_published_config_is_checked_with_a_window_that_a_short_row_exceeds(mo
     assert self_check(hf).abilities == Abilities(packs=True, shares_prompts=True)
 
     monkeypatch.setattr(
-        packed_attention, "attention_mask", lambda row, _, flex: attention.attention_mask(row, None, flex)
+        packed_attention, "attention_mask", lambda row, _, kind: attention.attention_mask(row, None, kind)
     )
     verdict = self_check(hf)
 
@@ -315,7 +315,7 @@ def test_flex_attention_caps_scores_and_has_sinks_as_the_dense_mask_does(
     row = collate(pack(SAMPLES, 256, share_prompts=True)[0], 256)
     expected, _ = policy(row, 1.0)
     monkeypatch.setattr(attention, "_flex_attention", flex_attention)
-    policy._flex = True
+    policy._kernel = "flex"
 
     torch.testing.assert_close(policy(row, 1.0)[0], expected, atol=1e-4, rtol=0)
 

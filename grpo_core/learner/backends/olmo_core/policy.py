@@ -16,7 +16,7 @@ from torch.distributed import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial
 from transformers import PreTrainedConfig
 
-from grpo_core.learner.attention import PackedAttention, attention_mask, uses_flex
+from grpo_core.learner.attention import PackedAttention, attention_kernel, attention_mask
 from grpo_core.learner.backends.interface import Policy
 from grpo_core.learner.backends.olmo_core.delta_net import OlmoDeltaNet, QwenDeltaNet, Sequences
 from grpo_core.learner.backends.olmo_core.layers import GatedAttention, centre_norms, rope_of
@@ -119,7 +119,7 @@ class OlmoPolicy(Policy, Transformer):
 
     def hidden_states(self, row: PackedRow, own: PackedRow) -> Tensor:
         masks: dict[str, Any] = {
-            kind: attention_mask(row, window, self._flex) for kind, window in self.windows.items()
+            kind: attention_mask(row, window, self._kernel) for kind, window in self.windows.items()
         }
         masks |= {RECURRENT: Sequences.of(row)} if self.family.delta_net else {}
         hidden_1SD = self.embeddings(own.tokens_S[None])
@@ -155,7 +155,7 @@ class OlmoPolicy(Policy, Transformer):
 
     def init_weights(self, *, device: torch.device, **_: Any) -> None:
         """Allocate only: drawing random weights is slow, and they would be overwritten."""
-        self._flex = uses_flex(self._attention_backend, device)
+        self._kernel = attention_kernel(self._attention_backend, device)
         self.to_empty(device=device)
         if self.tie_word_embeddings:
             self.lm_head.w_out.weight = self.embeddings.weight

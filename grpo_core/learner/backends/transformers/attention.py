@@ -12,12 +12,12 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from grpo_core.learner.attention import Tiles, attend, attention_mask
+from grpo_core.learner.attention import Kernel, Tiles, attend, attention_mask
 from grpo_core.learner.packing import PackedRow
 
 PACKED = "grpo_flow_packed"  # the implementation's name in a config
 
-_row: ContextVar[tuple[PackedRow, bool]] = ContextVar("row")
+_row: ContextVar[tuple[PackedRow, Kernel]] = ContextVar("row")
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class RowMask:
 
 
 @contextmanager
-def reading(row: PackedRow, flex: bool) -> Iterator[None]:
+def reading(row: PackedRow, kernel: Kernel) -> Iterator[None]:
     """A model that runs in here makes its masks from the row, and hands them to its blocks as usual."""
-    token = _row.set((row, flex))
+    token = _row.set((row, kernel))
     try:
         yield
     finally:
@@ -39,8 +39,8 @@ def reading(row: PackedRow, flex: bool) -> Iterator[None]:
 
 
 def _mask(local_size: int | None = None, **_: Any) -> RowMask:
-    row, flex = _row.get()
-    return RowMask(attention_mask(row, local_size, flex))
+    row, kernel = _row.get()
+    return RowMask(attention_mask(row, local_size, kernel))
 
 
 def _attention(

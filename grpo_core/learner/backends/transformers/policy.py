@@ -20,7 +20,7 @@ from transformers import PreTrainedConfig
 
 from grpo_core.common.errors import InputError
 from grpo_core.config.algorithm import OptimizerConfig
-from grpo_core.learner.attention import uses_flex
+from grpo_core.learner.attention import attention_kernel
 from grpo_core.learner.backends.interface import Policy
 from grpo_core.learner.backends.transformers.attention import PACKED, reading
 from grpo_core.learner.backends.transformers.expert_load import ExpertLoad
@@ -83,7 +83,7 @@ class TransformersPolicy(Policy):
         self.model.config._attn_implementation = PACKED if abilities.packs else self._own_attention
 
     def allocate(self, device: torch.device) -> None:
-        self._flex = uses_flex(self._attention_backend, device)
+        self._kernel = attention_kernel(self._attention_backend, device)
         self._load = ExpertLoad(self.mixtures.values(), device) if self.mixtures else None
         architecture.allocate(self.model, device, self.to_empty)
 
@@ -98,7 +98,7 @@ class TransformersPolicy(Policy):
         predictors_T = places_S[row.predictors_T]
         self._give_routing(row, predictors_T, tokens_BS.numel())
         positions = {"position_ids": row.positions_S[None]} if self.can_pack else {}
-        with reading(row, self._flex):
+        with reading(row, self._kernel):
             markers = self.model(input_ids=tokens_BS, use_cache=False, return_dict=True, **positions).logits
         self._logit_scale, self.logit_cap = _scale_and_cap(markers)
         if self._load and torch.is_grad_enabled():
