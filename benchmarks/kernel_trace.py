@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 WRITING_SECONDS = 60
 LAUNCH_GAP = 10_000  # nanoseconds. No call to Prefect, Ray or the store is this quick.
-KINDS = {"attention": "flash::|triton_tem_.*flex_at|merge_attn", "matrix products": "nvjet|gemm"}
+KINDS = {"attention": "flash::|triton_tem_.*flex_at|^_decode_|^_segment_", "matrix products": "nvjet|gemm"}
 
 
 class Stamp(NamedTuple):

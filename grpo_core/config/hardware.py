@@ -39,7 +39,7 @@ class LearnerConfig(Section):
     offload_optimizer: bool | None = None
     """Keep the optimiser's state in host memory. Unset: if the run needs that, or is faster for it."""
     attention_backend: Literal["auto", "flex", "sdpa"] = "auto"
-    """`auto` is FlexAttention on an A100 or any later GPU, and otherwise SDPA with a dense mask."""
+    """`auto` is our own kernels or FlexAttention on an A100 or any later GPU, and otherwise SDPA."""
     learner_backend: Literal["auto", "olmo_core", "transformers"] = "auto"
     """The library that builds the model. `auto` is OLMo-core for its families, and otherwise transformers."""
 
@@ -103,7 +103,7 @@ class EngineConfig(Section):
     vllm_enable_prefix_caching: bool = True
     """Let vLLM prefill a prompt once for its whole group."""
     vllm_grouped_decode: bool | None = None
-    """Read a group's prompt once per decode step. Unset: on a Hopper GPU, if the prompts are long enough."""
+    """Read a group's prompt once per decode step. Unset: from the A100 on, if the prompts are long enough."""
     deterministic: bool = False
     """Generate one group at a time, each sample from its own seed. Slower, and repeatable on a CPU."""
     routing_replay: bool = True

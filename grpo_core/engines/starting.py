@@ -12,7 +12,7 @@ from grpo_core.engines.vllm.early_process import EarlyProcess
 from grpo_core.engines.vllm.releases import is_tested_release
 from grpo_core.models.shape import ModelShape
 from grpo_core.models.source import ModelSource
-from grpo_core.planning.hardware import HOPPER
+from grpo_core.planning.hardware import AMPERE
 from grpo_core.planning.layouts import stored_routing
 from grpo_core.planning.plan import Plan
 
@@ -64,8 +64,8 @@ async def start_engine(
 
     if not (on_gpu or current_platform.is_cpu()):
         raise InputError("This build of vLLM needs a GPU, and the run has none. Pass --engine builtin.")
-    if config.engines.vllm_grouped_decode and on_gpu and gpu.capability != HOPPER:
-        raise InputError(f"vllm_grouped_decode needs a Hopper GPU, such as an H100, and this is {gpu.name}.")
+    if config.engines.vllm_grouped_decode and on_gpu and gpu.capability < AMPERE:
+        raise InputError(f"vllm_grouped_decode needs an A100 or any later GPU, and this is {gpu.name}.")
     engine = VllmEngine(spec, config.engines, plan.engine)
     await engine.warm_up()
     return engine

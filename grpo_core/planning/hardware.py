@@ -7,7 +7,7 @@ from grpo_core.common.errors import InputError
 from grpo_core.config.run_config import ModelConfig
 
 GIB = 2**30
-AMPERE, HOPPER = 8, 9  # major compute capabilities. The first has bfloat16, and the second FlashAttention 3.
+AMPERE, HOPPER = 8, 9  # major compute capabilities. The first has bfloat16, and an H100 is of the second.
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from grpo_core.config import RunConfig
 from grpo_core.config.objectives import EVAL
 from grpo_core.models.shape import ModelShape
 from grpo_core.planning.fitting import Fit, Fitter, shortest_rows
-from grpo_core.planning.hardware import GIB, HOPPER, Gpu, Hardware, compute_dtype
+from grpo_core.planning.hardware import AMPERE, GIB, Gpu, Hardware, compute_dtype
 from grpo_core.planning.layouts import Layout, choose_layout
 from grpo_core.planning.memory import (
     BUILTIN_CACHE_BYTES,
@@ -19,8 +19,8 @@ from grpo_core.planning.memory import (
 )
 from grpo_core.weights.contents import sends_only_adapters
 
-# The least of a decode step's reading that grouping must spare. On an H100, 3 GiB only paid for itself.
-GROUPING_BYTES = 6 * GIB
+# The least of a decode step's reading that grouping must spare, to repay the 0.1 ms of finding the groups.
+GROUPING_BYTES = GIB
 # Compiling delays vLLM's start by about 30 s and makes it about 3% faster, which repays a run of this length.
 COMPILING_SECONDS = 20 * 60
 _BYTES = {"bfloat16": 2, "float32": 4}
@@ -88,7 +88,7 @@ def plan(
         fit = replace(
             fit, engine=replace(fit.engine, cache_bytes=BUILTIN_CACHE_BYTES, max_samples=BUILTIN_SAMPLES)
         )
-    can_group = gpu is not None and gpu.capability == HOPPER and value == 2  # as FlashAttention 3 needs
+    can_group = gpu is not None and gpu.capability >= AMPERE and value == 2
     gains = can_group and _gains_from_groups(config, shape, fit.engine.max_samples)
     return Plan(
         **vars(fit),

@@ -349,7 +349,7 @@ def test_vllm_is_told_of_a_window_only_if_a_layer_has_it(family, stored, window,
 
 @pytest.mark.long
 def test_grouped_decoding_warns_if_no_layer_can_use_it(tmp_path, importing_vllm):
-    """On a Hopper GPU the short windows are the reason, and elsewhere the attention backend is."""
+    """On a GPU the short windows are the reason, and on a CPU the attention backend is."""
     model = tiny.model("olmo3-sliding")
     model.config.layer_types = ["sliding_attention"] * model.config.num_hidden_layers
     spec = EngineSpec(tiny.save(model, tmp_path), "bfloat16" if ON_GPU else "float32", 512, 64)

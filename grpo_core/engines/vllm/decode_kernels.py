@@ -4,8 +4,6 @@ A piece's rows are its requests' query heads that share one key head. B counts r
 heads, K a head's width, P pieces and R a piece's rows. The cache has N blocks of T tokens.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
@@ -15,8 +13,8 @@ from grpo_core.engines.vllm.decode_pieces import Pieces, cut_pieces
 
 WIDTHS = (64, 128, 256)  # of a head
 ROWS = 16  # the fewest that a matrix product on the tensor cores takes
-PROGRAMS = 2048  # of full size, so that the GPU's processors all finish at about the same time
-TILE_VALUES, WARPS, STAGES = 64 * 128, 4, 3  # keys are read this many values at a time
+PROGRAMS = 4096  # of full size, so that the GPU's processors all finish at about the same time
+TILE_VALUES = 64 * 128  # of keys, that are read at a time
 MERGED = 8  # pieces at a time
 
 
@@ -42,23 +40,22 @@ def decode(
     outs_PGRK = query_BHK.new_empty(len(pieces.work_P4), key_heads, _rows(sharing), width)
     log_sums_PGR = torch.empty_like(outs_PGRK[..., 0], dtype=torch.float32)
     shared = (outs_PGRK, log_sums_PGR, key_heads, sharing, _rows(sharing), width)
-    _attend[(len(pieces.work_P4) * key_heads,)](
+    _decode_piece[(len(pieces.work_P4) * key_heads,)](
         *(pieces.work_P4, query_BHK, *query_BHK.stride()[:2], cache_NGT2K, *cache_NGT2K.stride()[:3]),
         *(table_BW, table_BW.stride(0), *shared, block_size, TILE_VALUES // width, scale, cap),
-        num_warps=WARPS,
-        num_stages=STAGES,
+        num_stages=2,  # other programs on the same processor hide the wait for memory better than more do
     )
-    _merge[len(pieces.parts_B5), heads](
+    _decode_merge[len(pieces.parts_B5), heads](
         pieces.parts_B5, out_BHK, *out_BHK.stride()[:2], *shared, MERGED, num_warps=1
     )
 
 
 def _rows(sharing: int) -> int:
-    return max(ROWS, 2 ** math.ceil(math.log2(sharing)))
+    return max(ROWS, triton.next_power_of_2(sharing))
 
 
 @triton.jit(do_not_specialize=["table_stride"])
-def _attend(
+def _decode_piece(
     work: tl.tensor,
     queries: tl.tensor,
     request_stride: tl.tensor,
@@ -101,7 +98,7 @@ def _attend(
         keys_TK = tl.load(place_TK, is_key_T[:, None], 0.0)
         values_TK = tl.load(place_TK + WIDTH, is_key_T[:, None], 0.0)
         scores_RT = tl.dot(query_RK, tl.trans(keys_TK)) * SCALE
-        if CAP:
+        if CAP != 0:
             scores_RT = CAP * (2 * tl.sigmoid(2 * scores_RT / CAP) - 1)  # tanh
         scores_RT = tl.where(is_key_T, scores_RT, -float("inf"))
         new_top_R = tl.maximum(top_R, tl.max(scores_RT, 1))
@@ -114,7 +111,7 @@ def _attend(
 
 
 @triton.jit
-def _merge(
+def _decode_merge(
     parts: tl.tensor,
     result: tl.tensor,
     request_stride: tl.tensor,
