@@ -5,6 +5,7 @@ takes longer than the GPU's work, and the GPU waits.
 """
 
 import math
+from collections import deque
 from time import monotonic
 from typing import Any
 
@@ -19,9 +20,10 @@ from grpo_core.common.patching import patched
 from grpo_core.engines.vllm.engine import is_multi_step
 
 # The most in a round. A sample that ends is decoded for 1.5 rounds more, on average, before the worker hears
-# of it, so a round has as few as half of these if they take long enough to hide the scheduler's Python.
+# of it, so a round has as few as a quarter of these if they take long enough to hide the scheduler's Python.
 DECODE_STEPS = 16
-ROUND_SECONDS = 3e-4  # for each sample, which is about five times that Python
+ROUND_SECONDS, SAMPLE_SECONDS = 0.02, 3e-4  # at least, and for each sample: about five times that Python
+LONGEST_GAP = 0.25  # seconds between rounds that count towards their pace, as the rest may be a pause
 # A step that reads prompts has no CUDA graph, and costs as much Python as a round. So where Python is the
 # limit, new samples join a batch that is so full only once in so many steps.
 NEARLY_FULL, STEPS_BETWEEN_PROMPTS = 7 / 8, 32
@@ -45,8 +47,9 @@ class LeanScheduler(Scheduler):
 
     def __init__(self, most_steps: int, **options: Any) -> None:
         super().__init__(**options)
-        self._most_steps, self._fewest_steps = most_steps, math.ceil(most_steps / 2)
+        self._most_steps = most_steps
         self._last_began, self._last_steps, self._steps_since_prompts = -math.inf, 1, 0
+        self._recent: deque[tuple[float, int]] = deque(maxlen=4)  # rounds: their seconds and steps
         self._held: dict[str, tuple[Request, list[float]]] = {}
         self._streamed: set[str] = set()
 
@@ -82,15 +85,18 @@ class LeanScheduler(Scheduler):
         return scheduled
 
     def _steps_of_a_round(self) -> int:
+        """From the pace of several rounds, since the GPU runs one behind."""
         began, self._last_began = self._last_began, monotonic()
-        step_seconds = max(self._last_began - began, 1e-6) / self._last_steps
-        enough = math.ceil(ROUND_SECONDS * len(self.running) / step_seconds)
-        return min(max(enough, self._fewest_steps), self._most_steps)
+        self._recent.append((min(self._last_began - began, LONGEST_GAP), self._last_steps))
+        seconds, steps = map(sum, zip(*self._recent, strict=True))
+        step_seconds = max(seconds, 1e-6) / steps
+        enough = max(ROUND_SECONDS, SAMPLE_SECONDS * len(self.running)) / step_seconds
+        return min(math.ceil(max(enough, self._most_steps / 4)), self._most_steps)
 
     def _prompts_wait(self, steps: int) -> bool:
         return (
             self.pause_state == PauseState.UNPAUSED
-            and min(steps, self._last_steps) > self._fewest_steps
+            and min(steps, self._last_steps) > math.ceil(self._most_steps / 2)
             and len(self.running) > NEARLY_FULL * self.max_num_running_reqs
             and self._steps_since_prompts < STEPS_BETWEEN_PROMPTS
         )

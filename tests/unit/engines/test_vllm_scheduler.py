@@ -80,7 +80,7 @@ def test_samples_are_the_same_as_under_vllms_scheduler(
     from grpo_core.engines.vllm import scheduler as ours
 
     # Rounds seem now quick and now slow, so their steps change, and prompts sometimes wait.
-    seconds = random.Random(seed).choices([1e-5, 1e-5, 1.0], k=5000)
+    seconds = random.Random(seed).choices([1e-5, 0.02, 1.0], [8, 2, 1], k=5000)
     monkeypatch.setattr(ours, "monotonic", itertools.accumulate(seconds).__next__)
     monkeypatch.setattr(ours, "NEARLY_FULL", 0.01)
     plain = Driver(ours.AsyncScheduler if ahead else ours.Scheduler, config, 40, window, step_tokens)
@@ -105,7 +105,7 @@ def test_samples_are_the_same_as_under_vllms_scheduler(
 
 @pytest.mark.parametrize(
     ("samples", "step_seconds", "steps", "prompts_wait"),
-    [(64, 0.001, 16, True), (64, 0.01, 8, False), (48, 0.0005, 16, False)],
+    [(64, 0.001, 16, True), (64, 0.0036, 6, False), (64, 0.1, 4, False), (48, 0.0005, 16, False)],
 )
 def test_rounds_are_longer_and_prompts_are_rarer_only_where_python_would_be_the_limit(
     config, monkeypatch, samples, step_seconds, steps, prompts_wait
@@ -116,20 +116,21 @@ def test_rounds_are_longer_and_prompts_are_rarer_only_where_python_would_be_the_
     from grpo_core.engines.vllm import scheduler as ours
 
     monkeypatch.setattr(config.scheduler_config, "max_num_seqs", 64)
-    monkeypatch.setattr(ours, "monotonic", lambda: step_seconds * sum(rounds))
+    monkeypatch.setattr(config.model_config, "max_model_len", 1024)
+    monkeypatch.setattr(ours, "monotonic", lambda: step_seconds * sum(rounds[:-1]))  # a round behind
     driver, rounds, with_prompts = Driver(ours.LeanAsyncScheduler, config, 2000, steps=16), [], []
     ids = map(str, itertools.count())
-    for _ in range(12):  # in each, one sample leaves and another comes
+    for _ in range(20):  # in each, one sample leaves and another comes
         oldest = [request.request_id for request in driver.scheduler.running[:1]]
         driver.scheduler.finish_requests(oldest, RequestStatus.FINISHED_ABORTED)
         while len(driver.scheduler.requests) < samples:
-            driver.add(next(ids), [1, 2], max_tokens=250)
+            driver.add(next(ids), [1, 2], max_tokens=1000)
         scheduled, _ = driver.step()
         rounds.append(1 + scheduled.further_steps)
         with_prompts.append(bool(scheduled.scheduled_new_reqs))
 
-    assert rounds[2:] == [steps] * 10
-    assert sum(with_prompts[2:]) == (5 if prompts_wait else 10)
+    assert rounds[-10:] == [steps] * 10
+    assert sum(with_prompts[-10:]) == (5 if prompts_wait else 10)
 
 
 def test_a_reply_is_one_frame_however_long_the_sample(config):
