@@ -13,9 +13,9 @@ from grpo_core.store.folder import RunFolder, export_name
 from grpo_core.store.storage import Storage
 from grpo_flows.cli.export import Step, choose_checkpoint, export_checkpoint
 
-# They would name the training run, its starting model, or code that only its learner needs.
+# They would name the training run, its starting model, or what makes sense only with its learner.
 _NOT_INHERITED: dict[str, object] = dict.fromkeys(
-    ("run_name", "model_revision", "custom_loss", "custom_advantage")
+    ("run_name", "model_revision", "custom_loss", "custom_advantage", "vllm_enable_sleep_mode")
 )
 _NOT_INHERITED["load_in_4bit"] = False  # an export already holds the 4-bit values, with the adapter added
 

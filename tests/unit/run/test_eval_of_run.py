@@ -21,7 +21,14 @@ def run(request, tmp_path):
     """Finished after 3 steps, with a checkpoint of 2 that has a held-out score."""
     output_dir = str(tmp_path) if request.param == "disk" else f"memory://{uuid.uuid4().hex}"
     start, stored = str(ROOT / "tests/format_1/start"), ROOT / "tests/format_2/run"
-    recipe = write_recipe(tmp_path, start, output_dir=output_dir, temperature=0.7, max_train_steps=3)
+    recipe = write_recipe(
+        tmp_path,
+        start,
+        output_dir=output_dir,
+        temperature=0.7,
+        vllm_enable_sleep_mode=True,
+        max_train_steps=3,
+    )
     folder = store_steps(load_config(recipe), 3)
     for part in ("model", "metrics") + ("checkpoints",) * folder.storage.is_local:
         for file in filter(Path.is_file, (stored / part).rglob("*")):
