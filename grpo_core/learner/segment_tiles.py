@@ -22,19 +22,30 @@ def key_tiles(segments_N4: Indices, size: int) -> Indices:
     """
     first_T, last_T, (_, end_T, _, _) = _cut(segments_N4, size)
     start_N, end_N, prompt_start_N, prompt_end_N = segments_N4.T
-    sees_TN = (prompt_start_N <= first_T[:, None]) & (first_T[:, None] < prompt_end_N)
-    to_T = np.where(sees_TN, end_N, 0).max(axis=1)
-    from_T = np.where(sees_TN, start_N, to_T[:, None]).min(axis=1)
-    within_TN = (from_T[:, None] <= start_N) & (start_N < to_T[:, None])
-    is_whole_T = ~(within_TN & (prompt_end_N < last_T[:, None])).any(axis=1)
+    # P counts the pairs of a segment and a tile of its prompt.
+    lowest_N = first_T.searchsorted(prompt_start_N)
+    segment_P, place_P = _spread(first_T.searchsorted(prompt_end_N) - lowest_N)
+    tile_P = lowest_N[segment_P] + place_P
+    to_T, wholly_seeing_T = np.zeros((2, len(first_T)), np.int64)
+    np.maximum.at(to_T, tile_P, end_N[segment_P])
+    np.minimum.at(from_T := to_T.copy(), tile_P, start_N[segment_P])
+    sees_all_P = prompt_end_N[segment_P] >= last_T[tile_P]
+    np.add.at(wholly_seeing_T, tile_P, (end_N - start_N)[segment_P] * sees_all_P)
+    is_whole_T = wholly_seeing_T == to_T - from_T
     return _longest_first(first_T, last_T, from_T, to_T, first_T, end_T, is_whole_T)
 
 
 def _cut(segments_N4: Indices, size: int) -> tuple[Indices, Indices, Indices]:
-    counts_N = -((segments_N4[:, 0] - segments_N4[:, 1]) // size)
-    own_4T = segments_N4.repeat(counts_N, axis=0).T
-    first_T = own_4T[0] + size * (np.arange(counts_N.sum()) - (counts_N.cumsum() - counts_N).repeat(counts_N))
+    segment_T, place_T = _spread(-((segments_N4[:, 0] - segments_N4[:, 1]) // size))
+    own_4T = segments_N4[segment_T].T
+    first_T = own_4T[0] + size * place_T
     return first_T, np.minimum(first_T + size, own_4T[1]), own_4T
+
+
+def _spread(counts_N: Indices) -> tuple[Indices, Indices]:
+    """For so many things of each segment: whose each one is, and its place among that segment's."""
+    owners = np.arange(len(counts_N)).repeat(counts_N)
+    return owners, np.arange(len(owners)) - (counts_N.cumsum() - counts_N)[owners]
 
 
 def _longest_first(*columns: np.ndarray) -> Indices:
