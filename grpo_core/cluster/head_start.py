@@ -37,7 +37,7 @@ class HeadStart:
         self.has_cluster = self._stack.enter_context(connect(config.cluster.ray_address, visible))
         self.host_bytes = free_host_bytes()
         gpus = count_gpus(ray.cluster_resources()) if may_use_gpu else 0
-        if gpus > 1:  # of a kind that only Ray can see
+        if gpus != len(visible):  # of a kind that only Ray can see, so the plan must wait for a look at it
             return
         # An actor that asks for no GPU sees all of the cluster's, which is the one that the run reserves.
         if with_engines:

@@ -31,7 +31,7 @@ class Placement:
     config: RunConfig
     """For learners and engines: the user's settings with the run's choices. It is never stored."""
     plan: Plan
-    """Its layout is final. Unless it knows the host's memory, its sizes are for an assumed card."""
+    """Its layout is final. Unless there are `spares`, its sizes are for an assumed card."""
     learners: list[ActorOptions]
     engines: list[ActorOptions]
     beside_driver: ActorOptions

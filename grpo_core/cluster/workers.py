@@ -91,7 +91,7 @@ def workers_on(setup: RunSetup, placement: Placement, *alarms: Future) -> Iterat
 def _planner(setup: RunSetup, placement: Placement) -> Planner:
     """For the very cards that were reserved."""
     hardware, layout = placement.plan.hardware, placement.plan.layout
-    if layout.on_gpu and hardware.host_bytes is None:
+    if layout.on_gpu and not placement.spares:  # a head start has already seen its one card
         hardware = probed(hardware, placement.learners + placement.engines * (not layout.shared))
     shape, with_engines = setup.inputs.shape, layout.engine is not None
     planner = Planner(partial(plan, placement.config, shape, hardware, with_engines))

@@ -31,7 +31,7 @@ def preflight(setup: RunSetup) -> None:
 
 
 def check_start(
-    config: RunConfig, origin: Origin | None, before_loading: Callable[[], None] = lambda: None
+    config: RunConfig, origin: Origin | None, before_loading: Callable[[Origin | None], None] | None = None
 ) -> RunSetup:
     for warning in config.data.warnings():
         logger.warning(warning)

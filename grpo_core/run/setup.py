@@ -61,11 +61,14 @@ class RunSetup:
 
 
 def check_run(
-    config: RunConfig, origin: Origin | None = None, before_loading: Callable[[], None] = lambda: None
+    config: RunConfig,
+    origin: Origin | None = None,
+    before_loading: Callable[[Origin | None], None] | None = None,
 ) -> RunSetup:
     """Raises InputError if the run cannot start or resume with these settings. Writes nothing.
 
-    `before_loading` is called between the quick checks and those that load the model's libraries.
+    `before_loading` gets the origin of a run that has never finished. It is called between the quick checks
+    and those that load the model's libraries.
     """
     check_tracking(config.tracking)
     if not config.run.run_name:
@@ -80,7 +83,8 @@ def check_run(
     if objective_class(config, origin).reads_data and not stored_steps:
         check_available(config)
         look_at_data(config)
-    before_loading()
+    if before_loading and record.model_steps is None:
+        before_loading(origin)
     if stored_steps:
         return _resumed(config, folder, origin, stored_steps)
     if origin:

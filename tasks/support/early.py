@@ -40,7 +40,7 @@ def checked_early(config: RunConfig, origin: Origin | None = None) -> Iterator[R
     """Raises InputError. A flow that is called in the block goes on from what was found and started."""
     head_start, messages = None, BufferingHandler(sys.maxsize)
 
-    def start_actors() -> None:
+    def start_actors(origin: Origin | None) -> None:
         nonlocal head_start
         if len(os.sched_getaffinity(0)) >= HEAD_START_CORES:
             from grpo_core.cluster.head_start import HeadStart  # The first checks do not wait for Ray.
@@ -60,9 +60,9 @@ def checked_early(config: RunConfig, origin: Origin | None = None) -> Iterator[R
         yield setup
 
 
-def early_head_start() -> "HeadStart | None":
+def early_head_start(setup: RunSetup) -> "HeadStart | None":
     early = _early.get()
-    return early.head_start if early else None
+    return early.head_start if early and early.setup.folder.url == setup.folder.url else None
 
 
 def early_check(config: RunConfig, origin: Origin | None) -> EarlyCheck | None:

@@ -128,7 +128,7 @@ def start_run(setup: RunSetup, alerts: Alerts, stop: Stop) -> Iterator[Run]:
         claim_run(setup) as (setup, lease),
         stop.heeding(lease),
         open_trackers(setup.config, setup.folder.url) as trackers,
-        start_workers(setup, lease.lost, head_start=early_head_start()) as workers,
+        start_workers(setup, lease.lost, head_start=early_head_start(setup)) as workers,
     ):
         metrics = StepMetrics(setup, trackers, alerts, first_step=workers.learners.version)
         run = Run(setup, workers, metrics, stop)
