@@ -201,10 +201,12 @@ def _as_text(plan: dict[str, Any], config: RunConfig, cluster: Cluster) -> str:
     limits = [config.data.max_prompt_token_length, sampling.response_length]
     is_given = all(limits) if config.objective.samples else config.supervised.max_seq_length
     assumed = "" if is_given else ", assumed here: the run takes its limits from the model and the data"
-    parameters = plan["parameters"]
+    model = unknown
+    if parameters := plan["parameters"]:
+        model = f"{parameters / 1e9:.2f}B parameters" if parameters >= 1e8 else f"{parameters:,} parameters"
     lines = [
         f"Run folder    {plan['run_folder']}",
-        f"Model         {f'{parameters / 1e9:.2f}B parameters' if parameters else unknown}",
+        f"Model         {model}",
         f"Steps         {steps}",
         f"Longest       {config.sizes.max_sample_length:,} tokens in a sample{assumed}",
         *_hardware_lines(plan, _steps(config), cluster),

@@ -103,7 +103,7 @@ class EngineConfig(Section):
     vllm_enable_prefix_caching: bool = True
     """Let vLLM prefill a prompt once for its whole group."""
     vllm_grouped_decode: bool | None = None
-    """Read a group's prompt once per decode step. Unset: from the A100 on, if the prompts are long enough."""
+    """Let a group's samples share their reading of its prompt. Unset: if the prompts are long enough."""
     deterministic: bool = False
     """Generate one group at a time, each sample from its own seed. Slower, and repeatable on a CPU."""
     routing_replay: bool = True

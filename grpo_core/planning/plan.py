@@ -34,7 +34,7 @@ class Plan(Fit):
     layout: Layout
     dtype: str
     gains_from_groups: bool
-    """Whether decoding would be faster for reading each group's prompt only once."""
+    """Whether decoding would be faster if a group's samples shared their reading of its prompt."""
     compiles_engine: bool
     sends_adapters: bool
     """Whether a sync carries only LoRA's adapters, for which the engine must then make room."""

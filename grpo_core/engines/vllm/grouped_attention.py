@@ -1,4 +1,4 @@
-"""An attention backend for vLLM that reads a group's prompt once per decode step, not once per sample.
+"""An attention backend for vLLM in which a group's samples share their reading of its prompt as they decode.
 
 vLLM's own cascade attention does this only when the whole batch shares one prefix. Steps that prefill, and
 layers whose sliding window may hide a key, take the usual path.

@@ -73,7 +73,8 @@ class LeanScheduler(Scheduler):
         requests = [self.requests[request_id] for request_id in scheduled.num_scheduled_tokens]
         scheduled.further_steps = further = self._further_steps(requests)
         self._last_steps = 1 + further
-        self._steps_since_prompts *= not scheduled.scheduled_new_reqs
+        if scheduled.scheduled_new_reqs:
+            self._steps_since_prompts = 0
         self._steps_since_prompts += self._last_steps
         if further:
             scheduled.computed_tokens = [request.num_computed_tokens for request in requests]
