@@ -20,7 +20,7 @@ from grpo_core.learner.head import soft_cap
 from grpo_core.learner.packing import PackedRow
 from grpo_core.learner.sequence import split_heads, split_tokens
 from grpo_core.models.shape import key_head_copies
-from grpo_core.planning.hardware import HOPPER
+from grpo_core.planning.hardware import AMPERE, HOPPER
 
 if TYPE_CHECKING:
     from grpo_core.learner.segment_attention import Segments
@@ -143,7 +143,7 @@ def attention_kernel(backend: str, device: torch.device) -> Kernel:
     if backend != "auto":
         return "flex" if backend == "flex" else "sdpa"
     major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
-    return "segments" if major == HOPPER else "flex" if major >= 8 else "sdpa"
+    return "segments" if major == HOPPER else "flex" if major >= AMPERE else "sdpa"
 
 
 def attention_mask(row: PackedRow, window: int | None, kernel: Kernel) -> Tiles | Tensor:
