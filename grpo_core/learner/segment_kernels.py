@@ -65,6 +65,17 @@ def _at(spans: tl.tuple, step: tl.tensor, N: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _masked(
+    x_MN: tl.tensor, fill: tl.constexpr, first: tl.tensor, at: tl.tensor, end: tl.tensor, is_own: tl.tensor
+) -> tl.tensor:
+    """For the queries from `first` and the keys from `at`, with `fill` where a query does not see a key."""
+    if at + x_MN.shape[1] > tl.where(is_own, first, end):
+        seen_M = tl.where(is_own, first + tl.arange(0, x_MN.shape[0]) + 1, end) - at
+        x_MN = tl.where(tl.arange(0, x_MN.shape[1])[None, :] < seen_M[:, None], x_MN, fill)
+    return x_MN
+
+
+@triton.jit
 def _store(
     out: tl.tensor,
     values_MK: tl.tensor,
@@ -103,9 +114,7 @@ def _segment_forward(
         at, end, is_own = _at(spans, step, N)
         k_NK, v_NK = k.load([at, head // SHARING * K]), v.load([at, head // SHARING * K])
         scores_MN = tl.dot(q_MK, tl.trans(k_NK))
-        if at + N > tl.where(is_own, first, end):
-            seen_M = tl.where(is_own, token_M + 1, end) - at
-            scores_MN = tl.where(tl.arange(0, N)[None, :] < seen_M[:, None], scores_MN, -float("inf"))
+        scores_MN = _masked(scores_MN, -float("inf"), first, at, end, is_own)
         new_top_M = tl.maximum(top_M, tl.max(scores_MN, 1) * (SCALE * LOG2_E))
         weights_MN = tl.exp2(scores_MN * (SCALE * LOG2_E) - new_top_M[:, None])
         kept_M = tl.exp2(top_M - new_top_M)
@@ -147,9 +156,7 @@ def _segment_query_gradient(
         k_NK, v_NK = k.load([at, head // SHARING * K]), v.load([at, head // SHARING * K])
         scores_MN, dweights_MN = tl.dot(q_MK, tl.trans(k_NK)), tl.dot(grad_MK, tl.trans(v_NK))
         weights_MN = tl.exp2(scores_MN * (SCALE * LOG2_E) - log_sum_M[:, None])
-        if at + N > tl.where(is_own, first, end):
-            seen_M = tl.where(is_own, token_M + 1, end) - at
-            weights_MN = tl.where(tl.arange(0, N)[None, :] < seen_M[:, None], weights_MN, 0.0)
+        weights_MN = _masked(weights_MN, 0.0, first, at, end, is_own)
         dq_MK = tl.dot((weights_MN * (dweights_MN - delta_M[:, None])).to(k_NK.dtype), k_NK, dq_MK)
     _store(dq, dq_MK * SCALE, token_M, last, HEADS, K)
 
