@@ -188,7 +188,8 @@ class EngineSizes:
         sampling = 4 * max_samples * shape.vocabulary * 4  # several float32 copies of the logits
         block = PREFILL_TOKENS * shape.activations_per_token / shape.layers * self._value / self._devices
         prefill = 2 * block  # vLLM's allocator keeps the blocks of shorter batches too
-        return 1.04 * self.weights + sampling + prefill + self.asleep(max_samples)
+        # The blocks' activations are freed before the logits are made, which then take their place.
+        return 1.04 * self.weights + max(sampling, prefill) + self.asleep(max_samples)
 
     def cache(self, tokens: float) -> float:
         """Of one sample."""

@@ -7,7 +7,7 @@ from grpo_core.config import RunConfig
 from grpo_core.config.objectives import EVAL
 from grpo_core.models.shape import ModelShape
 from grpo_core.planning.fitting import Fit, Fitter, shortest_rows
-from grpo_core.planning.hardware import AMPERE, GIB, Gpu, Hardware, compute_dtype
+from grpo_core.planning.hardware import GIB, Gpu, Hardware, compute_dtype
 from grpo_core.planning.layouts import Layout, choose_layout
 from grpo_core.planning.memory import (
     BUILTIN_CACHE_BYTES,
@@ -17,10 +17,9 @@ from grpo_core.planning.memory import (
     Rows,
     Way,
 )
+from grpo_core.planning.timing import Timing
 from grpo_core.weights.contents import sends_only_adapters
 
-# The least of a decode step's reading that grouping must spare, to repay the 0.1 ms of finding the groups.
-GROUPING_BYTES = GIB
 # Compiling delays vLLM's start by about 30 s and makes it about 3% faster, which repays a run of this length.
 COMPILING_SECONDS = 20 * 60
 _BYTES = {"bfloat16": 2, "float32": 4}
@@ -34,7 +33,7 @@ class Plan(Fit):
     layout: Layout
     dtype: str
     gains_from_groups: bool
-    """Whether decoding would be faster if a group's samples shared their reading of its prompt."""
+    """Whether decoding is faster if a group's samples share their reading of its prompt."""
     compiles_engine: bool
     sends_adapters: bool
     """Whether a sync carries only LoRA's adapters, for which the engine must then make room."""
@@ -88,8 +87,7 @@ def plan(
         fit = replace(
             fit, engine=replace(fit.engine, cache_bytes=BUILTIN_CACHE_BYTES, max_samples=BUILTIN_SAMPLES)
         )
-    can_group = gpu is not None and gpu.capability >= AMPERE and value == 2
-    gains = can_group and _gains_from_groups(config, shape, fit.engine.max_samples)
+    gains = gpu is not None and Timing(config, shape, gpu, value).gains_from_groups(fit.engine.max_samples)
     return Plan(
         **vars(fit),
         hardware=hardware,
@@ -119,16 +117,3 @@ def _compiles_engine(config: RunConfig, step_seconds: float) -> bool:
     has_episodes = bool(config.tools.tools or config.tools.rollout)
     steps = 1 if config.objective is EVAL else config.sizes.steps
     return has_episodes or steps * step_seconds > COMPILING_SECONDS
-
-
-def _gains_from_groups(config: RunConfig, shape: ModelShape, max_samples: int) -> bool:
-    engines, sizes = config.engines, config.sizes
-    if not (config.objective.samples and engines.vllm_enable_prefix_caching) or shape.is_recurrent:
-        return False
-    if engines.vllm_enforce_eager or engines.deterministic:  # the GPU is not the limit then
-        return False
-    if config.sampling.has_fp8_cache:
-        return False
-    samples = min(sizes.samples_in_flight / engines.count, max_samples)
-    repeats = samples * (1 - 1 / sizes.samples_per_group)
-    return repeats * EngineSizes(config, shape, 2).cache(sizes.prompt_length) > GROUPING_BYTES

@@ -4,7 +4,7 @@ import math
 
 from grpo_core.config import RunConfig
 from grpo_core.models.shape import ModelShape
-from grpo_core.planning.hardware import Speeds
+from grpo_core.planning.hardware import AMPERE, GIB, Gpu
 from grpo_core.planning.memory import EngineSizes, LearnerMemory, Rows, Way, usual_response
 
 # Roughly the shares of a card's peaks that a dense model reaches.
@@ -13,11 +13,14 @@ ROW_COST = 400  # tokens; each row's gradient is added to the last's, which take
 DECODE_SECONDS = 8e-5  # for each layer of a decode step, however small its batch
 TURN_SECONDS = 1.0  # to unmap and map the memory of both sides
 SHARING_COST = 0.15  # of the time, for each further GPU that works on the same tokens
+# The least of a decode step's reading that grouping must spare, to repay the 0.1 ms of finding the groups.
+GROUPING_BYTES = GIB
 
 
 class Timing:
-    def __init__(self, config: RunConfig, shape: ModelShape, speeds: Speeds, value: int) -> None:
-        self._config, self._shape, sizes = config, shape, config.sizes
+    def __init__(self, config: RunConfig, shape: ModelShape, gpu: Gpu, value: int) -> None:
+        self._config, self._shape, sizes, speeds = config, shape, config.sizes, gpu.speeds
+        self._can_group = gpu.capability >= AMPERE and value == 2 and _may_decode_in_groups(config, shape)
         self._learner, self._engine = LearnerMemory(config, shape, value), EngineSizes(config, shape, value)
         self._flops = speeds.flops * ARITHMETIC / (1 if value == 2 else 8)
         self._reading, self._copying = speeds.memory_bytes * READING, speeds.host_bytes * COPYING
@@ -66,7 +69,8 @@ class Timing:
         slowest = sizes.response_length / (self._config.sampling.async_steps + 1)  # a step waits for this one
         decodes = max(self._responses / count / batch, slowest)
         each = self._engine.weights / self._reading + DECODE_SECONDS * self._shape.layers
-        reading = self._responses / count * self._engine.cache(self._context) / self._reading
+        spared = self._repeated_prompt() * self.gains_from_groups(max_samples)
+        reading = self._responses / count * (self._engine.cache(self._context) - spared) / self._reading
         computed = (self._prompts + self._responses) / count
         turn = 0.0
         if way.takes_turns:  # samples in flight lose their cache, and are read again
@@ -74,3 +78,21 @@ class Timing:
             turn = TURN_SECONDS + 2 * self._engine.weights / self._copying
         arithmetic = computed * self._forward_flops / width / self._flops
         return (decodes * each + reading + arithmetic) * (1 + SHARING_COST * (width - 1) ** 0.5) + turn
+
+    def gains_from_groups(self, max_samples: int) -> bool:
+        """Whether decoding would be faster if a group's samples shared their reading of its prompt."""
+        engines = self._config.engines
+        samples = min(self._config.sizes.samples_in_flight / engines.count, max_samples)
+        return self._can_group and samples * self._repeated_prompt() > GROUPING_BYTES
+
+    def _repeated_prompt(self) -> float:
+        """Bytes of the cache that a sample reads for each token, and that its group need not."""
+        sizes = self._config.sizes
+        return (1 - 1 / sizes.samples_per_group) * self._engine.cache(sizes.prompt_length)
+
+
+def _may_decode_in_groups(config: RunConfig, shape: ModelShape) -> bool:
+    engines = config.engines
+    shares_cache = config.objective.samples and engines.vllm_enable_prefix_caching and not shape.is_recurrent
+    waits_for_python = engines.vllm_enforce_eager or engines.deterministic
+    return shares_cache and not (waits_for_python or config.sampling.has_fp8_cache)
