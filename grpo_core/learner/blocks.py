@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch._dynamo import maybe_mark_dynamic
 from torch._functorch import config as functorch_config
 from torch.autograd.graph import save_on_cpu
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from grpo_core.config.hardware import LearnerConfig
@@ -18,6 +20,19 @@ from grpo_core.planning.memory import Rows
 Forward = Callable[..., Any]
 
 _PARTS = {"attention": "attention|mixer|deltanet", "feed_forward": "mlp|moe|feedforward"}  # by class name
+
+
+def at_any_length(compiled: Forward, *args: Any, **options: Any) -> Any:
+    """Calls a block, which takes `hidden_1SD` first, and then angles and positions.
+
+    `dynamic=True` would also leave the model's widths open, which FlexAttention cannot compile.
+    """
+    tensors = [leaf for leaf in tree_leaves((args, options)) if isinstance(leaf, Tensor)]
+    length = tensors[0].shape[-2]
+    for tensor in tensors:
+        if length in tensor.shape:
+            maybe_mark_dynamic(tensor, tensor.shape.index(length))
+    return compiled(*args, **options)
 
 
 class Blocks:

@@ -19,7 +19,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Launcher:
     function: Any
     step: int
     """The tokens that it reads at a time."""
@@ -206,6 +206,6 @@ def _segment_key_gradient(
 
 
 # The fastest of some twenty settings for each, on an H200.
-FORWARD = Kernel(_segment_forward, step=64, stages=3)
-QUERY_GRADIENT = Kernel(_segment_query_gradient, step=64, stages=2)
-KEY_GRADIENT = Kernel(_segment_key_gradient, step=32, stages=3)
+FORWARD = Launcher(_segment_forward, step=64, stages=3)
+QUERY_GRADIENT = Launcher(_segment_query_gradient, step=64, stages=2)
+KEY_GRADIENT = Launcher(_segment_key_gradient, step=32, stages=3)

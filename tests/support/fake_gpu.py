@@ -30,7 +30,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource
 
 from grpo_core.learner import attention
-from grpo_core.learner.backends.olmo_core.policy import _at_any_length
+from grpo_core.learner.blocks import at_any_length
 from grpo_core.learner.packing import collate
 
 SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 120: 101_376}  # by compute capability
@@ -97,7 +97,7 @@ def flex_kernels(dtype, width):
     torch._dynamo.reset()
     compiled = torch.compile(block, fullgraph=True, backend=partial(compile_fx, inner_compile=lower_for_gpu))
     with patch.object(AsyncCompile, "triton") as compiling, suppress(Compiled):
-        _at_any_length(compiled, torch.empty(1, length, 32 * width, dtype=dtype, requires_grad=True))
+        at_any_length(compiled, torch.empty(1, length, 32 * width, dtype=dtype, requires_grad=True))
     sources = [call.args for call in compiling.call_args_list]
     return [getattr(PyCodeCache.load(code), name) for name, code in sources if name.startswith("triton_tem")]
 

@@ -11,7 +11,6 @@ from olmo_core.nn.attention import Attention
 from olmo_core.nn.feed_forward import FeedForwardConfig
 from olmo_core.nn.transformer import Transformer, TransformerBlockType, TransformerConfig
 from torch import Tensor, nn
-from torch._dynamo import maybe_mark_dynamic
 from torch.distributed import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial
 from transformers import PreTrainedConfig
@@ -20,6 +19,7 @@ from grpo_core.learner.attention import PackedAttention, attention_kernel, atten
 from grpo_core.learner.backends.interface import Policy
 from grpo_core.learner.backends.olmo_core.delta_net import OlmoDeltaNet, QwenDeltaNet, Sequences
 from grpo_core.learner.backends.olmo_core.layers import GatedAttention, centre_norms, rope_of
+from grpo_core.learner.blocks import at_any_length
 from grpo_core.learner.packing import PackedRow
 from grpo_core.models.families import FAMILIES
 from grpo_core.models.tensor_names import TEXT_PREFIX
@@ -173,13 +173,5 @@ class OlmoPolicy(Policy, Transformer):
 
     def compile_forward(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if self.takes_any_length:
-            return partial(_at_any_length, torch.compile(forward))
+            return partial(at_any_length, torch.compile(forward))
         return torch.compile(forward, dynamic=False)
-
-
-def _at_any_length(forward: Callable[..., Tensor], hidden_1SD: Tensor, **angles_SK: Tensor) -> Tensor:
-    """`dynamic=True` would also leave the model's widths open, which FlexAttention cannot compile."""
-    maybe_mark_dynamic(hidden_1SD, 1)
-    for angle_SK in angles_SK.values():
-        maybe_mark_dynamic(angle_SK, 0)
-    return forward(hidden_1SD, **angles_SK)

@@ -13,9 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._dynamo import maybe_mark_dynamic
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedConfig
 
 from grpo_core.common.errors import InputError
@@ -25,7 +23,7 @@ from grpo_core.learner.backends.interface import Policy
 from grpo_core.learner.backends.transformers.attention import PACKED, reading
 from grpo_core.learner.backends.transformers.expert_load import ExpertLoad
 from grpo_core.learner.backends.transformers.experts import ALIGNMENT, Mixture
-from grpo_core.learner.blocks import Forward
+from grpo_core.learner.blocks import Forward, at_any_length
 from grpo_core.learner.lora import adapt
 from grpo_core.learner.packing import PackedRow
 from grpo_core.models import architecture
@@ -120,7 +118,7 @@ class TransformersPolicy(Policy):
 
     def compile_forward(self, forward: Forward) -> Forward:
         """Only blocks that pack are known to hold no recurrent kernel, and to see rows of one shape."""
-        return partial(_at_any_length, torch.compile(forward)) if self.can_pack else forward
+        return partial(at_any_length, torch.compile(forward)) if self.can_pack else forward
 
     def head_weight(self) -> Tensor:
         return self.model.get_output_embeddings().weight
@@ -184,16 +182,6 @@ class TransformersPolicy(Policy):
 
     def take_metrics(self) -> dict[str, float]:
         return self._load.take() if self._load else {}
-
-
-def _at_any_length(forward: Forward, *args: Any, **kwargs: Any) -> Any:
-    """Spares a first graph for one length. A block takes `hidden_1SD` first, then angles and positions."""
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    length = tensors[0].shape[-2]
-    for tensor in tensors:
-        if length in tensor.shape:
-            maybe_mark_dynamic(tensor, tensor.shape.index(length))
-    return forward(*args, **kwargs)
 
 
 def _side_by_side(row: PackedRow) -> tuple[Tensor, Tensor]:
