@@ -18,8 +18,8 @@ from grpo_core.models.four_bit import check_loaded_in_four_bits, check_quantizat
 from grpo_core.models.shape import ModelShape, model_at_hand, shape_at_hand
 from grpo_core.planning.advice import disk_remedies, remedies, with_advice
 from grpo_core.planning.hardware import GIB, Gpu, capability_of
-from grpo_core.planning.layouts import check_layout
-from grpo_core.planning.needs import count_nodes, disk_needs, step_bytes
+from grpo_core.planning.layouts import check_layout, learner_backend
+from grpo_core.planning.needs import count_nodes, disk_needs, model_bytes, step_bytes
 from grpo_core.planning.splits import Cluster, Split, choose_split, host_shortage
 from grpo_core.tracking.trackers import tracking_problems
 
@@ -95,8 +95,8 @@ def _as_the_model_demands(config: RunConfig) -> RunConfig:
     found, use_peft = model_at_hand(config.model), config.optimizer.use_peft
     if not config.objective.trains:
         return config
-    check_quantization(found.name, quantization := found.config.get("quantization_config") or {})
-    if is_four_bit(quantization):
+    check_quantization(found.name, found.quantization)
+    if is_four_bit(found.quantization):
         check_loaded_in_four_bits(found.name, config.model.load_in_4bit, bool(found.adapter_config), use_peft)
     rank = found.adapter_config.get("r")
     if use_peft and isinstance(rank, int) and rank > 0:
@@ -146,6 +146,7 @@ def _needs(config: RunConfig, shape: ModelShape | None, cluster: Cluster, split:
     """What depends on the model is None if its shape is not known."""
     layout, planned = split.layout, split.plan
     disk = shape and disk_needs(config, shape, _steps(config))
+    model = model_bytes(config, shape, model_at_hand(config.model).quantization) if shape else 0
     seconds = split.step_seconds if planned and layout.on_gpu and not split.misfit else None
     return {
         "layout": str(planned or layout),
@@ -154,13 +155,14 @@ def _needs(config: RunConfig, shape: ModelShape | None, cluster: Cluster, split:
         "engine_gpus": layout.engines * layout.engine_width,
         "nodes": 1 if cluster.is_own else count_nodes(split.config, layout, cluster.gpus_per_node),
         "parameters": shape and shape.parameters,
+        "learner_backend": learner_backend(config.learners, shape) if shape and layout.learners else None,
         "learner_gpu_bytes": planned and planned.learner_bytes,
         "engine_gpu_bytes": planned and planned.engine_bytes,
         "host_bytes": planned and planned.host_bytes,
         "step_bytes": step_bytes(config, shape),
         "checkpoint_bytes": disk and disk.checkpoint,
-        "model_bytes": disk and disk.model,
-        "disk_bytes": disk and disk.in_output_dir + disk.model,
+        "model_bytes": shape and model,
+        "disk_bytes": disk and disk.in_output_dir + model,
         "step_seconds": seconds,
         "run_seconds": seconds and seconds * _steps(config),
     }
@@ -204,6 +206,8 @@ def _as_text(plan: dict[str, Any], config: RunConfig, cluster: Cluster) -> str:
     model = unknown
     if parameters := plan["parameters"]:
         model = f"{parameters / 1e9:.2f}B parameters" if parameters >= 1e8 else f"{parameters:,} parameters"
+    if backend := plan["learner_backend"]:
+        model += f", trained by the {backend} back end"
     lines = [
         f"Run folder    {plan['run_folder']}",
         f"Model         {model}",

@@ -163,6 +163,10 @@ class ModelAtHand:
     config: dict[str, Any]
     adapter_config: dict[str, Any]
 
+    @property
+    def quantization(self) -> dict[str, Any]:
+        return self.config.get("quantization_config") or {}
+
 
 def model_at_hand(model: ModelConfig) -> ModelAtHand:
     from huggingface_hub import try_to_load_from_cache

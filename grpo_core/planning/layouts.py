@@ -141,7 +141,7 @@ def _engine_model_problems(engines: EngineConfig, shape: ModelShape) -> list[str
 def _learner_model_problems(learners: LearnerConfig, shape: ModelShape) -> list[str]:
     if learners.learner_backend == "olmo_core" and not shape.in_olmo_core:
         return ["learner_backend olmo_core lacks this model's architecture. Leave the setting at auto."]
-    if learners.ranks_per_row > 1 and (learners.learner_backend == "transformers" or not shape.in_olmo_core):
+    if learners.ranks_per_row > 1 and learner_backend(learners, shape) == "transformers":
         return ["tensor_parallel_size and sequence_parallel_size must be 1 on the transformers back end."]
     tensor = ("tensor_parallel_size", learners.tensor_parallel_size)
     both = ("tensor_parallel_size x sequence_parallel_size", learners.ranks_per_row)
@@ -159,6 +159,12 @@ def _learner_model_problems(learners: LearnerConfig, shape: ModelShape) -> list[
 def engine_kind(engines: EngineConfig, on_gpu: bool) -> str:
     """`engine`, with `auto` resolved."""
     return engines.engine if engines.engine != "auto" else "vllm" if on_gpu else "builtin"
+
+
+def learner_backend(learners: LearnerConfig, shape: ModelShape) -> str:
+    """`learner_backend`, with `auto` resolved."""
+    usual = "olmo_core" if shape.in_olmo_core else "transformers"
+    return usual if learners.learner_backend == "auto" else learners.learner_backend
 
 
 def stored_routing(config: RunConfig, shape: ModelShape) -> Routing | None:

@@ -1,9 +1,12 @@
 """The nodes and the disk that a run will need."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from grpo_core.config import RunConfig
+from grpo_core.models.four_bit import is_four_bit, is_w4a16
 from grpo_core.models.shape import ModelShape
 from grpo_core.planning.layouts import Layout, stored_routing
 from grpo_core.planning.memory import weight_bytes
@@ -21,8 +24,6 @@ class Disk:
     """All that exist at once."""
     exports: int
     log: int
-    model: int
-    """The starting one and any copy in 4 bits, in a cache on each node."""
 
     @property
     def in_output_dir(self) -> int:
@@ -31,15 +32,14 @@ class Disk:
 
 def disk_needs(config: RunConfig, shape: ModelShape, steps: int) -> Disk:
     saving, options = config.checkpoints, config.optimizer
-    log, model = steps * step_bytes(config, shape), 2 * shape.parameters
-    model += int(weight_bytes(config, shape, 2)) * config.model.load_in_4bit
+    log = steps * step_bytes(config, shape)
     if not config.objective.trains:
-        return Disk(0, 0, 0, log, model)
+        return Disk(0, 0, 0, log)
     is_float32 = config.model.model_dtype == "float32" or config.cluster.device == "cpu"
     export = shape.parameters * (4 if is_float32 else 2)
     exports = export * (math.ceil(steps / saving.save_freq) if saving.save_freq > 0 else 1)
     if saving.checkpoint_state_freq <= 0:
-        return Disk(0, 0, exports, log, model)
+        return Disk(0, 0, exports, log)
     trained = shape.adapter_parameters(options) if options.use_peft else shape.parameters
     copies = 2 if config.loss.ref_policy_update_freq else 1  # of the weights, in float32
     checkpoint = int(trained * (4 * copies + _MOMENT_BYTES[options.optimizer_type]))
@@ -48,7 +48,14 @@ def disk_needs(config: RunConfig, shape: ModelShape, steps: int) -> Disk:
     else:  # a new one is whole before the oldest goes
         keeps_best = saving.keep_best_checkpoint and bool(config.data.dataset_mixer_eval_list)
         count = max(saving.keep_last_n_checkpoints, 1) + 1 + keeps_best
-    return Disk(checkpoint, checkpoint * min(count, steps), exports, log, model)
+    return Disk(checkpoint, checkpoint * min(count, steps), exports, log)
+
+
+def model_bytes(config: RunConfig, shape: ModelShape, quantization: Mapping[str, Any]) -> int:
+    """Of the starting model and any copy in our 4-bit format, in a cache on each node."""
+    full, loaded = 2 * shape.parameters, int(weight_bytes(config, shape, 2))
+    stored = loaded if is_four_bit(quantization) else full
+    return stored + loaded * (config.model.load_in_4bit and not is_w4a16(quantization))
 
 
 def step_bytes(config: RunConfig, shape: ModelShape | None) -> int:

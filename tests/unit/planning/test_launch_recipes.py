@@ -132,6 +132,13 @@ def test_a_local_models_size_is_read_and_sft_needs_no_engine(planned, model_fold
     assert (result["learner_gpus"], result["engine_gpus"], result["engine_gpu_bytes"]) == (1, 0, 0)
 
 
+def test_a_plan_names_the_back_end(planned, model_folder):
+    flags = ["--model_name_or_path", model_folder("llama")]
+    assert planned(flags, "quickstart")["learner_backend"] == "olmo_core"
+    flags += ["--learner_backend", "transformers"]
+    assert planned(flags, "quickstart")["learner_backend"] == "transformers"
+
+
 def test_a_plan_needs_a_model_and_data(planned):
     with pytest.raises(InputError, match=r"(?s)--model_name_or_path: is required.*--dataset_mixer_list: is"):
         planned([])

@@ -10,10 +10,13 @@ import pytest
 from support.running import write_recipe
 
 from grpo_core import InputError
+from grpo_core.config import RunConfig
 from grpo_core.config.loading import load_config
 from grpo_core.config.naming import run_name
+from grpo_core.models.quantising import quantization_config
 from grpo_core.models.shape import shape_at_hand
 from grpo_core.planning.hardware import GIB, Gpu
+from grpo_core.planning.needs import model_bytes
 from grpo_core.planning.splits import Cluster, choose_split, fewest_gpus
 from grpo_flows.cli.main import main
 
@@ -198,6 +201,16 @@ def test_quantised_weights_are_planned_only_as_a_run_would_take_them(plan_of):
     assert plan_of(LORA_IN_4_BITS) == (0, "")
     other = {"quantization_config": {"quant_method": "bitsandbytes"}}
     assert "is quantised with bitsandbytes" in plan_of(LORA_IN_4_BITS, config=QWEN | other)[1]
+
+
+@pytest.mark.parametrize(
+    ("quantization", "full", "in_four_bits"),
+    [({}, 1, 1), ({"quant_method": "awq", "bits": 4}, 0, 2), (quantization_config(128, []), 0, 1)],
+)
+def test_the_disk_holds_only_the_copies_of_the_model_that_a_run_makes(quantization, full, in_four_bits):
+    config = RunConfig().with_settings({"model_name_or_path": "Qwen/Qwen3-32B", "load_in_4bit": True})
+    found = model_bytes(config, shape_at_hand(config.model), quantization)
+    assert found / GIB == pytest.approx(61 * full + 18.8 * in_four_bits, abs=0.2)
 
 
 def test_an_adapter_is_planned_at_its_own_rank(plan_of):
