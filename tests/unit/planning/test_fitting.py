@@ -171,6 +171,14 @@ def test_a_card_without_bfloat16_computes_in_float32():
         plan(RunConfig().with_settings({"model_dtype": "bfloat16"}), SMALL, old)
 
 
+@pytest.mark.parametrize("setting", [{"vllm_kv_cache_dtype": "fp8"}, {"vllm_grouped_decode": True}])
+def test_what_needs_bfloat16_is_refused_on_a_card_without_it(setting):
+    config = RunConfig().with_settings(setting)
+    assert plan(config, SMALL, Hardware(1)).dtype == "bfloat16"
+    with pytest.raises(InputError, match=rf"--{min(setting)} .*needs bfloat16 .* Tesla T4"):
+        plan(config, SMALL, Hardware(1, Gpu(15 * GIB, 7, "Tesla T4")))
+
+
 def test_the_shape_counts_the_parameters():
     model = tiny.model("qwen3")
     assert ModelShape.of(model.config).parameters == pytest.approx(model.num_parameters(), rel=0.01)
