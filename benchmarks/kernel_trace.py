@@ -38,9 +38,9 @@ class Trace:
         self._folder = folder
         self._step_ends: list[int] = []
 
-    def environment(self) -> dict[str, str]:
-        paths = filter(None, [str(Path(__file__).absolute().parent / "traced"), os.environ.get("PYTHONPATH")])
-        return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "KERNEL_TRACE_FOLDER": str(self._folder)}
+    def environment(self, others: dict[str, str]) -> dict[str, str]:
+        paths = filter(None, [str(Path(__file__).absolute().parent / "traced"), others.get("PYTHONPATH")])
+        return others | {"PYTHONPATH": os.pathsep.join(paths), "KERNEL_TRACE_FOLDER": str(self._folder)}
 
     @contextmanager
     def recording(self) -> Iterator[None]:

@@ -7,7 +7,6 @@ Each run prints a line of JSON. docs/performance.md explains the method.
 
 import argparse
 import json
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ import psutil
 import pyarrow.compute as pc
 from gpu_memory import Peak, leaving_free
 from kernel_trace import Trace
+from sides import ask_gpu, has_gpu, own_caches
 from workloads import WORKLOADS, write_prompts
 
 from grpo_core.models.shape import shape_at_hand
@@ -34,6 +34,8 @@ HERE = Path(__file__).parent
 PROMPT_STEPS = 64
 MAX_STEPS = 48  # the run is stopped with prompts to spare, so the engines never run out of work
 MAX_TRACED_STEPS = 4
+# The engine works ahead in bursts. So timing goes on until it has sampled about what was trained on.
+IMBALANCE, LONGEST_WINDOW = 0.03, 3  # the second in times the steps that were asked for
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
     "no-grouped-decode": {"vllm_grouped_decode": False},
@@ -56,7 +58,7 @@ GAUGES += ("optim/grad_norm", "experts/replayed_share", "experts/overruled_share
 
 
 def run_ours(
-    name: str, scratch: Path, settings: dict[str, Any], warm_up: int, steps: int, traced: int
+    name: str, scratch: Path, env: dict[str, str], settings: dict[str, Any], window: range, traced: int
 ) -> dict[str, Any]:
     workload, output = WORKLOADS[name], Path(tempfile.mkdtemp(dir=scratch))
     recipe = {
@@ -79,35 +81,38 @@ def run_ours(
     storage, busy = RunFolder(str(output / "run")).storage, []
     trace = Trace(output / "trace")
     command = [sys.executable, "-m", "grpo_flows.cli", "train", output / "recipe.yaml"]
-    peak = Peak() if shutil.which("nvidia-smi") else None
+    peak = Peak() if has_gpu() else None
     hardware = Hardware(1, peak.gpu, psutil.virtual_memory().available) if peak else Hardware(0)
+    latest = min(window.start + LONGEST_WINDOW * len(window), _most_steps(name))
     started, first_step = time.monotonic(), None
-    with subprocess.Popen(command, env=trace.environment() if traced else None) as process:
+    with subprocess.Popen(command, env=trace.environment(env) if traced else env) as process:
         try:
-            while not _has_done(warm_up + steps, process, storage):
+            while True:
+                is_whole = _has_done(window.stop, process, storage)
                 if first_step is None and MetricsTable(storage).row(0):
                     first_step = time.monotonic() - started
-                if shutil.which("nvidia-smi") and MetricsTable(storage).row(warm_up - 1):
-                    busy.append(
-                        _ask_gpu("utilization.gpu")
-                    )  # the share of the last moment in which any kernel ran
+                if is_whole and (window.stop == latest or is_balanced(_rows(storage, window))):
+                    break
+                if is_whole:
+                    window = range(window.start, window.stop + 1)
+                if peak and MetricsTable(storage).row(window.start - 1):
+                    busy.append(float(ask_gpu("utilization.gpu")))  # the share of time in which a kernel ran
                 time.sleep(0.3)
             if traced:
                 with trace.recording():
                     for count in range(traced + 1):  # the profiler starts during the first
-                        while not _has_done(warm_up + steps + count + 1, process, storage):
+                        while not _has_done(window.stop + count + 1, process, storage):
                             time.sleep(0.05)
                         trace.mark_end_of_step()
         finally:
             process.terminate()
             if peak:
                 peak.stop()
-    table, config = MetricsTable(storage), RunFolder(storage).stored_config()
-    rows = [table.row(step) for step in range(warm_up, warm_up + steps)]
+    rows, config = _rows(storage, window), RunFolder(storage).stored_config()
     planned = plan(config, shape_at_hand(config.model), hardware)
     figures = summarise(rows) | {
         "first_step_ends": first_step,
-        "token_age": _mean_token_age(RunFolder(storage), range(warm_up, warm_up + steps)),
+        "token_age": _mean_token_age(RunFolder(storage), window),
         "plan": str(planned),
         "planned_gib": planned.gpu_bytes / GIB,
         "peak_gib": peak and peak.gib,
@@ -135,9 +140,17 @@ def _mean_token_age(folder: RunFolder, steps: range) -> float:
     return float(np.concatenate(ages).mean())
 
 
-def _ask_gpu(figure: str) -> float:
-    query = ["nvidia-smi", "--id=0", f"--query-gpu={figure}", "--format=csv,noheader,nounits"]
-    return float(subprocess.run(query, check=True, capture_output=True).stdout)
+def is_balanced(rows: list[dict[str, float]]) -> bool:
+    trained, sampled = (sum(row[name] for row in rows) for name in ("learner_loss_tokens", "engine_tokens"))
+    return abs(sampled - trained) <= IMBALANCE * trained
+
+
+def _rows(storage: Storage, steps: range) -> list[dict[str, float]]:
+    return list(map(MetricsTable(storage).row, steps))
+
+
+def _most_steps(name: str) -> int:
+    return min(MAX_STEPS, WORKLOADS[name].run_steps // 2)
 
 
 def summarise(rows: list[dict[str, float]]) -> dict[str, Any]:
@@ -155,6 +168,7 @@ def summarise(rows: list[dict[str, float]]) -> dict[str, Any]:
         "seconds": {name: total(f"time/{name}") / len(rows) for name in TIMES},
         "longest_pause": max(row["time/generation_paused"] for row in rows),
         "step_seconds": [round(row["time/total"], 2) for row in rows],
+        "sampled_tokens": [int(row["engine_tokens"]) for row in rows],
         "logprob_gap": fmean(row["debug/vllm_vs_local_logprob_diff_mean"] for row in rows),
         **{name: total(name) / len(rows) for name in GAUGES if name in rows[0]},
     }
@@ -166,11 +180,11 @@ def _unaccounted_seconds(row: dict[str, float]) -> float:
     return row["time/total"] - row["time/group_generation_max"] - learner - row["time/weight_sync"]
 
 
-def run_trl(name: str, scratch: Path, options: dict[str, Any]) -> dict[str, Any]:
+def run_trl(name: str, scratch: Path, env: dict[str, str], options: dict[str, Any]) -> dict[str, Any]:
     result = scratch / "trl.json"
     command = [sys.executable, HERE / "trl_baseline.py", name, scratch, result, json.dumps(options)]
     started = time.monotonic()  # this clock is the same in every process
-    subprocess.run(command, check=True, stdout=sys.stderr)
+    subprocess.run(command, check=True, env=env, stdout=sys.stderr)
     figures = json.loads(result.read_text())
     return figures | {"first_step_ends": figures["first_step_ends"] - started}
 
@@ -188,25 +202,24 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--runs", nargs="+", choices=[*VARIANTS, *TRL_RUNS], default=["default", "trl"])
     parser.add_argument("--warm-up", type=int, default=3, help="steps of ours before the timed ones")
-    parser.add_argument("--steps", type=int, help="timed steps of ours. TRL always has two, after one.")
+    parser.add_argument("--steps", type=int, help="the fewest timed steps of ours. TRL has two, after one.")
     parser.add_argument("--trace", type=int, default=0, help="steps of ours to profile after the timed ones")
     parser.add_argument("--settings", type=json_object, default={}, help="further settings of ours, as JSON")
     parser.add_argument(
         "--trl-settings", type=json_object, default={}, help="further GRPOConfig fields, as JSON"
     )
-    parser.add_argument("--scratch", type=Path, help="keep the model and the runs in this folder")
+    parser.add_argument("--scratch", type=Path, help="keep the model, the runs and the caches in this folder")
     args = parser.parse_args()
     workload = WORKLOADS[args.workload]
-    window = (args.warm_up, workload.timed_steps if args.steps is None else args.steps)
-    most = min(MAX_STEPS, workload.run_steps // 2)
-    if min(window) < 1 or sum(window) > most:
+    window = range(args.warm_up, args.warm_up + (workload.timed_steps if args.steps is None else args.steps))
+    if window.stop > (most := _most_steps(args.workload)) or not 0 < window.start < window.stop:
         parser.error(f"--warm-up and --steps must each be 1 or more, and {most} or fewer together")
     if not 0 <= args.trace <= MAX_TRACED_STEPS:
         parser.error(f"--trace must be from 0 to {MAX_TRACED_STEPS}")
     for run in args.runs:
         if clashes := VARIANTS.get(run, {}).keys() & args.settings:
             parser.error(f"--settings cannot change {min(clashes)}, which defines the run {run}")
-    if args.trace and not shutil.which("nvidia-smi"):
+    if args.trace and not has_gpu():
         parser.error("--trace needs a GPU")
 
     with tempfile.TemporaryDirectory() as temporary:
@@ -220,17 +233,18 @@ def main() -> None:
             write_prompts(scratch / "prompts.jsonl", workload, PROMPT_STEPS)
         speeds = {}
         for run in args.runs:
+            env, labels = own_caches(scratch.parent, "trl" if run in TRL_RUNS else "ours")
             with leaving_free(workload.free_gib):
                 if run in TRL_RUNS:
                     tuning = workload.trl_tuning if run == "trl-tuned" else {}
-                    figures = run_trl(args.workload, scratch, tuning | args.trl_settings)
+                    figures = run_trl(args.workload, scratch, env, tuning | args.trl_settings)
                 else:
                     settings = VARIANTS[run] | args.settings
-                    figures = run_ours(args.workload, scratch, settings, *window, args.trace)
+                    figures = run_ours(args.workload, scratch, env, settings, window, args.trace)
             speeds[run] = figures["tokens_per_second"]
             changes = args.trl_settings if run in TRL_RUNS else args.settings
             label = {"workload": args.workload, "run": run} | ({"settings": changes} if changes else {})
-            print(json.dumps(label | figures), flush=True)
+            print(json.dumps(label | labels | figures), flush=True)
     if baseline := speeds.get("trl"):
         print(json.dumps({"times_trl": {run: speed / baseline for run, speed in speeds.items()}}))
 

@@ -3,8 +3,8 @@
     python benchmarks/time_to_reward.py input_data.jsonl --runs ours "ours --skip_tied_prompts" trl
 
 The file is Google's IFEval. TRL takes the recipe's settings, as trl_ifeval.py says. The clock includes
-start-up and every evaluation, and each side's first run also fills its compilers' caches. Other flags are
-those of `grpo train`. Each evaluation prints a line of JSON, and the last lines compare the runs.
+start-up and every evaluation, and each side's first run in a scratch folder also fills its caches. Other
+flags are those of `grpo train`. Each evaluation prints a line of JSON, and the last lines compare the runs.
 """
 
 import argparse
@@ -21,11 +21,22 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from sides import own_caches
+
 from grpo_core.config.loading import load_config
 from grpo_core.store.folder import RunFolder
 
 Point = dict[str, Any]
 """An evaluation: its `score`, and the `steps`, sampled training `tokens` and `seconds` that led to it."""
+Attempt = dict[str, Any]
+"""The `curve` of one `run` and `seed`, under the `flags` that all runs were given."""
+
+DEFAULT_FLAGS = ["--eval_on_step_0", "false", "--local_eval_every", "5", "--checkpoint_state_freq", "-1"]
+# Those that trl_ifeval.py passes on.
+TRL_SETTINGS = {"model_name_or_path", "total_episodes", "local_eval_every", "eval_pass_at_k", "temperature"}
+TRL_SETTINGS |= {"num_unique_prompts_rollout", "num_samples_per_prompt_rollout", "response_length"}
+TRL_SETTINGS |= {"learning_rate", "lr_scheduler_type", "warmup_ratio", "weight_decay", "max_grad_norm"}
+TRL_SETTINGS |= {"beta", "clip_lower", "clip_higher", "vllm_gpu_memory_utilization"}
 
 
 def write_rows(source: Path, scratch: Path, held_out: int) -> list[str]:
@@ -64,7 +75,7 @@ def trl_points(folder: RunFolder, known: int) -> Iterator[Point]:
         yield from map(json.loads, path.read_text().split("\n")[known:-1])  # the last may be half written
 
 
-def evaluations(side: str, flags: list[str]) -> Generator[Point, None, None]:
+def evaluations(side: str, flags: list[str], env: dict[str, str]) -> Generator[Point, None, None]:
     """Starts a run, and yields each as it comes. Closing this stops the run."""
     folder, known = RunFolder.of(load_config("ifeval", flags=flags)), 0
     program, points = {
@@ -72,7 +83,7 @@ def evaluations(side: str, flags: list[str]) -> Generator[Point, None, None]:
         "trl": ([str(Path(__file__).with_name("trl_ifeval.py"))], trl_points),
     }[side]
     started = time.monotonic()
-    with subprocess.Popen([sys.executable, *program, *flags], stdout=sys.stderr) as process:
+    with subprocess.Popen([sys.executable, *program, *flags], env=env, stdout=sys.stderr) as process:
         try:
             while process.returncode is None:
                 time.sleep(0.2)
@@ -86,25 +97,34 @@ def evaluations(side: str, flags: list[str]) -> Generator[Point, None, None]:
         raise subprocess.CalledProcessError(process.returncode, process.args)
 
 
-def summarise(curves: list[list[Point]], target: float) -> dict[str, Any]:
-    """A mean is None unless every seed reached the target."""
-    firsts = [next((point for point in curve if point["score"] >= target), {}) for curve in curves]
-    summary: dict[str, Any] = {"seeds": [curve[0]["seed"] for curve in curves]}
-    for name in ("seconds", "steps", "tokens"):
-        summary[name] = [first.get(name) for first in firsts]
-        summary[f"mean_{name}"] = round(fmean(summary[name]), 1) if all(firsts) else None
-    return summary | {f"last_{name}": [curve[-1][name] for curve in curves] for name in ("steps", "score")}
+def summarise(attempts: list[Attempt], target: float) -> dict[str, Any]:
+    """A mean is None unless every seed has the figure."""
+    firsts = [next((point for point in one["curve"] if point["score"] >= target), {}) for one in attempts]
+    figures = {name: [first.get(name) for first in firsts] for name in ("seconds", "steps", "tokens")}
+    figures["final_score"] = [one["curve"][-1]["score"] if one["is_whole"] else None for one in attempts]
+    means = {f"mean_{name}": None if None in own else round(fmean(own), 3) for name, own in figures.items()}
+    return (
+        {name: [attempt[name] for attempt in attempts] for name in ("seed", "cold", "gpu")} | figures | means
+    )
 
 
-def compare(results: Path, target: float) -> None:
-    """Of a run and seed that were tried twice, the later counts."""
-    runs: dict[str, dict[int, list[Point]]] = {}
-    for point in map(json.loads, results.read_text().splitlines()):
-        curves = runs.setdefault(point["run"], {})
-        earlier = [one for one in curves.get(point["seed"], []) if one["steps"] < point["steps"]]
-        curves[point["seed"]] = [*earlier, point]
-    for run, curves in runs.items():
-        print(json.dumps({"run": run, "target": target} | summarise(list(curves.values()), target)))
+def compare(attempts: list[Attempt], flags: list[str], target: float) -> list[dict[str, Any]]:
+    """Those that were given `flags`. Of a run and seed that were tried twice, the later counts."""
+    runs: dict[str, dict[int, Attempt]] = {}
+    for attempt in attempts:
+        if attempt["flags"] == flags:
+            runs.setdefault(attempt["run"], {})[attempt["seed"]] = attempt
+    summaries = {run: summarise([seeds[n] for n in sorted(seeds)], target) for run, seeds in runs.items()}
+    trl = summaries.get("trl", {})
+    for summary in summaries.values():
+        if summary["mean_seconds"] and trl.get("mean_seconds") and summary["seed"] == trl["seed"]:
+            summary["share_of_trl_time"] = round(summary["mean_seconds"] / trl["mean_seconds"], 3)
+    return [{"run": run, "target": target} | summary for run, summary in summaries.items()]
+
+
+def ignored_by_trl(flags: list[str]) -> list[str]:
+    recipe, given = load_config("ifeval", flags=[]).flat(), load_config("ifeval", flags=flags).flat()
+    return [name for name, value in given.items() if value != recipe[name] and name not in TRL_SETTINGS]
 
 
 def main() -> None:
@@ -120,15 +140,15 @@ def main() -> None:
         help="each is ours or trl and its own flags, as one word",
     )
     parser.add_argument("--stop-at-target", action="store_true", help="which leaves no final score")
-    parser.add_argument(
-        "--results", type=Path, help="adds the evaluations to this file, and compares all in it"
-    )
-    parser.add_argument("--scratch", type=Path, help="keeps the runs' folders here")
+    parser.add_argument("--results", type=Path, help="adds the runs to this file, and compares all in it")
+    parser.add_argument("--scratch", type=Path, help="keeps the runs' folders and the caches here")
     options, given = parser.parse_known_args()
     for side, *own in map(shlex.split, options.runs):  # so that no mistake waits for the runs before it
         if side not in ("ours", "trl"):
             parser.error("each of --runs must begin with ours or trl")
         load_config("ifeval", flags=[*given, *own])
+        if side == "trl" and (ignored := ignored_by_trl([*given, *own])):
+            parser.error(f"TRL would ignore --{ignored[0]}. Give it to ours alone, in --runs.")
     failures = []
     with tempfile.TemporaryDirectory() as temporary:
         scratch = (options.scratch or Path(temporary)).absolute()
@@ -138,18 +158,26 @@ def main() -> None:
             side, *own = shlex.split(run)
             folder = Path(tempfile.mkdtemp(prefix=f"{side}-{seed}-", dir=scratch))  # so that none is resumed
             flags = [*write_rows(options.data, folder, options.held_out), "--output_dir", str(folder)]
-            flags += ["--run_name", "run", "--seed", str(seed), "--eval_on_step_0", "false"]
-            flags += ["--checkpoint_state_freq", "-1", *given, *own]
+            flags += ["--run_name", "run", "--seed", str(seed), *DEFAULT_FLAGS, *given, *own]
+            env, labels = own_caches(scratch, side)
+            attempt = {"run": run, "seed": seed, "flags": given, "curve": [], "is_whole": False, **labels}
             try:
-                with closing(evaluations(side, flags)) as points, results.open("a") as file:
+                with closing(evaluations(side, flags, env)) as points:
                     for point in points:
-                        for output in (sys.stdout, file):
-                            print(json.dumps({"run": run, "seed": seed} | point), file=output, flush=True)
+                        print(json.dumps({"run": run, "seed": seed} | point), flush=True)
+                        attempt["curve"].append(point)
                         if options.stop_at_target and point["score"] >= options.target:
                             break
+                    else:
+                        attempt["is_whole"] = True
             except subprocess.CalledProcessError:
                 failures.append(f"{run} with seed {seed}")
-        compare(results, options.target)
+            with results.open("a") as file:
+                print(json.dumps(attempt), file=file)
+        for summary in compare(
+            list(map(json.loads, results.read_text().splitlines())), given, options.target
+        ):
+            print(json.dumps(summary))
     if failures:
         raise SystemExit(f"These runs failed, as they say above: {'; '.join(failures)}.")
 

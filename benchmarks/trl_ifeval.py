@@ -93,7 +93,7 @@ def main(flags: list[str]) -> None:
         eval_strategy="steps",
         eval_steps=config.evaluation.local_eval_every,
         num_generations_eval=config.evaluation.eval_pass_at_k,
-        per_device_eval_batch_size=len(held_out) * config.evaluation.eval_pass_at_k,  # all at once, as ours
+        per_device_eval_batch_size=len(held_out) * config.evaluation.eval_pass_at_k,  # in one call of vLLM
         use_vllm=on_gpu,
         vllm_mode="colocate",
         vllm_gpu_memory_utilization=config.engines.vllm_gpu_memory_utilization or ENGINE_SHARE,

@@ -93,7 +93,7 @@ LESS_WORK = {
     "use_liger_kernel": True,
     "tf32": True,
     "gradient_checkpointing": False,
-    "vllm_importance_sampling_correction": False,  # which takes a second forward pass
+    "vllm_importance_sampling_correction": False,
     "generation_kwargs": {"detokenize": False},
     "vllm_gpu_memory_utilization": 0.24,  # the rest is for activations
 }
@@ -105,7 +105,13 @@ WORKLOADS = {
     "gemma": replace(LONG_PROMPT, shape=GEMMA_3_1B, vocabulary=262_144),
     "mixture": replace(LONG_PROMPT, shape=MIXTURE, vocabulary=151_936, trl_engine_share=0.2),
     "reasoning": REASONING,
-    "reasoning-gqa": replace(REASONING, shape=QWEN_2_5, vocabulary=151_936, stop_tokens=198),
+    "reasoning-gqa": replace(
+        REASONING,
+        shape=QWEN_2_5,
+        vocabulary=151_936,
+        stop_tokens=198,
+        trl_tuning=LESS_WORK | {"vllm_gpu_memory_utilization": 0.15},  # a smaller cache, and more layers
+    ),
     "tiny": Workload(2, 2, 8, 8, 5000, shape=TINY_SHAPE),  # to try the scripts on a CPU
 }
 CELLS = dict(
