@@ -58,7 +58,7 @@ class Fitter:
     ) -> None:
         self._config, self._shape, self._hardware, self._layout = config, shape, hardware, layout
         self._learner, self._engine = LearnerMemory(config, shape, value), EngineSizes(config, shape, value)
-        self._timing, self._value = Timing(config, shape, hardware.gpu, value), value
+        self._timing, self._value = Timing(config, shape, hardware.gpu.speeds, value), value
         self._trains, self._asked = config.objective.trains, config.engines.vllm_gpu_memory_utilization
 
     def fastest(self, setbacks: int = 0) -> Fit:

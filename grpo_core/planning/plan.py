@@ -87,13 +87,13 @@ def plan(
         fit = replace(
             fit, engine=replace(fit.engine, cache_bytes=BUILTIN_CACHE_BYTES, max_samples=BUILTIN_SAMPLES)
         )
-    gains = gpu is not None and Timing(config, shape, gpu, value).gains_from_groups(fit.engine.max_samples)
+    timing = Timing(config, shape, hardware.gpu.speeds, value)
     return Plan(
         **vars(fit),
         hardware=hardware,
         layout=layout,
         dtype=dtype,
-        gains_from_groups=gains,
+        gains_from_groups=layout.on_gpu and timing.gains_from_groups(fit.engine.max_samples),
         compiles_engine=not gpu or _compiles_engine(config, fit.step_seconds),
         sends_adapters=sends_only_adapters(config, shape, layout.engine),
     )

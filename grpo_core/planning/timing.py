@@ -4,7 +4,7 @@ import math
 
 from grpo_core.config import RunConfig
 from grpo_core.models.shape import ModelShape
-from grpo_core.planning.hardware import AMPERE, GIB, Gpu
+from grpo_core.planning.hardware import GIB, Speeds
 from grpo_core.planning.memory import EngineSizes, LearnerMemory, Rows, Way, usual_response
 
 # Roughly the shares of a card's peaks that a dense model reaches.
@@ -18,9 +18,9 @@ GROUPING_BYTES = GIB
 
 
 class Timing:
-    def __init__(self, config: RunConfig, shape: ModelShape, gpu: Gpu, value: int) -> None:
-        self._config, self._shape, sizes, speeds = config, shape, config.sizes, gpu.speeds
-        self._can_group = gpu.capability >= AMPERE and value == 2 and _may_decode_in_groups(config, shape)
+    def __init__(self, config: RunConfig, shape: ModelShape, speeds: Speeds, value: int) -> None:
+        self._config, self._shape, sizes = config, shape, config.sizes
+        self._can_group = value == 2 and _may_decode_in_groups(config, shape)
         self._learner, self._engine = LearnerMemory(config, shape, value), EngineSizes(config, shape, value)
         self._flops = speeds.flops * ARITHMETIC / (1 if value == 2 else 8)
         self._reading, self._copying = speeds.memory_bytes * READING, speeds.host_bytes * COPYING
