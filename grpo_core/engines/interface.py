@@ -55,8 +55,8 @@ class EngineSpec:
     is_recurrent: bool = False
     transfer_seconds: float = 300.0
     """The longest that a bucket of weights may take to arrive."""
-    gains_from_groups: bool = False
-    """Whether decoding would be faster for reading each group's prompt only once."""
+    decodes_in_groups: bool = False
+    """Whether a group's samples share their reading of its prompt."""
     is_mixture: bool = False
     routing: Routing | None = None
     """What to report of each sampled token."""

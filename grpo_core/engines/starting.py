@@ -45,7 +45,7 @@ async def start_engine(
         config.supervised.distill_top_k if config.objective.is_teacher else 0,
         shape.is_recurrent,
         config.cluster.transfer_timeout,
-        plan.gains_from_groups,
+        plan.decodes_in_groups,
         shape.is_mixture,
         stored_routing(config, shape),
         compiles=plan.compiles_engine,

@@ -32,8 +32,8 @@ class Plan(Fit):
     hardware: Hardware
     layout: Layout
     dtype: str
-    gains_from_groups: bool
-    """Whether decoding is faster if a group's samples share their reading of its prompt."""
+    decodes_in_groups: bool
+    """Whether a group's samples share their reading of its prompt."""
     compiles_engine: bool
     sends_adapters: bool
     """Whether a sync carries only LoRA's adapters, for which the engine must then make room."""
@@ -93,7 +93,7 @@ def plan(
         hardware=hardware,
         layout=layout,
         dtype=dtype,
-        gains_from_groups=layout.on_gpu and timing.gains_from_groups(fit.engine.max_samples),
+        decodes_in_groups=layout.on_gpu and timing.decodes_in_groups(fit.engine.max_samples),
         compiles_engine=not gpu or _compiles_engine(config, fit.step_seconds),
         sends_adapters=sends_only_adapters(config, shape, layout.engine),
     )

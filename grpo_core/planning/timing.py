@@ -5,6 +5,7 @@ import math
 from grpo_core.config import RunConfig
 from grpo_core.models.shape import ModelShape
 from grpo_core.planning.hardware import GIB, Speeds
+from grpo_core.planning.layouts import engine_kind
 from grpo_core.planning.memory import EngineSizes, LearnerMemory, Rows, Way, usual_response
 
 # Roughly the shares of a card's peaks that a dense model reaches.
@@ -69,7 +70,7 @@ class Timing:
         slowest = sizes.response_length / (self._config.sampling.async_steps + 1)  # a step waits for this one
         decodes = max(self._responses / count / batch, slowest)
         each = self._engine.weights / self._reading + DECODE_SECONDS * self._shape.layers
-        spared = self._repeated_prompt() * self.gains_from_groups(max_samples)
+        spared = self._repeated_prompt() * self.decodes_in_groups(max_samples)
         reading = self._responses / count * (self._engine.cache(self._context) - spared) / self._reading
         computed = (self._prompts + self._responses) / count
         turn = 0.0
@@ -79,9 +80,11 @@ class Timing:
         arithmetic = computed * self._forward_flops / width / self._flops
         return (decodes * each + reading + arithmetic) * (1 + SHARING_COST * (width - 1) ** 0.5) + turn
 
-    def gains_from_groups(self, max_samples: int) -> bool:
-        """Whether decoding would be faster if a group's samples shared their reading of its prompt."""
+    def decodes_in_groups(self, max_samples: int) -> bool:
+        """Whether a group's samples share their reading of its prompt: as asked, or else if faster."""
         engines = self._config.engines
+        if engines.vllm_grouped_decode is not None:
+            return engines.vllm_grouped_decode
         samples = min(self._config.sizes.samples_in_flight / engines.count, max_samples)
         return self._can_group and samples * self._repeated_prompt() > GROUPING_BYTES
 
@@ -95,4 +98,5 @@ def _may_decode_in_groups(config: RunConfig, shape: ModelShape) -> bool:
     engines = config.engines
     shares_cache = config.objective.samples and engines.vllm_enable_prefix_caching and not shape.is_recurrent
     waits_for_python = engines.vllm_enforce_eager or engines.deterministic
-    return shares_cache and not (waits_for_python or config.sampling.has_fp8_cache)
+    has_kernel = engine_kind(engines, on_gpu=True) == "vllm" and not config.sampling.has_fp8_cache
+    return shares_cache and has_kernel and not waits_for_python

@@ -75,7 +75,8 @@ def started(request, tmp_path_factory, importing_vllm):
         config = EngineConfig(vllm_enforce_eager=kind == "vllm", vllm_grouped_decode=kind != "vllm")
         memory = EngineMemory(0.02, 2**26, sleeps=ON_GPU)
         with early.standing_in():
-            engine = VllmEngine(replace(spec, compiles=kind != "uncompiled"), config, memory)
+            chosen = replace(spec, compiles=kind != "uncompiled", decodes_in_groups=kind != "vllm")
+            engine = VllmEngine(chosen, config, memory)
         await engine.warm_up()
         assert psutil.Process(early._process.pid).name().startswith("VLLM::EngineCor")
         assert await engine.warnings() == []  # so a grouped engine has taken the grouped path
@@ -353,6 +354,7 @@ def test_grouped_decoding_warns_if_no_layer_can_use_it(tmp_path, importing_vllm)
     model = tiny.model("olmo3-sliding")
     model.config.layer_types = ["sliding_attention"] * model.config.num_hidden_layers
     spec = EngineSpec(tiny.save(model, tmp_path), "bfloat16" if ON_GPU else "float32", 512, 64)
+    spec = replace(spec, decodes_in_groups=True)
 
     async def warnings():
         from grpo_core.engines.vllm.engine import VllmEngine

@@ -52,7 +52,7 @@ class VllmEngine(Engine):
         cache = self._llm.vllm_config.cache_config
         super().__init__(spec, cache.kv_cache_size_tokens, shares_prompts=cache.enable_prefix_caching)
         self._is_seeded = spec.deterministic  # a generator for each sample slows the sampling kernel
-        self._is_grouped, self._max_length = _is_grouped(spec, config), spec.max_length
+        self._is_grouped, self._max_length = spec.decodes_in_groups, spec.max_length
         self._must_group = config.vllm_grouped_decode
         self._routing = spec.routing if reports_routing(spec, config) else None
         self._lacks_routing = spec.routing is not None and self._routing is None
@@ -231,7 +231,7 @@ def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemor
         enable_prefix_caching=config.vllm_enable_prefix_caching and not spec.is_recurrent,
         logprobs_mode="processed_logprobs",
         generation_config="vllm",  # not the model's
-        worker_extension_cls=_GROUPED_WORKER if _is_grouped(spec, config) else _WORKER,
+        worker_extension_cls=_GROUPED_WORKER if spec.decodes_in_groups else _WORKER,
         disable_log_stats=True,
         # Several steps at a time would lose all but one step's routing.
         **(routing_options() if reports_routing(spec, config) else _lean_options()),
@@ -243,10 +243,6 @@ def engine_arguments(spec: EngineSpec, config: EngineConfig, memory: EngineMemor
         **_recurrent_options(spec),
         **_adapter_options(spec),
     )
-
-
-def _is_grouped(spec: EngineSpec, config: EngineConfig) -> bool:
-    return spec.gains_from_groups if config.vllm_grouped_decode is None else config.vllm_grouped_decode
 
 
 def is_multi_step(vllm_config: Any) -> bool:

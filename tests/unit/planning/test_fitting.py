@@ -47,6 +47,17 @@ def test_the_engine_is_compiled_only_where_that_repays_its_start():
     assert not on(80, **long, vllm_compile=False).compiles_engine
 
 
+def test_grouped_decoding_shortens_the_planned_step_only_where_it_runs():
+    long, short = ({"max_prompt_token_length": tokens, "response_length": 256} for tokens in (2048, 8))
+    grouped, plain = on(80, **long), on(80, **long, vllm_grouped_decode=False)
+    assert grouped.decodes_in_groups and not plain.decodes_in_groups
+    assert grouped.step_seconds < plain.step_seconds
+    assert not on(80, **long, engine="builtin").decodes_in_groups
+    assert (
+        on(80, **short, vllm_grouped_decode=True).decodes_in_groups and not on(80, **short).decodes_in_groups
+    )
+
+
 def test_an_fp8_cache_needs_half_the_room():
     few = {"num_unique_prompts_rollout": 2, "async_steps": 0}
     halved = on(140, **few, vllm_kv_cache_dtype="fp8").engine.cache_bytes
