@@ -69,6 +69,7 @@ def _serve(jobs: Connection) -> None:
     gc.disable()  # collecting would take a sixth of the time
     for module in ("vllm.v1.engine.core", "vllm.v1.worker.gpu_worker"):
         import_module(module)
+    gc.freeze()  # vLLM collects six times as it starts, and would walk through all of that each time
     gc.enable()
     import_module("vllm.plugins").load_general_plugins()
     if engine := _answer_until_the_last(jobs):
