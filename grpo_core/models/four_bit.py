@@ -12,7 +12,7 @@ distance of its code from the group's zero point. In place of `weight`, the file
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from grpo_core.common.errors import InputError
@@ -33,11 +33,6 @@ _LINEAR = r"(self_attn\.(q|k|v|o|qkv)|mlp\.(gate|up|down|gate_up))_proj"
 def is_block_linear(module: str) -> bool:
     """One of the text model's that vLLM can give an adapter, by its path in the files."""
     return re.fullmatch(_BLOCK + _LINEAR, module) is not None
-
-
-def has_linear_name(module: str) -> bool:
-    """The same for a layer that is known to be in a block, by its path in the model."""
-    return re.search(rf"\.{_LINEAR}$", module) is not None
 
 
 def is_four_bit(quantization: Mapping[str, Any]) -> bool:
@@ -100,20 +95,21 @@ def _first_outside(
     return key and f"{method} whose {key} is {given.get(key)!r:.60}"
 
 
-def check_layers(name: str, shapes: Mapping[str, list[int]]) -> None:
+def unsuited_layers(shapes: Mapping[str, Sequence[int]]) -> str | None:
     """An engine cannot merge an adapter into 4 bits, so it must be able to keep one beside every matrix."""
     modules = {tensor.rpartition(".")[0] for tensor, shape in shapes.items() if len(shape) > 1}
     packed = {tensor.rpartition(".")[0] for tensor in shapes if tensor.endswith((PACKED, ".qweight"))}
     in_blocks = {module for module in modules if re.match(_BLOCK, module)}
     if others := [module for module in sorted(in_blocks | packed) if not is_block_linear(module)]:
-        found = f"has {others[0]}"
-    elif not in_blocks:
-        found = "names its layers otherwise"
-    else:
-        return
-    raise InputError(
-        f"--load_in_4bit takes dense models with the matrices of Llama or Phi-3, but {name} {found}."
-    )
+        return f"has {others[0]}"
+    return None if in_blocks else "names its layers otherwise"
+
+
+def check_layers(name: str, shapes: Mapping[str, Sequence[int]]) -> None:
+    if found := unsuited_layers(shapes):
+        raise InputError(
+            f"--load_in_4bit takes dense models with the matrices of Llama or Phi-3, but {name} {found}."
+        )
 
 
 def zero_points(packed_zeros: "Tensor | None", scales_NG: "Tensor") -> "Tensor":

@@ -12,7 +12,8 @@ from grpo_core.models.architecture import (
     experts_per_token,
     text_model,
 )
-from grpo_core.models.four_bit import has_linear_name
+from grpo_core.models.four_bit import unsuited_layers
+from grpo_core.models.quantising import has_whole_groups
 from grpo_core.models.shape import ModelShape, Routing
 
 STATE_PER_WIDTH = 256  # values of a recurrent layer's state; Mamba 2 has 128 for each of twice its width
@@ -42,6 +43,7 @@ def measured_shape(hf: PreTrainedConfig) -> ModelShape:
     count = max((module.num_experts for module in experts.values()), default=0)
     only_attends = set(getattr(text, "layer_types", None) or [None]) <= {"attention", "full_attention"}
     is_recurrent = model._is_stateful and not only_attends
+    is_suited = not unsuited_layers({name: parameter.shape for name, parameter in model.named_parameters()})
     return ModelShape(
         vocabulary,
         model.num_parameters(),
@@ -61,5 +63,6 @@ def measured_shape(hf: PreTrainedConfig) -> ModelShape:
         block_parameters=max(in_blocks),
         is_mixture=bool(experts) or any("Expert" in type(module).__name__ for module in model.modules()),
         routing=Routing(len(blocks), chosen, count) if count and chosen else None,
-        takes_four_bits=all(map(has_linear_name, matrices)),
+        takes_four_bits=is_suited
+        and has_whole_groups(hf, (matrix.shape[-1] for matrix in matrices.values())),
     )

@@ -1,13 +1,13 @@
 """A model's copy in the format of `four_bit.py`, which the learner, the engines and the exports all open."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from grpo_core.common.errors import InputError
 from grpo_core.models.copies import ModelFiles
-from grpo_core.models.four_bit import PACKED, check_layers, is_block_linear, is_w4a16
+from grpo_core.models.four_bit import PACKED, check_layers, is_block_linear, is_four_bit, is_w4a16
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,6 +45,12 @@ def quantization_config(group_size: int, plain: list[str], symmetric: bool = Fal
         "config_groups": {"blocks": {"targets": ["Linear"], "weights": weights}},
         "ignore": ["re:.*lm_head", *sorted(plain)],
     }
+
+
+def has_whole_groups(hf: Any, widths: Iterable[int]) -> bool:
+    """For the model of this config, with rows of these widths. One in 4 bits has its groups already."""
+    is_stored_so = is_four_bit(getattr(hf, "quantization_config", None) or {})
+    return is_stored_so or not any(width % min(GROUP_SIZES) for width in widths)
 
 
 def _group_size(name: str, widths: set[int]) -> int:

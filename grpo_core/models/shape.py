@@ -16,6 +16,7 @@ import numpy as np
 from grpo_core.config.algorithm import LoraTarget, OptimizerConfig
 from grpo_core.config.run_config import ModelConfig
 from grpo_core.models.families import FAMILIES, olmo_core_lacks
+from grpo_core.models.quantising import has_whole_groups
 from grpo_core.models.tensor_names import FUSED
 
 _FIELDS = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
@@ -140,7 +141,7 @@ class ModelShape:
             width,
             state,
             {"num_attention_heads": heads, "num_key_value_heads": keys // head, "intermediate_size": mlp},
-            takes_four_bits=not recurrent,
+            takes_four_bits=not recurrent and has_whole_groups(hf, (width, queries, mlp)),
         )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.config.hardware import EngineConfig, LearnerConfig
+from grpo_core.models.quantising import GROUP_SIZES
 from grpo_core.models.shape import ModelShape, Routing
 
 
@@ -62,7 +63,10 @@ def check_layout(config: RunConfig, shape: ModelShape | None, with_engines: bool
     """What holds on every cluster, and without a `shape`, for every model."""
     problems = []
     if config.model.load_in_4bit and shape and not shape.takes_four_bits:
-        problems.append("load_in_4bit takes only dense models with the matrices of Llama or Phi-3.")
+        problems.append(
+            "load_in_4bit takes only dense models with the matrices of Llama or Phi-3, "
+            f"in widths that are multiples of {min(GROUP_SIZES)}."
+        )
     if config.objective.trains:
         problems += _learner_model_problems(config.learners, shape) if shape else []
         if config.optimizer.optimizer_type == "adamw_8bit" and config.learners.tensor_parallel_size > 1:

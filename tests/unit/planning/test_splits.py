@@ -186,7 +186,14 @@ def plan_of(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("config", "flags"),
-    [(HYBRID, ""), ({}, "--gpu_name T4"), pytest.param(MIXTURE, "", marks=pytest.mark.slow)],
+    [
+        (HYBRID, ""),
+        ({}, "--gpu_name T4"),
+        ({"intermediate_size": 12_296}, ""),
+        pytest.param({"model_type": "mistral", "intermediate_size": 12_296}, "", marks=pytest.mark.slow),
+        pytest.param({"model_type": "gpt2"}, "", marks=pytest.mark.slow),
+        pytest.param(MIXTURE, "", marks=pytest.mark.slow),
+    ],
 )
 def test_four_bits_are_neither_advised_nor_planned_where_a_run_would_refuse_them(config, flags, plan_of):
     status, error = plan_of(f"{flags} --num_learners_per_node 1", config=QWEN | config)
