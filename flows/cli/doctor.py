@@ -18,9 +18,9 @@ from grpo_core.common.redaction import redact
 from grpo_core.config import RunConfig
 from grpo_flows.cli.terminal import displayed, printable, redirected
 
+# The layout has none, since it fails in many ways, and each says what to do.
 CURES = {
     "storage": "Give an --output_dir in which this user can create and delete files.",
-    "layout": "Ask for no more GPUs than are free, or on a cluster raise --resource_timeout.",
     "nodes": "Install the same grpo-flow on every node, and give an --output_dir on a shared disk or an "
     "object store, with the store's keys in the environment in which Ray was started.",
     "collectives": "Where Ray is started, set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface that "
@@ -68,5 +68,7 @@ def _show_each(checks: Mapping[str, Callable[[], str]], screen: TextIO) -> None:
             print(f"FAILED  {name}", file=screen)
             cause = error if isinstance(error, GrpoError) else f"{type(error).__name__}: {error}"
             kind = InputError if isinstance(error, InputError) else RunError
-            raise kind(f"{cause}\n{CURES[name]}") from error
+            # Outside the storage, an InputError is a mistake in the settings, which no such cure mends.
+            cure = CURES.get(name) if kind is RunError or name == "storage" else None
+            raise kind(f"{cause}\n{cure}" if cure else str(cause)) from error
         print(printable(redact(f"ok      {name:<13}{finding}")), file=screen)

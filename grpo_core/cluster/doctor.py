@@ -58,6 +58,7 @@ class Doctor:
     def __init__(self, config: RunConfig, stack: ExitStack) -> None:
         if not config.objective.trains:
             raise InputError(f"grpo doctor checks training, and this is {config.objective.title}.")
+        check_outputs_last(config, under_worker=False)
         self._config, self._stack = with_short_waits(config), stack
         self._name = f"doctor-{uuid.uuid4().hex[:8]}"
 
@@ -77,7 +78,6 @@ class Doctor:
         }
 
     def check_storage(self) -> str:
-        check_outputs_last(self._config, under_worker=False)
         folder = RunFolder.of(self._config.with_settings({"run_name": self._name}))
         with output_dir_errors(folder):
             output_dir = Storage(self._config.run.output_dir)

@@ -72,7 +72,7 @@ def reserve(config: RunConfig, shape: ModelShape, with_engines: bool) -> Iterato
             raise RunError(
                 f"The run needs {layout}, but after {config.cluster.resource_timeout:g} s "
                 f"(--resource_timeout) Ray has {count_gpus(ray.available_resources())} free of "
-                f"{count_gpus(ray.cluster_resources())}."
+                f"{count_gpus(ray.cluster_resources())}. Ask for fewer GPUs, or wait longer."
             )
         if layout.shared:
             learners = engines = [within(gpu, 0.5) for gpu in range(layout.gpus)]
