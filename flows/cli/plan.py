@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from grpo_core.common.errors import InputError
@@ -14,8 +15,8 @@ from grpo_core.config.loading import REQUIRED_TO_TRAIN, resolve
 from grpo_core.config.lookups import missing_files
 from grpo_core.config.naming import run_url
 from grpo_core.config.reference import as_words
-from grpo_core.models.four_bit import check_loaded_in_four_bits, check_quantization, is_four_bit
-from grpo_core.models.shape import ModelShape, model_at_hand, shape_at_hand
+from grpo_core.models.at_hand import as_the_model_demands, model_at_hand
+from grpo_core.models.shape import ModelShape, shape_at_hand
 from grpo_core.planning.advice import disk_remedies, remedies, with_advice
 from grpo_core.planning.hardware import GIB, Gpu, capability_of
 from grpo_core.planning.layouts import check_layout, learner_backend
@@ -53,7 +54,7 @@ def show_plan(recipe: str | None, flags: Sequence[str], hardware: NamedHardware,
     """
     resolved = resolve(recipe, flags, required=REQUIRED_TO_TRAIN)
     asked = resolved.check(allow_unsupported=True)
-    config = _as_the_model_demands(asked)
+    config = as_the_model_demands(asked)
     shape, with_engines = shape_at_hand(config.model), config.objective.needs_engines
     check_layout(config, shape, with_engines)
     cluster, split = _place(config, shape, hardware.cluster())
@@ -88,20 +89,6 @@ def show_plan(recipe: str | None, flags: Sequence[str], hardware: NamedHardware,
         raise InputError(with_advice(misfit, advice))
     if misfit:
         log.warning("Warning: %s", with_advice(misfit, advice))
-
-
-def _as_the_model_demands(config: RunConfig) -> RunConfig:
-    """An adapter goes on training at its own rank. Raises InputError for weights that a run would refuse."""
-    found, use_peft = model_at_hand(config.model), config.optimizer.use_peft
-    if not config.objective.trains:
-        return config
-    check_quantization(found.name, found.quantization)
-    if is_four_bit(found.quantization):
-        check_loaded_in_four_bits(found.name, config.model.load_in_4bit, bool(found.adapter_config), use_peft)
-    rank = found.adapter_config.get("r")
-    if use_peft and isinstance(rank, int) and rank > 0:
-        return config.with_settings({"lora_r": rank})
-    return config
 
 
 def _warnings(config: RunConfig, cluster: Cluster, split: Split, nodes: int, fits: bool) -> list[str]:
@@ -199,13 +186,15 @@ def _as_text(plan: dict[str, Any], config: RunConfig, cluster: Cluster) -> str:
         if config.objective.samples
         else f"as many as the data makes{limit}, each of {config.sizes.samples_per_step} examples"
     )
-    unknown = "not on this machine, so its layout is a guess, and its memory and time are unknown"
     limits = [config.data.max_prompt_token_length, sampling.response_length]
     is_given = all(limits) if config.objective.samples else config.supervised.max_seq_length
     assumed = "" if is_given else ", assumed here: the run takes its limits from the model and the data"
-    model = unknown
     if parameters := plan["parameters"]:
         model = f"{parameters / 1e9:.2f}B parameters" if parameters >= 1e8 else f"{parameters:,} parameters"
+    else:
+        is_here = Path(config.model.model_name_or_path).expanduser().is_dir()
+        why = "its sizes cannot be read from its folder" if is_here else "not on this machine"
+        model = f"{why}, so its layout is a guess, and its memory and time are unknown"
     if backend := plan["learner_backend"]:
         model += f", trained by the {backend} back end"
     lines = [

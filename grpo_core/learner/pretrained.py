@@ -22,11 +22,7 @@ def resolve_model(config: ModelConfig) -> ModelSource:
     source = _pinned(config.model_name_or_path, config.model_revision, config.trust_remote_code)
     if adapter := source.adapter_config():
         source = replace(source, base=_base_of(source, adapter))
-    if not source.read_json("config.json"):
-        path = Path((source.base or source).name)
-        hint = f" It is a run, whose trained model is {path / 'model'}." * (path / "run.json").exists()
-        what = f"The base of the adapter {source.name}," if source.base else "--model_name_or_path"
-        raise InputError(f"{what} {(source.base or source).name} has no config.json.{hint}")
+    source.check_has_config()
     if source.base or config.load_in_4bit:  # otherwise an evaluation leaves the format to the engine
         check_quantization((source.base or source).name, source.quantization())
     return replace(source, four_bit=config.load_in_4bit)
@@ -62,11 +58,7 @@ def settings_of_adapter(config: RunConfig) -> dict[str, Any]:
     options = config.optimizer
     if not (config.objective.trains and options.use_peft and (source := resolve_model(config.model)).base):
         return {}
-    found = source.adapter().settings()
-    for name, given in options.model_dump(include=set(found), exclude_defaults=True).items():
-        if (set(given) != set(found[name])) if isinstance(given, list) else (given != found[name]):
-            raise InputError(f"--{name} is {given}, but the adapter {source.name} has {found[name]}.")
-    return found
+    return source.adapter().settings(options)
 
 
 def ensure_converted(source: ModelSource) -> ModelSource:

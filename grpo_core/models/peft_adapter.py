@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from safetensors import SafetensorError, safe_open
 
 from grpo_core.common.errors import InputError
-from grpo_core.config.algorithm import LoraTarget
+from grpo_core.config.algorithm import LoraTarget, OptimizerConfig
 from grpo_core.models.copies import ModelFiles, stamp
 from grpo_core.models.four_bit import PACKED, plain_tensors
 from grpo_core.models.tensor_names import FUSED, plain_name
@@ -66,7 +66,7 @@ class PeftAdapter:
     @cached_property
     def _stored(self) -> dict[str, str]:
         try:
-            with safe_open(self.path, "pt") as file:
+            with safe_open(self.path, "numpy") as file:  # `grpo plan` need not wait for torch
                 factors = {name: _FACTOR.fullmatch(name) for name in file.keys()}  # noqa: SIM118
         except (OSError, SafetensorError) as error:
             raise InputError(f"The adapter {self.name} needs a sound {ADAPTER_WEIGHTS}: {error}") from error
@@ -74,21 +74,26 @@ class PeftAdapter:
             raise InputError(f"The adapter {self.name} holds {others[0]}, but only plain LoRA can be read.")
         return {factor_key(factor[1]): name for name, factor in factors.items() if factor}
 
-    def settings(self) -> dict[str, Any]:
-        """Those of ours that train this adapter."""
+    def settings(self, options: OptimizerConfig, has_weights: bool = True) -> dict[str, Any]:
+        """Those of ours that train this adapter. Raises InputError if `options` asks for others."""
         rank, alpha = self.config["r"], self.config["lora_alpha"]
         if self.config.get("use_rslora") or alpha % 1 or alpha < 1:
             raise InputError(
                 f"The adapter {self.name} has use_rslora or a lora_alpha that is no whole number above 0, so "
                 "it cannot be trained further. Without use_peft, it is merged into its base."
             )
+        found = {"lora_r": rank, "lora_alpha": int(alpha)}
+        found |= {"lora_target_modules": self._targets()} if has_weights else {}
+        for name, given in options.model_dump(include=set(found), exclude_defaults=True).items():
+            if (set(given) != set(found[name])) if isinstance(given, list) else (given != found[name]):
+                raise InputError(f"--{name} is {given}, but the adapter {self.name} has {found[name]}.")
+        return found
+
+    def _targets(self) -> list[str]:
         names = {factor.split(".")[-2] for factor in self._stored}
         parts = {part for name in names for part in FUSED.get(name, {name})}
         # A matrix of any other name gets an adapter only when every target is named.
-        targets = [
-            name for name in get_args(LoraTarget) if name in parts or parts - set(get_args(LoraTarget))
-        ]
-        return {"lora_r": rank, "lora_alpha": int(alpha), "lora_target_modules": targets}
+        return [name for name in get_args(LoraTarget) if name in parts or parts - set(get_args(LoraTarget))]
 
     def read(self, factor: str) -> "Tensor":
         with safe_open(self.path, "pt") as file:

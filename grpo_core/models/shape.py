@@ -3,11 +3,10 @@
 They need no weights, and for OLMo-core's families no torch.
 """
 
-import json
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self, get_args
 
@@ -15,6 +14,7 @@ import numpy as np
 
 from grpo_core.config.algorithm import LoraTarget, OptimizerConfig
 from grpo_core.config.run_config import ModelConfig
+from grpo_core.models.at_hand import model_at_hand
 from grpo_core.models.families import FAMILIES, olmo_core_lacks
 from grpo_core.models.quantising import has_whole_groups
 from grpo_core.models.tensor_names import FUSED
@@ -32,6 +32,8 @@ _PUBLISHED = {
     ("allenai/Olmo-3-1125-32B", "allenai/Olmo-3-32B"): (5120, 27_648, 64, 40, 8, 128, 100_278, False),
     ("Qwen/Qwen3-30B-A3B",): (2048, 6144, 48, 32, 4, 128, 151_936, False),
 }
+# What may follow such a start. Any other ending, such as -AWQ, may mean weights in another format.
+_STAGES = r"(-(Base|Instruct|Think(ing)?|SFT|DPO|RL-?Zero-\w+|\d{4}))*"
 _PUBLISHED_MIXTURES = {
     "Qwen/Qwen3-30B-A3B": {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8}
     | {"moe_intermediate_size": 768},
@@ -155,44 +157,13 @@ def shape_of(hf: Any) -> ModelShape:
     return measured_shape(hf)
 
 
-@dataclass(frozen=True)
-class ModelAtHand:
-    """What a model's folder or the Hub's cache says of it. Each file that is not there is empty."""
-
-    name: str
-    """Of the base, if the model is an adapter."""
-    config: dict[str, Any]
-    adapter_config: dict[str, Any]
-
-    @property
-    def quantization(self) -> dict[str, Any]:
-        return self.config.get("quantization_config") or {}
-
-
-def model_at_hand(model: ModelConfig) -> ModelAtHand:
-    from huggingface_hub import try_to_load_from_cache
-
-    def read(file: str) -> dict[str, Any]:
-        with suppress(OSError, ValueError, TypeError):
-            path = Path(name, file).expanduser()
-            if not path.exists():
-                path = Path(str(try_to_load_from_cache(name, file, revision=revision)))
-            return dict(json.loads(path.read_text()))
-        return {}
-
-    name, revision = model.model_name_or_path, model.model_revision
-    if base := (adapter := read("adapter_config.json")).get("base_model_name_or_path"):
-        name, revision = str(base), adapter.get("revision")
-    return ModelAtHand(name, read("config.json"), adapter)
-
-
 def shape_at_hand(model: ModelConfig) -> ModelShape | None:
     """Without the network: from the model's config, or the table above. An adapter has that of its base."""
     found = model_at_hand(model)
     with suppress(Exception):  # a model's class may reject its config in any way
         return _shape_from(found.config)
     for starts, sizes in _PUBLISHED.items():
-        if found.name.startswith(starts):
+        if re.fullmatch(f"({'|'.join(starts)}){_STAGES}", found.name):
             return _shape_from(
                 dict(zip(_FIELDS, sizes, strict=True)) | _PUBLISHED_MIXTURES.get(starts[0], {})
             )

@@ -98,6 +98,13 @@ class ModelSource:
             return {}
         return config
 
+    def check_has_config(self) -> None:
+        if not self.read_json("config.json"):
+            path = Path((self.base or self).name)
+            hint = f" It is a run, whose trained model is {path / 'model'}." * (path / "run.json").exists()
+            what = f"The base of the adapter {self.name}," if self.base else "--model_name_or_path"
+            raise InputError(f"{what} {(self.base or self).name} has no config.json.{hint}")
+
     def adapter(self) -> PeftAdapter:
         return PeftAdapter(self.name, self.adapter_config(), self.own_folder(weights=True) / ADAPTER_WEIGHTS)
 
@@ -201,9 +208,14 @@ class ModelSource:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes()) if path.exists() else {}
+        content = json.loads(path.read_bytes()) if path.exists() else {}
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from error
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object.")
+    return content
 
 
 def _native_tokenizer(checkpoint: Path) -> str:

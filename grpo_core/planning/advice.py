@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
 from grpo_core.config.reference import as_words
+from grpo_core.models.at_hand import as_the_model_demands
 from grpo_core.models.shape import ModelShape
 from grpo_core.planning.hardware import AMPERE, GIB
 from grpo_core.planning.needs import disk_needs
@@ -40,7 +41,7 @@ def remedies(config: RunConfig, shape: ModelShape | None, cluster: Cluster, with
 
     def fitting(changes: Settings, on: Cluster) -> Split | None:
         try:
-            return any_fitting(config.with_settings(changes), shape, on, with_engines)
+            return any_fitting(as_the_model_demands(config.with_settings(changes)), shape, on, with_engines)
         except (ValidationError, InputError):
             return None
 

@@ -6,7 +6,9 @@ import shlex
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from support.running import write_recipe
 
 from grpo_core import InputError
@@ -169,6 +171,7 @@ HYBRID |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_con
 HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 MIXTURE = {"model_type": "mixtral", "num_hidden_layers": 12, "num_local_experts": 4}
 LORA_IN_4_BITS = "--use_peft --load_in_4bit"
+ADAPTER = {"base_model_name_or_path": "Qwen/Qwen3-8B", "peft_type": "LORA", "r": 8, "lora_alpha": 16}
 
 
 @pytest.fixture
@@ -221,9 +224,51 @@ def test_the_disk_holds_only_the_copies_of_the_model_that_a_run_makes(quantizati
 
 
 def test_an_adapter_is_planned_at_its_own_rank(plan_of):
-    adapter = {"base_model_name_or_path": "Qwen/Qwen3-8B", "r": 8}
-    assert plan_of(f"{LORA_IN_4_BITS} --disk_gib 60", adapter_config=adapter)[0] == 0
-    assert "of disk" in plan_of(f"{LORA_IN_4_BITS} --disk_gib 60", adapter_config=adapter | {"r": 256})[1]
+    assert plan_of(f"{LORA_IN_4_BITS} --disk_gib 60", adapter_config=ADAPTER)[0] == 0
+    assert "of disk" in plan_of(f"{LORA_IN_4_BITS} --disk_gib 60", adapter_config=ADAPTER | {"r": 256})[1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "reason"),
+    [
+        ({}, "--lora_r 32", "--lora_r is 32, but the adapter"),
+        ({}, "--lora_target_modules q_proj", "has ['up_proj']"),
+        ({"use_rslora": True}, "", "has use_rslora"),
+        ({"use_dora": True}, "", "has use_dora"),
+    ],
+)
+def test_an_adapter_that_a_run_would_refuse_is_not_planned(changes, flags, reason, plan_of, tmp_path):
+    factor = "base_model.model.model.layers.0.mlp.up_proj.lora_A.weight"
+    save_file({factor: np.zeros((8, 4096), np.float32)}, tmp_path / "adapter_model.safetensors")
+    status, error = plan_of(f"{LORA_IN_4_BITS} {flags}", adapter_config=ADAPTER | changes)
+    assert status == 2 and reason in error
+
+
+def test_an_adapter_from_a_four_bit_base_is_planned_and_advised_only_on_one(plan_of):
+    status, error = plan_of("--use_peft --gpu_gib 80", adapter_config=ADAPTER, base_quantization={})
+    assert status == 2 and "was trained on a 4-bit base" in error
+    advice = plan_of("--gpu_gib 40")[1].splitlines()
+    assert [line.strip() for line in advice if "--use_peft" in line] == [LORA_IN_4_BITS]
+
+
+def test_an_adapter_beside_a_whole_model_is_passed_over(plan_of, tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    assert plan_of(LORA_IN_4_BITS, config=QWEN, adapter_config=ADAPTER | {"use_dora": True}) == (0, "")
+
+
+def test_a_published_size_is_taken_only_for_weights_in_the_published_format(planned):
+    assert planned("4B-Instruct-2507", "")["fits"]
+    assert planned("8B-AWQ", "--use_peft")["fits"] is None
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"), [(None, "has no config.json"), ('{"a":', "not valid JSON"), ("[1]", "a JSON object")]
+)
+def test_a_folder_without_a_sound_config_is_a_mistake(text, reason, plan_of, tmp_path):
+    if text:
+        (tmp_path / "config.json").write_text(text)
+    status, error = plan_of("")
+    assert status == 2 and reason in error
 
 
 @pytest.mark.parametrize(
