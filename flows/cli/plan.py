@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
@@ -18,7 +19,7 @@ from grpo_core.config.reference import as_words
 from grpo_core.models.at_hand import as_the_model_demands, model_at_hand
 from grpo_core.models.shape import ModelShape, shape_at_hand
 from grpo_core.planning.advice import disk_remedies, remedies, with_advice
-from grpo_core.planning.hardware import GIB, Gpu, capability_of
+from grpo_core.planning.hardware import AMPERE, GIB, Gpu, capability_of
 from grpo_core.planning.layouts import check_layout, learner_backend
 from grpo_core.planning.needs import count_nodes, disk_needs, model_bytes, step_bytes
 from grpo_core.planning.splits import Cluster, Split, choose_split, host_shortage
@@ -42,8 +43,8 @@ class NamedHardware:
 
     def cluster(self) -> Cluster:
         name = self.gpu_name or Gpu.name
-        gpu = Gpu(int((self.gpu_gib or 80) * GIB), capability_of(name), name)
-        host_bytes = int(self.host_gib * GIB) if self.host_gib else None
+        gpu = Gpu(math.ceil((self.gpu_gib or 80) * GIB), capability_of(name) or AMPERE, name)
+        host_bytes = math.ceil(self.host_gib * GIB) if self.host_gib else None
         return Cluster(self.nodes, self.gpus_per_node or 8, gpu, host_bytes)
 
 
@@ -99,6 +100,11 @@ def _warnings(config: RunConfig, cluster: Cluster, split: Split, nodes: int, fit
         warnings.append(
             "--max_steps limits an episode's tool calls, and no tools are listed. "
             "The length of the run is --max_train_steps."
+        )
+    if split.layout.on_gpu and not capability_of(cluster.gpu.name):
+        warnings.append(
+            f"--gpu_name {cluster.gpu.name} is not known, so the plan is for a modest card with bfloat16. "
+            "For one that is older than an A100, give T4."
         )
     if not fits:
         return warnings

@@ -35,17 +35,21 @@ _SPEEDS = {
     "3090": Speeds(71e12, 0.94e12, 32e9),
 }
 _MODEST = Speeds(120e12, 0.5e12, 32e9)  # between an L4 and an A10G
+# Also by the first match, since an "RTX 6000 Ada" is newer than a "Quadro RTX 6000".
+_CAPABILITIES = {
+    r"H[128]00|\bH20\b": HOPPER,
+    r"\b(A\d+|L\d+|G?B\d+|Ada\b|Blackwell|RTX.?PRO)|[345]0[5-9]0": AMPERE,
+    r"\b(G?[KMPTV]\d+|GTX|Quadro|Titan|RTX.?8000)|(10|16|20)[5-8]0": AMPERE - 1,
+}
 
 
 def known_speeds(name: str) -> Speeds | None:
     return next((speeds for part, speeds in _SPEEDS.items() if part.lower() in name.lower()), None)
 
 
-def capability_of(name: str) -> int:
-    """For a card that is only named. Where it is at hand, the driver says."""
-    if re.search(r"\b(T4|V100|20[678]0)", name, re.IGNORECASE):
-        return AMPERE - 1
-    return HOPPER if re.search(r"H[12]00", name, re.IGNORECASE) else AMPERE
+def capability_of(name: str) -> int | None:
+    """For a card that is only named. Where it is at hand, the driver says. None for an unknown name."""
+    return next((major for part, major in _CAPABILITIES.items() if re.search(part, name, re.I)), None)
 
 
 @dataclass(frozen=True)

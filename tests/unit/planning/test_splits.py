@@ -17,7 +17,7 @@ from grpo_core.config.loading import load_config
 from grpo_core.config.naming import run_name
 from grpo_core.models.quantising import quantization_config
 from grpo_core.models.shape import shape_at_hand
-from grpo_core.planning.hardware import GIB, Gpu
+from grpo_core.planning.hardware import AMPERE, GIB, HOPPER, Gpu, capability_of
 from grpo_core.planning.needs import model_bytes
 from grpo_core.planning.splits import Cluster, choose_split, fewest_gpus
 from grpo_flows.cli.main import main
@@ -164,6 +164,26 @@ def test_every_piece_of_advice_makes_the_run_fit(size, flags, expected, planned)
         assert planned(size, f"{flags} {advice}")["fits"], advice
 
 
+@pytest.mark.parametrize(
+    ("capability", "names"),
+    [
+        (AMPERE - 1, "T4,Tesla P100-PCIE-16GB,P40,K80,V100S,Quadro RTX 8000,TITAN RTX,GTX 1080 Ti,rtx2080"),
+        (AMPERE, "A100-SXM4-80GB,A10G,L4,L40S,RTX A2000,RTX 6000 Ada,RTX 3060,rtx4090,RTX PRO 6000,B200"),
+        (HOPPER, "H100 PCIe,GH200,H800,H20"),
+        (None, "MI300X,RTX 6000"),
+    ],
+)
+def test_a_cards_name_gives_its_generation(capability, names):
+    assert {name: capability_of(name) for name in names.split(",")} == dict.fromkeys(
+        names.split(","), capability
+    )
+
+
+@pytest.mark.parametrize("flag", ["--gpu_gib", "--host_gib", "--disk_gib"])
+def test_less_than_a_byte_is_too_little(flag, planned):
+    assert planned("1.7B", f"{ONE_CARD} {flag} 1e-12", status=2)["fits"] is False
+
+
 QWEN = {"model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12_288, "num_hidden_layers": 36}
 QWEN |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151_936}
 HYBRID = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"] * 18}
@@ -276,6 +296,7 @@ def test_a_folder_without_a_sound_config_is_a_mistake(text, reason, plan_of, tmp
     [
         ("--max_steps 50", "The length of the run is --max_train_steps."),
         ("--reward_functions absent.py", "absent.py: no such file."),
+        ("--gpu_name Mystery", "--gpu_name Mystery is not known"),
         ("--task_timeout 20", "could outlast --task_timeout"),
     ],
 )
