@@ -231,6 +231,8 @@ def _hardware_lines(plan: dict[str, Any], steps: int, cluster: Cluster) -> list[
         users = {"a learner": plan["learner_gpu_bytes"], "an engine": plan["engine_gpu_bytes"]}
         each = " and ".join(f"{_size(size)} for {who}" for who, size in users.items() if size)
         lines.append(f"Memory        {each} on a GPU, and {_size(plan['host_bytes'])} on a node")
+    elif plan["parameters"]:
+        lines.append(f"Memory        roughly {_size(plan['host_bytes'])}")
     storage = f"Storage       up to {_size(plan['step_bytes'])} a step"
     if plan["checkpoint_bytes"]:
         storage += f", {_size(plan['checkpoint_bytes'])} a checkpoint"

@@ -20,7 +20,7 @@ from grpo_core.models.shape import ModelShape
 from grpo_core.planning.advice import remedies, with_advice
 from grpo_core.planning.hardware import GIB, Gpu
 from grpo_core.planning.layouts import shares_gpus
-from grpo_core.planning.splits import Cluster, Split, choose_split, fewest_gpus
+from grpo_core.planning.splits import Cluster, Split, choose_split, fewest_gpus, is_on_cpu
 
 logger = logging.getLogger("grpo")
 
@@ -47,6 +47,8 @@ def connect_and_choose(
             cluster = _joined_cluster(config)
             if with_engines and gpus and shares_gpus(config, gpus):
                 config = config.with_settings({"share_gpus": True})
+        if is_on_cpu(config, cluster):  # its estimate has not been measured, so it refuses no run
+            cluster = replace(cluster, host_bytes=None)
         split = choose_split(config, shape, cluster, with_engines)
         if split.misfit:
             raise InputError(with_advice(split.misfit, remedies(config, shape, cluster, with_engines)))

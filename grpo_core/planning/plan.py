@@ -12,8 +12,10 @@ from grpo_core.planning.layouts import Layout, choose_layout
 from grpo_core.planning.memory import (
     BUILTIN_CACHE_BYTES,
     BUILTIN_SAMPLES,
+    PROCESS_BYTES,
     EngineMemory,
     EngineSizes,
+    LearnerMemory,
     Rows,
     Way,
 )
@@ -27,7 +29,7 @@ _BYTES = {"bfloat16": 2, "float32": 4}
 
 @dataclass(frozen=True)
 class Plan(Fit):
-    """Its bytes and seconds are a GPU's even for a run on the CPU, since `grpo plan` shows them."""
+    """But for `host_bytes`, its bytes and seconds are a GPU's even for a run on the CPU."""
 
     hardware: Hardware
     layout: Layout
@@ -87,6 +89,8 @@ def plan(
         fit = replace(
             fit, engine=replace(fit.engine, cache_bytes=BUILTIN_CACHE_BYTES, max_samples=BUILTIN_SAMPLES)
         )
+    if not gpu:
+        fit = replace(fit, host_bytes=_bytes_on_cpu(fit, config, shape, layout, _BYTES[dtype]))
     timing = Timing(config, shape, hardware.gpu.speeds, value)
     return Plan(
         **vars(fit),
@@ -117,6 +121,15 @@ def _on_cpu(fit: Fit, config: RunConfig, sizes: EngineSizes, setbacks: int) -> F
     rows = Rows(tokens, tokens, share_kept=0 if recomputes or offloads else 1, offloads_inputs=offloads)
     cache = int(max(min(sizes.most_cache(), 4 * GIB), 2 * sizes.least_cache()))
     return replace(fit, way=way, rows=rows, engine=EngineMemory(0.05, cache, sizes.samples_in(cache)))
+
+
+def _bytes_on_cpu(fit: Fit, config: RunConfig, shape: ModelShape, layout: Layout, value: int) -> int:
+    """All that a GPU would hold is in host memory, whatever is offloaded."""
+    learner = PROCESS_BYTES + LearnerMemory(config, shape, value).peak(Way(), fit.rows)
+    sizes = EngineSizes(config, shape, value)
+    engine = PROCESS_BYTES + sizes.weights + min(fit.engine.cache_bytes or 0, sizes.most_cache())
+    learners = max(config.learners.per_node) if layout.learners else 0
+    return int(PROCESS_BYTES + learners * learner + layout.engines * layout.engine_width * engine)
 
 
 def _compiles_engine(config: RunConfig, step_seconds: float) -> bool:

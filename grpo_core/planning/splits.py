@@ -57,9 +57,10 @@ def choose_split(config: RunConfig, shape: ModelShape | None, cluster: Cluster, 
 
     If none fits, the one that comes nearest. Raises InputError for settings that allow none.
     """
-    if config.cluster.device == "cpu" or not cluster.gpus_per_node:
+    if is_on_cpu(config, cluster):
         layout = choose_layout(config, 0, with_engines)
-        return Split(config, layout, plan(config, shape, Hardware(0), with_engines) if shape else None, "")
+        planned = shape and plan(config, shape, Hardware(0, host_bytes=cluster.host_bytes), with_engines)
+        return Split(config, layout, planned, misfit_of(planned) if planned else "")
     if cluster.nodes:
         choose_layout(config, cluster.nodes * cluster.gpus_per_node, with_engines)  # for its errors
 
@@ -88,6 +89,10 @@ def any_fitting(
     config: RunConfig, shape: ModelShape | None, cluster: Cluster, with_engines: bool
 ) -> Split | None:
     """Quicker than `choose_split`. More engines never help a run to fit, and more learners seldom hinder."""
+    if is_on_cpu(config, cluster):
+        check_layout(config, shape, with_engines)
+        only = choose_split(config, shape, cluster, with_engines)
+        return None if only.misfit else only
     every = _learners(config, cluster)
     learners = every if cluster.nodes else [every[0], every[-1]]
     for choices in _choices(config, cluster, with_engines):
@@ -99,6 +104,10 @@ def any_fitting(
             if split and not split.misfit:
                 return split
     return None
+
+
+def is_on_cpu(config: RunConfig, cluster: Cluster) -> bool:
+    return config.cluster.device == "cpu" or not cluster.gpus_per_node
 
 
 def fewest_gpus(config: RunConfig, with_engines: bool) -> int:
@@ -113,7 +122,7 @@ def misfit_of(planned: Plan) -> str:
 
 def host_shortage(planned: Plan, allowance: int = 0) -> str:
     free = planned.hardware.host_bytes
-    if not planned.layout.on_gpu or free is None or planned.host_bytes <= free + allowance:
+    if free is None or planned.host_bytes <= free + allowance:
         return ""
     return f"The run needs about {planned.host_bytes / GIB:.0f} GiB of host memory, and has {free / GIB:.0f}."
 

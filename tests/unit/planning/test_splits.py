@@ -101,6 +101,18 @@ def test_a_small_host_rules_out_offloading_but_not_recomputing():
     assert "of host memory, and has 2." in on_host(2).misfit
 
 
+def test_a_small_shortage_of_host_memory_is_only_a_warning(planned):
+    result = planned("1.7B", f"{ONE_CARD} --use_peft --host_gib 4")
+    assert result["fits"] and "of host memory, and has 4." in result["warnings"][-1]
+
+
+def test_a_run_on_the_cpu_must_fit_the_host(planned):
+    result = planned("4B", "--device cpu --host_gib 2", status=2)
+    assert result["host_bytes"] > 20 * result["parameters"], "two copies, the gradient and AdamW, in float32"
+    (enough,) = re.findall(r"(\d+) GiB of free host memory", *result["advice"])
+    assert planned("4B", f"--device cpu --host_gib {enough}")["fits"]
+
+
 def test_choices_leave_the_runs_name_alone():
     config = load_config(flags=words("4B"))
     chosen = split("4B", "", replace(MACHINE, gpus_per_node=2)).config
