@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from grpo_core.config.naming import run_url
 from grpo_core.config.reference import as_words
 from grpo_core.models.at_hand import as_the_model_demands, model_at_hand
 from grpo_core.models.shape import ModelShape, shape_at_hand
-from grpo_core.planning.advice import disk_remedies, remedies, with_advice
+from grpo_core.planning.advice import FreeDisk, disk_remedies, remedies, with_advice
 from grpo_core.planning.hardware import AMPERE, GIB, Gpu, capability_of
 from grpo_core.planning.layouts import check_layout, learner_backend
 from grpo_core.planning.needs import count_nodes, disk_needs, model_bytes, step_bytes
@@ -60,13 +61,17 @@ def show_plan(recipe: str | None, flags: Sequence[str], hardware: NamedHardware,
     check_layout(config, shape, with_engines)
     cluster, split = _place(config, shape, hardware.cluster())
     needs = _needs(config, shape, cluster, split)
-    misfit, advice = split.misfit, []
-    if misfit:
-        advice = remedies(config, shape, cluster, with_engines)
-    elif shape and hardware.disk_gib and needs["disk_bytes"] > hardware.disk_gib * GIB:
-        misfit = f"The run may need {_size(needs['disk_bytes'])} of disk, and has {hardware.disk_gib:g}."
-        free = hardware.disk_gib * GIB - needs["model_bytes"]
-        advice = disk_remedies(config, shape, _steps(config), free)
+    misfit, advice, disk = split.misfit, [], None
+    if shape and hardware.disk_gib:
+        disk = FreeDisk(hardware.disk_gib * GIB, partial(_disk_bytes, shape=shape))
+        if (needed := needs["disk_bytes"]) > disk.size:
+            misfit = (
+                f"{misfit} The run may need {_size(needed)} of disk, and has {hardware.disk_gib:g}.".strip()
+            )
+    if split.misfit:
+        advice = remedies(config, shape, cluster, with_engines, disk)
+    elif misfit and disk:
+        advice = disk_remedies(config, disk)
 
     warnings = _warnings(config, cluster, split, needs["nodes"], fits=not misfit)
     for warning in warnings:
@@ -155,10 +160,15 @@ def _needs(config: RunConfig, shape: ModelShape | None, cluster: Cluster, split:
         "step_bytes": step_bytes(config, shape),
         "checkpoint_bytes": disk and disk.checkpoint,
         "model_bytes": shape and model,
-        "disk_bytes": disk and disk.in_output_dir + model,
+        "disk_bytes": shape and _disk_bytes(config, shape),
         "step_seconds": seconds,
         "run_seconds": seconds and seconds * _steps(config),
     }
+
+
+def _disk_bytes(config: RunConfig, shape: ModelShape) -> int:
+    model = model_bytes(config, shape, model_at_hand(config.model).quantization)
+    return disk_needs(config, shape, _steps(config)).in_output_dir + model
 
 
 def _steps(config: RunConfig) -> int:

@@ -1,8 +1,8 @@
 """What would make a run fit. Nothing is advised until a plan with it has been seen to fit."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -14,7 +14,6 @@ from grpo_core.config.reference import as_words
 from grpo_core.models.at_hand import as_the_model_demands
 from grpo_core.models.shape import ModelShape
 from grpo_core.planning.hardware import AMPERE, GIB
-from grpo_core.planning.needs import disk_needs
 from grpo_core.planning.splits import Cluster, Split, any_fitting, choose_split
 
 Settings = dict[str, Any]
@@ -26,16 +25,33 @@ _LIMITING = [
     *("sequence_parallel_size", "pack_length", "per_device_train_batch_size", "gradient_checkpointing"),
     *("offload_activations", "offload_optimizer", "vllm_num_engines", "vllm_tensor_parallel_size"),
     *("vllm_gpu_memory_utilization", "vllm_enable_sleep_mode", "share_gpus", "single_gpu_mode"),
+    *("engine", "weight_transport", "learner_backend", "compile_model"),
 ]
 _LORA: Settings = {"use_peft": True}
+_ONE_EXPORT: Settings = {"save_freq": -1}
+_FEWEST_CHECKPOINTS = _ONE_EXPORT | {"keep_last_n_checkpoints": 1, "keep_best_checkpoint": False}
+_NO_CHECKPOINTS = _ONE_EXPORT | {"checkpoint_state_freq": -1}
+
+
+@dataclass(frozen=True)
+class FreeDisk:
+    size: float
+    """In bytes."""
+    needed_by: Callable[[RunConfig], int]
 
 
 def with_advice(misfit: str, advice: Sequence[str]) -> str:
     return "\n  ".join([f"{misfit} It would fit with any one of:", *advice]) if advice else misfit
 
 
-def remedies(config: RunConfig, shape: ModelShape | None, cluster: Cluster, with_engines: bool) -> list[str]:
-    """For a run that does not fit `cluster`: flags, and then hardware."""
+def remedies(
+    config: RunConfig,
+    shape: ModelShape | None,
+    cluster: Cluster,
+    with_engines: bool,
+    disk: FreeDisk | None = None,
+) -> list[str]:
+    """For a run that does not fit `cluster`: flags, and then hardware. Each also makes it fit `disk`."""
     settings, usual = config.flat(), RunConfig().flat()
     limits = {name: usual[name] for name in _LIMITING if settings[name] != usual[name]}
 
@@ -54,35 +70,45 @@ def remedies(config: RunConfig, shape: ModelShape | None, cluster: Cluster, with
                 changes = fewer
         return changes
 
+    def advised(changes: Settings, *hardware: str) -> str:
+        if disk:
+            savings = (changes | saving for saving in [{}, _FEWEST_CHECKPOINTS, _NO_CHECKPOINTS])
+            if (fewer := next((one for one in savings if _fits(disk, config, one)), None)) is not None:
+                changes = fewer
+            else:
+                needed = disk.needed_by(as_the_model_demands(config.with_settings(changes)))
+                hardware += (f"{math.ceil(needed / GIB)} GiB of free disk",)
+        return ", with ".join(filter(None, [" and ".join(hardware), _as_flags(changes, config)]))
+
     if lifted := completed({}):
-        return [_as_flags(lifted, config)]
+        return [advised(lifted)]
     lighter = _lighter(config, shape, cluster)
     options = list(filter(None, map(completed, lighter)))
     for base in [{}] if options else [{}, *lighter[-1:]]:
         options += islice(filter(None, (completed(base | lengths) for lengths in _shorter(config))), 1)
-    found = [_as_flags(changes, config) for changes in options]
+    found = [advised(changes) for changes in options]
 
     if cluster.host_bytes and (split := fitting({}, replace(cluster, host_bytes=None))) and split.plan:
-        found.append(f"{math.ceil(split.plan.host_bytes / GIB)} GiB of free host memory")
+        found.append(advised({}, f"{math.ceil(split.plan.host_bytes / GIB)} GiB of free host memory"))
     larger = replace(cluster, nodes=None, gpus_per_node=max(cluster.gpus_per_node, 8), is_own=False)
     if (lifted := completed({}, larger)) is not None:
         gpus = choose_split(config.with_settings(lifted), shape, larger, with_engines).layout.gpus
         nodes = f", {larger.gpus_per_node} to a node" * (gpus > larger.gpus_per_node)
-        found.append(f"{gpus} such GPUs{nodes}" + f", with {_as_flags(lifted, config)}" * bool(lifted))
+        found.append(advised(lifted, f"{gpus} such GPUs{nodes}"))
     return found
 
 
-def disk_remedies(config: RunConfig, shape: ModelShape, steps: int, free_bytes: float) -> list[str]:
-    """For a run that may write more than `free_bytes` to `output_dir`."""
-    one_export = {"save_freq": -1}
-    options = [one_export | {"keep_last_n_checkpoints": 1, "keep_best_checkpoint": False}]
-    options += [one_export | _LORA] * (not config.loss.ref_policy_update_freq)
-    options += [one_export | {"checkpoint_state_freq": -1}]
-    return [
-        _as_flags(changes, config)
-        for changes in options
-        if disk_needs(config.with_settings(changes), shape, steps).in_output_dir <= free_bytes
-    ]
+def disk_remedies(config: RunConfig, disk: FreeDisk) -> list[str]:
+    """For a run that lacks nothing but disk."""
+    options = [_FEWEST_CHECKPOINTS, *[_ONE_EXPORT | _LORA] * (not config.loss.ref_policy_update_freq)]
+    return [_as_flags(one, config) for one in [*options, _NO_CHECKPOINTS] if _fits(disk, config, one)]
+
+
+def _fits(disk: FreeDisk, config: RunConfig, changes: Settings) -> bool:
+    try:
+        return disk.needed_by(as_the_model_demands(config.with_settings(changes))) <= disk.size
+    except (ValidationError, InputError):
+        return False
 
 
 def _lighter(config: RunConfig, shape: ModelShape | None, cluster: Cluster) -> list[Settings]:

@@ -116,8 +116,8 @@ def fewest_gpus(config: RunConfig, with_engines: bool) -> int:
 
 
 def misfit_of(planned: Plan) -> str:
-    """To its GPUs, or to its host."""
-    return planned.misfit or host_shortage(planned, HOST_DOUBT)
+    """To its GPUs, to its host, or to both."""
+    return f"{planned.misfit} {host_shortage(planned, HOST_DOUBT)}".strip()
 
 
 def host_shortage(planned: Plan, allowance: int = 0) -> str:

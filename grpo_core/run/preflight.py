@@ -9,7 +9,7 @@ from pathlib import Path
 
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
-from grpo_core.planning.advice import disk_remedies, with_advice
+from grpo_core.planning.advice import FreeDisk, disk_remedies, with_advice
 from grpo_core.planning.hardware import GIB
 from grpo_core.planning.needs import disk_needs
 from grpo_core.rewards.trial import function_failures, judge_failures
@@ -48,12 +48,14 @@ def check_disk(setup: RunSetup) -> None:
     folder = Path(storage.url)
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     free += sum(storage.sizes("checkpoints").values())  # new ones take their place
-    disk = disk_needs(setup.config, setup.inputs.shape, steps)
+    disk = disk_needs(setup.config, shape := setup.inputs.shape, steps)
     if disk.in_output_dir > free:
         shortage = with_advice(
             f"The run may write {disk.in_output_dir / GIB:,.1f} GiB, with {disk.checkpoint / GIB:,.1f} in a "
             f"checkpoint, and the disk of --output_dir has {free / GIB:,.1f} free.",
-            disk_remedies(setup.config, setup.inputs.shape, steps, free),
+            disk_remedies(
+                setup.config, FreeDisk(free, lambda run: disk_needs(run, shape, steps).in_output_dir)
+            ),
         )
         if disk.checkpoint > free:
             raise InputError(shortage)

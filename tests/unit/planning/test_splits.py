@@ -160,6 +160,9 @@ def test_the_plan_gives_what_training_would_choose_and_a_time(planned):
         ("1.7B", f"{ONE_CARD} --offload_optimizer false", ["--offload_optimizer none"]),
         ("8B", "--nodes 1 --gpus_per_node 1 --host_gib 80", ["adamw_8bit", "of free host memory"]),
         ("8B", "--nodes 1 --gpus_per_node 1 --disk_gib 250", ["--keep_last_n_checkpoints 1"]),
+        ("4B", f"{ONE_CARD} --disk_gib 50", ["--use_peft", "such GPUs, with"]),
+        ("8B", f"{ONE_CARD} --disk_gib 10", ["of free disk, with --use_peft", "such GPUs and"]),
+        ("14B", "--gpus_per_node 8 --gpu_gib 22 --engine builtin", ["--engine auto"]),
     ],
 )
 def test_every_piece_of_advice_makes_the_run_fit(size, flags, expected, planned):
@@ -167,13 +170,18 @@ def test_every_piece_of_advice_makes_the_run_fit(size, flags, expected, planned)
     assert result["fits"] is False
     assert all(any(part in advice for advice in result["advice"]) for part in expected), result["advice"]
     for advice in result["advice"]:
-        if more := re.fullmatch(r"(\d+) such GPUs(, 8 to a node)?", advice):
+        advice = re.sub(r"(\d+) GiB of free (host|disk)( memory)?", r"--\2_gib \1", advice)
+        advice = re.sub(r", 8 to a node|, with| and", "", advice)
+        if more := re.match(r"(\d+) such GPUs", advice):
             gpus = int(more[1])
-            advice = f"--nodes {-(-gpus // 8)} --gpus_per_node {min(gpus, 8)}"
-        elif more := re.fullmatch(r"(\d+) GiB of free host memory", advice):
-            advice = f"--host_gib {more[1]}"
+            advice = advice.replace(more[0], f"--nodes {-(-gpus // 8)} --gpus_per_node {min(gpus, 8)}")
         assert set(advice.split()).isdisjoint({"--use_peft"} & set(flags.split()))
         assert planned(size, f"{flags} {advice}")["fits"], advice
+
+
+def test_every_shortage_is_said_at_once(planned):
+    misfit = planned("4B", f"{ONE_CARD} --host_gib 1 --disk_gib 50", status=2)["warnings"][-1]
+    assert re.search("of a GPU that has 22.*of host memory, and has 1.*of disk, and has 50", misfit)
 
 
 @pytest.mark.parametrize(
