@@ -59,7 +59,8 @@ def choose_split(config: RunConfig, shape: ModelShape | None, cluster: Cluster, 
     """
     if is_on_cpu(config, cluster):
         layout = choose_layout(config, 0, with_engines)
-        planned = shape and plan(config, shape, Hardware(0, host_bytes=cluster.host_bytes), with_engines)
+        hardware = Hardware(0, host_bytes=cluster.host_bytes)
+        planned = plan(config, shape, hardware, with_engines) if shape else None
         return Split(config, layout, planned, misfit_of(planned) if planned else "")
     if cluster.nodes:
         choose_layout(config, cluster.nodes * cluster.gpus_per_node, with_engines)  # for its errors
