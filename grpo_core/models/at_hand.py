@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
-
 from grpo_core.config.run_config import ModelConfig, RunConfig
 from grpo_core.models.families import check_supported
 from grpo_core.models.four_bit import check_loaded_in_four_bits, check_quantization, is_four_bit
@@ -73,6 +71,8 @@ def _source_at_hand(name: str, revision: str | None) -> ModelSource | None:
         source = ModelSource(str(folder.resolve()))
         converted = source.converted_folder()
         return None if converted and not converted.exists() else source
+    from huggingface_hub import try_to_load_from_cache
+
     for file in ("config.json", ADAPTER_CONFIG):
         with suppress(OSError, ValueError, TypeError):  # the name or the revision may be none of the Hub's
             if isinstance(path := try_to_load_from_cache(name, file, revision=revision), str):

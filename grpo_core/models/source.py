@@ -11,7 +11,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from grpo_core.common.caches import cache_folder
@@ -231,6 +230,8 @@ def _native_tokenizer(checkpoint: Path) -> str:
 
 @cache
 def _download(name: str, revision: str | None, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download  # which `grpo plan` need not wait for
+
     patterns = [*_SMALL_FILES, *_WEIGHTS] if weights else _SMALL_FILES
     fetch = partial(
         snapshot_download, name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
