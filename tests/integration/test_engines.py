@@ -32,6 +32,7 @@ from grpo_core.planning.memory import EngineMemory
 pytestmark = pytest.mark.slow
 
 TOLERANCE = 0.1 if ON_GPU else 1e-4  # mean gap in nats; stale weights give more than 1
+WIDE_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}  # of 64 values, as grouped decoding needs
 
 
 @pytest.fixture(
@@ -51,7 +52,8 @@ TOLERANCE = 0.1 if ON_GPU else 1e-4  # mean gap in nats; stale weights give more
 )
 def started(request, tmp_path_factory, importing_vllm):
     kind, variant = request.param
-    folder = tiny.save(tiny.model(variant, head_scale=1.5), tmp_path_factory.mktemp("engine"))
+    heads = WIDE_HEADS if kind in ("grouped", "uncompiled") else {}
+    folder = tiny.save(tiny.model(variant, head_scale=1.5, **heads), tmp_path_factory.mktemp("engine"))
     ignored = {
         "do_sample": True,
         "top_k": 1,
@@ -351,7 +353,7 @@ def test_vllm_is_told_of_a_window_only_if_a_layer_has_it(family, stored, window,
 @pytest.mark.long
 def test_grouped_decoding_warns_if_no_layer_can_use_it(tmp_path, importing_vllm):
     """On a GPU the short windows are the reason, and on a CPU the attention backend is."""
-    model = tiny.model("olmo3-sliding")
+    model = tiny.model("olmo3-sliding", **WIDE_HEADS)
     model.config.layer_types = ["sliding_attention"] * model.config.num_hidden_layers
     spec = EngineSpec(tiny.save(model, tmp_path), "bfloat16" if ON_GPU else "float32", 512, 64)
     spec = replace(spec, decodes_in_groups=True)

@@ -62,7 +62,7 @@ def tokenizer():
     )
 
 
-def model(variant, seed=0, head_scale=3.0, spare_words=0):
+def model(variant, seed=0, head_scale=3.0, spare_words=0, **changes):
     """On a flat random model every bug gives the same logprobs, so no weight is left near its default."""
     model_type, options = (VARIANTS | HYBRIDS)[variant]
     sizes = {"hidden_size": 128, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -74,8 +74,7 @@ def model(variant, seed=0, head_scale=3.0, spare_words=0):
         bos_token_id=BOS,
         eos_token_id=EOS,
         pad_token_id=None,
-        **sizes,
-        **{"tie_word_embeddings": False, **options},
+        **{**sizes, "tie_word_embeddings": False, **options, **changes},
     )
     built = AutoModelForCausalLM.from_config(config)
     random = torch.Generator().manual_seed(seed)
