@@ -94,20 +94,18 @@ def _engine_problems(config: RunConfig, on_gpu: bool, shared: bool) -> list[str]
     is_builtin = engine_kind(engines, on_gpu) == "builtin"
     if engines.width > 1 and is_builtin:
         problems.append("vllm_tensor_parallel_size needs vLLM, but the engine is the built-in one.")
-    if config.model.load_in_4bit and config.model.model_dtype == "float32" and on_gpu and not is_builtin:
-        problems.append("load_in_4bit cannot go with model_dtype float32 in vLLM on a GPU.")
+    if config.model.model_dtype == "float32" and on_gpu and not is_builtin:
+        problems += float32_problems(config, "model_dtype is float32")
     if engines.vllm_grouped_decode:
         if is_builtin or not on_gpu:
             problems.append("vllm_grouped_decode needs vLLM on a GPU.")
         if not engines.vllm_enable_prefix_caching:
             problems.append("vllm_grouped_decode needs vllm_enable_prefix_caching.")
-        if config.model.model_dtype == "float32":
-            problems.append("vllm_grouped_decode cannot go with model_dtype float32.")
     if engines.vllm_compile and engines.vllm_enforce_eager:
         problems.append("vllm_compile cannot go with vllm_enforce_eager.")
     if config.sampling.has_fp8_cache:
-        if is_builtin or not on_gpu or config.model.model_dtype == "float32":
-            problems.append("vllm_kv_cache_dtype fp8 needs vLLM on a GPU, and cannot go with float32.")
+        if is_builtin or not on_gpu:
+            problems.append("vllm_kv_cache_dtype fp8 needs vLLM on a GPU.")
         if engines.vllm_grouped_decode:
             problems.append("vllm_kv_cache_dtype fp8 cannot go with vllm_grouped_decode.")
         if config.objective.trains and not (config.loss.use_rho_correction or config.loss.use_vllm_logprobs):
@@ -127,6 +125,16 @@ def _engine_problems(config: RunConfig, on_gpu: bool, shared: bool) -> list[str]
                 "but they share one. Leave it at auto."
             )
     return problems
+
+
+def float32_problems(config: RunConfig, cause: str) -> list[str]:
+    """For a vLLM that computes in float32 on a GPU."""
+    settings = {
+        "load_in_4bit": config.model.load_in_4bit,
+        "vllm_kv_cache_dtype fp8": config.sampling.has_fp8_cache,
+        "vllm_grouped_decode": config.engines.vllm_grouped_decode,
+    }
+    return [f"{name} needs bfloat16 in vLLM, but {cause}." for name, is_given in settings.items() if is_given]
 
 
 def _engine_model_problems(engines: EngineConfig, shape: ModelShape) -> list[str]:

@@ -8,7 +8,7 @@ from grpo_core.config.objectives import EVAL
 from grpo_core.models.shape import ModelShape
 from grpo_core.planning.fitting import Fit, Fitter, shortest_rows
 from grpo_core.planning.hardware import GIB, Gpu, Hardware, compute_dtype
-from grpo_core.planning.layouts import Layout, choose_layout
+from grpo_core.planning.layouts import Layout, choose_layout, float32_problems
 from grpo_core.planning.memory import (
     BUILTIN_CACHE_BYTES,
     BUILTIN_SAMPLES,
@@ -79,8 +79,9 @@ def plan(
     layout = choose_layout(config, hardware.gpus, with_engines and config.objective.needs_engines)
     gpu = hardware.gpu if layout.on_gpu else None
     dtype = compute_dtype(config.model, gpu)
-    if gpu and dtype == "float32" and layout.engine == "vllm" and (flag := _needs_bfloat16(config)):
-        raise InputError(f"{flag} needs bfloat16 in vLLM, and a {gpu.name} computes in float32.")
+    in_float32 = dtype == "float32" and layout.engine == "vllm"
+    if gpu and in_float32 and (problems := float32_problems(config, f"a {gpu.name} computes in float32")):
+        raise InputError("\n".join(problems))
     value = _BYTES[compute_dtype(config.model, gpu or Gpu())]
     fit = Fitter(config, shape, hardware, layout, value).fastest(setbacks)
     if not gpu:
@@ -101,15 +102,6 @@ def plan(
         compiles_engine=not gpu or _compiles_engine(config, fit.step_seconds),
         sends_adapters=sends_only_adapters(config, shape, layout.engine),
     )
-
-
-def _needs_bfloat16(config: RunConfig) -> str | None:
-    flags = {
-        "--load_in_4bit": config.model.load_in_4bit,
-        "--vllm_kv_cache_dtype fp8": config.sampling.has_fp8_cache,
-        "--vllm_grouped_decode": config.engines.vllm_grouped_decode,
-    }
-    return next((flag for flag, is_given in flags.items() if is_given), None)
 
 
 def _on_cpu(fit: Fit, config: RunConfig, sizes: EngineSizes, setbacks: int) -> Fit:

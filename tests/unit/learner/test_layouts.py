@@ -52,7 +52,7 @@ def test_a_layout_that_the_model_cannot_take_is_refused_by_name(tensor, sequence
     [
         ("qwen3.5", {}, "cannot go with recurrent layers"),
         ("llama", {"vllm_enable_prefix_caching": False}, "needs vllm_enable_prefix_caching"),
-        ("llama", {"model_dtype": "float32"}, "cannot go with model_dtype float32"),
+        ("llama", {"model_dtype": "float32"}, "needs bfloat16 in vLLM, but model_dtype is float32"),
         ("llama", {"engine": "builtin"}, "needs vLLM on a GPU"),
         ("llama", {"device": "cpu"}, "needs vLLM on a GPU"),
     ],

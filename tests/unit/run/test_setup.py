@@ -328,7 +328,7 @@ def test_the_plan_refuses_a_layout_that_the_model_cannot_take(flags, caplog, cap
     ("flags", "reason"),
     [
         ("--vllm_grouped_decode --device cpu", "needs vLLM on a GPU"),
-        ("--vllm_grouped_decode --device cpu --model_dtype float32", "model_dtype float32"),
+        ("--vllm_grouped_decode --model_dtype float32", "model_dtype is float32"),
         ("--vllm_grouped_decode --objective distill", "changes nothing in distillation"),
         ("--vllm_kv_cache_dtype fp8 --device cpu", "fp8 needs vLLM on a GPU"),
         ("--vllm_kv_cache_dtype fp8 --use_rho_correction false", "fp8 needs use_rho_correction"),
