@@ -5,6 +5,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, TypeVar
@@ -22,7 +23,8 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 10.0
 """For a command that someone is waiting on. A run has `storage_timeout`."""
 _FRESH_SECONDS = 1.0
-_OBJECT_STORES = ("s3", "s3a", "gs", "gcs")
+_S3 = ("s3", "s3a")
+_OBJECT_STORES = (*_S3, "gs", "gcs")
 
 
 class Storage:
@@ -43,7 +45,7 @@ class Storage:
         except (ImportError, ValueError) as error:
             raise InputError(f"Cannot open {url}: {error}") from error
         self.is_local = isinstance(self._fs, LocalFileSystem)
-        self._is_bucket = urlsplit(url).scheme in _OBJECT_STORES
+        self._is_bucket, self._is_s3 = (urlsplit(url).scheme in kind for kind in (_OBJECT_STORES, _S3))
         self.url: str = self._root if self.is_local else url.rstrip("/")
         self._patience, self._fence = patience, fence
 
@@ -104,6 +106,8 @@ class Storage:
         def attempt(path: str) -> None:
             if self.is_local:
                 self._put_whole(path, lambda hidden: hidden.write_bytes(data), os.replace)
+            elif self._fence and self._is_s3:
+                self._put_unless_changed(name, data)
             else:
                 self._fs.pipe_file(path, data)
 
@@ -215,6 +219,20 @@ class Storage:
 
     def _path(self, name: str) -> str:
         return f"{self._root.rstrip('/')}/{name}"
+
+    def _put_unless_changed(self, name: str, data: bytes) -> None:
+        """So that a writer that freezes after its last check cannot replace what its successor stores."""
+        try:
+            condition = {"IfMatch": self._read(name, self._fs.info)["ETag"]}
+        except FileNotFoundError:
+            condition = {"IfNoneMatch": "*"}
+        self.check_fence()
+        with suppress(Exception):
+            self._fs.pipe_file(self._path(name), data, **condition)
+            return
+        # With no successor, the store refuses such conditions, or a retried request lost to its first try.
+        self.check_fence()
+        self._fs.pipe_file(self._path(name), data)
 
     def _put_whole(self, path: str, fill: Callable[[Path], object], put: Callable[[Path, str], None]) -> None:
         """Through a file beside `path`, named so that readers of Parquet folders pass over it."""

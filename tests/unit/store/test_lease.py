@@ -100,6 +100,43 @@ def test_a_writer_that_freezes_after_its_last_check_still_cannot_write(tmp_path,
     assert stale.names("rollouts") == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_request_that_lands_late_on_s3_spares_the_successors_file(s3, monkeypatch, is_new):
+    url = f"{s3}/{uuid.uuid4().hex}"
+    stale, successor = Storage(url, fence="leases/000002.json"), Storage(url)
+    if not is_new:
+        stale.write("metrics", b"old")
+    put = stale._fs.pipe_file
+
+    def freeze_then_put(*args, **options):
+        freezing.undo()
+        successor.create("leases/000002.json", b"{}")
+        successor.write("metrics", b"new")
+        put(*args, **options)
+
+    with monkeypatch.context() as freezing, pytest.raises(LeaseError):
+        freezing.setattr(stale._fs, "pipe_file", freeze_then_put)
+        stale.write("metrics", b"late")
+    assert successor.read("metrics") == b"new"
+
+
+@pytest.mark.slow
+def test_a_store_that_refuses_if_match_is_still_written_to(s3, monkeypatch):
+    storage = Storage(f"{s3}/{uuid.uuid4().hex}", 0, fence="leases/000002.json")
+    storage.write("metrics", b"old")
+    put = storage._fs.pipe_file
+
+    def put_plainly(path, data, **conditions):
+        if conditions:
+            raise OSError(errno.ENOSYS, "A header you provided implies functionality that is not implemented")
+        put(path, data)
+
+    monkeypatch.setattr(storage._fs, "pipe_file", put_plainly)
+    storage.write("metrics", b"new")
+    assert storage.read("metrics") == b"new"
+
+
 def test_a_writer_that_freezes_while_it_waits_for_a_check_makes_another(url, monkeypatch):
     stale, exists, now = Storage(url, fence="leases/000002.json"), Storage.exists, time.time
 
