@@ -129,12 +129,12 @@ def _engine_problems(config: RunConfig, on_gpu: bool, shared: bool) -> list[str]
 
 def float32_problems(config: RunConfig, cause: str) -> list[str]:
     """For a vLLM that computes in float32 on a GPU."""
-    settings = {
-        "load_in_4bit": config.model.load_in_4bit,
-        "vllm_kv_cache_dtype fp8": config.sampling.has_fp8_cache,
-        "vllm_grouped_decode": config.engines.vllm_grouped_decode,
+    flags = {
+        "--load_in_4bit": config.model.load_in_4bit,
+        "--vllm_kv_cache_dtype fp8": config.sampling.has_fp8_cache,
+        "--vllm_grouped_decode": config.engines.vllm_grouped_decode,
     }
-    return [f"{name} needs bfloat16 in vLLM, but {cause}." for name, is_given in settings.items() if is_given]
+    return [f"{flag} needs bfloat16 in vLLM, but {cause}." for flag, is_given in flags.items() if is_given]
 
 
 def _engine_model_problems(engines: EngineConfig, shape: ModelShape) -> list[str]:

@@ -186,7 +186,7 @@ def test_a_card_without_bfloat16_computes_in_float32():
 def test_what_needs_bfloat16_is_refused_on_a_card_without_it(setting):
     config = RunConfig().with_settings(setting)
     assert plan(config, SMALL, Hardware(1)).dtype == "bfloat16"
-    with pytest.raises(InputError, match=rf"{min(setting)} .*needs bfloat16 .* Tesla T4"):
+    with pytest.raises(InputError, match=rf"--{min(setting)} .*needs bfloat16 .* Tesla T4"):
         plan(config, SMALL, Hardware(1, Gpu(15 * GIB, 7, "Tesla T4")))
 
 
