@@ -100,6 +100,7 @@ async def check_samples(folder):
     with closing(vllm_engine.VllmEngine(spec, config, EngineMemory(0.02, 2**22))) as engine:
         assert vllm_engine.is_multi_step(engine._llm.vllm_config)
         groups = await asyncio.gather(*map(engine.generate, requests))
+        assert all(await engine._ask_workers("repeated_steps"))
     for request, group in zip(requests, groups, strict=True):
         for sample in group:
             expected_T = tiny.logprobs(model, request.prompt_P, sample.tokens_T, request.temperature)

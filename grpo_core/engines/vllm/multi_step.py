@@ -1,7 +1,7 @@
 """A vLLM worker that decodes as many steps as `scheduler.py` asks for, and answers once.
 
-Each step is an ordinary one of vLLM's model runner, which takes the last step's tokens from the device. So
-the GPU never waits for the scheduler in between. B counts samples and N steps.
+Each step takes the last step's tokens from the device, so the GPU never waits for the scheduler in between.
+They are ordinary steps of vLLM's model runner, until one can be repeated. B counts samples and N steps.
 """
 
 from functools import partial
@@ -15,6 +15,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from grpo_core.common.patching import patched
 from grpo_core.engines.vllm.engine import is_multi_step
+from grpo_core.engines.vllm.repeated_steps import Draws, Repeater
 from grpo_core.engines.vllm.sampler import TwoStageSampler
 from grpo_core.engines.vllm.scheduler import DECODE_STEPS
 
@@ -24,6 +25,7 @@ class MultiStep:
 
     model_runner: Any
     vllm_config: Any
+    _repeater: Repeater | None = None
 
     def load_model(self, **options: Any) -> None:
         # The GPU reads a step's settings from a ring of host buffers, so each queued step needs its own.
@@ -35,7 +37,10 @@ class MultiStep:
     def compile_or_warm_up_model(self) -> Any:
         """vLLM would compile a kernel for each of its sampler's features, which our requests do not use."""
         with patched(SamplingParams, "for_sampler_warmup", partial(SamplingParams, logprobs=0)):
-            return super().compile_or_warm_up_model()  # type: ignore[misc]
+            times = super().compile_or_warm_up_model()  # type: ignore[misc]
+        if is_multi_step(self.vllm_config):
+            self._repeater = Repeater(self.model_runner)
+        return times
 
     def execute_model(self, scheduler_output: Any) -> Any:
         self._scheduled = scheduler_output
@@ -43,10 +48,18 @@ class MultiStep:
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         worker: Any = super()
-        outputs = [worker.sample_tokens(grammar_output)]
-        for step in range(getattr(self._scheduled, "further_steps", 0)):  # vLLM's warm-up has no scheduler
-            worker.execute_model(_further(self._scheduled, step))
-            outputs.append(worker.sample_tokens(None))
+        if self._repeater is None:
+            return worker.sample_tokens(grammar_output)
+        outputs, left = [], self._scheduled.further_steps
+        while True:
+            step = self._repeater.repeatable()
+            outputs.append(worker.sample_tokens(grammar_output))
+            if step or not left:
+                break
+            worker.execute_model(_further(self._scheduled, len(outputs) - 1))
+            left -= 1
+        if step and left:
+            return _Joined(outputs, self._repeater.repeat(step, left))
         return _Joined(outputs) if len(outputs) > 1 else outputs[0]
 
 
@@ -66,17 +79,17 @@ def _further(scheduled: Any, step: int) -> Any:
 
 
 class _Joined(AsyncModelRunnerOutput):
-    def __init__(self, steps: list[AsyncModelRunnerOutput]) -> None:
-        self._steps = steps
+    def __init__(self, steps: list[AsyncModelRunnerOutput], repeats: Draws | None = None) -> None:
+        self._steps, self._repeats = steps, repeats
 
     def get_output(self) -> Any:
-        first, *further = (step.get_output() for step in self._steps)
-        joined = further[-1]
+        first, *further = outputs = [step.get_output() for step in self._steps]
+        joined = outputs[-1]
         rows = [first.req_id_to_index[request_id] for request_id in joined.req_ids]  # it put prompts last
-        tokens_BN = np.hstack(
-            [first.logprobs.logprob_token_ids[rows], *(s.logprobs.logprob_token_ids for s in further)]
-        )
-        logprobs_BN = np.hstack([first.logprobs.logprobs[rows], *(s.logprobs.logprobs for s in further)])
+        draws = [(first.logprobs.logprob_token_ids[rows], first.logprobs.logprobs[rows])]
+        draws += [(step.logprobs.logprob_token_ids, step.logprobs.logprobs) for step in further]
+        draws += [self._repeats.wait()] if self._repeats else []
+        tokens_BN, logprobs_BN = map(np.hstack, zip(*draws, strict=True))
         joined.sampled_token_ids = tokens_BN.tolist()
         joined.logprobs = LogprobsLists(tokens_BN, logprobs_BN, joined.logprobs.sampled_token_ranks)
         return joined
