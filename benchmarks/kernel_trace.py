@@ -7,7 +7,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ import pyarrow.parquet as pq
 
 WRITING_SECONDS = 60
 LAUNCH_GAP = 10_000  # nanoseconds. No call to Prefect, Ray or the store is this quick.
+LISTED = 30  # kernels
 KINDS = {"attention": "flash::|triton_tem_.*flex_at|^_decode_|^_segment_", "matrix products": "nvjet|gemm"}
 
 
@@ -23,14 +23,14 @@ class Stamp(NamedTuple):
     time: int  # nanoseconds
     is_start: bool
     role: str
-    kind: str
+    kernel: str
 
 
 class Span(NamedTuple):
     start: int
     length: int
     is_handover: bool
-    kinds: list[str]
+    kernels: list[str]
 
 
 class Trace:
@@ -77,12 +77,19 @@ def summarise(folder: Path) -> dict[str, Any]:
     spent: Counter[str] = Counter(handovers=cost * len(handovers))
     for span in spans:
         length = span.length - cost * span.is_handover
-        spent.update(dict.fromkeys(span.kinds, length // len(span.kinds)))
+        spent.update(dict.fromkeys(span.kernels, length // len(span.kernels)))
+    by_kind: Counter[str] = Counter()
+    for kernel, total in spent.items():
+        by_kind[_kind_of(kernel)] += total
+
+    def each_step(totals: list[tuple[str, int]]) -> dict[str, float]:
+        return {name: round(total / steps / 1e9, 3) for name, total in totals}
+
     steps = len(ends) - 1
-    seconds = {kind: round(total / steps / 1e9, 3) for kind, total in sorted(spent.items())}
-    stalled = sum(span.length for span in spans if span.kinds == ["idle"] and span.length >= LAUNCH_GAP)
+    stalled = sum(span.length for span in spans if span.kernels == ["idle"] and span.length >= LAUNCH_GAP)
     return {
-        "seconds": seconds,
+        "seconds": each_step(sorted(by_kind.items())),
+        "slowest": each_step(spent.most_common(LISTED)),
         "handovers": len(handovers) / steps,
         "handover_ms": cost / 1e6,
         "stalled_share": stalled / (ends[-1] - ends[0]),  # all that the workflow could have left idle
@@ -94,13 +101,13 @@ def _spans(stamps: list[Stamp]) -> Iterator[Span]:
     under_way: defaultdict[str, list[str]] = defaultdict(list)
     for before, after in pairwise(stamps):
         if before.is_start:
-            under_way[before.role].append(before.kind)
+            under_way[before.role].append(before.kernel)
         else:
-            under_way[before.role].remove(before.kind)
-        oldest = {role: kinds[0] for role, kinds in under_way.items() if kinds}
-        own = [kind for role, kind in oldest.items() if role in (before.role, after.role)]
-        kinds = own or list(oldest.values()) or ["idle"]
-        yield Span(before.time, after.time - before.time, before.role != after.role, kinds)
+            under_way[before.role].remove(before.kernel)
+        oldest = {role: kernels[0] for role, kernels in under_way.items() if kernels}
+        own = [kernel for role, kernel in oldest.items() if role in (before.role, after.role)]
+        kernels = own or list(oldest.values()) or ["idle"]
+        yield Span(before.time, after.time - before.time, before.role != after.role, kernels)
 
 
 def _stamps(path: Path) -> Iterator[Stamp]:
@@ -108,11 +115,12 @@ def _stamps(path: Path) -> Iterator[Stamp]:
     for event in pq.read_table(path).to_pylist():
         is_copy = event["name"].startswith(("Memcpy", "Memset"))  # copies run beside kernels
         if event["end"] > event["start"] and not is_copy:
-            kind = f"{role}: {_kind_of(event['name'])}"
-            yield Stamp(event["start"], True, role, kind)
-            yield Stamp(event["end"], False, role, kind)
+            kernel = f"{role}: {event['name']}"
+            yield Stamp(event["start"], True, role, kernel)
+            yield Stamp(event["end"], False, role, kernel)
 
 
-@cache
 def _kind_of(kernel: str) -> str:
-    return next((kind for kind, pattern in KINDS.items() if re.search(pattern, kernel)), "other")
+    role, _, name = kernel.partition(": ")
+    kind = next((kind for kind, pattern in KINDS.items() if re.search(pattern, name)), "other")
+    return f"{role}: {kind}" if name else kernel

@@ -51,6 +51,15 @@ def test_a_kernel_that_is_started_early_takes_nothing_from_the_one_that_it_waits
     }
 
 
+def test_kernels_of_one_kind_are_also_listed_apart_with_the_slowest_first(tmp_path):
+    learner = [("copy", 0, 10), (OTHER, 10, 90), ("copy", 90, 100)]
+
+    figures = summarise(write(tmp_path, [0, 100], learner=learner))
+
+    assert figures["seconds"]["learner: other"] == 0.1
+    assert list(figures["slowest"].items())[:2] == [(f"learner: {OTHER}", 0.08), ("learner: copy", 0.02)]
+
+
 def test_a_gap_between_the_engines_kernels_goes_to_the_learners_kernel_under_way(tmp_path):
     engine = [(ATTENTION, 1, 10), (ATTENTION, 90, 99)]
 
