@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from grpo_core.common.errors import RunError
 from grpo_core.common.rollouts import Sample
+from grpo_core.learner.rows import rows_of_whole_groups
 from grpo_core.learner.state import TrainState
-from grpo_core.learner.updates import rows_of_whole_groups
 
 TOLERANCE = {torch.float32: 0.02, torch.bfloat16: 0.15}  # mean nats a token
 SAMPLES = 32

@@ -7,7 +7,7 @@ so it is left out. S counts a row's tokens, T the tokens in its loss, and N a gr
 teacher's tokens at one position.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Any, Self
@@ -57,20 +57,30 @@ class PackedRow:
         return type(self)(*moved)
 
 
-def pack(samples: Sequence[Sample], capacity: int, share_prompts: bool) -> list[Row]:
-    """First fit, longest first. A block that must span rows repeats its prefix in each."""
+def pack(
+    samples: Sequence[Sample], capacity: int, share_prompts: bool, cost: Callable[[list[Row]], int] = len
+) -> list[Row]:
+    """Splitting blocks to fill the gaps saves rows, but repeats their prefixes. `cost` decides."""
     groups = whole_groups(samples, share_prompts)
     wholes = [whole for group in groups for block in group for whole in _by_trunk(block)]
+    wholes.sort(key=block_length, reverse=True)
+    ways = (False, True) if any(len(whole) > 1 for whole in wholes) else (False,)
+    return min((_first_fit(wholes, capacity, fills_gaps) for fills_gaps in ways), key=cost)
+
+
+def _first_fit(wholes: list[Block], capacity: int, fills_gaps: bool) -> list[Row]:
+    """Without `fills_gaps`, only a block that is longer than a row is split."""
     rows: list[Row] = []
     free: list[int] = []
-    for whole in sorted(wholes, key=block_length, reverse=True):
+    for whole in wholes:
         blocks: dict[int, Block] = {}  # its parts, by row
-        for sample in whole:
+        for placed, sample in enumerate(whole):
             length = _length(sample)
             added = ((i, length - _shared_length(block[0], sample)) for i, block in blocks.items())
             index, needed = next(((i, count) for i, count in added if free[i] >= count), (None, length))
             if index is None:
-                index = next((i for i, room in enumerate(free) if room >= needed), len(rows))
+                wanted = needed if fills_gaps else block_length(whole[placed:])
+                index = next((i for i, room in enumerate(free) if room >= wanted), len(rows))
                 if index == len(rows):
                     rows.append([])
                     free.append(capacity)

@@ -1,9 +1,8 @@
-"""What every objective's step shares: this rank's rows, the backward passes, and the update's metrics.
+"""What every objective's step shares: the backward passes and the update's metrics.
 
 T counts a row's tokens in the loss.
 """
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -17,46 +16,16 @@ from torch import Tensor
 from grpo_core.algorithm.schedule import learning_rate
 from grpo_core.common.rollouts import Sample
 from grpo_core.config import RunConfig
-from grpo_core.learner.attention import TILE
 from grpo_core.learner.packing import (
     PackedRow,
     Row,
-    collate,
-    pack_groups,
     row_length,
-    rows_of_rank,
-    whole_groups,
 )
+from grpo_core.learner.rows import rows_of_whole_groups
 from grpo_core.learner.state import TrainState
 from grpo_core.learner.statistics import TokenMeans, gpu_metrics
 
 Part = TypeVar("Part")
-
-SHORTEST_ROW = 4096  # tokens, on a GPU. The compiler would make several more graphs for shorter rows.
-
-
-def row_capacity(state: TrainState, longest: int, total: int) -> int:
-    """For `total` tokens, whose `longest` sample must fit even if the length limit has since been lowered."""
-    if not state.policy.can_pack:
-        return 0  # nothing fits beside a row's first sample or group
-    # A small step is cut short enough to give every rank a row.
-    ranks = dist.get_world_size() // state.config.learners.ranks_per_row
-    return max(min(state.rows.tokens, total // ranks + longest), state.rows.least_tokens, longest)
-
-
-def own_rows(state: TrainState, rows: Sequence[Row], capacity: int) -> list[tuple[Row, PackedRow]]:
-    """This rank's share, each also laid out on its device."""
-    together = state.config.learners.ranks_per_row  # neighbouring ranks, which split a row evenly
-    own = []
-    for row in rows_of_rank(rows, dist.get_rank() // together, dist.get_world_size() // together):
-        if state.device.type != "cuda" or not state.policy.can_pack:
-            length, unit = row_length(row) or 1, together
-        elif state.policy.takes_any_length:
-            length, unit = max(row_length(row), min(SHORTEST_ROW, capacity)), TILE
-        else:
-            length, unit = capacity, math.lcm(TILE, together)
-        own.append((row, collate(row, length + -length % unit).to(state.device)))
-    return own
 
 
 def accumulate_gradient(
@@ -112,15 +81,6 @@ def sample_logprobs(state: TrainState, samples: Sequence[Sample], of_reference: 
     state.reshard()
     dist.all_reduce(totals)
     return totals.cpu().numpy() / state.config.learners.ranks_per_row
-
-
-def rows_of_whole_groups(
-    state: TrainState, samples: Sequence[Sample]
-) -> tuple[list[Row], list[tuple[Row, PackedRow]]]:
-    groups = whole_groups(samples, state.shares_prompts)
-    capacity = row_capacity(state, max(map(row_length, groups)), sum(map(row_length, groups)))
-    rows = pack_groups(groups, capacity)
-    return rows, own_rows(state, rows, capacity)
 
 
 def sum_by_sample(values_T: Tensor, row: PackedRow, samples: int) -> Tensor:

@@ -17,13 +17,12 @@ from grpo_core.common.rollouts import Sample
 from grpo_core.config import RunConfig
 from grpo_core.config.naming import run_url
 from grpo_core.learner.learner import Update
-from grpo_core.learner.packing import PackedRow, pack, row_length, whole_groups
+from grpo_core.learner.packing import PackedRow, row_length, whole_groups
+from grpo_core.learner.rows import own_rows, quickest_rows, row_capacity
 from grpo_core.learner.state import TrainState
 from grpo_core.learner.statistics import TokenMeans
 from grpo_core.learner.updates import (
     accumulate_gradient,
-    own_rows,
-    row_capacity,
     speed_metrics,
     update_metrics,
 )
@@ -116,7 +115,7 @@ def _pack(state: TrainState, episodes: Sequence[Sequence[Sample]]) -> _MiniBatch
     samples = [segment for episode in episodes for segment in episode]
     longest = max(len(sample.prompt_P) + len(sample.response_T) for sample in samples)
     capacity = row_capacity(state, longest, sum(map(row_length, whole_groups(samples, state.shares_prompts))))
-    rows = pack(samples, capacity, state.shares_prompts)
+    rows = quickest_rows(state, samples, capacity)
     micro_batches = [_MicroBatch(packed) for _, packed in own_rows(state, rows, capacity)]
     counts = [sum(int(segment.loss_mask_T.sum()) for segment in episode) for episode in episodes]
     return _MiniBatch(micro_batches, sum(counts), sum(map(bool, counts)), sum(map(row_length, rows)))

@@ -1,6 +1,7 @@
 """Episodes of several segments: what is computed once, and what each token weighs."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from grpo_core.common.rollouts import Sample
 from grpo_core.config.algorithm import LossConfig
 from grpo_core.learner.attention import Visibility
 from grpo_core.learner.packing import collate, pack, row_length
+from grpo_core.learner.rows import quickest_rows
 from grpo_core.objectives import grpo_update
 
 
@@ -33,13 +35,21 @@ def rewritten_history(opening, seed, turns=4):
     return segments
 
 
+def tokens_in(rows):
+    return sum(map(row_length, rows))
+
+
 FEW_TOKENS = st.lists(st.integers(1, 2), min_size=1, max_size=8)
 
 
-@given(st.lists(st.tuples(FEW_TOKENS, FEW_TOKENS), min_size=1, max_size=10), st.integers(15, 60))
-def test_each_target_is_predicted_from_just_its_own_context(pairs, capacity):
+@given(
+    st.lists(st.tuples(FEW_TOKENS, FEW_TOKENS), min_size=1, max_size=10),
+    st.integers(15, 60),
+    st.sampled_from([len, tokens_in]),
+)
+def test_each_target_is_predicted_from_just_its_own_context(pairs, capacity, cost):
     seen = []
-    for row in pack([segment(*pair) for pair in pairs], capacity, share_prompts=True):
+    for row in pack([segment(*pair) for pair in pairs], capacity, share_prompts=True, cost=cost):
         assert row_length(row) <= capacity
         packed = collate(row, row_length(row))
         sees_SS = Visibility.of(packed, None).dense()
@@ -99,9 +109,28 @@ def test_segments_behind_a_shared_prefix_keep_their_sliding_window(model_folder)
 @pytest.mark.usefixtures("one_rank")
 def test_an_episode_is_never_split_between_minibatches(model_folder, monkeypatch):
     sizes = []
-    monkeypatch.setattr(
-        grpo_update, "pack", lambda samples, *args: sizes.append(len(samples)) or pack(samples, *args)
-    )
+
+    def counted(state, samples, capacity):
+        sizes.append(len(samples))
+        return quickest_rows(state, samples, capacity)
+
+    monkeypatch.setattr(grpo_update, "quickest_rows", counted)
     samples = [*rewritten_history([1], 0, turns=5), *rewritten_history([1], 1, turns=1)]
     learning.gradient(learning.state(model_folder("llama"), num_mini_batches=2), samples)
     assert sizes == [5, 1]
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize(
+    ("group", "ranks", "rows", "prompts"),
+    [
+        ((1024, [256] * 16), 1, 8, 16),  # splitting would save two rows, and repeat four long prompts
+        ((64, [320] * 16), 1, 6, 21),  # short ones are worth repeating
+        ((1024, [256] * 16), 6, 6, 20),  # or four ranks would wait for the other two
+    ],
+)
+def test_groups_are_split_between_rows_only_where_that_is_quicker(model_folder, group, ranks, rows, prompts):
+    state = learning.state(model_folder("llama"))
+    with patch("torch.distributed.get_world_size", return_value=ranks):
+        chosen = quickest_rows(state, tiny.samples(*[group] * 16), 14_848)
+    assert (len(chosen), sum(map(len, chosen))) == (rows, prompts)

@@ -12,7 +12,7 @@ from grpo_core.learner.attention import TILE
 from grpo_core.learner.backends.interface import Policy, TrainBackend
 from grpo_core.learner.backends.transformers.policy import Abilities, TransformersPolicy
 from grpo_core.learner.backends.transformers.self_check import Verdict, probe_row, probe_samples, self_check
-from grpo_core.learner.updates import SHORTEST_ROW
+from grpo_core.learner.rows import SHORTEST_ROW
 
 # Mean nats a token. The tokens are random, and so their logprobs are far rougher than a sample's.
 PACKING_TOLERANCE = {torch.float32: 0.02, torch.bfloat16: 0.5}
