@@ -54,13 +54,19 @@ class Repeater:
         if graph is None or runner.supports_mm_inputs or type(runner.model_state) is not DefaultModelState:
             return None
         step = runner.execute_model_state
-        # Its kernels read the lengths on the GPU. Others, such as FlashInfer's, plan from them on the host.
-        is_flash = all(type(layer) is FlashAttentionMetadata for layer in step.attn_metadata.values())
         only_decodes = step.input_batch.num_tokens == step.input_batch.num_reqs
-        return (
-            DecodeStep(step.input_batch, partial(self._run_graph, graph))
-            if is_flash and only_decodes
-            else None
+        if not (only_decodes and all(map(self._stays_current, step.attn_metadata.values()))):
+            return None
+        return DecodeStep(step.input_batch, partial(self._run_graph, graph))
+
+    def _stays_current(self, metadata: Any) -> bool:
+        """FlashAttention reads the lengths on the GPU, while FlashInfer plans from them on the host.
+
+        A layer that copies its block table may copy only as much as this step needs.
+        """
+        return type(metadata) is FlashAttentionMetadata and any(
+            metadata.block_table.data_ptr() == table.data_ptr()
+            for table in self._runner.block_tables.input_block_tables
         )
 
     @torch.inference_mode()
