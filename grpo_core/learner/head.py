@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.functional import embedding, embedding_bag
 from torch.utils.checkpoint import checkpoint
 
+from grpo_core.learner.gradient_sums import sum_of
 from grpo_core.learner.packing import PackedRow
 
 # A chunk is 0.5 GiB of bfloat16 on a GPU, and 64 MiB of float32 on a CPU.
@@ -210,7 +211,8 @@ class _ChunkedHead(torch.autograd.Function):
         hidden_TD, weight_VD, targets_T, log_sum_T = ctx.saved_tensors
         grad_T = grads[0].contiguous()
         grad_hidden_TD = torch.empty_like(hidden_TD)
-        grad_weight_VD = torch.zeros_like(weight_VD) if ctx.needs_input_grad[1] else None
+        own_sum = sum_of(weight_VD) if ctx.needs_input_grad[1] else None
+        grad_weight_VD = torch.zeros_like(weight_VD) if ctx.needs_input_grad[1] and not own_sum else None
         for chunk in _chunks(hidden_TD, weight_VD):
             grad_logits_CV = _fused(
                 _logit_gradient,
@@ -222,7 +224,9 @@ class _ChunkedHead(torch.autograd.Function):
                 ctx.cap,
             )
             grad_hidden_TD[chunk] = grad_logits_CV @ weight_VD
-            if grad_weight_VD is not None:
+            if own_sum:
+                own_sum.add_product(grad_logits_CV, hidden_TD[chunk])
+            elif grad_weight_VD is not None:
                 grad_weight_VD.addmm_(grad_logits_CV.T, hidden_TD[chunk])
             del grad_logits_CV  # or it would be a third chunk in memory
         return grad_hidden_TD, grad_weight_VD, None, None, None, None, None, None

@@ -6,13 +6,13 @@ Where they are kept changes no number, since every update is computed on the lea
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import cycle
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
+from grpo_core.learner.gradient_sums import GradientSum
 from grpo_core.learner.host_memory import zeros_like
 from grpo_core.learner.sharded_tensors import local, whole
 from grpo_core.planning.memory import STAGED_VALUES, STAGES
@@ -71,22 +71,25 @@ class Optimizer:
             name: rules[name].first_moments(p.detach(), on_host) for name, p in parameters.items()
         }
         self._updates = torch.zeros(())
-        self._sums: dict[str, Tensor] = {}  # the float32 gradients of parameters that are not in float32
+        self._sums = {name: GradientSum(p) for name, p in parameters.items() if self.masters[name] is not p}
         self._device = next(iter(parameters.values())).device
         self._streams = [torch.Stream(self._device) for _ in range(STAGES if on_host else 0)]
-        for name, parameter in parameters.items():
-            if self.masters[name] is not parameter:
-                parameter.register_post_accumulate_grad_hook(partial(_add_to_sum, self._sums, name))
 
     def gradients(self) -> dict[str, Tensor]:
         """In float32, and zero for a parameter that no pass has used."""
-        for name, parameter in self._parameters.items():
-            if name not in self._sums and parameter.grad is None:
-                self._sums[name] = torch.zeros_like(parameter.detach(), dtype=torch.float32)
-        return {name: self._sums.get(name, p.grad) for name, p in self._parameters.items()}  # type: ignore[misc]
+        return {name: self._gradient(name) for name in self._parameters}
+
+    def _gradient(self, name: str) -> Tensor:
+        if name in self._sums:
+            return self._sums[name].total()
+        parameter = self._parameters[name]
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter.detach())
+        return parameter.grad
 
     def zero_grad(self) -> None:
-        self._sums.clear()
+        for each in self._sums.values():
+            each.clear()
         for parameter in self._parameters.values():
             parameter.grad = None
 
@@ -144,9 +147,3 @@ class Optimizer:
 
         master = slot.master if slot.master is slot.parameter else fetch(slot.master)
         return replace(slot, master=master, moments={name: fetch(m) for name, m in slot.moments.items()})
-
-
-def _add_to_sum(sums: dict[str, Tensor], name: str, parameter: Tensor) -> None:
-    gradient, parameter.grad = parameter.grad, None
-    assert gradient is not None
-    sums[name] = sums[name].add_(gradient) if name in sums else gradient.float()

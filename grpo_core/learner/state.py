@@ -25,6 +25,7 @@ from grpo_core.learner.backends.interface import Policy
 from grpo_core.learner.blocks import Blocks
 from grpo_core.learner.conversion import follow_source, load_pretrained
 from grpo_core.learner.four_bit import four_bit_layers
+from grpo_core.learner.gradient_sums import sum_within_products
 from grpo_core.learner.host_memory import Parking
 from grpo_core.learner.lora import switched_off
 from grpo_core.learner.muon import Muon
@@ -50,6 +51,7 @@ class TrainState:
         self.policy.keeps_logits = plan.rows.keeps_logits
         rules = _rules(self.policy, options, self.dtype)
         self.optimizer = Optimizer(self.policy.trained(), rules, plan.way.offloads_optimizer)
+        sum_within_products(self.policy.blocks)
         load_pretrained(self.policy, source, config.run.seed, self.optimizer.masters)
         self.backend.check_loaded(self.policy)
         self.shares_prompts = config.learners.share_prompts and self.policy.can_share_prompts

@@ -10,7 +10,7 @@ from grpo_core.planning.memory import EngineSizes, LearnerMemory, Rows, Way, usu
 
 # Roughly the shares of a card's peaks that a dense model reaches.
 ARITHMETIC, READING, COPYING = 0.45, 0.75, 0.6
-ROW_COST = 400  # tokens; each row's gradient is added to the last's, which takes as long as training on these
+ROW_COST = 400  # tokens; a row's fixed work, such as summing gradients, takes as long as training on these
 DECODE_SECONDS = 8e-5  # for each layer of a decode step, however small its batch
 TURN_SECONDS = 1.0  # to unmap and map the memory of both sides
 SHARING_COST = 0.15  # of the time, for each further GPU that works on the same tokens

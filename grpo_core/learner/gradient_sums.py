@@ -1,0 +1,96 @@
+"""Float32 sums, over a step's rows, of the gradients of parameters that are not in float32.
+
+A linear layer adds to its sum within the matrix product. That spares rounding each row's gradient, writing it
+to memory and reading it back. T counts tokens, I a layer's inputs and O its outputs.
+"""
+
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class GradientSum:
+    """Takes the place of the parameter's `grad`."""
+
+    def __init__(self, parameter: nn.Parameter) -> None:
+        self._parameter = parameter
+        self._total: Tensor | None = None
+        _SUMS[parameter.data_ptr(), parameter.shape] = self
+        parameter.register_post_accumulate_grad_hook(_move_to_sum)
+
+    def total(self) -> Tensor:
+        if self._total is None:
+            self._total = torch.zeros_like(self._parameter.detach(), dtype=torch.float32)
+        return self._total
+
+    def clear(self) -> None:
+        """Frees the memory too."""
+        self._total = None
+
+    def add_product(self, grad_TO: Tensor, inputs_TI: Tensor) -> None:
+        total_OI = self.total()
+        if total_OI.is_cuda:
+            torch.addmm(total_OI, grad_TO.T, inputs_TI, out_dtype=torch.float32, out=total_OI)
+        else:
+            total_OI.addmm_(grad_TO.T.float(), inputs_TI.float())
+
+
+# By the parameter's address, since compiled code passes tensors of its own over the same memory.
+_SUMS: WeakValueDictionary[tuple[int, torch.Size], GradientSum] = WeakValueDictionary()
+
+
+def sum_of(weight: Tensor) -> GradientSum | None:
+    return _SUMS.get((weight.data_ptr(), weight.shape))
+
+
+def sum_within_products(model: nn.Module) -> None:
+    """In each plain linear layer whose weight has a sum."""
+    for layer in model.modules():
+        if type(layer) is nn.Linear and sum_of(layer.weight):
+            layer.__class__ = _SummingLinear
+
+
+def _move_to_sum(parameter: Tensor) -> None:
+    gradient, parameter.grad, own = parameter.grad, None, sum_of(parameter)
+    assert own is not None
+    if gradient is not None:  # as after a head that has added to the sum itself
+        own.total().add_(gradient)
+
+
+class _SummingLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        # The sum is a side effect of finding the input's gradient, so it needs that to be asked for.
+        if not (torch.is_grad_enabled() and input.requires_grad):
+            return F.linear(input, self.weight, self.bias)
+        return _Linear.apply(input, self.weight.detach(), self.bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight_OI: Tensor, bias_O: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs, weight_OI)
+        ctx.has_bias = bias_O is not None
+        return F.linear(inputs, weight_OI, bias_O)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, Tensor | None]:
+        inputs, weight_OI = ctx.saved_tensors
+        grad_TO, inputs_TI = (x.reshape(-1, x.shape[-1]) for x in (grads[0], inputs))
+        grad_inputs = _linear_backward(grad_TO, inputs_TI, weight_OI).view(inputs.shape)
+        return grad_inputs, None, grad_TO.sum(dim=0) if ctx.has_bias else None
+
+
+@torch.library.custom_op("grpo_flow::linear_backward", mutates_args=())
+def _linear_backward(grad_TO: Tensor, inputs_TI: Tensor, weight_OI: Tensor) -> Tensor:
+    own = sum_of(weight_OI)
+    assert own is not None
+    own.add_product(grad_TO, inputs_TI)
+    return grad_TO @ weight_OI
+
+
+@_linear_backward.register_fake
+def _(grad_TO: Tensor, inputs_TI: Tensor, weight_OI: Tensor) -> Tensor:
+    return inputs_TI.new_empty(inputs_TI.shape)
