@@ -22,7 +22,7 @@ from grpo_core.engines.vllm.engine import is_multi_step
 # The most in a round. A sample that ends is decoded for 1.5 rounds more, on average, before the worker hears
 # of it, so a round has as few as a quarter of these if they take long enough to hide the scheduler's Python.
 DECODE_STEPS = 16
-ROUND_SECONDS, SAMPLE_SECONDS = 0.02, 3e-4  # at least, and for each sample: about five times that Python
+ROUND_SECONDS, SAMPLE_SECONDS = 0.02, 1.5e-4  # at least, and for each sample: over twice that Python
 LONGEST_GAP = 0.25  # seconds between rounds that count towards their pace, as the rest may be a pause
 # A step that reads prompts has no CUDA graph, and costs as much Python as a round. So where Python is the
 # limit, new samples join a batch that is so full only once in so many steps.
