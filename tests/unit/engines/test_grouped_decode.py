@@ -85,7 +85,7 @@ def test_one_cuda_graph_attends_correctly_in_any_batch(key_heads, width, window,
 
     def attend():
         step = SimpleNamespace(block_table=table, seq_lens=lengths, max_query_len=1)
-        step.num_actual_tokens, step.max_seq_len = rows, COLUMNS * BLOCK
+        step.decodes, step.max_seq_len = rows, COLUMNS * BLOCK
         attention.forward(None, query, None, None, cache, step, output)
         assert len(step.pieces.parts_B5) == rows  # it did not take the usual path
 
