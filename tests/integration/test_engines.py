@@ -322,6 +322,23 @@ def test_an_early_process_ends_if_it_is_not_used_and_is_missed_if_it_dies(import
     assert unused._process.exitcode == 0
 
 
+@pytest.mark.long
+def test_vllm_can_name_an_early_process_whose_first_variable_has_changed(importing_vllm):
+    def rename():
+        from vllm.utils.system_utils import set_process_title
+
+        os.environ[next(iter(os.environ))] += ""
+        set_process_title("Named")
+
+    with importing_vllm():
+        early = EarlyProcess()
+        with early.standing_in():
+            from vllm.model_executor.models import registry
+
+            registry._run_in_subprocess(rename)
+            assert psutil.Process(early._process.pid).name() == "VLLM::Named"
+
+
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 

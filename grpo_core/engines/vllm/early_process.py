@@ -66,6 +66,8 @@ class EarlyProcess:
 
 
 def _serve(jobs: Connection) -> None:
+    # Its first call must come before any variable changes, or vLLM could no longer name this process.
+    import_module("setproctitle").getproctitle()
     gc.disable()  # collecting would take a sixth of the time
     for module in ("vllm.v1.engine.core", "vllm.v1.worker.gpu_worker"):
         import_module(module)
@@ -82,8 +84,7 @@ def _answer_until_the_last(jobs: Connection) -> Callable[[], None] | None:
         jobs.send("ready")
         while True:
             variables, pickled, is_last = jobs.recv()
-            # Only those that differ: vLLM can name its process only while the first ones are in place.
-            os.environ.update(variables.items() - os.environ.items())
+            os.environ.update(variables)
             if is_last:
                 return cloudpickle.loads(pickled)
             jobs.send(cloudpickle.loads(pickled)())
