@@ -1,4 +1,4 @@
-"""What `skip_tied_prompts` and `pilot_samples` save, in steps and sampled tokens to a held-out score.
+"""What `skip_tied_prompts` saves, in steps and sampled tokens to a held-out score.
 
     python benchmarks/tied_groups.py --variants "" "--skip_tied_prompts true" "--active_sampling true"
 

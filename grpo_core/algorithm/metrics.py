@@ -26,12 +26,10 @@ def batch_metrics(
     statuses = [status for one in filtered for status in one.statuses]
     advantages = np.concatenate([one.advantages_G for one in filtered if one.survives])
     oldest = np.array([group.oldest_version for group in kept])
-    # Later samples are drawn only where a pilot differs, so they would pull the mean towards the middle.
-    unfiltered = np.concatenate([group.rewards_G[: sizes.pilot_samples] for group in sampled])
     metrics = _sample_metrics(kept, full_score, prefix="val/") | {
         "episode": (step + 1) * sizes.samples_per_step,
         "scores": np.nanmean(_rewards(kept)),
-        "unfiltered_scores": np.nanmean(unfiltered),
+        "unfiltered_scores": np.nanmean(_rewards(sampled)),
         "real_batch_size_ratio": statuses.count(Status.TRAINED) / sizes.samples_per_step,
         "model_step_min": oldest.min(),
         "model_step_max": oldest.max(),
@@ -55,8 +53,6 @@ def batch_metrics(
         "time/group_generation_mean": np.mean([group.generation_seconds for group in sampled]),
         "time/group_generation_max": max(group.generation_seconds for group in sampled),
     }
-    if sizes.pilot_samples:
-        metrics["batch/tied_pilots"] = sum(len(group.scores) == sizes.pilot_samples for group in sampled)
     metrics |= cost_metrics(score for group in sampled for score in group.scores)
     return {name: float(value) for name, value in metrics.items()} | _episode_metrics(sampled)
 

@@ -23,7 +23,7 @@ class Finding:
 
 FEWER_TIES = Finding(
     "Easy and hard prompts are sampled less",
-    "The run skips prompts that tie, or stops their groups early. Its reward curve allows for that. "
+    "The run skips prompts that tie. Its reward curve allows for that. "
     "The other training curves cover only the stored samples, so judge progress on held-out prompts.",
     "pass_1",
 )

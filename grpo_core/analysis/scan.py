@@ -84,8 +84,8 @@ def scan_step(run: StoredRun, split: Split, step: int) -> tuple[StepTotals, pa.T
             **_part_means(finals["reward_parts"].combine_chunks(), pc.count(finals["reward"]).as_py()),
             "diversity": _diversity(finals["response_tokens"], starts_G, sizes_G),
         }
-        if split == "training" and config.sampling.thins_out_ties:
-            # Prompts that tie have fewer samples, or none. The step's metric allows for that.
+        if split == "training" and config.sampling.skip_tied_prompts:
+            # A skipped prompt has no samples. The step's metric allows for that.
             numbers["reward"] = footer.metrics["unfiltered_scores"]
     numbers = {name: float(value) for name, value in numbers.items()}
     return StepTotals(numbers, _by_dataset(samples), len(sizes_G), int(sizes_G.max())), samples, footer

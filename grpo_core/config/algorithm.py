@@ -17,8 +17,6 @@ class SamplingConfig(Section):
     """Prompts in a step."""
     num_samples_per_prompt_rollout: int = 8
     """Samples of each prompt: the size of a group."""
-    pilot_samples: int | None = Field(None, ge=2)
-    """Score this many samples of a group first, and draw the rest only if their rewards differ."""
     skip_tied_prompts: bool = False
     """A prompt whose rewards were all equal sits out 1 epoch, then 3, then 7, while it goes on tying."""
     response_length: int | None = Field(None, ge=1)
@@ -39,11 +37,6 @@ class SamplingConfig(Section):
     @property
     def has_fp8_cache(self) -> bool:
         return self.vllm_kv_cache_dtype == "fp8"
-
-    @property
-    def thins_out_ties(self) -> bool:
-        """If so, the stored samples lean towards the prompts of middling difficulty."""
-        return self.skip_tied_prompts or bool(self.pilot_samples)
 
     @field_validator("num_samples_per_prompt_rollout")
     @classmethod

@@ -74,7 +74,6 @@ class Sizes:
     samples_per_step: int
     """Or conversations, or pairs."""
     samples_per_group: int
-    pilot_samples: int | None
     groups_in_flight: int
     """The most that are being sampled, or waiting to be, at once."""
     prompt_length: int
@@ -200,7 +199,6 @@ class RunConfig(Section):
             steps=assumed_steps if episodes is None else episodes // per_step,
             samples_per_step=per_step,
             samples_per_group=sampling.num_samples_per_prompt_rollout,
-            pilot_samples=sampling.pilot_samples,
             groups_in_flight=(sampling.async_steps + 1) * sampling.num_unique_prompts_rollout,
             prompt_length=prompt,
             response_length=response,
@@ -220,13 +218,6 @@ class RunConfig(Section):
             problems.append(f"total_episodes must be at least one step's samples, {step}")
         if self.optimizer.num_mini_batches > self.sizes.samples_per_step:
             problems.append(f"num_mini_batches must be at most one step's samples, {step}")
-        if (self.sizes.pilot_samples or 0) >= self.sizes.samples_per_group:
-            problems.append("pilot_samples must be fewer than num_samples_per_prompt_rollout")
-        if self.sizes.pilot_samples and not self.filters.active_sampling:
-            problems.append(
-                "pilot_samples needs active_sampling: pilots that tie finish first, and would crowd the "
-                "other groups out of a step"
-            )
         # A limit that is unset is made to fit.
         least = (self.data.max_prompt_token_length or 1) + (self.sampling.response_length or 1)
         if (self.learners.pack_length or least) < least:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from statistics import fmean
 
 from grpo_core.common.errors import RunError
@@ -41,20 +40,11 @@ def cost_metrics(scores: Iterable[Score]) -> dict[str, float]:
     """Dollars for each `cost/NAME` part, and `cost/total`. Filtered and failed samples count too."""
     sums: dict[str, float] = defaultdict(float)
     for score in scores:
-        for part, dollars in _costs(score).items():
-            sums[part] += dollars
-            sums["cost/total"] += dollars
+        for part, dollars in score.parts.items():
+            if part.startswith("cost/"):
+                sums[part] += dollars
+                sums["cost/total"] += dollars
     return dict(sums)
-
-
-def with_earlier_costs(score: Score, earlier: Score) -> Score:
-    """For a sample that was scored twice. A resume knows only what the log says that the judges cost."""
-    totals = {part: dollars + score.parts.get(part, 0.0) for part, dollars in _costs(earlier).items()}
-    return replace(score, parts={**score.parts, **totals})
-
-
-def _costs(score: Score) -> dict[str, float]:
-    return {part: dollars for part, dollars in score.parts.items() if part.startswith("cost/")}
 
 
 def check_budget(spent: float, config: RewardConfig) -> None:

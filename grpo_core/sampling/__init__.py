@@ -3,7 +3,7 @@
 1. sampler.py admits a prompt, as far ahead of training as lookahead.py allows. skipping.py may pass it over.
 2. producer.py has it generated and then scored, on the engine and scorer that load_balancer.py assigns.
    With tools, generating is the loop in episode.py, and chat.py writes what lies between the policy's turns.
-   With `rollout`, it is the user's own agent: see agents/. pilot.py may draw the group in two parts.
+   With `rollout`, it is the user's own agent: see agents/.
 3. sampler.py gives finished groups to a step, filters them, and commits them to the log.
 
 evaluation.py takes held-out prompts through the same producer. episode_setup.py runs first, on the driver.

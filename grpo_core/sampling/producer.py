@@ -48,11 +48,11 @@ class GroupProducer:
         self, slot: Slot, prompt: Prompt, request: Request, memory: str | None = None, evolve: bool = False
     ) -> PendingGroup:
         """`memory` is what the rewards last remembered of this prompt, and `evolve` lets them add to it."""
-        generated = asyncio.create_task(self.generate(prompt, request))
-        scored = asyncio.create_task(self.score(slot, prompt, generated, memory, evolve))
+        generated = asyncio.create_task(self._generate(prompt, request))
+        scored = asyncio.create_task(self._score(slot, prompt, generated, memory, evolve))
         return PendingGroup(generated, scored)
 
-    async def generate(self, prompt: Prompt, request: Request) -> tuple[list[Completion], float]:
+    async def _generate(self, prompt: Prompt, request: Request) -> tuple[list[Completion], float]:
         self._count_idle_time()
         self._running += 1
         started = time.monotonic()
@@ -63,7 +63,7 @@ class GroupProducer:
             self._count_idle_time()
             self._running -= 1
 
-    async def score(
+    async def _score(
         self,
         slot: Slot,
         prompt: Prompt,

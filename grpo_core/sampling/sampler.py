@@ -20,7 +20,6 @@ from grpo_core.data.prompt_set import PromptSet
 from grpo_core.engines.interface import Request
 from grpo_core.rewards.metrics import check_budget
 from grpo_core.sampling.lookahead import Lookahead, can_wait
-from grpo_core.sampling.pilot import start_with_pilot
 from grpo_core.sampling.producer import GroupProducer, PendingGroup
 from grpo_core.sampling.skipping import TieHistory, skip_metrics
 from grpo_core.store.log import Footer, StepLog, Tie
@@ -124,10 +123,7 @@ class Sampler:
                 seed=(self._config.run.seed, slot.epoch, slot.position, 0),
             )
             memory = self._memories.get(prompt.prompt_id)
-            if pilot := sampling.pilot_samples:
-                group = start_with_pilot(self._producer, pilot, slot, prompt, request, memory)
-            else:
-                group = self._producer.start(slot, prompt, request, memory, evolve=True)
+            group = self._producer.start(slot, prompt, request, memory, evolve=True)
             group.generated.add_done_callback(lambda _: self._one_finished.set())
             self._queue.append(_Admitted(group, turn, self._version + sampling.async_steps))
 

@@ -1,4 +1,4 @@
-"""A whole run that skips prompts and draws pilots, and what can be done with its log."""
+"""A whole run that skips prompts, and what can be done with its log."""
 
 import pytest
 from support.pages import report_data
@@ -15,7 +15,7 @@ STEPS = 10
 
 def test_a_kill_a_rescore_and_a_replay_change_no_bit(tmp_path, model_folder, prefect_server):
     settings = {"max_train_steps": STEPS, "async_steps": 0, "deterministic": True, "num_reward_workers": 1}
-    settings |= {"skip_tied_prompts": True, "pilot_samples": 4, "active_sampling": True}
+    settings |= {"skip_tied_prompts": True, "active_sampling": True}
     recipe = write_recipe(tmp_path, model_folder("llama", head_scale=0.3), 16, **settings)
     calm, killed = (RunFolder(str(tmp_path / name)) for name in ("run", "killed"))
 
@@ -29,9 +29,7 @@ def test_a_kill_a_rescore_and_a_replay_change_no_bit(tmp_path, model_folder, pre
     grpo("replay", calm.url, "--rescored", name, "--run_name", "replayed", env=prefect_server.env).finish()
 
     metrics = [footer.metrics for footer in calm.rollouts.footers()]
-    assert all(
-        sum(one[name] for one in metrics[4:]) for name in ("batch/skipped_prompts", "batch/tied_pilots")
-    )
+    assert sum(one["batch/skipped_prompts"] for one in metrics[4:])
     models = {
         (tmp_path / run / "model/model.safetensors").read_bytes() for run in ("run", "killed", "replayed")
     }

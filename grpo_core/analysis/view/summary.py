@@ -37,7 +37,7 @@ def summary_of(run: StoredRun, index: RunIndex, patience: float | None, most_poi
         *(Finding(one.title, one.text, curve_showing(run, one.metric), one.step) for one in warnings),
         *(findings_of(curves, reward_changes(history)) if done == total else []),
     ]
-    if run.config.sampling.thins_out_ties:
+    if run.config.sampling.skip_tied_prompts:
         findings.append(FEWER_TIES)
     can_resume = not record.imported and run.config.objective is not EVAL
     return {
