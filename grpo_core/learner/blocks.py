@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -35,6 +36,11 @@ def at_any_length(compiled: Forward, *args: Any, **options: Any) -> Any:
     return compiled(*args, **options)
 
 
+def _recompute(part: Any, *args: Any, **options: Any) -> Any:
+    """One function for every block's part. With a function of its own, each block would be compiled anew."""
+    return checkpoint(part.plain_forward, *args, use_reentrant=False, **options)
+
+
 class Blocks:
     """Replaces each block's `forward`. No module is wrapped, so every weight keeps its name."""
 
@@ -56,7 +62,7 @@ class Blocks:
         for index, block in enumerate(blocks):
             for part in block.children():
                 if parts and re.search(parts, type(part).__name__.lower()):
-                    part.forward = partial(checkpoint, part.forward, use_reentrant=False)
+                    vars(part).update(plain_forward=part.forward, forward=MethodType(_recompute, part))
             forward = compile_forward(block.forward) if compile_forward else block.forward
             block.forward = partial(self._run, index, forward)
 
