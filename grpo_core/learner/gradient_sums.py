@@ -65,22 +65,21 @@ class _SummingLinear(nn.Linear):
         # The sum is a side effect of finding the input's gradient, so it needs that to be asked for.
         if not (torch.is_grad_enabled() and input.requires_grad):
             return F.linear(input, self.weight, self.bias)
-        return _Linear.apply(input, self.weight.detach(), self.bias)
+        # Shaped out here, since torch lets no model change in place a view that a Function has made.
+        outputs_TO = _Linear.apply(input.reshape(-1, input.shape[-1]), self.weight.detach(), self.bias)
+        return outputs_TO.view(*input.shape[:-1], len(self.weight))
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight_OI: Tensor, bias_O: Tensor | None) -> Tensor:
-        ctx.save_for_backward(inputs, weight_OI)
-        ctx.has_bias = bias_O is not None
-        return F.linear(inputs, weight_OI, bias_O)
+    def forward(ctx: Any, inputs_TI: Tensor, weight_OI: Tensor, bias_O: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs_TI, weight_OI)
+        return F.linear(inputs_TI, weight_OI, bias_O)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, Tensor | None]:
-        inputs, weight_OI = ctx.saved_tensors
-        grad_TO, inputs_TI = (x.reshape(-1, x.shape[-1]) for x in (grads[0], inputs))
-        grad_inputs = _linear_backward(grad_TO, inputs_TI, weight_OI).view(inputs.shape)
-        return grad_inputs, None, grad_TO.sum(dim=0) if ctx.has_bias else None
+        grad_bias_O = grads[0].sum(dim=0) if ctx.needs_input_grad[2] else None
+        return _linear_backward(grads[0], *ctx.saved_tensors), None, grad_bias_O
 
 
 @torch.library.custom_op("grpo_flow::linear_backward", mutates_args=())

@@ -5,7 +5,9 @@ from functools import partial
 
 import pytest
 import torch
+from support import learning, tiny
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 from grpo_core.learner.gradient_sums import GradientSum, sum_within_products
@@ -15,7 +17,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 class Block(nn.Module):
-    """With a bias, a layer that is used twice, one whose input has no gradient, and one that is not used."""
+    """Its layers' results are changed in place, used twice, made from constants, or never asked for."""
 
     def __init__(self):
         super().__init__()
@@ -23,7 +25,7 @@ class Block(nn.Module):
         self.of_constants, self.unused, self.down = nn.Linear(8, 32), nn.Linear(8, 8), nn.Linear(32, 16)
 
     def forward(self, x):
-        hidden = self.twice(self.twice(self.up(x).tanh()).tanh())
+        hidden = self.twice(self.twice(self.up(x).tanh_()).tanh())
         return x + self.down(hidden * self.of_constants(x.new_ones(8)))
 
 
@@ -80,3 +82,32 @@ def test_a_tied_head_and_its_embedding_add_to_one_sum(device):
         token_logprobs(one(tokens[:-1]) / 4, one.weight, tokens[1:], 1.0)[0].sum().backward()
 
     assert (sums["weight"].total() - exact.weight.grad).norm() < 0.02 * exact.weight.grad.norm()
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"activation_memory_budget": 0.3},
+        {"gradient_checkpointing_modules": ["feed_forward"]},
+        {"gradient_checkpointing": True},
+        {"learner_backend": "transformers"},
+        {"learner_backend": "transformers", "gradient_checkpointing_modules": ["attention", "feed_forward"]},
+    ],
+    ids=str,
+)
+def test_a_models_blocks_compile_to_one_graph_and_lose_no_gradient(
+    model_folder, one_rank, monkeypatch, settings
+):
+    def gradient():
+        state = learning.state(model_folder("qwen2-tied"), model_dtype="bfloat16", **settings)
+        counters.clear()
+        return learning.gradient(state, tiny.samples((6, [2, 19, 4]), (3, [18, 5])))[0]
+
+    expected = gradient()
+    torch.compiler.reset()
+    monkeypatch.setattr("grpo_core.learner.state._compiles", lambda *_: True)
+
+    assert learning.relative_error(gradient(), expected) < 0.1
+    assert counters["stats"]["unique_graphs"] == 1
