@@ -58,6 +58,7 @@ def read_settings(stored: dict[str, Any]) -> RunConfig:
     They are read by name, so a setting may move to another section.
     """
     settings = {name: value for part in stored.values() for name, value in part.items()}
+    settings.pop("pilot_samples", None)  # early runs of format 2 hold it, and it changed only what was drawn
     config = RunConfig().with_settings(settings)
     if config.has_own_reward and "dataset_column_is" not in settings:  # it began before runs would ask
         return config.with_settings({"dataset_column_is": usual_dataset_column(config)})

@@ -10,7 +10,7 @@ import pyarrow.dataset as ds
 import pytest
 from botocore.exceptions import CredentialRetrievalError, NoCredentialsError
 
-from grpo_core import InputError, RunError
+from grpo_core import InputError, RunConfig, RunError
 from grpo_core.common.errors import StorageError
 from grpo_core.store import retrying
 from grpo_core.store.folder import RunFolder
@@ -162,3 +162,10 @@ def test_an_unusable_url_is_refused(url, message):
     with pytest.raises(InputError, match=message) as refusal:
         RunFolder(url)
     assert "secret" not in str(refusal.value)
+
+
+def test_settings_that_were_stored_with_pilots_still_open():
+    stored = RunConfig().with_settings({"seed": 7}).model_dump(mode="json")
+    stored["sampling"]["pilot_samples"] = 4
+
+    assert Footer(stored, {}).config.run.seed == 7
