@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._functorch import config as functorch_config
 
 
 class GradientSum:
@@ -47,7 +48,13 @@ def sum_of(weight: Tensor) -> GradientSum | None:
 
 
 def sum_within_products(model: nn.Module) -> None:
-    """In each plain linear layer whose weight has a sum."""
+    """In each plain linear layer whose weight has a sum.
+
+    The compiler does not know of the sums. It would merge two equal calls of a layer, and drop one whose
+    input's gradient is never read, so the model must have neither. Declaring the effect would keep the
+    backward pass out of its cache.
+    """
+    functorch_config.autograd_cache_allow_custom_autograd_functions = True
     for layer in model.modules():
         if type(layer) is nn.Linear and sum_of(layer.weight):
             layer.__class__ = _SummingLinear

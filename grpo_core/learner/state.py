@@ -51,7 +51,8 @@ class TrainState:
         self.policy.keeps_logits = plan.rows.keeps_logits
         rules = _rules(self.policy, options, self.dtype)
         self.optimizer = Optimizer(self.policy.trained(), rules, plan.way.offloads_optimizer)
-        sum_within_products(self.policy.blocks)
+        if self.policy.has_known_blocks:
+            sum_within_products(self.policy.blocks)
         load_pretrained(self.policy, source, config.run.seed, self.optimizer.masters)
         self.backend.check_loaded(self.policy)
         self.shares_prompts = config.learners.share_prompts and self.policy.can_share_prompts

@@ -36,6 +36,8 @@ class Policy(nn.Module, ABC):
     """Otherwise a GPU's rows are all padded to one length."""
     has_untrained_tensors: bool
     """Such as a tower for images, which an export must copy from the starting model."""
+    has_known_blocks = False
+    """Otherwise their code may be anything, and is not fit for `sum_within_products`."""
     checks_engine = False
     """Whether training stops if its logprobs are not the engine's at the start."""
     expert_share = 1.0

@@ -85,6 +85,15 @@ def test_a_tied_head_and_its_embedding_add_to_one_sum(device):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("backend", "is_known"), [("olmo_core", True), ("transformers", False)])
+def test_only_known_blocks_sum_within_their_products(model_folder, one_rank, backend, is_known):
+    state = learning.state(model_folder("llama"), model_dtype="bfloat16", learner_backend=backend)
+
+    layers = [layer for layer in state.policy.blocks.modules() if isinstance(layer, nn.Linear)]
+    assert {type(layer) is not nn.Linear for layer in layers} == {is_known}
+
+
+@pytest.mark.slow
 @pytest.mark.long
 @pytest.mark.parametrize(
     "settings",
@@ -92,7 +101,6 @@ def test_a_tied_head_and_its_embedding_add_to_one_sum(device):
         {"activation_memory_budget": 0.3},
         {"gradient_checkpointing_modules": ["feed_forward"]},
         {"gradient_checkpointing": True},
-        {"learner_backend": "transformers"},
         {"learner_backend": "transformers", "gradient_checkpointing_modules": ["attention", "feed_forward"]},
     ],
     ids=str,

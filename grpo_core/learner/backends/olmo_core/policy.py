@@ -51,6 +51,7 @@ class OlmoPolicy(Policy, Transformer):
     embeddings: Any
     blocks: Any
     lm_head: Any
+    has_known_blocks = True
 
     def __init__(
         self, hf: PreTrainedConfig, torch_dtype: torch.dtype = torch.float32, attention: str = "auto"
