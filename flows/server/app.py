@@ -26,6 +26,7 @@ import uvicorn
 from prefect.server.api.server import create_app
 from prefect.server.database import provide_database_interface
 from prefect.server.database.configurations import AioSqliteConfiguration
+from prefect.server.events import triggers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from grpo_core.common.caches import cache_folder
@@ -90,6 +91,15 @@ def _queue_submissions() -> None:
     AioSqliteConfiguration.begin_transaction = begin_with_lock  # type: ignore[method-assign]
 
 
+def _queue_triggers() -> None:
+    """The same for automations, which would otherwise drop an event after four tries in quick succession."""
+
+    def session(begin_transaction: bool = False) -> Any:
+        return provide_database_interface().session_context(begin_transaction, with_for_update=True)
+
+    triggers.automations_session = session
+
+
 def _create_database(path: Path) -> None:
     """Migrating a new one is half of the server's start, so an empty one is kept for each release."""
     empty = cache_folder("prefect") / f"{prefect.__version__}.db"
@@ -114,6 +124,7 @@ if __name__ == "__main__":
     if sys.argv[2:] and not os.path.exists(sys.argv[2]):
         _create_database(Path(sys.argv[2]))
     _queue_submissions()
+    _queue_triggers()
     # It logs only failures of tasks that will run again. One that is out of tries goes to another logger.
     logging.getLogger("docket.dependencies").addFilter(is_worth_logging)
     # A worker whose heartbeat loses that race connects again, and sends another.

@@ -3,11 +3,12 @@
 import json
 import logging
 import re
+import sqlite3
 import threading
 import time
+from contextlib import closing
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from sqlite3 import OperationalError
 from uuid import uuid4
 
 import httpx
@@ -195,6 +196,33 @@ def test_a_crash_that_the_server_handles_twice_is_one_alert(prefect_server, aler
     assert crash_is_heard() == ["twice has crashed"]
 
 
+def test_an_automation_counts_an_event_that_comes_while_another_writes(prefect_server):
+    """As the crash alarm must count a run's last change of state."""
+    resource = {"prefect.resource.id": f"test.{uuid4()}"}
+    trigger = {"type": "event", "posture": "Reactive", "match": resource, "threshold": 9, "within": 600}
+    trigger |= {"after": ["began"], "expect": ["ended"]}
+    automation = {"name": "counting", "trigger": trigger, "actions": [{"type": "do-nothing"}]}
+    made = httpx.post(f"{prefect_server.url}/automations/", json=automation, timeout=60).raise_for_status()
+
+    def emit(name):
+        event = {"event": name, "resource": resource, "id": str(uuid4())}
+        event["occurred"] = datetime.now(UTC).isoformat()
+        httpx.post(f"{prefect_server.url}/events", json=[event], timeout=60).raise_for_status()
+        time.sleep(1)
+
+    with closing(sqlite3.connect(prefect_server.home / "prefect.db", timeout=60)) as database:
+
+        def counts():
+            query = "SELECT count FROM automation_bucket WHERE automation_id = ?"
+            return database.execute(query, [made.json()["id"]]).fetchall()
+
+        wait_until(lambda: emit("began") or counts(), 60)
+        database.execute("BEGIN IMMEDIATE")
+        emit("ended")
+        database.rollback()
+        wait_until(lambda: counts() == [(1,)], 30)
+
+
 @pytest.mark.parametrize("path", ["/deployments", "/v2/deployments"])
 def test_each_ui_takes_the_password_and_may_call_no_other_host(prefect_server, browser, path):
     page, outside = browser.new_page(), []
@@ -215,7 +243,7 @@ def test_each_ui_takes_the_password_and_may_call_no_other_host(prefect_server, b
 
 @pytest.mark.parametrize(("error", "is_logged"), [("database is locked", False), ("disk I/O error", True)])
 def test_serve_hides_only_the_locks_that_prefect_retries(error, is_logged):
-    record = logging.makeLogRecord({"exc_info": (OperationalError, OperationalError(error), None)})
+    record = logging.makeLogRecord({"exc_info": (sqlite3.Error, sqlite3.OperationalError(error), None)})
     assert is_worth_logging(record) == is_logged
 
 
