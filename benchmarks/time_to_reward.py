@@ -17,39 +17,50 @@ import tempfile
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from hashlib import sha256
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from sides import own_caches
 
+from grpo_core.common.errors import GrpoError, InputError
 from grpo_core.config.loading import load_config
+from grpo_core.models.source import ModelSource
 from grpo_core.store.folder import RunFolder
 
+Row = dict[str, Any]
 Point = dict[str, Any]
 """An evaluation: its `score`, and the `steps`, sampled training `tokens` and `seconds` that led to it."""
 Attempt = dict[str, Any]
-"""The `curve` of one `run` and `seed`, under the `flags` that all runs were given."""
+"""The `curve` of one `run` and `seed`, under the `setup` that all runs share."""
 
+CONDITIONS = ("seed", "cold", "gpu")  # two runs have a ratio only if these are the same
 DEFAULT_FLAGS = ["--eval_on_step_0", "false", "--local_eval_every", "5", "--checkpoint_state_freq", "-1"]
 # Those that trl_ifeval.py passes on.
 TRL_SETTINGS = {"model_name_or_path", "total_episodes", "local_eval_every", "eval_pass_at_k", "temperature"}
 TRL_SETTINGS |= {"num_unique_prompts_rollout", "num_samples_per_prompt_rollout", "response_length"}
 TRL_SETTINGS |= {"learning_rate", "lr_scheduler_type", "warmup_ratio", "weight_decay", "max_grad_norm"}
-TRL_SETTINGS |= {"beta", "clip_lower", "clip_higher", "vllm_gpu_memory_utilization"}
+TRL_SETTINGS |= {"clip_lower", "clip_higher", "vllm_gpu_memory_utilization"}
 
 
-def write_rows(source: Path, scratch: Path, held_out: int) -> list[str]:
+def read_rows(source: Path) -> list[Row]:
+    """In the form that both trainers read."""
+    rows = []
+    for number, line in enumerate(source.read_bytes().splitlines(), start=1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+            truth = json.dumps([{"instruction_id": row["instruction_id_list"], "kwargs": row["kwargs"]}])
+            rows.append({"prompt": [{"role": "user", "content": row["prompt"]}], "ground_truth": truth})
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"Line {number} of {source} is not a row of IFEval: {error!r}") from error
+    return rows
+
+
+def write_rows(rows: list[Row], scratch: Path, held_out: int) -> list[str]:
     """Returns the flags that name them."""
-    rows = [
-        {
-            "prompt": [{"role": "user", "content": row["prompt"]}],
-            "ground_truth": json.dumps(
-                [{"instruction_id": row["instruction_id_list"], "kwargs": row["kwargs"]}]
-            ),
-        }
-        for row in map(json.loads, source.read_text().splitlines())
-    ]
     flags = []
     for setting, part in (
         ("dataset_mixer_list", rows[:-held_out]),
@@ -101,30 +112,45 @@ def summarise(attempts: list[Attempt], target: float) -> dict[str, Any]:
     """A mean is None unless every seed has the figure."""
     firsts = [next((point for point in one["curve"] if point["score"] >= target), {}) for one in attempts]
     figures = {name: [first.get(name) for first in firsts] for name in ("seconds", "steps", "tokens")}
-    figures["final_score"] = [one["curve"][-1]["score"] if one["is_whole"] else None for one in attempts]
+    curves = [[point["score"] for point in one["curve"] if one["is_whole"]] for one in attempts]
+    figures["final_score"] = [scores[-1] if scores else None for scores in curves]
+    # One evaluation is noisy, so this says more of how much a step teaches.
+    figures["score_throughout"] = [fmean(scores) if scores else None for scores in curves]
     means = {f"mean_{name}": None if None in own else round(fmean(own), 3) for name, own in figures.items()}
-    return (
-        {name: [attempt[name] for attempt in attempts] for name in ("seed", "cold", "gpu")} | figures | means
-    )
+    return {name: [attempt[name] for attempt in attempts] for name in CONDITIONS} | figures | means
 
 
-def compare(attempts: list[Attempt], flags: list[str], target: float) -> list[dict[str, Any]]:
-    """Those that were given `flags`. Of a run and seed that were tried twice, the later counts."""
+def compare(attempts: list[Attempt], setup: dict[str, Any], target: float) -> list[dict[str, Any]]:
+    """Those that had this `setup`. Of a run and seed that were tried twice, the later counts."""
     runs: dict[str, dict[int, Attempt]] = {}
     for attempt in attempts:
-        if attempt["flags"] == flags:
+        if attempt["setup"] == setup:
             runs.setdefault(attempt["run"], {})[attempt["seed"]] = attempt
     summaries = {run: summarise([seeds[n] for n in sorted(seeds)], target) for run, seeds in runs.items()}
     trl = summaries.get("trl", {})
     for summary in summaries.values():
-        if summary["mean_seconds"] and trl.get("mean_seconds") and summary["seed"] == trl["seed"]:
+        is_alike = all(summary[name] == trl.get(name) for name in CONDITIONS)
+        if is_alike and summary["mean_seconds"] and trl["mean_seconds"]:
             summary["share_of_trl_time"] = round(summary["mean_seconds"] / trl["mean_seconds"], 3)
     return [{"run": run, "target": target} | summary for run, summary in summaries.items()]
 
 
 def ignored_by_trl(flags: list[str]) -> list[str]:
-    recipe, given = load_config("ifeval", flags=[]).flat(), load_config("ifeval", flags=flags).flat()
-    return [name for name, value in given.items() if value != recipe[name] and name not in TRL_SETTINGS]
+    plain, given = (load_config("ifeval", flags=[*DEFAULT_FLAGS, *own]).flat() for own in ([], flags))
+    return [name for name, value in given.items() if value != plain[name] and name not in TRL_SETTINGS]
+
+
+def prepare(run: str, given: list[str]) -> None:
+    """So that no mistake waits for the runs before it, and no clock counts the model's download."""
+    side, *own = shlex.split(run) or [""]
+    if side not in ("ours", "trl"):
+        raise InputError("Each of --runs must begin with ours or trl.")
+    config = load_config("ifeval", flags=[*DEFAULT_FLAGS, *given, *own])
+    if config.evaluation.local_eval_every < 1:
+        raise InputError("--local_eval_every must be at least 1, since the evaluations are what is timed.")
+    if side == "trl" and (ignored := ignored_by_trl([*given, *own])):
+        raise InputError(f"TRL would not follow --{ignored[0]}. Give it to ours alone, in --runs.")
+    ModelSource(config.model.model_name_or_path, config.model.model_revision).own_folder(weights=True)
 
 
 def main() -> None:
@@ -143,12 +169,16 @@ def main() -> None:
     parser.add_argument("--results", type=Path, help="adds the runs to this file, and compares all in it")
     parser.add_argument("--scratch", type=Path, help="keeps the runs' folders and the caches here")
     options, given = parser.parse_known_args()
-    for side, *own in map(shlex.split, options.runs):  # so that no mistake waits for the runs before it
-        if side not in ("ours", "trl"):
-            parser.error("each of --runs must begin with ours or trl")
-        load_config("ifeval", flags=[*given, *own])
-        if side == "trl" and (ignored := ignored_by_trl([*given, *own])):
-            parser.error(f"TRL would ignore --{ignored[0]}. Give it to ours alone, in --runs.")
+    try:
+        rows = read_rows(options.data)
+        if not 0 < options.held_out < len(rows):
+            raise InputError(f"--held-out must be above 0, and below the file's {len(rows)} rows.")
+        for run in options.runs:
+            prepare(run, given)
+    except (GrpoError, OSError) as error:
+        parser.error(str(error))
+    data = sha256(json.dumps(rows).encode()).hexdigest()[:12]
+    setup = {"flags": given, "data": data, "held_out": options.held_out}
     failures = []
     with tempfile.TemporaryDirectory() as temporary:
         scratch = (options.scratch or Path(temporary)).absolute()
@@ -157,10 +187,10 @@ def main() -> None:
         for seed, run in itertools.product(options.seeds, options.runs):
             side, *own = shlex.split(run)
             folder = Path(tempfile.mkdtemp(prefix=f"{side}-{seed}-", dir=scratch))  # so that none is resumed
-            flags = [*write_rows(options.data, folder, options.held_out), "--output_dir", str(folder)]
+            flags = [*write_rows(rows, folder, options.held_out), "--output_dir", str(folder)]
             flags += ["--run_name", "run", "--seed", str(seed), *DEFAULT_FLAGS, *given, *own]
             env, labels = own_caches(scratch, side)
-            attempt = {"run": run, "seed": seed, "flags": given, "curve": [], "is_whole": False, **labels}
+            attempt = {"run": run, "seed": seed, "setup": setup, "curve": [], "is_whole": False, **labels}
             try:
                 with closing(evaluations(side, flags, env)) as points:
                     for point in points:
@@ -174,9 +204,8 @@ def main() -> None:
                 failures.append(f"{run} with seed {seed}")
             with results.open("a") as file:
                 print(json.dumps(attempt), file=file)
-        for summary in compare(
-            list(map(json.loads, results.read_text().splitlines())), given, options.target
-        ):
+        attempts = list(map(json.loads, results.read_text().splitlines()))
+        for summary in compare(attempts, setup, options.target):
             print(json.dumps(summary))
     if failures:
         raise SystemExit(f"These runs failed, as they say above: {'; '.join(failures)}.")

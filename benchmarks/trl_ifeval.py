@@ -4,6 +4,8 @@ The model, prompts, verifier, batch, optimiser, schedule, loss and evaluation ar
 - TRL always trains on fresh samples, and leaves out the prompts that do not fill an epoch's last step.
 - It divides by a group's sample deviation, and counts tied groups' tokens in the loss's denominator. Both
   only scale a step's gradient.
+- It trains on a step whose groups all tie, where ours samples again.
+- Its seed orders the prompts, and does not reach vLLM.
 """
 
 import json
@@ -68,7 +70,7 @@ def main(flags: list[str]) -> None:
             self._prepare_inputs(inputs)
             return None, None, None
 
-    micro_batch = min(MICRO_BATCH, sizes.samples_per_step)
+    micro_batch = max(size for size in range(1, MICRO_BATCH + 1) if sizes.samples_per_step % size == 0)
     settings = GRPOConfig(
         run_url(config),
         seed=config.run.seed,
@@ -78,7 +80,7 @@ def main(flags: list[str]) -> None:
         max_grad_norm=optimizer.max_grad_norm,
         loss_type="dapo",
         scale_rewards="group" if config.filters.advantage_normalization_type == "standard" else "none",
-        beta=config.beta,
+        beta=0,
         epsilon=config.loss.clip_lower,
         epsilon_high=config.loss.clip_higher,
         # The rho correction. TRL's default multiplies a sample's ratios, which adds noise to a long one.
