@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from time_to_reward import compare, ignored_by_trl, prepare, read_rows
+from time_to_reward import compare, ifeval_rows, ignored_by_trl, prepare
 
 from grpo_core.common.errors import InputError
 
@@ -64,7 +64,7 @@ def test_a_run_that_could_not_be_timed_is_refused(run, message):
 def test_a_saved_file_is_read_and_a_bad_row_is_named(tmp_path):
     row = json.dumps({"prompt": "a\u2028b", "instruction_id_list": [], "kwargs": []}, ensure_ascii=False)
     (path := tmp_path / "rows.jsonl").write_bytes(f"{row}\r\n\r\n{row}\r\n".encode("utf-8-sig"))
-    assert [one["prompt"][0]["content"] for one in read_rows(path)] == ["a\u2028b"] * 2
-    path.write_text(f"{row}\n\n{{}}\n")
-    with pytest.raises(InputError, match="Line 3"):
-        read_rows(path)
+    assert [one["prompt"][0]["content"] for one in ifeval_rows(path)] == ["a\u2028b"] * 2
+    path.write_text(row + '\n\n{"prompt": "a"}\n')
+    with pytest.raises(InputError, match=r"line 3.*instruction_id_list"):
+        ifeval_rows(path)

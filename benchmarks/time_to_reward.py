@@ -18,6 +18,7 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from hashlib import sha256
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -26,6 +27,7 @@ from sides import own_caches
 
 from grpo_core.common.errors import GrpoError, InputError
 from grpo_core.config.loading import load_config
+from grpo_core.data.readers import read_rows
 from grpo_core.models.source import ModelSource
 from grpo_core.store.folder import RunFolder
 
@@ -44,18 +46,16 @@ TRL_SETTINGS |= {"learning_rate", "lr_scheduler_type", "warmup_ratio", "weight_d
 TRL_SETTINGS |= {"clip_lower", "clip_higher", "vllm_gpu_memory_utilization"}
 
 
-def read_rows(source: Path) -> list[Row]:
+def ifeval_rows(source: Path) -> list[Row]:
     """In the form that both trainers read."""
     rows = []
-    for number, line in enumerate(source.read_bytes().splitlines(), start=1):
-        if not line.strip():
-            continue
+    for row in read_rows(str(source)):
         try:
-            row = json.loads(line)
-            truth = json.dumps([{"instruction_id": row["instruction_id_list"], "kwargs": row["kwargs"]}])
-            rows.append({"prompt": [{"role": "user", "content": row["prompt"]}], "ground_truth": truth})
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"Line {number} of {source} is not a row of IFEval: {error!r}") from error
+            prompt, names, arguments = itemgetter("prompt", "instruction_id_list", "kwargs")(row.values)
+        except KeyError as error:
+            raise InputError(f"{row.where} is not a row of IFEval: it lacks {error}.") from error
+        truth = json.dumps([{"instruction_id": names, "kwargs": arguments}])
+        rows.append({"prompt": [{"role": "user", "content": prompt}], "ground_truth": truth})
     return rows
 
 
@@ -170,7 +170,7 @@ def main() -> None:
     parser.add_argument("--scratch", type=Path, help="keeps the runs' folders and the caches here")
     options, given = parser.parse_known_args()
     try:
-        rows = read_rows(options.data)
+        rows = ifeval_rows(options.data)
         if not 0 < options.held_out < len(rows):
             raise InputError(f"--held-out must be above 0, and below the file's {len(rows)} rows.")
         for run in options.runs:
