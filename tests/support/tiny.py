@@ -73,7 +73,7 @@ def model(variant, seed=0, head_scale=3.0, spare_words=0, **changes):
         max_position_embeddings=512,
         bos_token_id=BOS,
         eos_token_id=EOS,
-        pad_token_id=None,
+        pad_token_id=EOS,
         **{**sizes, "tie_word_embeddings": False, **options, **changes},
     )
     built = AutoModelForCausalLM.from_config(config)

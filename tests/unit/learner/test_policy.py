@@ -73,16 +73,20 @@ def test_samples_in_a_row_do_not_see_each_other(model_folder, share):
     torch.testing.assert_close(alone, before, atol=1e-4, rtol=0)
 
 
-def test_eos_that_is_also_the_pad_token_gets_its_logprob_and_a_gradient(model_folder):
-    policy = load(model_folder("llama"))
+@pytest.mark.parametrize("variant", ["llama", "llama-tied"])
+def test_eos_that_is_also_the_pad_token_gets_transformers_logprob_and_gradient(model_folder, variant):
+    policy, model = load(model_folder(variant)), tiny.model(variant)
     (sample,) = tiny.samples((4, [3]))
     sample.prompt_P[1] = sample.response_T[-1] = tiny.EOS
 
     (logprobs,) = packed_logprobs(policy, [sample], padding=3)
     logprobs[-1].backward()
 
-    expected = tiny.logprobs(tiny.model("llama"), sample.prompt_P, sample.response_T, 0.7)
+    expected = tiny.logprobs(model, sample.prompt_P, sample.response_T, 0.7)
+    expected[-1].backward()
     torch.testing.assert_close(logprobs, expected, atol=1e-4, rtol=0)
+    embeddings = policy.embeddings.weight.grad, model.get_input_embeddings().weight.grad
+    torch.testing.assert_close(*embeddings, atol=1e-3, rtol=1e-3)
     assert policy.lm_head.w_out.weight.grad[tiny.EOS].norm() > 0
 
 

@@ -96,6 +96,8 @@ class OlmoPolicy(Policy, Transformer):
             block_overrides={i: norm_first for i, kind in enumerate(self.layer_types) if kind == RECURRENT},
             init_device="meta",
         )
+        # As in transformers. A tied head's row for an end token that also pads then learns only when to stop.
+        self.embeddings.padding_idx = hf.pad_token_id
         attending = [kind for kind in self.layer_types if kind != RECURRENT]
         self.windows = {
             kind: hf.sliding_window if kind == "sliding_attention" else None for kind in attending
