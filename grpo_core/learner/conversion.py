@@ -149,8 +149,11 @@ def check_round_trip(source: ModelSource) -> None:
     policy = backend_for(config, LearnerConfig(learner_backend="olmo_core")).build()
     check_loads(policy, source)
     ours = {name: tuple(parameter.shape) for name, parameter in hf_parameters(policy).items()}
-    with torch.device("meta"):
-        hf_model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    try:
+        with torch.device("meta"):
+            hf_model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except Exception as error:  # a model class may reject its config with any exception
+        raise InputError(f"transformers refuses the config.json of {source.name}: {error}") from error
     try:
         is_same = all(tensor_in(hf_model, name).shape == shape for name, shape in ours.items())
     except AttributeError:

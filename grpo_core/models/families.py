@@ -70,6 +70,11 @@ def check_supported(name: str, config_json: Mapping[str, Any]) -> None:
             f"The model {name} is {found}, which is not one of the installed transformers' causal language "
             "models. Code from a model's repository is never trained."
         )
+    if (config_json.get("text_config") or config_json).get("is_causal") is False:
+        raise InputError(
+            f"The config.json of {name} sets is_causal to false, so each token sees the ones after it. "
+            "Only causal models can be trained."
+        )
     check_quantization(name, config_json.get("quantization_config") or {})
 
 

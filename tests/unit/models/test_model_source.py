@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from grpo_core import InputError
 from grpo_core.learner.backends.olmo_core.policy import OlmoPolicy
 from grpo_core.learner.conversion import check_round_trip, hf_parameters
+from grpo_core.models.families import check_supported
 from grpo_core.models.source import ModelSource
 
 COMMIT = "c" * 40
@@ -96,3 +97,26 @@ def test_a_stored_head_that_differs_from_the_embedding_is_not_tied_anywhere(tmp_
     assert ("lm_head.weight" in hf_parameters(learners)) == differs
     assert source.read_json("config.json", weights=True)["tie_word_embeddings"] != differs
     assert config.read_text() == text
+
+
+def test_a_config_that_transformers_cannot_build_is_named(tmp_path):
+    model = tiny.model("llama")
+    model.config.pad_token_id = model.config.vocab_size
+    source = ModelSource(tiny.save(model, tmp_path))
+
+    with pytest.raises(InputError, match=r"config\.json of .* Padding_idx must be within"):
+        check_round_trip(source)
+
+
+@pytest.mark.parametrize(
+    "config_json",
+    [
+        {"model_type": "llama", "is_causal": False},
+        {"model_type": "mistral", "is_causal": False},
+        {"model_type": "qwen3_5", "text_config": {"is_causal": False}},
+    ],
+)
+def test_a_model_whose_tokens_see_later_ones_is_refused(config_json):
+    with pytest.raises(InputError, match=r"config\.json of encoder sets is_causal to false"):
+        check_supported("encoder", config_json)
+    check_supported("decoder", json.loads(json.dumps(config_json).replace("false", "true")))
