@@ -5,6 +5,7 @@ The model, prompts, verifier, batch, optimiser, schedule, loss and evaluation ar
 - It divides by a group's sample deviation, and counts tied groups' tokens in the loss's denominator. Both
   only scale a step's gradient.
 - It trains on a step whose groups all tie, where ours samples again.
+- It computes under autocast from float32 weights, where ours computes with a bfloat16 copy of them.
 - Its seed orders the prompts, and does not reach vLLM.
 """
 
