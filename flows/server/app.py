@@ -15,6 +15,7 @@ import shutil
 import socket
 import sqlite3
 import sys
+from collections.abc import Coroutine
 from contextlib import closing, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -27,10 +28,12 @@ from prefect.server.api.server import create_app
 from prefect.server.database import provide_database_interface
 from prefect.server.database.configurations import AioSqliteConfiguration
 from prefect.server.events import triggers
+from prefect.server.events.models import automations
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from grpo_core.common.caches import cache_folder
 from grpo_flows.server.password import HEADER
+from grpo_flows.server.watchdog import postpone_exit
 
 # The browser then loads nothing from other hosts. The UI would call an analytics host whatever its settings.
 _POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'"
@@ -73,6 +76,30 @@ def _reading_our_header(app: ASGIApp) -> ASGIApp:
 
         basic = b"authorization", b"Basic " + base64.b64encode(password)
         await app({**scope, "headers": [*scope["headers"], basic]}, receive_with_password, send)
+
+    return serve
+
+
+def _reloading_automations(app: ASGIApp) -> ASGIApp:
+    """Reloads a changed automation on the event loop, and holds the reply until it is in force.
+
+    On SQLite, Prefect would block the loop for this, and for ever if one of its tasks holds the lock.
+    """
+    reloads = set[asyncio.Task[None]]()
+
+    def start(reload: Coroutine[Any, Any, None]) -> None:
+        reloads.add(task := asyncio.create_task(reload))
+        task.add_done_callback(reloads.discard)
+
+    automations.run_coro_as_sync = start  # type: ignore[assignment]
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_when_reloaded(message: Message) -> None:
+            if reloads and scope.get("path", "").startswith("/api/automations"):
+                await asyncio.wait(reloads)
+            await send(message)
+
+        await app(scope, receive, send_when_reloaded)
 
     return serve
 
@@ -129,5 +156,6 @@ if __name__ == "__main__":
     logging.getLogger("docket.dependencies").addFilter(is_worth_logging)
     # A worker whose heartbeat loses that race connects again, and sends another.
     logging.getLogger("prefect.server.utilities.worker_channel").addFilter(is_worth_logging)
-    config = uvicorn.Config(_confined(_reading_our_header(create_app(final=True))), log_level="warning")
+    app = _confined(_reading_our_header(_reloading_automations(create_app(final=True))))
+    config = uvicorn.Config(app, log_level="warning", callback_notify=postpone_exit, timeout_notify=1)
     uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])

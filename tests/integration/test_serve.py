@@ -2,6 +2,7 @@
 
 import json
 import stat
+import time
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -104,6 +105,21 @@ def test_edits_that_race_each_other_and_the_worker_are_all_taken(api):
     with ThreadPoolExecutor(8) as pool:
         replies = pool.map(lambda n: api.patch("/work_pools/grpo", json={"description": str(n)}), range(40))
         assert {reply.status_code for reply in replies} == {204}
+
+
+def test_the_alarms_of_runs_that_start_and_end_together_do_not_freeze_it(api):
+    """It goes on for longer than the 5 s between the server's own reloads of its automations."""
+    alarm = {"name": "alarm", "trigger": {"type": "event", "expect": ["never"], "posture": "Reactive"}}
+    deadline = time.monotonic() + 7
+
+    def come_and_go(_):
+        while time.monotonic() < deadline:
+            made = api.post("/automations/", json=alarm | {"actions": []}, timeout=25).raise_for_status()
+            api.delete(f"/automations/{made.json()['id']}", timeout=25).raise_for_status()
+
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(come_and_go, range(32)))
+    assert "alarm" not in [left["name"] for left in api.post("/automations/filter").json()]
 
 
 def test_a_restart_after_a_kill_ends_its_own_runs_and_keeps_what_was_saved(prefect_server, api):

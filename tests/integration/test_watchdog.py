@@ -1,0 +1,51 @@
+"""A server whose event loop hangs is replaced, and one that is only idle is not."""
+
+import socket
+import subprocess
+import sys
+import time
+
+import httpx
+import pytest
+
+from grpo_flows.server.launcher import url_of
+from grpo_flows.server.watchdog import Watchdog
+
+pytestmark = pytest.mark.slow
+
+SERVER = """
+import ctypes, os, socket, sys, uvicorn
+from grpo_flows.server import watchdog
+
+watchdog.HUNG_SECONDS = 4
+
+async def app(scope, receive, send):
+    if scope["path"] == "/hang":
+        ctypes.PyDLL(None).sleep(100)  # keeps the GIL
+    await send({"type": "http.response.start", "status": 200})
+    await send({"type": "http.response.body", "body": str(os.getpid()).encode()})
+
+config = uvicorn.Config(app, lifespan="off", callback_notify=watchdog.postpone_exit, timeout_notify=0)
+uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+"""
+
+
+def test_only_a_hung_server_is_replaced_and_it_says_where_it_hung(capfd):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [sys.executable, "-c", SERVER, str(listener.fileno())]
+        server = Watchdog(lambda: subprocess.Popen(command, pass_fds=[listener.fileno()]))
+        try:
+            with httpx.Client(base_url=url_of(listener), timeout=60, trust_env=False) as client:
+                first = client.get("/").text
+                time.sleep(6)
+                assert client.get("/").text == first
+
+                with pytest.raises((httpx.RemoteProtocolError, httpx.ReadError)):
+                    client.get("/hang")
+
+                assert client.get("/").text != first
+        finally:
+            server.close()
+            if process := server.process:
+                process.kill()
+    assert "in app" in capfd.readouterr().err
