@@ -70,9 +70,10 @@ def check_supported(name: str, config_json: Mapping[str, Any]) -> None:
             f"The model {name} is {found}, which is not one of the installed transformers' causal language "
             "models. Code from a model's repository is never trained."
         )
-    if (config_json.get("text_config") or config_json).get("is_causal") is False:
+    # transformers obeys it at either level, and takes null for false.
+    if not all(level.get("is_causal", True) for level in (config_json, config_json.get("text_config") or {})):
         raise InputError(
-            f"The config.json of {name} sets is_causal to false, so each token sees the ones after it. "
+            f"The config.json of {name} turns is_causal off, so each token sees the ones after it. "
             "Only causal models can be trained."
         )
     check_quantization(name, config_json.get("quantization_config") or {})

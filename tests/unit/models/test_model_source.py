@@ -113,10 +113,14 @@ def test_a_config_that_transformers_cannot_build_is_named(tmp_path):
     [
         {"model_type": "llama", "is_causal": False},
         {"model_type": "mistral", "is_causal": False},
+        {"model_type": "llama", "is_causal": None},
         {"model_type": "qwen3_5", "text_config": {"is_causal": False}},
+        {"model_type": "qwen3_5", "is_causal": False, "text_config": {"hidden_size": 8}},
     ],
 )
 def test_a_model_whose_tokens_see_later_ones_is_refused(config_json):
-    with pytest.raises(InputError, match=r"config\.json of encoder sets is_causal to false"):
+    with pytest.raises(InputError, match=r"config\.json of encoder turns is_causal off"):
         check_supported("encoder", config_json)
-    check_supported("decoder", json.loads(json.dumps(config_json).replace("false", "true")))
+    check_supported(
+        "decoder", json.loads(json.dumps(config_json).replace("false", "true").replace("null", "true"))
+    )
