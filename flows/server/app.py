@@ -83,7 +83,8 @@ def _reading_our_header(app: ASGIApp) -> ASGIApp:
 def _reloading_automations(app: ASGIApp) -> ASGIApp:
     """Reloads a changed automation on the event loop, and holds the reply until it is in force.
 
-    On SQLite, Prefect would block the loop for this, and for ever if one of its tasks holds the lock.
+    On SQLite, Prefect before 3.8.6 would block the loop for this, and for ever if one of its tasks holds the
+    lock. Later releases would reply too early, and an alarm could miss its run's first heartbeat.
     """
     reloads = set[asyncio.Task[None]]()
 
@@ -91,7 +92,7 @@ def _reloading_automations(app: ASGIApp) -> ASGIApp:
         reloads.add(task := asyncio.create_task(reload))
         task.add_done_callback(reloads.discard)
 
-    automations.run_coro_as_sync = start  # type: ignore[assignment]
+    automations.run_coro_as_sync = automations.create_task = start  # type: ignore[assignment, attr-defined]
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_when_reloaded(message: Message) -> None:
@@ -121,8 +122,8 @@ def _queue_submissions() -> None:
 def _queue_triggers() -> None:
     """The same for automations, which would otherwise drop an event after four tries in quick succession."""
 
-    def session(begin_transaction: bool = False) -> Any:
-        return provide_database_interface().session_context(begin_transaction, with_for_update=True)
+    def session(begin_transaction: bool = False, with_for_update: bool = True) -> Any:
+        return provide_database_interface().session_context(begin_transaction, with_for_update)
 
     triggers.automations_session = session
 

@@ -5,6 +5,7 @@ import stat
 import time
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import httpx
 import pytest
@@ -37,6 +38,10 @@ def test_only_its_owner_and_its_own_pages_may_use_it(prefect_server, api):
 
 
 def test_it_keeps_its_memo_in_its_own_home(prefect_server):
+    if hasattr(
+        import_module("prefect.server.models.block_registration"), "read_block_auto_registration_hash"
+    ):
+        pytest.skip("this Prefect keeps its memo in the database")
     assert "block_auto_registration" in (prefect_server.home / "memo_store.toml").read_text()
 
 
