@@ -12,7 +12,6 @@ import json
 import logging
 import os
 import shutil
-import socket
 import sqlite3
 import sys
 from collections.abc import Coroutine
@@ -23,7 +22,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import prefect
-import uvicorn
 from prefect.server.api.server import create_app
 from prefect.server.database import provide_database_interface
 from prefect.server.database.configurations import AioSqliteConfiguration
@@ -32,8 +30,8 @@ from prefect.server.events.models import automations
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from grpo_core.common.caches import cache_folder
+from grpo_flows.server.event_loop import serve_until_hung
 from grpo_flows.server.password import HEADER
-from grpo_flows.server.watchdog import postpone_exit
 
 # The browser then loads nothing from other hosts. The UI would call an analytics host whatever its settings.
 _POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'"
@@ -158,5 +156,4 @@ if __name__ == "__main__":
     # A worker whose heartbeat loses that race connects again, and sends another.
     logging.getLogger("prefect.server.utilities.worker_channel").addFilter(is_worth_logging)
     app = _confined(_reading_our_header(_reloading_automations(create_app(final=True))))
-    config = uvicorn.Config(app, log_level="warning", callback_notify=postpone_exit, timeout_notify=1)
-    uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+    serve_until_hung(app, int(sys.argv[1]))

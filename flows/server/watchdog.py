@@ -1,6 +1,5 @@
 """Keeping a helper process running."""
 
-import faulthandler
 import logging
 import os
 import subprocess
@@ -10,16 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 
 logger = logging.getLogger("grpo")
-
-HUNG_SECONDS = 60.0
-
-
-async def postpone_exit() -> None:
-    """For a watched event loop to call often. If the loop hangs, its process prints where, and fails.
-
-    The timer needs no GIL, so it also ends a deadlock in compiled code.
-    """
-    faulthandler.dump_traceback_later(HUNG_SECONDS, exit=True)
 
 
 class Watchdog:

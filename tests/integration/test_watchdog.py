@@ -14,10 +14,8 @@ from grpo_flows.server.watchdog import Watchdog
 pytestmark = pytest.mark.slow
 
 SERVER = """
-import ctypes, os, socket, sys, uvicorn
-from grpo_flows.server import watchdog
-
-watchdog.HUNG_SECONDS = 4
+import ctypes, os, sys
+from grpo_flows.server.event_loop import serve_until_hung
 
 async def app(scope, receive, send):
     if scope["path"] == "/hang":
@@ -25,8 +23,7 @@ async def app(scope, receive, send):
     await send({"type": "http.response.start", "status": 200})
     await send({"type": "http.response.body", "body": str(os.getpid()).encode()})
 
-config = uvicorn.Config(app, lifespan="off", callback_notify=watchdog.postpone_exit, timeout_notify=0)
-uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+serve_until_hung(app, int(sys.argv[1]), hung_seconds=4)
 """
 
 

@@ -1,0 +1,18 @@
+"""Serving an app in a process that fails when its event loop hangs, so that a watchdog can replace it."""
+
+import faulthandler
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+
+
+def serve_until_hung(app: ASGIApp, descriptor: int, hung_seconds: float = 60) -> None:
+    """`descriptor` is a listening socket's. After a hang, the process prints where it stood."""
+
+    async def postpone_exit() -> None:
+        # This timer needs no GIL, so it also ends a deadlock in compiled code.
+        faulthandler.dump_traceback_later(hung_seconds, exit=True)
+
+    config = uvicorn.Config(app, log_level="warning", callback_notify=postpone_exit, timeout_notify=0)
+    uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
