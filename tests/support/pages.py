@@ -41,26 +41,30 @@ def assert_is_only_text(page):
     assert found == [None, 0, 3]
 
 
+def _ask_chart(page, title, question, *arguments):
+    """Finds, draws and reads the chart in one turn of the page, since a refresh may replace its canvas."""
+    canvas = page.get_by_role("img", name=title, exact=True)
+    canvas.wait_for()
+    script = f"""([canvas], values) => {{
+        canvas.scrollIntoView({{ block: "nearest" }});
+        dispatchEvent(new Event("scroll"));
+        return ({question})(Chart.getChart(canvas), ...values);
+    }}"""
+    return canvas.evaluate_all(script, list(arguments))
+
+
 def click_point(page, title, step, line=0):
     """Clicks where the chart has drawn that step of a line."""
-    canvas = page.get_by_role("img", name=title, exact=True)
-    canvas.scroll_into_view_if_needed()
-    where = """(canvas, [step, line]) => {
-        dispatchEvent(new Event("scroll"));
-        const chart = Chart.getChart(canvas);
+    where = """(chart, step, line) => {
         const index = chart.data.datasets[line].data.findIndex((point) => point.x === step);
         const [{ x, y }, area] = [chart.getDatasetMeta(line).data[index], chart.chartArea];
         const within = (value, low, high) => Math.min(Math.max(value, low + 2), high - 2);
         return { x: within(x, area.left, area.right), y: within(y, area.top, area.bottom) };
     }"""
-    canvas.click(position=canvas.evaluate(where, [step, line]))
+    page.get_by_role("img", name=title, exact=True).click(position=_ask_chart(page, title, where, step, line))
 
 
 def drawn_lines(page, title):
     """The points of each line of a chart."""
-    canvas = page.get_by_role("img", name=title, exact=True)
-    canvas.scroll_into_view_if_needed()
-    return canvas.evaluate("""canvas => {
-        dispatchEvent(new Event("scroll"));
-        return Chart.getChart(canvas).data.datasets.map((line) => line.data.map(({ x, y }) => [x, y]));
-    }""")
+    points = "(chart) => chart.data.datasets.map((line) => line.data.map(({ x, y }) => [x, y]))"
+    return _ask_chart(page, title, points)

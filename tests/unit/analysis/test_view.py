@@ -287,6 +287,7 @@ def test_a_reader_goes_from_the_list_to_a_curve_a_search_and_a_prompt(tmp_path, 
 
     visit(view.link).get_by_role("link", name="run", exact=True).click()
     assert view.token not in page.url
+    expect(page.locator(".note").first).to_contain_text("24 samples")  # until then, the curves are partial
     click_point(page, "Reward", step=4)
     expect(page.locator(".detail h2")).to_have_text("Step 4, group 4000")
     page.get_by_label("Match case").check()
@@ -312,6 +313,32 @@ def test_a_reader_goes_from_the_list_to_a_curve_a_search_and_a_prompt(tmp_path, 
     page.get_by_role("link", name="Compare 2 runs").click()
     expect(page.locator("h1")).to_have_text("2 runs compared")
     assert sorted(page.locator("nav .run").all_text_contents()) == ["<i>other&run=x", "run"]
+
+
+@pytest.mark.parametrize(
+    ("label", "typed", "committed"), [("Search the answers", "Wait", "q=Wait"), ("Step", "2", "step=2")]
+)
+def test_what_is_being_typed_outlasts_a_redraw(label, typed, committed, tmp_path, serve, visit):
+    from playwright.sync_api import expect
+
+    run = drifting_run(tmp_path / "run")
+    with hold_lease(run.url, 60, 1):
+        page = visit(f"{serve(tmp_path)[0].link}&run=run&page=samples")
+        expect(page.locator(".detail h2")).to_have_text("Step 5, group 5000")
+        field = page.get_by_label(label, exact=True)
+        field.fill(typed)
+
+        # As when the answer to an earlier click comes late.
+        page.evaluate("location.hash += '&step=4'")
+        expect(page.locator(".detail h2")).to_have_text("Step 4, group 4000")
+        expect(field).to_have_value(typed, timeout=1000)
+
+        run.step(group("c", ("7", 10.0), ("1", 0.0), dataset="novel"))
+        wait_until(lambda: len(drawn_lines(page, "Reward")[0]) == 7, 60)
+        page.keyboard.press("Enter")
+
+        expect(page).to_have_url(re.compile(committed))
+        expect(page.get_by_label("Verifier")).to_contain_text("novel")
 
 
 def test_html_and_script_stay_text_on_every_page(tmp_path, serve, visit):

@@ -29,11 +29,16 @@ function replace(element, ...children) {
   return fill(element, {}, children);
 }
 
-// An element whose `show` redraws it only if `key` has changed, so that a refresh does not disturb a reader.
+// A field's default value is what was last entered in it, or put there from the URL.
+addEventListener("change", ({ target }) => (target.defaultValue = target.value));
+const isBeingTyped = (field) => field.matches("input:focus:not([type=checkbox])") && field.value !== field.defaultValue;
+
+// An element whose `show` redraws it only if `key` has changed and nobody is typing in it, so as not to disturb a reader.
 function region(selector) {
   const element = h(selector);
   let shown;
   element.show = (key, draw) => {
+    if (element.contains(document.activeElement) && isBeingTyped(document.activeElement)) return false;
     if (shown === (shown = JSON.stringify(key))) return false;
     hideTip();
     replace(element, draw());

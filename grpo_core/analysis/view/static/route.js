@@ -58,13 +58,13 @@ function scopeMenus(run, split, resets) {
   ];
 }
 
-// Makes the controls agree with the URL. One that is being typed in is left alone by a refresh.
+// Makes the controls agree with the URL. A refresh leaves alone the one in use, such as an open menu.
 function syncControls(parent, isRefresh) {
   for (const field of parent.querySelectorAll("[name]")) {
     const value = route().get(field.name);
-    if (isRefresh && field === document.activeElement) continue;
+    if (isBeingTyped(field) || (isRefresh && field === document.activeElement)) continue;
     if (field.type === "checkbox") field.checked = Boolean(value);
-    else field.value = value ?? field.options?.[0].value ?? "";
+    else field.value = field.defaultValue = value ?? field.options?.[0].value ?? "";
   }
 }
 
