@@ -27,6 +27,9 @@ from prefect.server.database import provide_database_interface
 from prefect.server.database.configurations import AioSqliteConfiguration
 from prefect.server.events import triggers
 from prefect.server.events.models import automations
+from prefect.server.orchestration.core_policy import CoreFlowPolicy, MinimalFlowPolicy
+from prefect.server.orchestration.rules import FlowRunOrchestrationRule
+from prefect.server.schemas.states import StateType
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from grpo_core.common.caches import cache_folder
@@ -126,6 +129,26 @@ def _queue_triggers() -> None:
     triggers.automations_session = session
 
 
+class _KeepRetry(FlowRunOrchestrationRule):
+    """A worker reports a crash or a cancellation again once it has imported the flow to look for hooks.
+
+    That takes seconds, and would undo a Retry that was pressed in between.
+    """
+
+    FROM_STATES = {StateType.SCHEDULED}  # noqa: RUF012
+    TO_STATES = {StateType.CRASHED, StateType.CANCELLED}  # noqa: RUF012
+    _LATE_REPORTS = ("Flow run infrastructure exited", "Flow run was cancelled successfully")
+
+    async def before_transition(self, initial_state: Any, proposed_state: Any, context: Any) -> None:
+        if (proposed_state.message or "").startswith(self._LATE_REPORTS):
+            await self.abort_transition("The run has been retried since that process ended.")
+
+
+def _keep_retries() -> None:
+    for policy in (CoreFlowPolicy, MinimalFlowPolicy):  # the second is for a forced change
+        policy.priority = [_KeepRetry, *policy.priority()].copy  # type: ignore[method-assign]
+
+
 def _create_database(path: Path) -> None:
     """Migrating a new one is half of the server's start, so an empty one is kept for each release."""
     empty = cache_folder("prefect") / f"{prefect.__version__}.db"
@@ -151,6 +174,7 @@ if __name__ == "__main__":
         _create_database(Path(sys.argv[2]))
     _queue_submissions()
     _queue_triggers()
+    _keep_retries()
     # It logs only failures of tasks that will run again. One that is out of tries goes to another logger.
     logging.getLogger("docket.dependencies").addFilter(is_worth_logging)
     # A worker whose heartbeat loses that race connects again, and sends another.

@@ -49,6 +49,11 @@ def alerts(prefect_server):
         server.shutdown()
 
 
+def is_second_ui(page):
+    """Prefect 3.10 serves no other."""
+    return "/v2/" in page.url
+
+
 @pytest.mark.long
 @pytest.mark.timeout(1200)
 def test_a_run_is_started_killed_retried_cancelled_and_finished_by_a_new_server(
@@ -78,8 +83,13 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished_by_a_new_server(
 
     def press(button):
         page.goto(url)
-        page.get_by_role("button", name=button).first.click()
-        page.get_by_role("dialog").get_by_role("button", name=re.compile(f"{button}|Confirm")).last.click()
+        page.get_by_role("tablist").first.wait_for()
+        if is_second_ui(page):
+            page.get_by_role("button", name="Open menu").first.click()
+        page.get_by_role("menuitem" if is_second_ui(page) else "button", name=button).first.click()
+        dialog = page.get_by_role("dialog").or_(page.get_by_role("alertdialog"))
+        dialog.get_by_role("button", name=re.compile(f"{button}|Confirm")).last.click()
+        dialog.wait_for(state="hidden")
 
     page.goto(f"{site}/deployments/deployment/{deployment}")
     page.locator("input[type=password]").fill(prefect_server.password)
@@ -104,7 +114,7 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished_by_a_new_server(
     page.get_by_role("link", name="train 2").first.wait_for()
     page.get_by_role("tablist").get_by_text("Artifacts").click()
     for key in ("progress", "reward", "metrics", "samples", "warnings", "files"):
-        page.get_by_role("link", name=f"{key} Created").wait_for()
+        page.get_by_role("link", name=re.compile(f"{key} .*Created")).wait_for()
     page.screenshot(path=tmp_path / "artifacts.png")
     page.goto("about:blank")
 
@@ -168,11 +178,12 @@ def test_the_form_of_the_settings_opens_one_section_at_a_time(prefect_server, br
     page.get_by_role("button", name="Run", exact=True).click()
     page.get_by_text("Custom run").click()
 
-    page.locator("form").get_by_role("button", name="Settings", exact=True).click()
-    page.get_by_role("button", name="TrackingConfig").wait_for()
+    role = "tab" if is_second_ui(page) else "button"
+    page.locator("form").get_by_role(role, name="Settings", exact=True).click()
+    page.get_by_role(role, name="TrackingConfig").wait_for()
     assert page.get_by_role("button", name="Submit").bounding_box()["y"] < 4000
     page.screenshot(path=tmp_path / "form.png")
-    page.get_by_role("button", name="ModelConfig").click()
+    page.get_by_role(role, name="ModelConfig").click()
     page.get_by_text(re.compile("model.name.or.path", re.IGNORECASE)).first.wait_for()
     page.close()
 
@@ -194,6 +205,29 @@ def test_a_crash_that_the_server_handles_twice_is_one_alert(prefect_server, aler
     wait_until(crash_is_heard, 60)
     crash_is_heard()
     assert crash_is_heard() == ["twice has crashed"]
+
+
+@pytest.mark.parametrize(
+    ("before", "end", "message", "is_late"),
+    [
+        ("SCHEDULED", "CRASHED", "Flow run infrastructure exited with non-zero status code -9.", True),
+        ("RUNNING", "CRASHED", "Flow run infrastructure exited with non-zero status code -9.", False),
+        ("SCHEDULED", "CANCELLED", "Flow run was cancelled successfully.", True),
+        ("RUNNING", "CANCELLED", "Flow run was cancelled successfully.", False),
+        ("SCHEDULED", "CANCELLED", None, False),
+    ],
+)
+def test_a_workers_late_report_does_not_undo_a_retry(before, end, message, is_late, prefect_server):
+    def post(path, **body):
+        return httpx.post(f"{prefect_server.url}/{path}", json=body, timeout=60).raise_for_status().json()
+
+    run = post("flow_runs/", flow_id=post("flows/", name="late")["id"], state={"type": end})["id"]
+    post(f"flow_runs/{run}/set_state", state={"type": before}, force=True)
+
+    post(f"flow_runs/{run}/set_state", state={"type": end, "message": message}, force=end == "CANCELLED")
+
+    state = httpx.get(f"{prefect_server.url}/flow_runs/{run}", timeout=60).json()["state_type"]
+    assert state == (before if is_late else end)
 
 
 def test_an_automation_counts_an_event_that_comes_while_another_writes(prefect_server):
