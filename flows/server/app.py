@@ -135,12 +135,14 @@ class _KeepRetry(FlowRunOrchestrationRule):
     That takes seconds, and would undo a Retry that was pressed in between.
     """
 
-    FROM_STATES = {StateType.SCHEDULED}  # noqa: RUF012
+    FROM_STATES = {StateType.SCHEDULED, StateType.PENDING, StateType.RUNNING}  # noqa: RUF012
     TO_STATES = {StateType.CRASHED, StateType.CANCELLED}  # noqa: RUF012
-    _LATE_REPORTS = ("Flow run infrastructure exited", "Flow run was cancelled successfully")
 
     async def before_transition(self, initial_state: Any, proposed_state: Any, context: Any) -> None:
-        if (proposed_state.message or "").startswith(self._LATE_REPORTS):
+        report = proposed_state.message or ""
+        is_late_crash = initial_state.is_scheduled() and report.startswith("Flow run infrastructure exited")
+        # A cancellation that is meant for this attempt finds the run Cancelling.
+        if is_late_crash or report.startswith("Flow run was cancelled successfully"):
             await self.abort_transition("The run has been retried since that process ended.")
 
 

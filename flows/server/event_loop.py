@@ -2,6 +2,7 @@
 
 import faulthandler
 import socket
+import sys
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -14,5 +15,6 @@ def serve_until_hung(app: ASGIApp, descriptor: int, hung_seconds: float = 60) ->
         # This timer needs no GIL, so it also ends a deadlock in compiled code.
         faulthandler.dump_traceback_later(hung_seconds, exit=True)
 
-    config = uvicorn.Config(app, log_level="warning", callback_notify=postpone_exit, timeout_notify=0)
+    always = -sys.maxsize  # uvicorn waits by the wall clock, which may be set back
+    config = uvicorn.Config(app, log_level="warning", callback_notify=postpone_exit, timeout_notify=always)
     uvicorn.Server(config).run([socket.socket(fileno=descriptor)])

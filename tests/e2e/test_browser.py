@@ -213,7 +213,8 @@ def test_a_crash_that_the_server_handles_twice_is_one_alert(prefect_server, aler
         ("SCHEDULED", "CRASHED", "Flow run infrastructure exited with non-zero status code -9.", True),
         ("RUNNING", "CRASHED", "Flow run infrastructure exited with non-zero status code -9.", False),
         ("SCHEDULED", "CANCELLED", "Flow run was cancelled successfully.", True),
-        ("RUNNING", "CANCELLED", "Flow run was cancelled successfully.", False),
+        ("RUNNING", "CANCELLED", "Flow run was cancelled successfully.", True),
+        ("CANCELLING", "CANCELLED", "Flow run was cancelled successfully.", False),
         ("SCHEDULED", "CANCELLED", None, False),
     ],
 )
@@ -221,7 +222,7 @@ def test_a_workers_late_report_does_not_undo_a_retry(before, end, message, is_la
     def post(path, **body):
         return httpx.post(f"{prefect_server.url}/{path}", json=body, timeout=60).raise_for_status().json()
 
-    run = post("flow_runs/", flow_id=post("flows/", name="late")["id"], state={"type": end})["id"]
+    run = post("flow_runs/", flow_id=post("flows/", name="late")["id"], state={"type": "RUNNING"})["id"]
     post(f"flow_runs/{run}/set_state", state={"type": before}, force=True)
 
     post(f"flow_runs/{run}/set_state", state={"type": end, "message": message}, force=end == "CANCELLED")
