@@ -49,6 +49,15 @@ def alerts(prefect_server):
         server.shutdown()
 
 
+def post(server, path, **body):
+    return httpx.post(f"{server.url}/{path}", json=body, timeout=60).raise_for_status().json()
+
+
+def new_flow_run(server, name, **fields):
+    flow = post(server, "flows/", name=name)["id"]
+    return post(server, "flow_runs/", flow_id=flow, name=name, **fields)["id"]
+
+
 def is_second_ui(page):
     """Prefect 3.10 serves no other."""
     return "/v2/" in page.url
@@ -114,7 +123,8 @@ def test_a_run_is_started_killed_retried_cancelled_and_finished_by_a_new_server(
     page.get_by_role("link", name="train 2").first.wait_for()
     page.get_by_role("tablist").get_by_text("Artifacts").click()
     for key in ("progress", "reward", "metrics", "samples", "warnings", "files"):
-        page.get_by_role("link", name=re.compile(f"{key} .*Created")).wait_for()
+        name = re.compile(f"{key} .*Created") if is_second_ui(page) else f"{key} Created"
+        page.get_by_role("link", name=name).wait_for()
     page.screenshot(path=tmp_path / "artifacts.png")
     page.goto("about:blank")
 
@@ -190,8 +200,7 @@ def test_the_form_of_the_settings_opens_one_section_at_a_time(prefect_server, br
 
 def test_a_crash_that_the_server_handles_twice_is_one_alert(prefect_server, alerts):
     api = prefect_server.url
-    flow = httpx.post(f"{api}/flows/", json={"name": "twice"}, timeout=60).json()["id"]
-    run = httpx.post(f"{api}/flow_runs/", json={"flow_id": flow, "name": "twice"}, timeout=60).json()["id"]
+    run = new_flow_run(prefect_server, "twice")
     with prefect_server.connected(), get_client(sync_client=True) as client:
         _arm_crash_alarms(client, run, "custom-webhook/test")
     crash = {"event": "prefect.flow-run.Crashed", "occurred": datetime.now(UTC).isoformat()}
@@ -219,13 +228,11 @@ def test_a_crash_that_the_server_handles_twice_is_one_alert(prefect_server, aler
     ],
 )
 def test_a_workers_late_report_does_not_undo_a_retry(before, end, message, is_late, prefect_server):
-    def post(path, **body):
-        return httpx.post(f"{prefect_server.url}/{path}", json=body, timeout=60).raise_for_status().json()
+    run = new_flow_run(prefect_server, "late", state={"type": "RUNNING"})
+    path = f"flow_runs/{run}/set_state"
+    post(prefect_server, path, state={"type": before}, force=True)
 
-    run = post("flow_runs/", flow_id=post("flows/", name="late")["id"], state={"type": "RUNNING"})["id"]
-    post(f"flow_runs/{run}/set_state", state={"type": before}, force=True)
-
-    post(f"flow_runs/{run}/set_state", state={"type": end, "message": message}, force=end == "CANCELLED")
+    post(prefect_server, path, state={"type": end, "message": message}, force=end == "CANCELLED")
 
     state = httpx.get(f"{prefect_server.url}/flow_runs/{run}", timeout=60).json()["state_type"]
     assert state == (before if is_late else end)
@@ -237,7 +244,7 @@ def test_an_automation_counts_an_event_that_comes_while_another_writes(prefect_s
     trigger = {"type": "event", "posture": "Reactive", "match": resource, "threshold": 9, "within": 600}
     trigger |= {"after": ["began"], "expect": ["ended"]}
     automation = {"name": "counting", "trigger": trigger, "actions": [{"type": "do-nothing"}]}
-    made = httpx.post(f"{prefect_server.url}/automations/", json=automation, timeout=60).raise_for_status()
+    made = post(prefect_server, "automations/", **automation)
 
     def emit(name):
         event = {"event": name, "resource": resource, "id": str(uuid4())}
@@ -249,7 +256,7 @@ def test_an_automation_counts_an_event_that_comes_while_another_writes(prefect_s
 
         def counts():
             query = "SELECT count FROM automation_bucket WHERE automation_id = ?"
-            return database.execute(query, [made.json()["id"]]).fetchall()
+            return database.execute(query, [made["id"]]).fetchall()
 
         wait_until(lambda: emit("began") or counts(), 60)
         database.execute("BEGIN IMMEDIATE")
