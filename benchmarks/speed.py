@@ -50,7 +50,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no-routing-replay": {"routing_replay": False},
     "transformers": {"learner_backend": "transformers"},
 }
-TRL_RUNS = ("trl", "trl-tuned")
+TRL_RUNS = ("trl", "trl-tuned", "trl-async")
 TIMES = ("total", "trainer_waiting_for_data", "generate", "score", "filter", "training", "weight_sync")
 TIMES += ("generation_paused", "group_generation_max")
 GAUGES = ("learner_mfu", "learner_peak_memory_gib", "gpu_memory_used_gib", "val/sequence_lengths")
@@ -189,6 +189,15 @@ def run_trl(name: str, scratch: Path, env: dict[str, str], options: dict[str, An
     return figures | {"first_step_ends": figures["first_step_ends"] - started}
 
 
+def run_trl_async(
+    name: str, scratch: Path, env: dict[str, str], options: dict[str, Any], window: range
+) -> dict[str, Any]:
+    result = scratch / "trl.json"
+    command = [sys.executable, HERE / "trl_async.py", name, scratch, result, json.dumps(options)]
+    subprocess.run([*command, str(window.start), str(window.stop)], check=True, env=env, stdout=sys.stderr)
+    return json.loads(result.read_text())
+
+
 def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value := json.loads(text), dict):
         raise ValueError(text)
@@ -201,12 +210,14 @@ def main() -> None:
     )
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--runs", nargs="+", choices=[*VARIANTS, *TRL_RUNS], default=["default", "trl"])
-    parser.add_argument("--warm-up", type=int, default=3, help="steps of ours before the timed ones")
-    parser.add_argument("--steps", type=int, help="the fewest timed steps of ours. TRL has two, after one.")
+    parser.add_argument("--warm-up", type=int, default=3, help="steps before the timed ones")
+    parser.add_argument(
+        "--steps", type=int, help="the fewest timed steps. trl and trl-tuned time two, after one."
+    )
     parser.add_argument("--trace", type=int, default=0, help="steps of ours to profile after the timed ones")
     parser.add_argument("--settings", type=json_object, default={}, help="further settings of ours, as JSON")
     parser.add_argument(
-        "--trl-settings", type=json_object, default={}, help="further GRPOConfig fields, as JSON"
+        "--trl-settings", type=json_object, default={}, help="further fields of TRL's config, as JSON"
     )
     parser.add_argument("--scratch", type=Path, help="keep the model, the runs and the caches in this folder")
     args = parser.parse_args()
@@ -221,6 +232,8 @@ def main() -> None:
             parser.error(f"--settings cannot change {min(clashes)}, which defines the run {run}")
     if args.trace and not has_gpu():
         parser.error("--trace needs a GPU")
+    if "trl-async" in args.runs and not has_gpu():
+        parser.error("trl-async needs a GPU")
 
     with tempfile.TemporaryDirectory() as temporary:
         scratch = (args.scratch or Path(temporary)).absolute() / args.workload
@@ -235,7 +248,9 @@ def main() -> None:
         for run in args.runs:
             env, labels = own_caches(scratch.parent, "trl" if run in TRL_RUNS else "ours")
             with leaving_free(workload.free_gib):
-                if run in TRL_RUNS:
+                if run == "trl-async":
+                    figures = run_trl_async(args.workload, scratch, env, args.trl_settings, window)
+                elif run in TRL_RUNS:
                     tuning = workload.trl_tuning if run == "trl-tuned" else {}
                     figures = run_trl(args.workload, scratch, env, tuning | args.trl_settings)
                 else:

@@ -53,6 +53,7 @@ class Workload:
     """Ours, beyond the defaults."""
     trl_engine_share: float = 0.4
     """Of the GPU's memory."""
+    trl_async_engine_share: float = 0.33
     trl_settings: dict[str, Any] = field(default_factory=dict)
     """GRPOConfig fields that it needs in order to fit."""
     trl_tuning: dict[str, Any] = field(default_factory=dict)
@@ -110,7 +111,9 @@ WORKLOADS = {
         shape=QWEN_2_5,
         vocabulary=151_936,
         stop_tokens=198,
-        trl_tuning=LESS_WORK | {"vllm_gpu_memory_utilization": 0.15},  # a smaller cache, and more layers
+        # It has more layers' activations to hold, and needs a smaller cache.
+        trl_tuning=LESS_WORK | {"per_device_train_batch_size": 2},
+        trl_async_engine_share=0.2,
     ),
     "tiny": Workload(2, 2, 8, 8, 5000, shape=TINY_SHAPE),  # to try the scripts on a CPU
 }
