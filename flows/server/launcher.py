@@ -27,12 +27,12 @@ from prefect.settings import (
 from grpo_core.common.errors import RunError
 from grpo_core.common.janitor import Janitor
 from grpo_core.common.threads import in_background
+from grpo_flows.server.event_loop import START_SECONDS
 from grpo_flows.server.password import new_password, stored_password
 from grpo_flows.server.watchdog import Watchdog
 
 logger = logging.getLogger("grpo")
 
-START_SECONDS = 300
 MAX_FIRST_STARTS = 3
 
 PASSWORD = "PREFECT_SERVER_API_AUTH_STRING"

@@ -26,6 +26,16 @@ async def app(scope, receive, send):
 serve_until_hung(app, int(sys.argv[1]), hung_seconds=4)
 """
 
+NEVER_STARTING = """
+import asyncio, sys
+from grpo_flows.server.event_loop import serve_until_hung
+
+async def app(scope, receive, send):
+    await asyncio.Event().wait()
+
+serve_until_hung(app, int(sys.argv[1]), start_seconds=1)
+"""
+
 
 def test_only_a_hung_server_is_replaced_and_it_says_where_it_hung(capfd):
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -46,3 +56,11 @@ def test_only_a_hung_server_is_replaced_and_it_says_where_it_hung(capfd):
             if process := server.process:
                 process.kill()
     assert "in app" in capfd.readouterr().err
+
+
+def test_a_server_that_hangs_while_it_starts_fails_so_that_it_is_replaced():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [sys.executable, "-c", NEVER_STARTING, str(listener.fileno())]
+        ended = subprocess.run(command, pass_fds=[listener.fileno()], capture_output=True, timeout=60)
+
+    assert ended.returncode == 1 and ended.stderr.startswith(b"Timeout (0:00:01)")
