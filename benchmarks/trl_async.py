@@ -5,6 +5,9 @@ The trainer is made for a vLLM server on other GPUs, so two of its parts are rep
 - NCCL refuses two ranks on one card, so the weights go by vLLM's own transfer over CUDA IPC. The server then
   unpickles what any user of this machine sends it, so run this only on a machine of your own.
 - It downloads FlashAttention-3 from the Hub. PyTorch's FlashAttention-2 stands in, which runs offline.
+
+It is slow to put more samples in flight, so give it a --warm-up of 10 on long-prompt, and of 6 on the
+others. `concurrency_caps` shows whether their number had settled.
 """
 
 import base64
@@ -15,7 +18,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -23,6 +26,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import psutil
 import requests
 import torch
 from datasets import Dataset
@@ -37,9 +41,9 @@ from workloads import WORKLOADS, Workload, reward
 
 from grpo_core.config.algorithm import SamplingConfig
 
-ROW_TOKENS = 6144  # half as long again as its default, and about what fits without checkpointing
+ROW_TOKENS = 6144  # longer than its default, and about what fits without checkpointing
 GAUGES = ("sample/staleness_mean", "batch/samples_per_step", "rollout/vllm_running_requests")
-GAUGES += ("perf/fwd_bwd_s", "perf/rollout_wait_s", "perf/weight_sync_s")
+GAUGES += ("perf/fwd_bwd_s", "perf/rollout_wait_s", "perf/weight_sync_s", "rollout/vllm_kv_cache_usage_frac")
 
 
 class IpcWeightTransfer(WeightTransferClient):
@@ -88,12 +92,14 @@ def vllm_server(model: Path, workload: Workload, memory_share: float) -> Iterato
     with subprocess.Popen(command, env=os.environ | variables) as server:
         try:
             while not _is_listening(url := f"http://127.0.0.1:{port}"):
-                if server.poll() is not None:
+                if psutil.Process(server.pid).status() == psutil.STATUS_ZOMBIE:
                     raise SystemExit("vLLM's server failed, as it says above.")
                 time.sleep(0.5)
             yield url
         finally:
-            server.terminate()
+            for process in (server, *psutil.Process(server.pid).children(recursive=True)):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()  # asked politely, it may wait for samples that nobody will read
 
 
 def _is_listening(url: str) -> bool:
@@ -152,12 +158,15 @@ def summarise(logs: list[dict[str, float]], ends: list[float], sampled: list[flo
         "sampled_per_second": (sampled[-1] - sampled[0]) / seconds,
     }
     gauges = {name: [log[name] for log in logs if log.get(name) is not None] for name in GAUGES}
+    dropped = sum(log.get("sample/dropped_stale_count", 0) for log in logs)
     return {
-        # Its queue may fill or drain within the window, and the doubt goes in its favour.
-        "tokens_per_second": max(speeds.values()),
+        # Its queue may fill or drain in the window. The doubt goes in its favour, unless it wasted samples.
+        "tokens_per_second": speeds["trained_per_second"] if dropped else max(speeds.values()),
         **speeds,
         "step_seconds": [round(later - earlier, 2) for earlier, later in pairwise(ends)],
-        "dropped_samples": sum(log.get("sample/dropped_stale_count", 0) for log in logs),
+        "dropped_samples": dropped,
+        "sampled_tokens": [int(later - earlier) for earlier, later in pairwise(sampled)],
+        "concurrency_caps": [log.get("rollout/concurrency_cap") for log in logs],
         **{name: fmean(values) for name, values in gauges.items() if values},
     }
 
@@ -179,6 +188,8 @@ def main(name: str, scratch: Path, result: Path, options: dict[str, Any], window
     rows = [{"prompt": [{"role": "user", "content": prompt}]} for prompt in prompts]
     memory_share = options.pop("vllm_gpu_memory_utilization", workload.trl_async_engine_share)
     with vllm_server(model, workload, memory_share) as url:
+        # The server cannot flush this process's cached blocks when it needs memory late.
+        torch.cuda.set_per_process_memory_fraction(0.96 - memory_share)
         settings = settings_like_ours(workload, options.get("token_budget", ROW_TOKENS))
         settings |= {"max_steps": window.stop, "vllm_server_base_url": url}
         trainer = AsyncGRPOTrainer(
@@ -189,9 +200,9 @@ def main(name: str, scratch: Path, result: Path, options: dict[str, Any], window
             callbacks=[Clock()],
         )
         trainer.train()
-    logs = trainer.state.log_history[window.start : window.stop]
-    figures = summarise(logs, ends[window.start - 1 :], sampled[window.start - 1 :])
-    result.write_text(json.dumps(figures))
+        logs = trainer.state.log_history[window.start : window.stop]
+        figures = summarise(logs, ends[window.start - 1 :], sampled[window.start - 1 :])
+        result.write_text(json.dumps(figures))
 
 
 if __name__ == "__main__":
