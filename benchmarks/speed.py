@@ -180,22 +180,22 @@ def _unaccounted_seconds(row: dict[str, float]) -> float:
     return row["time/total"] - row["time/group_generation_max"] - learner - row["time/weight_sync"]
 
 
-def run_trl(name: str, scratch: Path, env: dict[str, str], options: dict[str, Any]) -> dict[str, Any]:
-    result = scratch / "trl.json"
-    command = [sys.executable, HERE / "trl_baseline.py", name, scratch, result, json.dumps(options)]
-    started = time.monotonic()  # this clock is the same in every process
-    subprocess.run(command, check=True, env=env, stdout=sys.stderr)
-    figures = json.loads(result.read_text())
-    return figures | {"first_step_ends": figures["first_step_ends"] - started}
-
-
-def run_trl_async(
-    name: str, scratch: Path, env: dict[str, str], options: dict[str, Any], window: range
+def run_trl(
+    run: str, name: str, scratch: Path, env: dict[str, str], options: dict[str, Any], window: range
 ) -> dict[str, Any]:
     result = scratch / "trl.json"
-    command = [sys.executable, HERE / "trl_async.py", name, scratch, result, json.dumps(options)]
-    subprocess.run([*command, str(window.start), str(window.stop)], check=True, env=env, stdout=sys.stderr)
-    return json.loads(result.read_text())
+    tuning = WORKLOADS[name].trl_tuning if run == "trl-tuned" else {}
+    words = [name, scratch, result, json.dumps(tuning | options)]
+    if run == "trl-async":
+        words = [HERE / "trl_async.py", *words, str(window.start), str(window.stop)]
+    else:
+        words = [HERE / "trl_baseline.py", *words]
+    started = time.monotonic()  # this clock is the same in every process
+    subprocess.run([sys.executable, *words], check=True, env=env, stdout=sys.stderr)
+    figures = json.loads(result.read_text())
+    if "first_step_ends" in figures:
+        figures["first_step_ends"] -= started
+    return figures
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -248,11 +248,8 @@ def main() -> None:
         for run in args.runs:
             env, labels = own_caches(scratch.parent, "trl" if run in TRL_RUNS else "ours")
             with leaving_free(workload.free_gib):
-                if run == "trl-async":
-                    figures = run_trl_async(args.workload, scratch, env, args.trl_settings, window)
-                elif run in TRL_RUNS:
-                    tuning = workload.trl_tuning if run == "trl-tuned" else {}
-                    figures = run_trl(args.workload, scratch, env, tuning | args.trl_settings)
+                if run in TRL_RUNS:
+                    figures = run_trl(run, args.workload, scratch, env, args.trl_settings, window)
                 else:
                     settings = VARIANTS[run] | args.settings
                     figures = run_ours(args.workload, scratch, env, settings, window, args.trace)

@@ -18,7 +18,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -26,7 +26,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import psutil
 import requests
 import torch
 from datasets import Dataset
@@ -39,6 +38,7 @@ from trl.trainer import async_grpo_trainer
 from vllm.utils.network_utils import get_open_port
 from workloads import WORKLOADS, Workload, reward
 
+from grpo_core.common.janitor import Janitor
 from grpo_core.config.algorithm import SamplingConfig
 
 ROW_TOKENS = 6144  # longer than its default, and about what fits without checkpointing
@@ -89,17 +89,14 @@ def vllm_server(model: Path, workload: Workload, memory_share: float) -> Iterato
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--disable-uvicorn-access-log"]
     command += [f"--{name}={value}" for name, value in flags.items()]
     variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
-    with subprocess.Popen(command, env=os.environ | variables) as server:
-        try:
-            while not _is_listening(url := f"http://127.0.0.1:{port}"):
-                if psutil.Process(server.pid).status() == psutil.STATUS_ZOMBIE:
-                    raise SystemExit("vLLM's server failed, as it says above.")
-                time.sleep(0.5)
-            yield url
-        finally:
-            for process in (server, *psutil.Process(server.pid).children(recursive=True)):
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()  # asked politely, it may wait for samples that nobody will read
+    with closing(Janitor("grpo-trl-")) as janitor:
+        server = subprocess.Popen(command, env=os.environ | variables, start_new_session=True)
+        janitor.adopt(server.pid)
+        while not _is_listening(url := f"http://127.0.0.1:{port}"):
+            if server.poll() is not None:
+                raise SystemExit("vLLM's server failed, as it says above.")
+            time.sleep(0.5)
+        yield url
 
 
 def _is_listening(url: str) -> bool:
