@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from support.running import wait_until
+
 
 def report_data(page):
     """The runs that a report holds, from its bytes or its path."""
@@ -42,15 +44,18 @@ def assert_is_only_text(page):
 
 
 def _ask_chart(page, title, question, *arguments):
-    """Finds, draws and reads the chart in one turn of the page, since a refresh may replace its canvas."""
-    canvas = page.get_by_role("img", name=title, exact=True)
-    canvas.wait_for()
-    script = f"""([canvas], values) => {{
+    """Finds, draws and reads the chart in one turn of the page, since a refresh may replace its canvas.
+
+    A locator would take two turns: one to find the canvas, and one to run the script.
+    """
+    script = f"""([title, ...values]) => {{
+        const canvas = [...document.querySelectorAll("canvas")].find((one) => one.ariaLabel === title);
+        if (!canvas) return null;
         canvas.scrollIntoView({{ block: "nearest" }});
         dispatchEvent(new Event("scroll"));
         return ({question})(Chart.getChart(canvas), ...values);
     }}"""
-    return canvas.evaluate_all(script, list(arguments))
+    return wait_until(lambda: page.evaluate(script, [title, *arguments]), 60)
 
 
 def click_point(page, title, step, line=0):

@@ -141,9 +141,10 @@ class Serve(Command):
 
 def wait_until(condition, seconds=400):
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (answer := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.05)
+    return answer
 
 
 def free_port():
