@@ -105,6 +105,9 @@ class ScorerActor(HeartbeatActor):
     async def take_warnings(self) -> list[str]:
         return self._scorer.take_warnings()
 
+    async def waiting_samples(self) -> int:
+        return self._scorer.waiting_samples
+
 
 class SamplerActor(HeartbeatActor):
     async def start(
@@ -138,8 +141,9 @@ class SamplerActor(HeartbeatActor):
     async def close(self) -> None:
         await self._episodes.close()
 
-    async def advance(self, version: int, queued_samples: int) -> None:
-        await self._sampler.advance(version, queued_samples)
+    async def advance(self, version: int, queued_samples: int, waiting_for_scorer: int) -> None:
+        blocked_samples = waiting_for_scorer + self._episodes.waiting_samples
+        await self._sampler.advance(version, queued_samples, blocked_samples)
 
     async def generate(self, sampling_round: SamplingRound) -> None:
         await self._sampler.generate(sampling_round)

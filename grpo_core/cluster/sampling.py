@@ -80,10 +80,12 @@ class Sampling:
 
     def advance(self, version: int, queued_samples: int) -> None:
         """Admit prompts to be sampled from `version`."""
-        self._version = version
-        self._call(
-            f"the admission of prompts for policy version {version}", "advance", version, queued_samples
-        )
+        self._version, waiting_for_scorer = version, 0
+        what = f"the admission of prompts for policy version {version}"
+        with suppress(ProcessLost):
+            if scorer := self._scorer.ready:
+                waiting_for_scorer = scorer.call(what, "waiting_samples")
+        self._call(what, "advance", version, queued_samples, waiting_for_scorer)
 
     def give_way(self) -> None:
         """Leave a shared GPU to the learner until the next sync, which costs less than taking turns with it.
@@ -180,4 +182,4 @@ class Sampling:
         args = (inputs.prompts, inputs.stop_token_ids, inputs.episodes, inputs.scoring.hashes)
         group.call(what, "start", setup.config, setup.folder, len(self._engines), *args)
         if self._version is not None:
-            group.call(what, "advance", self._version, 0)
+            group.call(what, "advance", self._version, 0, 0)

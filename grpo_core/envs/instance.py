@@ -19,6 +19,7 @@ from referencing import Registry
 
 from grpo_core.common.redaction import redact, without_secrets
 from grpo_core.common.retries import RetryPolicy, is_outage
+from grpo_core.common.slots import Slots
 from grpo_core.common.user_code import describe
 from grpo_core.envs.definition import LoadedTool, Tool
 from grpo_core.envs.interface import ServiceError, StepResult, ToolCall, ToolError
@@ -38,12 +39,12 @@ class RateLimiter:
 
     def __init__(self, calls_per_second: float | None) -> None:
         self._gap_seconds = 1 / calls_per_second if calls_per_second else 0.0
-        self._lock, self._next = asyncio.Lock(), 0.0
+        self.turns, self._next = Slots(1), 0.0
 
     async def wait(self) -> None:
         """Callers go in the order that they came, and one that is cancelled uses up no call."""
         if self._gap_seconds:
-            async with self._lock:
+            async with self.turns:
                 await asyncio.sleep(self._next - time.monotonic())
                 self._next = time.monotonic() + self._gap_seconds
 

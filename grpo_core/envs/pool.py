@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from grpo_core.common.slots import Slots
 from grpo_core.envs.definition import LoadedTool, Tool
 from grpo_core.envs.instance import Instance, RateLimiter
 
@@ -12,10 +13,15 @@ class Pool:
     def __init__(self, tool: Tool, size: int, seconds: float, calls_per_second: float | None = None) -> None:
         self.tool, self.loaded, self._seconds = tool, LoadedTool(tool), seconds
         self.limiter = RateLimiter(calls_per_second)
-        self._places = asyncio.Semaphore(size)
+        self._places = Slots(size)
         self._opening = asyncio.Lock()
         self._idle: list[Instance] = []
         self._all: set[Instance] = set()
+
+    @property
+    def waiting(self) -> int:
+        """Episodes, for an instance or for the rate limit."""
+        return self._places.waiting + self.limiter.turns.waiting
 
     @asynccontextmanager
     async def lease(self) -> AsyncIterator[Instance]:

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from grpo_core.common.errors import InputError
+from grpo_core.common.slots import Slots
 from grpo_core.config.rewards import RewardConfig, is_http_url
 from grpo_core.envs.service import bearer, tls
 from grpo_core.rewards.outages import ServiceError, with_back_off
@@ -49,11 +50,11 @@ class CodeRewards:
     def __init__(self, config: RewardConfig) -> None:
         self._config = config
         sandboxes = config.num_reward_workers or max((os.cpu_count() or 1) // 2, 2)
-        self._slots = asyncio.Semaphore(REQUESTS_IN_FLIGHT if config.code_api_url else sandboxes)
+        self.slots = Slots(REQUESTS_IN_FLIGHT if config.code_api_url else sandboxes)
 
     async def verdict(self, name: str, sample: TextSample, ground_truth: str) -> Verdict:
         config, answer = self._config, _answer_with_code(sample)
-        async with self._slots:
+        async with self.slots:
             tests = await asyncio.to_thread(read_tests, name, ground_truth)
             program = await asyncio.to_thread(extract_program, answer, tests)
             if not program.strip():

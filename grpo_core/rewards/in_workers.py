@@ -33,6 +33,7 @@ class WorkerRewards:
         self._config, self._retries = config, retries
         size = config.num_reward_workers or min(max((os.cpu_count() or 1) // 2, 2), 8)
         self._pool = WorkerPool(size, functools.partial(worker.warm_up, verifiers, functions))
+        self.backlog = self._pool.backlog
         self._batch: tuple[list[tuple], asyncio.Task[list[Verdict]]] | None = None
         """The arguments of `verify` that are not yet sent, and the task that will send them."""
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from grpo_core.common.errors import InputError
 from grpo_core.common.rollouts import Completion, Prompt, Score
+from grpo_core.common.slots import Backlog
 from grpo_core.config.lookups import unknown_verifier
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.rewards.code import CodeRewards, with_code_ready
@@ -93,6 +94,7 @@ class Scorer:
         self._workers = WorkerRewards(spec.config, spec.verifiers, spec.functions)
         self._code = CodeRewards(spec.config)
         self._judges = Judges(spec.config, spec.judges)
+        self._unscored = Backlog(0)  # samples
         self._warned: set[tuple[str, str]] = set()
         self._warnings = [
             f"No price is known for the judge {name}, so its cost is not recorded. See --llm_judge_prices."
@@ -122,10 +124,11 @@ class Scorer:
             for index, one in enumerate(completions)
             if not (one.error or failed[index]) and is_rewarded(self._config, one.tool_info)
         }
-        found, evolved = await asyncio.gather(
-            self.check([*wanted.values()], memory),
-            self._judges.evolve([*wanted.values()] if evolve else [], memory),
-        )
+        with self._unscored.counting(len(samples)):
+            found, evolved = await asyncio.gather(
+                self.check([*wanted.values()], memory),
+                self._judges.evolve([*wanted.values()] if evolve else [], memory),
+            )
         checks = dict(zip(wanted, found, strict=True))
         for index, one in enumerate(completions):
             if one.agent and (index in wanted or failed[index]):
@@ -161,6 +164,12 @@ class Scorer:
         for check in itertools.chain(*checks):
             self._warn_of_failure(check)
         return checks
+
+    @property
+    def waiting_samples(self) -> int:
+        """About how many wait for a free worker, sandbox or judge. A call may serve one sample or several."""
+        backlogs = (self._workers.backlog, self._code.slots, self._judges.slots)
+        return round(self._unscored.waiting * max(backlog.waiting_share for backlog in backlogs))
 
     def take_warnings(self) -> list[str]:
         """The first timeout and the first error of each reward. Each is returned only once."""

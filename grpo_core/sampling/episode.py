@@ -60,6 +60,10 @@ class EpisodeRunner:
         if spec.chat:
             self._chat = Chat(spec.chat)
 
+    @property
+    def waiting_samples(self) -> int:
+        return sum(pool.waiting for pool in self._pools.values())
+
     async def rollout(self, generate: Generate, prompt: Prompt, request: Request) -> list[Completion]:
         """One group's episodes. `request` is for the whole response, tool output included."""
         if prompt.setup is None:

@@ -15,12 +15,14 @@ class Lookahead:
         # With fewer, nothing would be sampled while a step is scored and trained.
         self.groups = self._least = self._most if is_fixed else min(2 * groups_per_step, self._most)
 
-    def adjust(self, scored: int, queued: int, was_held: bool) -> None:
+    def adjust(self, scored: int, queued: int, blocked: int, was_held: bool) -> None:
         """Call it when the learner is ready for another step.
 
-        Of the groups not yet trained on, so many are `scored`, and so many are `queued` for room on an
-        engine. If the last step `was_held` for a slow group, more groups would only have waited with it.
+        Of the groups not yet trained on, so many are `scored`, so many are `queued` for room on an engine,
+        and so many are `blocked`, waiting for a free tool, agent or scorer. If the last step `was_held` for a
+        slow group, more groups would only have waited with it.
         """
+        queued += max(blocked - self._step, 0)  # a step's worth keeps those busy until the next call
         if scored < self._step and not queued and not was_held:
             self.groups += max(self._step, self.groups // 2)
         else:

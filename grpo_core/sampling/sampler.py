@@ -89,14 +89,16 @@ class Sampler:
         self._idle_seconds = 0.0
         self._committing = asyncio.Lock()
 
-    async def advance(self, version: int, queued_samples: int = 0) -> None:
-        """The engines now serve `version`, and so many samples wait for room on them. Admits more prompts."""
+    async def advance(self, version: int, queued_samples: int = 0, blocked_samples: int = 0) -> None:
+        """The engines now serve `version`. Admits as many more prompts as `Lookahead` allows."""
         if self._version is not None and version > self._version:
             taken = [one for task in self._rounds.values() if task.done() for one in task.result()]
             scored = sum(one.group.scored.done() for one in (*taken, *self._queue))
+            size = self._config.sampling.num_samples_per_prompt_rollout
             self._lookahead.adjust(
                 scored + (self._step - version) * self._per_step,
-                math.ceil(queued_samples / self._config.sampling.num_samples_per_prompt_rollout),
+                math.ceil(queued_samples / size),
+                math.ceil(blocked_samples / size),
                 self._was_held,
             )
         self._version = max(version, self._version or 0)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from grpo_core.common.slots import Slots
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.rewards.judges.library import JudgeModel, count_tokens, load_litellm
 from grpo_core.rewards.judges.question import Messages, Question
@@ -29,7 +30,7 @@ class _NoReply(ServiceError):
 class JudgeClient:
     def __init__(self, config: RewardConfig) -> None:
         self._config = config
-        self._slots = asyncio.Semaphore(config.llm_judge_max_concurrency)
+        self.slots = Slots(config.llm_judge_max_concurrency)
 
     async def ask(self, model: JudgeModel, question: Question, read: Callable[[str], T]) -> Answer[T]:
         """`read` gets the reply less its thinking, and raises ValueError if that is unusable."""
@@ -53,7 +54,7 @@ class JudgeClient:
             raise ServiceError(f"the prompt for {model.name} cannot be cut to fit its context", 400)
 
         # The slot is kept during a pause, so a rate limit slows every request.
-        async with self._slots:
+        async with self.slots:
             try:
                 value, error = await with_back_off(attempt), None
             except ServiceError as failure:

@@ -57,6 +57,7 @@ class Judges:
         self._config = config
         self._models = models
         self._client = JudgeClient(config)
+        self.slots = self._client.slots
 
     async def verdict(self, name: str, sample: TextSample, ground_truth: str, memory: str | None) -> Verdict:
         if not without_answer_tags(sample.answer):  # A judge of safety or refusal might well pay for silence.

@@ -1,11 +1,11 @@
 """A group's episodes, each played by the user's function against the endpoint."""
 
-import asyncio
 import json
 import os
 from dataclasses import replace
 
 from grpo_core.common.rollouts import Completion, Prompt
+from grpo_core.common.slots import Slots
 from grpo_core.data.rendering import row_kwargs
 from grpo_core.data.rows import Columns
 from grpo_core.engines.interface import Request
@@ -31,9 +31,13 @@ class AgentRunner:
         self._workers = Workers(spec.agent, config.num_agent_workers or usual)
         self._serving = Serving(config, Chat(spec.chat), spec.prompt_length, self._notify)
         self._endpoint = Endpoint(config.endpoint_host)
-        self._places = asyncio.Semaphore(spec.episodes_at_once)
+        self._places = Slots(spec.episodes_at_once)
         self._topics: set[str] = set()
         self._warnings: list[str] = []
+
+    @property
+    def waiting_samples(self) -> int:
+        return self._places.waiting
 
     async def rollout(self, generate: Generate, prompt: Prompt, request: Request) -> list[Completion]:
         row = Columns(json.loads(prompt.columns))

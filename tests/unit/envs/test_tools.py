@@ -157,6 +157,27 @@ class Game:
     assert shared.log[2:] == ["open"] * most + ["close"] * most
 
 
+@pytest.mark.parametrize("limit", [{"pool_size": 2}, {"tool_rate_limits": {"ask": 0.001}}])
+def test_episodes_that_wait_for_a_tool_are_counted_until_they_are_cancelled(limit):
+    code = "import asyncio\nasync def ask() -> int: await asyncio.sleep(60)"
+    stage = Stage(code, tools=["mine.py:ask"], **limit, **HERMES)
+    policy = stage.policy(*[[hermes("ask"), END]] * 5)
+
+    async def go(runner):
+        group = asyncio.create_task(runner.rollout(policy, stage.prompts[0], stage.request(5)))
+        await counted(runner, 3)
+        group.cancel()
+        await counted(runner, 0)
+        return len(stage.requests)
+
+    async def counted(runner, count):
+        async with asyncio.timeout(20):
+            while runner.waiting_samples != count:
+                await asyncio.sleep(0.01)
+
+    assert stage.run(go) == 1, "no episode got as far as its second turn"
+
+
 def test_an_engine_failure_gives_back_what_the_group_held():
     stage = Stage(tools=["counter"], pool_size=2)
     scripted = stage.policy(*[["<increment></increment>", "<submit></submit>"]] * 2)

@@ -233,6 +233,30 @@ def test_calls_run_side_by_side_in_as_many_workers_as_asked_for(write, tmp_path)
     assert len(list(tmp_path.glob("*.pid"))) == 3
 
 
+@pytest.mark.parametrize("kind", ["def", "async def"])  # a call for each sample, or for each group
+def test_the_scorer_counts_the_samples_that_wait_for_a_worker(write, tmp_path, kind):
+    file = write(f"""
+        import pathlib, time
+
+        {kind} reward(sample):
+            while not pathlib.Path("{tmp_path}", "go").exists():
+                time.sleep(0.01)
+            return 1
+    """)
+
+    async def go(scorer):
+        groups = asyncio.gather(*(scorer.score(prompt(), [completion("a")] * 3) for _ in range(4)))
+        async with asyncio.timeout(20):
+            while scorer.waiting_samples != (10 if kind == "def" else 6):
+                await asyncio.sleep(0.01)
+        (tmp_path / "go").touch()
+        await groups
+        return scorer.waiting_samples
+
+    with open_scorer(prepare(reward_functions=[file], num_reward_workers=2)) as scorer:
+        assert asyncio.run(go(scorer)) == 0
+
+
 UNRULY = """
     import os, pathlib
 

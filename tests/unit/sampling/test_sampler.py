@@ -115,10 +115,11 @@ def test_a_resume_deals_again_the_group_that_steps_had_passed(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("learner_seconds", "queued", "most"), [(0, 0, range(13, 28)), (0, 6, [6]), (0.05, 0, [6])]
+    ("learner_seconds", "queued", "blocked", "most"),
+    [(0, 0, 0, range(13, 28)), (0, 0, 6, range(13, 28)), (0, 6, 0, [6]), (0, 0, 8, [6]), (0.05, 0, 0, [6])],
 )
 def test_generation_runs_further_ahead_only_while_the_learner_waits_for_engines_with_room(
-    tmp_path, learner_seconds, queued, most
+    tmp_path, learner_seconds, queued, blocked, most
 ):
     class Slow(World):
         def engine(self, index):
@@ -134,7 +135,7 @@ def test_generation_runs_further_ahead_only_while_the_learner_waits_for_engines_
     async def go():
         world, ahead = Slow(tmp_path), []
         for step in range(4):
-            await world.sampler.advance(step, queued)
+            await world.sampler.advance(step, queued, blocked)
             await world.sampler.filter(SamplingRound(step, 0))
             ahead.append(len(world.requests) - 3 * step)
             await asyncio.sleep(learner_seconds)
