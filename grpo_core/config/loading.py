@@ -88,6 +88,14 @@ def load_for(
     return load_config(recipe, flags, overrides=overrides, base=base, required=REQUIRED_TO_TRAIN)
 
 
+def load_to_resume(flags: Sequence[str], stored: RunConfig) -> RunConfig:
+    """The length is stored in samples, so it must follow a new batch size for the run to keep its steps."""
+    per_step = resolve(None, flags, base=stored).config.sizes.samples_per_step
+    follows = per_step != stored.sizes.samples_per_step and stored.objective.takes("run", "total_episodes")
+    length = {"total_episodes": stored.sizes.steps * per_step} if follows else {}  # unless a flag gives one
+    return load_config(None, flags, overrides=length, base=stored)
+
+
 def resolve(
     recipe: str | None = None,
     flags: Sequence[str] = (),

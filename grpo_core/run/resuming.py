@@ -38,6 +38,7 @@ def changed_settings(folder: RunFolder, config: RunConfig) -> dict[str, str]:
 
 def check_resume(config: RunConfig, inputs: Inputs, folder: RunFolder) -> dict[str, str]:
     """Returns all that differs, in words. Raises if a resume cannot take it."""
+    _check_no_new_fp8_cache(config, folder)
     record, changes = folder.require_record(), changed_settings(folder, config)
     refused = _against_the_weights(config, inputs, folder)
     if record.reward_hashes != in_strings(inputs.scoring.hashes):
@@ -92,9 +93,18 @@ def _changes_results(name: str, change: str) -> bool:
 
 def check_inheritance(config: RunConfig, inputs: Inputs, source: RunFolder, kept_steps: int) -> None:
     """The kept steps must lead to the same weights as they did in the source."""
+    _check_no_new_fp8_cache(config, source)
     if refused := _against_the_weights(config, inputs, source):
         heading = f"The first {kept_steps} steps of {source.url} cannot be kept with these changes:"
         raise InputError("\n  ".join([heading, *refused]) + "\nUndo them, or start from step 0.")
+
+
+def _check_no_new_fp8_cache(config: RunConfig, folder: RunFolder) -> None:
+    if config.sampling.has_fp8_cache and not folder.rollouts.footer(0).config.sampling.has_fp8_cache:
+        raise InputError(
+            f"--vllm_kv_cache_dtype fp8: {folder.url} began without it, and only a run's first step can "
+            "check that the model's keys fit FP8's range. Leave it out, or start from step 0."
+        )
 
 
 def _against_the_weights(config: RunConfig, inputs: Inputs, folder: RunFolder) -> list[str]:

@@ -17,11 +17,12 @@ from support.started import store_steps
 
 from grpo_core import InputError, RunConfig
 from grpo_core.analysis.status import run_status
-from grpo_core.config.loading import load_config
+from grpo_core.config.loading import load_config, load_to_resume
 from grpo_core.config.naming import run_name
 from grpo_core.config.recipes import shipped_recipes
 from grpo_core.objectives.replay import Replay
 from grpo_core.planning.layouts import Layout, check_layout, choose_layout
+from grpo_core.run.branching import plan_branch
 from grpo_core.run.claim import record_run
 from grpo_core.run.evaluation import for_evaluation
 from grpo_core.run.setup import check_run
@@ -112,6 +113,26 @@ def test_a_resume_refuses_changes_that_would_invalidate_stored_steps(config, cha
     store_steps(config, 2)
     with pytest.raises(InputError, match=message):
         check_run(config.with_settings(changes))
+
+
+@pytest.mark.parametrize("prompts", [1, 64])
+def test_a_resume_with_another_batch_keeps_the_number_of_steps_unless_it_gives_a_length(config, prompts):
+    stored, flags = store_steps(config, 2).config_to_resume(), ["--num_unique_prompts_rollout", str(prompts)]
+    size = prompts * config.sizes.samples_per_group
+
+    def steps(*length):
+        return check_run(load_to_resume([*flags, *length], stored)).total_steps
+
+    assert steps() == config.sizes.steps
+    assert steps("--max_train_steps", "9") == steps("--total_episodes", str(9 * size)) == 9
+
+
+def test_an_fp8_cache_cannot_begin_after_the_step_that_would_check_it(config):
+    url, fp8 = store_steps(config, 2).url, {"vllm_kv_cache_dtype": "fp8"}
+    for start in ([config.with_settings(fp8)], plan_branch(url, 1, fp8)):
+        with pytest.raises(InputError, match="began without it"):
+            check_run(*start)
+    assert check_run(*plan_branch(url, 0, fp8)).config.sampling.has_fp8_cache
 
 
 def test_a_resume_shows_other_changes_and_works_after_the_folder_has_moved(config, tmp_path, caplog):
