@@ -22,6 +22,9 @@ STEPS = 5
 
 
 def main() -> None:
+    if sys.argv[1:] in ([], ["-h"], ["--help"]):
+        print(__doc__)
+        return
     words = [*sys.argv[1:], "--total_episodes", str(10**7)]
     recipe = None if words[0].startswith("-") else words[0]
     config = load_config(recipe, words[bool(recipe) :])

@@ -5,8 +5,8 @@
 It reads the run's first step, which the starting model sampled, and prints a line of JSON for each way.
 """
 
+import argparse
 import json
-import sys
 
 import torch
 
@@ -44,4 +44,6 @@ def main(url: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run_folder")
+    main(parser.parse_args().run_folder)

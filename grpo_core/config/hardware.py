@@ -105,7 +105,8 @@ class EngineConfig(Section):
     vllm_grouped_decode: bool | None = None
     """Let a group's samples share their reading of its prompt. Unset: if the prompts are long enough."""
     deterministic: bool = False
-    """Generate one group at a time, each sample from its own seed. Slower, and repeatable on a CPU."""
+    """Generate one group at a time, each sample from its own seed. Slower, and repeatable on a CPU if
+    `async_steps` is 0."""
     routing_replay: bool = True
     """For a mixture of experts, store the experts that the engine chose, and train through the same ones."""
     share_gpus: bool | None = None
