@@ -6,26 +6,31 @@ from contextlib import contextmanager
 
 
 class Backlog:
-    """Counts the work given to something that does `size` pieces of it at a time."""
+    """The calls to something that serves `size` of them at a time, and the samples that they are for."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._pieces = size, 0
+        self._size, self._calls, self._samples = size, 0, 0
 
     @contextmanager
-    def counting(self, pieces: int = 1) -> Iterator[None]:
-        self._pieces += pieces
+    def counting(self, samples: int = 1) -> Iterator[None]:
+        self._add(1, samples)
         try:
             yield
         finally:
-            self._pieces -= pieces
-
-    @property
-    def waiting(self) -> int:
-        return max(self._pieces - self._size, 0)
+            self._add(-1, -samples)
 
     @property
     def waiting_share(self) -> float:
-        return self.waiting / max(self._pieces, 1)
+        return max(self._calls - self._size, 0) / max(self._calls, 1)
+
+    @property
+    def waiting(self) -> int:
+        """Samples."""
+        return round(self._samples * self.waiting_share)
+
+    def _add(self, calls: int, samples: int) -> None:
+        self._calls += calls
+        self._samples += samples
 
 
 class Slots(Backlog):
@@ -38,8 +43,8 @@ class Slots(Backlog):
     async def __aenter__(self) -> None:
         with self.counting():
             await self._semaphore.acquire()
-        self._pieces += 1
+        self._add(1, 1)
 
     async def __aexit__(self, *error: object) -> None:
-        self._pieces -= 1
+        self._add(-1, -1)
         self._semaphore.release()

@@ -10,6 +10,7 @@ from typing import Any
 from tenacity import retry_if_result
 
 from grpo_core.common.retries import RetryPolicy
+from grpo_core.common.slots import Backlog
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.rewards import worker
 from grpo_core.rewards.functions import RewardFunction
@@ -33,7 +34,7 @@ class WorkerRewards:
         self._config, self._retries = config, retries
         size = config.num_reward_workers or min(max((os.cpu_count() or 1) // 2, 2), 8)
         self._pool = WorkerPool(size, functools.partial(worker.warm_up, verifiers, functions))
-        self.backlog = self._pool.backlog
+        self.backlog = Backlog(size)
         self._batch: tuple[list[tuple], asyncio.Task[list[Verdict]]] | None = None
         """The arguments of `verify` that are not yet sent, and the task that will send them."""
 
@@ -94,7 +95,8 @@ class WorkerRewards:
 
     async def _run(self, late: list[Verdict], seconds: float, job: Callable, *args: Any) -> list[Verdict]:
         try:
-            return await self._pool.call(seconds, job, *args)
+            with self.backlog.counting(len(late)):
+                return await self._pool.call(seconds, job, *args)
         except TimeoutError:
             return late
         except (OSError, RuntimeError) as error:

@@ -19,7 +19,6 @@ from typing import Any, TypeVar
 import psutil
 from pebble import ProcessPool
 
-from grpo_core.common.slots import Backlog
 from grpo_core.rewards.spawning import WorkerProcess, worker_context
 
 T = TypeVar("T")
@@ -38,15 +37,13 @@ class WorkerPool:
         self._pool: ProcessPool | None = None
         # Calls wait here, so that pebble holds only those that a worker is about to take.
         self._slots = ThreadPoolExecutor(size, thread_name_prefix="reward")
-        self.backlog = Backlog(size)
         self._lock = threading.Lock()
         self._closed = False
         self._running: set[Future] = set()
 
     async def call(self, seconds: float, function: Callable[..., T], *args: Any) -> T:
         """Raises TimeoutError if the call runs for over `seconds`, and another error if its worker dies."""
-        with self.backlog.counting():
-            return await asyncio.wrap_future(self._slots.submit(self._call, seconds, function, args))
+        return await asyncio.wrap_future(self._slots.submit(self._call, seconds, function, args))
 
     def start(self) -> None:
         """Spares the first call some of its wait."""

@@ -167,9 +167,9 @@ class Scorer:
 
     @property
     def waiting_samples(self) -> int:
-        """About how many wait for a free worker, sandbox or judge. A call may serve one sample or several."""
+        """About how many wait for a free worker, sandbox or judge. A sample may have several calls."""
         backlogs = (self._workers.backlog, self._code.slots, self._judges.slots)
-        return round(self._unscored.waiting * max(backlog.waiting_share for backlog in backlogs))
+        return max(min(one.waiting, round(self._unscored.waiting * one.waiting_share)) for one in backlogs)
 
     def take_warnings(self) -> list[str]:
         """The first timeout and the first error of each reward. Each is returned only once."""

@@ -16,6 +16,16 @@ from grpo_core.sampling.sampler import SamplingRound
 pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 GAP = "debug/vllm_vs_local_logprob_diff_max"
+SLOW = """
+import time
+
+def reward(sample):
+    return time.sleep(0.2) or len(sample.response)
+
+class Game:
+    def reset(self): time.sleep(0.2)
+    def respond(self, text): return "7"
+"""
 
 
 def test_three_ranks_repeat_every_call_and_then_lose_an_engine_in_mid_sync(
@@ -69,3 +79,27 @@ def test_three_ranks_repeat_every_call_and_then_lose_an_engine_in_mid_sync(
                 ray.kill(scorer.actors[0])
                 wait_until(scorer.lost.done)
             workers.supervisor.pause(60)
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"reward_functions": ["slow.py:reward"], "verifier": None, "num_reward_workers": 1},
+        {"tools": ["slow.py:Game"], "pool_size": 1, "max_steps": 1, "response_length": 40},
+    ],
+)
+def test_samples_do_not_age_while_a_reward_or_a_tool_is_the_limit(tmp_path, model_folder, limit):
+    (tmp_path / "slow.py").write_text(SLOW)
+    settings = {"num_unique_prompts_rollout": 2, "num_samples_per_prompt_rollout": 2, "max_train_steps": 20}
+    settings["filter_zero_std_samples"] = False  # so that each step takes one round
+    setup = check_run(load_config(write_recipe(tmp_path, model_folder("llama"), **settings, **limit)))
+    record_run(setup)
+
+    with start_workers(setup) as workers:
+        for step in range(10):
+            workers.weights.sync(), workers.sampling.advance(step, 0)
+            workers.sampling.filter(SamplingRound(step, 0))
+            workers.learners.train(step)
+
+    versions = setup.folder.rollouts.read(9)[0]["policy_versions"].to_pylist()
+    assert min(version for row in versions for version in row if version >= 0) >= 5, "async_steps is 8"
