@@ -10,7 +10,7 @@ from typing import Literal
 
 from grpo_core.common.errors import InputError
 from grpo_core.config import RunConfig
-from grpo_core.config.loading import REQUIRED_TO_TRAIN, load_config, load_to_resume
+from grpo_core.config.loading import REQUIRED_TO_TRAIN, load_config, load_to_continue
 from grpo_core.config.naming import run_url
 from grpo_core.config.objectives import EVAL
 
@@ -64,7 +64,7 @@ def resume_run(url: str, flags: Sequence[str], is_dry: bool) -> None:
     stored = folder.config_to_resume()
     if stored.objective is EVAL:
         raise InputError(f"{url} holds an evaluation. To repeat it, run `grpo eval` again.")
-    config = load_to_resume(flags, stored)
+    config = load_to_continue(stored, flags)
     if run_url(config) != run_url(stored):
         raise InputError("--run_name and --output_dir cannot be changed by `grpo resume`: RUN gives both.")
     check_stored_settings(config, stored, folder)

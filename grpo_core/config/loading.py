@@ -88,12 +88,20 @@ def load_for(
     return load_config(recipe, flags, overrides=overrides, base=base, required=REQUIRED_TO_TRAIN)
 
 
-def load_to_resume(flags: Sequence[str], stored: RunConfig) -> RunConfig:
+def load_to_continue(
+    stored: RunConfig,
+    flags: Sequence[str] = (),
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    required: Sequence[str] = (),
+) -> RunConfig:
     """The length is stored in samples, so it must follow a new batch size for the run to keep its steps."""
-    per_step = resolve(None, flags, base=stored).config.sizes.samples_per_step
-    follows = per_step != stored.sizes.samples_per_step and stored.objective.takes("run", "total_episodes")
-    length = {"total_episodes": stored.sizes.steps * per_step} if follows else {}  # unless a flag gives one
-    return load_config(None, flags, overrides=length, base=stored)
+    config, given = resolve(None, flags, overrides=overrides, base=stored).config, dict(overrides or {})
+    per_step = config.sizes.samples_per_step
+    is_free = config.objective.takes("run", "total_episodes") and not given.keys() & _OTHER_LENGTHS.keys()
+    if is_free and per_step != stored.sizes.samples_per_step:
+        given["total_episodes"] = stored.sizes.steps * per_step  # a length among the flags displaces this
+    return load_config(None, flags, overrides=given, base=stored, required=required)
 
 
 def resolve(

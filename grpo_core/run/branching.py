@@ -8,7 +8,7 @@ from typing import Any
 from grpo_core.common.errors import InputError
 from grpo_core.common.redaction import in_strings
 from grpo_core.config import RunConfig
-from grpo_core.config.loading import REQUIRED_TO_TRAIN, given_settings, load_config
+from grpo_core.config.loading import REQUIRED_TO_TRAIN, given_settings, load_config, load_to_continue
 from grpo_core.config.naming import learning_identity, short_hash
 from grpo_core.config.objectives import GRPO
 from grpo_core.config.settings import all_settings
@@ -60,7 +60,8 @@ def plan_branch(url: str, step: int | None, changes: Mapping[str, Any]) -> tuple
     source = RunFolder(url)
     base, stored = _base(source, source.config_to_resume(), changes), _stored_steps(source)
     kept = _within("--step", step, stored, 0, stored)
-    config = load_config(overrides=changes, base=base, required=REQUIRED_TO_TRAIN)
+    load = partial(load_to_continue, base) if kept else partial(load_config, base=base)
+    config = load(overrides=changes, required=REQUIRED_TO_TRAIN)
     name_for = partial(_name, config, f"from{kept}", source)
     named = config.with_settings({"run_name": name_for(learning_identity(config))})
     if not config.run.run_name:

@@ -12,6 +12,7 @@ from grpo_core.config.settings import all_settings
 from grpo_core.objectives.inputs import Inputs
 from grpo_core.run.format_1 import changes_of_rules
 from grpo_core.store.folder import RunFolder
+from grpo_core.store.metrics import MetricsTable
 
 logger = logging.getLogger("grpo")
 
@@ -38,7 +39,7 @@ def changed_settings(folder: RunFolder, config: RunConfig) -> dict[str, str]:
 
 def check_resume(config: RunConfig, inputs: Inputs, folder: RunFolder) -> dict[str, str]:
     """Returns all that differs, in words. Raises if a resume cannot take it."""
-    _check_no_new_fp8_cache(config, folder)
+    check_fp8_cache(config, folder, is_branch=False)
     record, changes = folder.require_record(), changed_settings(folder, config)
     refused = _against_the_weights(config, inputs, folder)
     if record.reward_hashes != in_strings(inputs.scoring.hashes):
@@ -93,17 +94,20 @@ def _changes_results(name: str, change: str) -> bool:
 
 def check_inheritance(config: RunConfig, inputs: Inputs, source: RunFolder, kept_steps: int) -> None:
     """The kept steps must lead to the same weights as they did in the source."""
-    _check_no_new_fp8_cache(config, source)
     if refused := _against_the_weights(config, inputs, source):
         heading = f"The first {kept_steps} steps of {source.url} cannot be kept with these changes:"
         raise InputError("\n  ".join([heading, *refused]) + "\nUndo them, or start from step 0.")
 
 
-def _check_no_new_fp8_cache(config: RunConfig, folder: RunFolder) -> None:
-    if config.sampling.has_fp8_cache and not folder.rollouts.footer(0).config.sampling.has_fp8_cache:
+def check_fp8_cache(config: RunConfig, earlier: RunFolder, is_branch: bool) -> None:
+    """The learner checks it before the first update. A resume repeats a failed check; a branch does not."""
+    if not config.sampling.has_fp8_cache:
+        return
+    is_untried = is_branch and "time/total" not in MetricsTable(earlier.storage).row(0)
+    if is_untried or not earlier.rollouts.footer(0).config.sampling.has_fp8_cache:
         raise InputError(
-            f"--vllm_kv_cache_dtype fp8: {folder.url} began without it, and only a run's first step can "
-            "check that the model's keys fit FP8's range. Leave it out, or start from step 0."
+            f"{earlier.url} did not train its first step with an FP8 cache, and only that step can check "
+            "that the model's keys fit FP8's range. Pass --vllm_kv_cache_dtype auto, or start from step 0."
         )
 
 

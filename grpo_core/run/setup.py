@@ -20,7 +20,13 @@ from grpo_core.objectives.inputs import Inputs, check_available
 from grpo_core.run.branching import check_replay_takes, is_replayed
 from grpo_core.run.first_look import look_at_data
 from grpo_core.run.format_1 import check_no_earlier_name, with_stored_defaults
-from grpo_core.run.resuming import changed_settings, check_finished, check_inheritance, check_resume
+from grpo_core.run.resuming import (
+    changed_settings,
+    check_finished,
+    check_fp8_cache,
+    check_inheritance,
+    check_resume,
+)
 from grpo_core.run.stored_code import check_stored_steps, remember_as_own
 from grpo_core.store.code import reference_to_copy
 from grpo_core.store.folder import LOG_FILE, RunFolder
@@ -105,6 +111,8 @@ def _branched(config: RunConfig, folder: RunFolder, origin: Origin) -> RunSetup:
         )
     if origin.kept_steps:
         check_inheritance(setup.config, setup.inputs, source, origin.kept_steps)
+        if not origin.replay:
+            check_fp8_cache(config, source, is_branch=True)
     return setup
 
 

@@ -9,6 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Thread
 
+import pyarrow as pa
 import pytest
 from safetensors.torch import load_file, save_file
 from support import tiny
@@ -17,7 +18,7 @@ from support.started import store_steps
 
 from grpo_core import InputError, RunConfig
 from grpo_core.analysis.status import run_status
-from grpo_core.config.loading import load_config, load_to_resume
+from grpo_core.config.loading import load_config, load_to_continue
 from grpo_core.config.naming import run_name
 from grpo_core.config.recipes import shipped_recipes
 from grpo_core.objectives.replay import Replay
@@ -27,6 +28,7 @@ from grpo_core.run.claim import record_run
 from grpo_core.run.evaluation import for_evaluation
 from grpo_core.run.setup import check_run
 from grpo_core.store.folder import RunFolder
+from grpo_core.store.log import Footer
 from grpo_core.store.metrics import MetricsTable
 from grpo_flows.cli.main import main
 
@@ -116,23 +118,37 @@ def test_a_resume_refuses_changes_that_would_invalidate_stored_steps(config, cha
 
 
 @pytest.mark.parametrize("prompts", [1, 64])
-def test_a_resume_with_another_batch_keeps_the_number_of_steps_unless_it_gives_a_length(config, prompts):
+def test_a_resume_or_branch_with_another_batch_keeps_its_steps_unless_it_gives_a_length(config, prompts):
     stored, flags = store_steps(config, 2).config_to_resume(), ["--num_unique_prompts_rollout", str(prompts)]
     size = prompts * config.sizes.samples_per_group
 
     def steps(*length):
-        return check_run(load_to_resume([*flags, *length], stored)).total_steps
+        return check_run(load_to_continue(stored, [*flags, *length])).total_steps
 
     assert steps() == config.sizes.steps
     assert steps("--max_train_steps", "9") == steps("--total_episodes", str(9 * size)) == 9
+    url, batch = RunFolder.of(config).url, {"num_unique_prompts_rollout": prompts}
+    assert check_run(*plan_branch(url, 1, batch)).total_steps == config.sizes.steps
+    assert check_run(*plan_branch(url, 1, batch | {"max_train_steps": 9})).total_steps == 9
 
 
 def test_an_fp8_cache_cannot_begin_after_the_step_that_would_check_it(config):
     url, fp8 = store_steps(config, 2).url, {"vllm_kv_cache_dtype": "fp8"}
     for start in ([config.with_settings(fp8)], plan_branch(url, 1, fp8)):
-        with pytest.raises(InputError, match="began without it"):
+        with pytest.raises(InputError, match="did not train its first step with an FP8"):
             check_run(*start)
     assert check_run(*plan_branch(url, 0, fp8)).config.sampling.has_fp8_cache
+
+
+def test_a_branch_keeps_an_fp8_cache_only_if_the_first_step_passed_its_check(config):
+    config = config.with_settings({"vllm_kv_cache_dtype": "fp8"})
+    folder = store_steps(config, 0)
+    folder.rollouts.commit(0, pa.table({"step": [0]}), Footer(config.model_dump(mode="json"), {}))
+    assert check_run(config).stored_steps == 1
+    with pytest.raises(InputError, match="--vllm_kv_cache_dtype auto"):
+        check_run(*plan_branch(folder.url, 1, {}))
+    MetricsTable(folder.storage).record(0, {"time/total": 1.0})
+    assert check_run(*plan_branch(folder.url, 1, {})).config.sampling.has_fp8_cache
 
 
 def test_a_resume_shows_other_changes_and_works_after_the_folder_has_moved(config, tmp_path, caplog):
