@@ -1,8 +1,8 @@
 """Limits on concurrent work that can tell how much waits for them."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 
 class Backlog:
@@ -13,11 +13,13 @@ class Backlog:
 
     @contextmanager
     def counting(self, samples: int = 1) -> Iterator[None]:
-        self._add(1, samples)
+        self._calls += 1
+        self._samples += samples
         try:
             yield
         finally:
-            self._add(-1, -samples)
+            self._calls -= 1
+            self._samples -= samples
 
     @property
     def waiting_share(self) -> float:
@@ -28,23 +30,16 @@ class Backlog:
         """Samples."""
         return round(self._samples * self.waiting_share)
 
-    def _add(self, calls: int, samples: int) -> None:
-        self._calls += calls
-        self._samples += samples
-
 
 class Slots(Backlog):
-    """A semaphore, to be used with `async with`."""
+    """A semaphore that counts its callers."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self._semaphore = asyncio.Semaphore(size)
 
-    async def __aenter__(self) -> None:
+    @asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
         with self.counting():
-            await self._semaphore.acquire()
-        self._add(1, 1)
-
-    async def __aexit__(self, *error: object) -> None:
-        self._add(-1, -1)
-        self._semaphore.release()
+            async with self._semaphore:
+                yield

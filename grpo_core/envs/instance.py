@@ -44,7 +44,7 @@ class RateLimiter:
     async def wait(self) -> None:
         """Callers go in the order that they came, and one that is cancelled uses up no call."""
         if self._gap_seconds:
-            async with self.turns:
+            async with self.turns.take():
                 await asyncio.sleep(self._next - time.monotonic())
                 self._next = time.monotonic() + self._gap_seconds
 

@@ -25,7 +25,7 @@ class Pool:
 
     @asynccontextmanager
     async def lease(self) -> AsyncIterator[Instance]:
-        async with self._places:
+        async with self._places.take():
             if self.loaded.is_shared:
                 async with self._opening:
                     shared = next(iter(self._all), None) or await self._open()

@@ -54,7 +54,7 @@ class CodeRewards:
 
     async def verdict(self, name: str, sample: TextSample, ground_truth: str) -> Verdict:
         config, answer = self._config, _answer_with_code(sample)
-        async with self.slots:
+        async with self.slots.take():
             tests = await asyncio.to_thread(read_tests, name, ground_truth)
             program = await asyncio.to_thread(extract_program, answer, tests)
             if not program.strip():

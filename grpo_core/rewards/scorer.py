@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 
 from grpo_core.common.errors import InputError
 from grpo_core.common.rollouts import Completion, Prompt, Score
-from grpo_core.common.slots import Backlog
 from grpo_core.config.lookups import unknown_verifier
 from grpo_core.config.rewards import RewardConfig
 from grpo_core.rewards.code import CodeRewards, with_code_ready
@@ -94,7 +93,7 @@ class Scorer:
         self._workers = WorkerRewards(spec.config, spec.verifiers, spec.functions)
         self._code = CodeRewards(spec.config)
         self._judges = Judges(spec.config, spec.judges)
-        self._unscored = Backlog(0)  # samples
+        self._unscored = 0  # samples
         self._warned: set[tuple[str, str]] = set()
         self._warnings = [
             f"No price is known for the judge {name}, so its cost is not recorded. See --llm_judge_prices."
@@ -124,11 +123,14 @@ class Scorer:
             for index, one in enumerate(completions)
             if not (one.error or failed[index]) and is_rewarded(self._config, one.tool_info)
         }
-        with self._unscored.counting(len(samples)):
+        self._unscored += len(samples)
+        try:
             found, evolved = await asyncio.gather(
                 self.check([*wanted.values()], memory),
                 self._judges.evolve([*wanted.values()] if evolve else [], memory),
             )
+        finally:
+            self._unscored -= len(samples)
         checks = dict(zip(wanted, found, strict=True))
         for index, one in enumerate(completions):
             if one.agent and (index in wanted or failed[index]):
@@ -169,7 +171,7 @@ class Scorer:
     def waiting_samples(self) -> int:
         """About how many wait for a free worker, sandbox or judge. A sample may have several calls."""
         backlogs = (self._workers.backlog, self._code.slots, self._judges.slots)
-        return max(min(one.waiting, round(self._unscored.waiting * one.waiting_share)) for one in backlogs)
+        return max(min(one.waiting, round(self._unscored * one.waiting_share)) for one in backlogs)
 
     def take_warnings(self) -> list[str]:
         """The first timeout and the first error of each reward. Each is returned only once."""

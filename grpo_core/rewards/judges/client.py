@@ -54,7 +54,7 @@ class JudgeClient:
             raise ServiceError(f"the prompt for {model.name} cannot be cut to fit its context", 400)
 
         # The slot is kept during a pause, so a rate limit slows every request.
-        async with self.slots:
+        async with self.slots.take():
             try:
                 value, error = await with_back_off(attempt), None
             except ServiceError as failure:

@@ -58,7 +58,7 @@ class AgentRunner:
     async def _episode(self, generate: Generate, row: Columns, request: Request) -> Completion:
         """One that loses its process through another's fault begins again: alone, if nobody knows whose."""
         kwargs, shared_attempts = row_kwargs(row.get("chat_template_kwargs")), SHARED_ATTEMPTS
-        async with self._places:
+        async with self._places.take():
             while True:
                 episode = AgentEpisode(self._serving, generate, request, kwargs)
                 try:
